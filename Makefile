@@ -1,0 +1,56 @@
+PYTHON ?= python3
+# Which build of vLLM to install: gpu or cpu.
+DEVICE ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo cpu)
+
+BIN := .venv/bin
+UV := $(BIN)/uv
+CPU_TORCH := torch==2.13.0+cpu
+LOCKS := requirements/worker-$(DEVICE).txt requirements/dev.txt
+INSTALL := $(UV) pip install --python $(BIN)/python --no-deps --compile-bytecode
+COMPILE := $(UV) pip compile --quiet --universal --python-version 3.11 --generate-hashes \
+	--custom-compile-command "make lock"
+
+.PHONY: install demo test lint lock migrations
+
+install: .venv/installed-$(DEVICE)
+
+demo: install
+	$(BIN)/inferenceflow run docs/examples/questions.jsonl --show -o demo-results.jsonl
+
+test: install
+	$(BIN)/pytest $(PYTEST_ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/django-admin makemigrations --check --dry-run --settings tests.settings --pythonpath .
+
+lock: | $(UV)
+	$(COMPILE) pyproject.toml -o requirements/control.txt
+	$(COMPILE) pyproject.toml --extra gpu -o requirements/worker-gpu.txt
+	$(COMPILE) pyproject.toml --group cpu --excludes requirements/cpu-excludes.txt \
+		-o requirements/worker-cpu.txt
+	$(COMPILE) --group dev -c requirements/worker-cpu.txt -o requirements/dev.txt
+
+# Until the first release each app has a single migration, which this writes anew.
+migrations: install
+	rm -f */migrations/0*.py
+	$(BIN)/django-admin makemigrations --no-header --settings tests.settings --pythonpath .
+	$(BIN)/ruff check --quiet --fix */migrations
+	$(BIN)/ruff format --quiet */migrations
+
+$(UV):
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet uv==0.13.15
+
+.venv/installed-$(DEVICE): $(LOCKS) | $(UV)
+ifeq ($(DEVICE),cpu)
+	@# A copy that pip is set up to find comes first, then PyTorch's own CPU index.
+	$(BIN)/pip install --quiet --no-deps --no-compile $(CPU_TORCH) 2>/dev/null \
+		|| $(INSTALL) --torch-backend cpu $(CPU_TORCH)
+endif
+	$(INSTALL) -r requirements/dev.txt
+	$(INSTALL) -r requirements/worker-$(DEVICE).txt --editable .
+	touch $@

@@ -1,0 +1,218 @@
+"""The wire between the control plane and a GPU worker.
+
+Orders go down as Celery tasks on the worker's own queue. Reports come up as plain JSON in the
+worker's own Redis list, so that a host can send data but never name a task.
+
+A worker makes up a `boot_id` when it starts and sends heartbeats. The control plane answers a new
+one with an `Assignment`, and repeats that for as long as the heartbeats disagree with it.
+
+New fields need defaults, and unknown fields are ignored, so that the previous release's workers
+keep working. A change that cannot be made that way raises `VERSION`.
+"""
+
+import enum
+import re
+from dataclasses import dataclass
+from typing import Annotated, Any, Final, Self
+
+import msgspec
+
+VERSION: Final = 1
+OLDEST_VERSION: Final = 1
+
+HEARTBEAT_SECONDS: Final = 1.0
+MAX_REPORT_BYTES: Final = 32 * 1024 * 1024
+MAX_SLOTS: Final = 4096
+
+# Celery task names. Each task takes one argument: its order, as JSON text.
+ASSIGN_TASK: Final = "workers.assign"
+DISMISS_TASK: Final = "workers.dismiss"
+LEASE_TASK: Final = "workers.run_lease"
+REVOKE_TASK: Final = "workers.revoke"
+
+# Publishing here wakes the dispatchers. It is only a hint: they also wake on a timer.
+WAKE_CHANNEL: Final = "inferenceflow:wake"
+REPORTS_PREFIX: Final = "inferenceflow:reports:"
+
+WORKER_NAME: Final = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
+MODEL_NAME: Final = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:/-]{0,199}")
+
+# Reports come from hosts that are not trusted, so every value in them is bounded.
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]
+Serial = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+Slots = Annotated[int, msgspec.Meta(ge=0, le=MAX_SLOTS)]
+Label = Annotated[str, msgspec.Meta(max_length=200, pattern=r"\A[ -~]*\Z")]
+Attempt = tuple[Serial, Count]  # A request's id and epoch.
+
+
+class Priority(enum.IntEnum):
+    """Message priorities, one for each of kombu's four Redis lists. Lower goes first."""
+
+    CONTROL = 0  # Every order but a lease. Taken even when no slot is free.
+    PROMISE = 3
+    URGENT = 6
+    NORMAL = 9
+
+
+@dataclass(frozen=True, slots=True)
+class Address:
+    """The Redis keys of one worker."""
+
+    worker: str
+    model: str
+
+    def __post_init__(self) -> None:
+        if not WORKER_NAME.fullmatch(self.worker):
+            raise ValueError(
+                f"{self.worker!r} cannot name a worker: use up to 63 letters, digits and . _ -"
+            )
+        if not MODEL_NAME.fullmatch(self.model):
+            raise ValueError(
+                f"{self.model!r} cannot name a model: use up to 200 letters, digits and . _ : / -"
+            )
+
+    @classmethod
+    def of_reports(cls, key: str) -> Self:
+        worker, _, model = key.removeprefix(REPORTS_PREFIX).partition(":")
+        return cls(worker, model)
+
+    @property
+    def reports(self) -> str:
+        """The worker pushes on the left, and the dispatcher pops on the right."""
+        return f"{REPORTS_PREFIX}{self.worker}:{self.model}"
+
+    @property
+    def queue(self) -> str:
+        return f"inferenceflow:orders:{self.worker}:{self.model}"
+
+    def queue_list(self, priority: Priority) -> str:
+        """The Redis list in which kombu keeps the queue's messages of one priority."""
+        return f"{self.queue}\x06\x16{priority.value}" if priority else self.queue
+
+
+class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    repository: str  # A Hugging Face name, or the absolute path of a folder.
+    revision: str
+    tokenizer_revision: str
+    context_length: int
+
+
+class Order(msgspec.Struct, frozen=True, kw_only=True):
+    """A worker ignores an order that is meant for another boot."""
+
+    version: int = VERSION
+    boot_id: str
+
+
+class Assignment(Order, frozen=True, kw_only=True):
+    """What to load, and how many requests to run at once. Only `slots` changes within a boot."""
+
+    generation: int
+    model: ModelSpec
+    slots: int
+
+
+class Dismissal(Order, frozen=True, kw_only=True):
+    """This boot will never be heard: give the reason and exit."""
+
+    reason: str
+    restart: bool = False  # A new start would be accepted.
+
+
+class LeasedRequest(msgspec.Struct, frozen=True, array_like=True):
+    id: int
+    epoch: int
+    input_tokens: int  # Counted by the control plane, with the model's own tokenizer.
+    body: msgspec.Raw  # Allow-listed fields only, with the output limit in `max_tokens`.
+
+
+class Lease(Order, frozen=True, kw_only=True):
+    id: int
+    job: str  # The batch's public id, for logs.
+    endpoint: str
+    priority: Priority
+    cache_salt: str
+    requests: list[LeasedRequest]
+
+
+class Revocation(Order, frozen=True, kw_only=True):
+    """Abort these, and report nothing for them."""
+
+    attempts: list[Attempt]
+
+
+class Usage(msgspec.Struct, frozen=True, array_like=True):
+    input_tokens: Count = 0
+    output_tokens: Count = 0
+    cached_tokens: Count = 0
+    reasoning_tokens: Count = 0
+
+
+class Report(msgspec.Struct, frozen=True, kw_only=True, tag=str.lower):
+    version: Count = VERSION
+    boot_id: Label
+
+
+class Result(Report, frozen=True, kw_only=True):
+    """One request's end. It enters the list before any heartbeat stops naming the request."""
+
+    request_id: Serial
+    epoch: Count
+    status_code: Annotated[int, msgspec.Meta(ge=200, le=599)]
+    body: msgspec.Raw  # OpenAI's response, or its error shape when the status is not 200.
+    usage: Usage = Usage()
+
+
+class WorkerState(enum.StrEnum):
+    LOADING = "loading"  # Waiting for its assignment, or starting the engine.
+    READY = "ready"
+    DRAINING = "draining"  # Takes no more leases, and finishes what it holds.
+    STOPPED = "stopped"  # The last heartbeat of an orderly stop.
+    CRASHED = "crashed"  # The last heartbeat after the engine died or hung.
+
+
+class Telemetry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What the engine says of itself. A missing measurement is None, never 0."""
+
+    running: Count | None = None
+    waiting: Count | None = None
+    kv_usage: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
+
+
+class Heartbeat(Report, frozen=True, kw_only=True):
+    sequence: Serial  # Rises within a boot, so that a late heartbeat is known as such.
+    generation: Count  # From the assignment; 0 before it.
+    state: WorkerState
+    engine: Label  # "vllm" or "simulated".
+    hardware: Label
+    configured_slots: Slots  # What the operator started it with.
+    slots: Slots  # What it allows now.
+    # Every unfinished request that it has taken, in the engine or waiting for a slot.
+    held: Annotated[list[Attempt], msgspec.Meta(max_length=4 * MAX_SLOTS)]
+    revision: Label | None = None  # Set when the operator asked for one revision of the model.
+    telemetry: Telemetry = Telemetry()
+
+
+_encoder = msgspec.json.Encoder()
+_report_decoder: msgspec.json.Decoder[Result | Heartbeat] = msgspec.json.Decoder(Result | Heartbeat)
+
+
+def encode(message: Order | Report) -> bytes:
+    return _encoder.encode(message)
+
+
+def decode_report(data: bytes) -> Result | Heartbeat:
+    """Raises ValueError for anything but a well-formed report."""
+    try:
+        return _report_decoder.decode(data)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ValueError("not a report") from error
+
+
+def error_body(
+    message: str, *, status_code: int, code: str | None = None, param: str | None = None
+) -> dict[str, Any]:
+    """OpenAI's error shape, as the API, validation and the engine all give it."""
+    kind = "server_error" if status_code >= 500 else "invalid_request_error"
+    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
