@@ -1,0 +1,153 @@
+"""Every movement of money. Each is one posting, written with the balances that it changes.
+
+The functions that take a hold need its wallet's lock: get the hold from `open_hold` or
+`lock_holds`, in the same transaction.
+"""
+
+from collections.abc import Collection
+
+from django.db import transaction
+from django.utils import timezone
+
+from billing.errors import ConflictError, DomainError, InsufficientCreditError
+from billing.models import Hold, Posting, Wallet
+from billing.money import format_usd
+
+Kind = Posting.Kind
+
+
+class LedgerError(Exception):
+    """A caller broke the ledger's rules. That is a bug, never a customer's mistake."""
+
+
+def credit(tenant_id: int, micro_usd: int, *, source: str, memo: str = "") -> Posting:
+    """Add credit, once for each source. It repays debt first."""
+    return _post_once(tenant_id, Kind.CREDIT, micro_usd, source, memo)
+
+
+def reverse(tenant_id: int, micro_usd: int, *, source: str, memo: str = "") -> Posting:
+    """Take a card payment back, once for each source. What is not available becomes debt."""
+    return _post_once(tenant_id, Kind.REVERSAL, micro_usd, source, memo)
+
+
+def open_hold(tenant_id: int, micro_usd: int, *, reference: str) -> Hold:
+    wallet = _lock_wallets([tenant_id])[tenant_id]
+    _require_credit(wallet, micro_usd)
+    hold = Hold.objects.create(wallet=wallet, reference=reference)
+    grow(hold, micro_usd)
+    return hold
+
+
+def lock_holds(hold_ids: Collection[int]) -> dict[int, Hold]:
+    """The holds by id, read under their wallets' locks. Holds of one wallet share its object."""
+    holds = Hold.objects.filter(pk__in=hold_ids)
+    wallets = _lock_wallets(set(holds.values_list("wallet_id", flat=True)))
+    for hold in holds:
+        hold.wallet = wallets[hold.wallet_id]
+    return {hold.pk: hold for hold in holds}
+
+
+def grow(hold: Hold, micro_usd: int) -> None:
+    _require_credit(hold.wallet, micro_usd)
+    _post_for_hold(hold, Kind.HOLD, micro_usd)
+
+
+def capture_up_to(hold: Hold, total_micro_usd: int) -> None:
+    """Bring the hold's captures to a total, so that repeating the call charges nothing."""
+    micro_usd = total_micro_usd - hold.captured_micro_usd
+    if micro_usd > hold.held_micro_usd:
+        raise LedgerError(f"{hold} cannot pay {micro_usd} from {hold.held_micro_usd}")
+    _post_for_hold(hold, Kind.CAPTURE, micro_usd)
+
+
+def release(hold: Hold) -> None:
+    """Give back what is held. The hold stays open, and may grow again."""
+    _post_for_hold(hold, Kind.RELEASE, hold.held_micro_usd)
+
+
+def close(hold: Hold, *, refund_micro_usd: int = 0, memo: str = "") -> None:
+    """End a hold, once: release the rest, and refund some of what it captured."""
+    if not 0 <= refund_micro_usd <= hold.captured_micro_usd:
+        raise LedgerError(f"{hold} cannot refund {refund_micro_usd} of {hold.captured_micro_usd}")
+    release(hold)
+    _post_for_hold(hold, Kind.REFUND, refund_micro_usd, memo)
+    hold.closed_at = timezone.now()
+    hold.save(update_fields=["closed_at"])
+
+
+def _lock_wallets(tenant_ids: Collection[int]) -> dict[int, Wallet]:
+    wallets = Wallet.objects.select_for_update(no_key=True).filter(pk__in=tenant_ids)
+    return {wallet.pk: wallet for wallet in wallets.order_by("pk")}
+
+
+def _require_credit(wallet: Wallet, micro_usd: int) -> None:
+    if wallet.debt_micro_usd:
+        debt = format_usd(wallet.debt_micro_usd)
+        raise InsufficientCreditError(f"The wallet owes {debt}: add credit to repay that first.")
+    if micro_usd > wallet.available_micro_usd:
+        raise InsufficientCreditError(
+            f"This needs {format_usd(micro_usd)} of credit, but the wallet has "
+            f"{format_usd(wallet.available_micro_usd)} available: add credit and try again."
+        )
+
+
+@transaction.atomic
+def _post_once(tenant_id: int, kind: Kind, micro_usd: int, source: str, memo: str) -> Posting:
+    if micro_usd <= 0:
+        raise DomainError("The amount must be more than zero.")
+    wallet = _lock_wallets([tenant_id])[tenant_id]
+    earlier = Posting.objects.filter(source=source).first()
+    if earlier is None:
+        return _post(wallet, kind, micro_usd, source, memo)
+    if (earlier.wallet_id, earlier.kind, earlier.amount_micro_usd) != (tenant_id, kind, micro_usd):
+        raise ConflictError(f"The source {source!r} was already used for another posting.")
+    return earlier
+
+
+def _post_for_hold(hold: Hold, kind: Kind, micro_usd: int, memo: str = "") -> None:
+    if hold.closed_at or micro_usd < 0:
+        raise LedgerError(f"{hold} cannot take a {kind} of {micro_usd}")
+    if micro_usd == 0:
+        return
+    hold.postings += 1
+    posting = _post(hold.wallet, kind, micro_usd, f"{hold.reference}:{hold.postings}", memo, hold)
+    hold.held_micro_usd += posting.held_change
+    hold.captured_micro_usd += micro_usd if kind == Kind.CAPTURE else 0
+    hold.refunded_micro_usd += micro_usd if kind == Kind.REFUND else 0
+    hold.save(
+        update_fields=["postings", "held_micro_usd", "captured_micro_usd", "refunded_micro_usd"]
+    )
+
+
+# For each kind, the sign of its effect on free credit (available less debt) and on held credit.
+_EFFECTS = {
+    Kind.CREDIT: (1, 0),
+    Kind.HOLD: (-1, 1),
+    Kind.CAPTURE: (0, -1),
+    Kind.RELEASE: (1, -1),
+    Kind.REFUND: (1, 0),
+    Kind.REVERSAL: (-1, 0),
+}
+
+
+def _post(
+    wallet: Wallet, kind: Kind, micro_usd: int, source: str, memo: str, hold: Hold | None = None
+) -> Posting:
+    free_sign, held_sign = _EFFECTS[kind]
+    free = wallet.available_micro_usd - wallet.debt_micro_usd + free_sign * micro_usd
+    posting = Posting.objects.create(
+        wallet=wallet,
+        hold=hold,
+        kind=kind,
+        source=source,
+        memo=memo,
+        amount_micro_usd=micro_usd,
+        available_change=max(free, 0) - wallet.available_micro_usd,
+        held_change=held_sign * micro_usd,
+        debt_change=max(-free, 0) - wallet.debt_micro_usd,
+    )
+    wallet.available_micro_usd += posting.available_change
+    wallet.held_micro_usd += posting.held_change
+    wallet.debt_micro_usd += posting.debt_change
+    wallet.save(update_fields=["available_micro_usd", "held_micro_usd", "debt_micro_usd"])
+    return posting

@@ -1,0 +1,179 @@
+import secrets
+from datetime import timedelta
+
+import pgtrigger
+from django.core.validators import MaxValueValidator, MinValueValidator
+from django.db import models
+from django.db.models import F, Q
+from django.utils import timezone
+
+from billing.money import format_usd
+from billing.pricing import Price
+
+
+def new_cache_salt() -> str:
+    return secrets.token_urlsafe(24)
+
+
+class Tenant(models.Model):
+    name = models.CharField(max_length=200, unique=True)
+    weight = models.PositiveIntegerField(
+        default=1,
+        validators=[MinValueValidator(1)],
+        help_text="Under contention, twice the weight gets twice the tokens.",
+    )
+    max_concurrent_requests = models.PositiveIntegerField(
+        null=True, blank=True, help_text="On each served model. Empty for no limit."
+    )
+    # Without it, a cache hit would tell one tenant what another has asked.
+    cache_salt = models.CharField(max_length=64, default=new_cache_salt, editable=False)
+    created_at = models.DateTimeField(default=timezone.now, editable=False)
+
+    class Meta:
+        constraints = [models.CheckConstraint(name="tenant_has_weight", condition=Q(weight__gt=0))]
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class ApiKey(models.Model):
+    tenant = models.ForeignKey(Tenant, models.PROTECT, related_name="keys")
+    name = models.CharField(max_length=200, blank=True)
+    hint = models.CharField(max_length=20, editable=False)
+    digest = models.CharField(max_length=64, unique=True, editable=False)
+    created_at = models.DateTimeField(default=timezone.now, editable=False)
+    revoked_at = models.DateTimeField(null=True, editable=False)
+
+    class Meta:
+        verbose_name = "API key"
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.hint}".strip()
+
+
+class Wallet(models.Model):
+    """Only `billing.ledger` writes here. Its id is its tenant's."""
+
+    tenant = models.OneToOneField(Tenant, models.PROTECT, primary_key=True, related_name="wallet")
+    available_micro_usd = models.PositiveBigIntegerField(default=0)
+    held_micro_usd = models.PositiveBigIntegerField(default=0)
+    debt_micro_usd = models.PositiveBigIntegerField(default=0)
+
+    class Meta:
+        constraints = [
+            models.CheckConstraint(
+                name="debt_is_repaid_first",
+                condition=Q(available_micro_usd=0) | Q(debt_micro_usd=0),
+            )
+        ]
+
+    def __str__(self) -> str:
+        return f"Wallet of {self.tenant}"
+
+
+class Hold(models.Model):
+    """Credit set aside for one purpose, and what became of it. Its wallet's lock guards it."""
+
+    wallet = models.ForeignKey(Wallet, models.PROTECT, related_name="holds")
+    reference = models.CharField(max_length=100, unique=True)
+    held_micro_usd = models.PositiveBigIntegerField(default=0)
+    captured_micro_usd = models.PositiveBigIntegerField(default=0)
+    refunded_micro_usd = models.PositiveBigIntegerField(default=0)
+    postings = models.PositiveIntegerField(default=0)
+    closed_at = models.DateTimeField(null=True)
+
+    class Meta:
+        constraints = [
+            models.CheckConstraint(
+                name="closed_hold_is_empty",
+                condition=Q(closed_at__isnull=True) | Q(held_micro_usd=0),
+            ),
+            models.CheckConstraint(
+                name="refund_within_captures",
+                condition=Q(refunded_micro_usd__lte=F("captured_micro_usd")),
+            ),
+        ]
+
+    def __str__(self) -> str:
+        return self.reference
+
+    @property
+    def cost_micro_usd(self) -> int:
+        return self.captured_micro_usd - self.refunded_micro_usd
+
+    @property
+    def funded_micro_usd(self) -> int:
+        """The total that captures may reach without more credit."""
+        return self.captured_micro_usd + self.held_micro_usd
+
+
+class Posting(models.Model):
+    """One line of the ledger."""
+
+    class Kind(models.TextChoices):
+        CREDIT = "credit"
+        HOLD = "hold"
+        CAPTURE = "capture"
+        RELEASE = "release"
+        REFUND = "refund"
+        REVERSAL = "reversal"  # A card payment was refunded or disputed.
+
+    wallet = models.ForeignKey(Wallet, models.PROTECT, related_name="postings")
+    hold = models.ForeignKey(Hold, models.PROTECT, null=True, related_name="+")
+    kind = models.CharField(max_length=20, choices=Kind)
+    source = models.CharField(max_length=200, unique=True)
+    amount_micro_usd = models.PositiveBigIntegerField()
+    available_change = models.BigIntegerField()
+    held_change = models.BigIntegerField()
+    debt_change = models.BigIntegerField()
+    memo = models.TextField(blank=True)
+    created_at = models.DateTimeField(default=timezone.now)
+
+    class Meta:
+        constraints = [
+            models.CheckConstraint(name="posting_moves_money", condition=Q(amount_micro_usd__gt=0)),
+            models.CheckConstraint(
+                name="only_reversals_create_debt",
+                condition=Q(debt_change__lte=0) | Q(kind="reversal"),
+            ),
+        ]
+        triggers = [
+            pgtrigger.Trigger(
+                name="append_only",
+                when=pgtrigger.Before,
+                operation=pgtrigger.Update | pgtrigger.Delete | pgtrigger.Truncate,
+                level=pgtrigger.Statement,
+                func="RAISE EXCEPTION 'the ledger is append-only';",
+            )
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.kind} {format_usd(self.amount_micro_usd)}"
+
+
+class Rate(models.Model):
+    """The price of a served model in one deadline tier."""
+
+    MAX = 10**10  # 10,000 USD for a million tokens.
+
+    model_name = models.CharField(max_length=200)
+    window = models.DurationField(validators=[MinValueValidator(timedelta(seconds=1))])
+    input_rate = models.PositiveBigIntegerField(
+        validators=[MaxValueValidator(MAX)], help_text="Micro-USD for a million input tokens."
+    )
+    output_rate = models.PositiveBigIntegerField(
+        validators=[MaxValueValidator(MAX)], help_text="Micro-USD for a million output tokens."
+    )
+
+    class Meta:
+        ordering = ["model_name", "window"]
+        constraints = [
+            models.UniqueConstraint(name="one_rate_a_tier", fields=["model_name", "window"])
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.model_name} within {self.window}"
+
+    @property
+    def price(self) -> Price:
+        return Price(self.input_rate, self.output_rate)

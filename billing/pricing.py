@@ -1,0 +1,40 @@
+"""What tokens cost."""
+
+from dataclasses import dataclass
+
+MILLION = 1_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class Tokens:
+    input: int = 0
+    output: int = 0
+
+    def __add__(self, other: "Tokens") -> "Tokens":
+        return Tokens(self.input + other.input, self.output + other.output)
+
+    def __sub__(self, other: "Tokens") -> "Tokens":
+        return Tokens(self.input - other.input, self.output - other.output)
+
+
+@dataclass(frozen=True, slots=True)
+class Price:
+    """Micro-USD for a million tokens."""
+
+    input: int
+    output: int
+
+    def cost(self, tokens: Tokens) -> int:
+        """Rounded up to a micro-USD. Pass a job's total, so that rounding happens once."""
+        return -(-(tokens.input * self.input + tokens.output * self.output) // MILLION)
+
+    def bound(self, reported: Tokens, worst: Tokens) -> Tokens:
+        """The reported usage, cut so that it never costs more than the worst case.
+
+        An engine may count a few more input tokens than validation did. Its count stands for as
+        long as the unused part of the output limit pays for the difference.
+        """
+        output = min(reported.output, worst.output)
+        unused = worst.output - output
+        spare = min(unused, unused * self.output // self.input) if self.input else unused
+        return Tokens(min(reported.input, worst.input + spare), output)

@@ -1,0 +1,50 @@
+"""Tenants and their API keys."""
+
+import hashlib
+import secrets
+
+from django.db import transaction
+from django.utils import timezone
+
+from billing import ledger
+from billing.errors import ConflictError, DomainError
+from billing.models import ApiKey, Tenant, Wallet
+
+KEY_PREFIX = "sk-if-"
+
+
+@transaction.atomic
+def create_tenant(name: str, *, credit_micro_usd: int = 0) -> Tenant:
+    name = name.strip()
+    if not 0 < len(name) <= 200 or not name.isprintable():
+        raise DomainError("A tenant's name has 1 to 200 printable characters.", param="name")
+    tenant, created = Tenant.objects.get_or_create(name=name)
+    if not created:
+        raise ConflictError(f"A tenant named {name!r} exists already: choose another name.")
+    Wallet.objects.create(tenant=tenant)
+    if credit_micro_usd:
+        source = f"opening:{tenant.pk}"
+        ledger.credit(tenant.pk, credit_micro_usd, source=source, memo="Opening credit")
+    return tenant
+
+
+def issue_key(tenant: Tenant, *, name: str = "") -> str:
+    """Returns the secret, which is stored nowhere."""
+    secret = KEY_PREFIX + secrets.token_urlsafe(32)
+    hint = f"{KEY_PREFIX}...{secret[-4:]}"
+    ApiKey.objects.create(tenant=tenant, name=name, hint=hint, digest=_digest(secret))
+    return secret
+
+
+def revoke_key(key: ApiKey) -> None:
+    ApiKey.objects.filter(pk=key.pk, revoked_at=None).update(revoked_at=timezone.now())
+
+
+def authenticate(secret: str) -> ApiKey | None:
+    keys = ApiKey.objects.select_related("tenant")
+    return keys.filter(digest=_digest(secret), revoked_at=None).first()
+
+
+def _digest(secret: str) -> str:
+    # 256 random bits cannot be guessed, so a slow password hash would only slow every call.
+    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()

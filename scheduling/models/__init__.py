@@ -1,0 +1,20 @@
+from scheduling.models.catalog import ModelRevision, ServedModel, Share, TokenizerFiles
+from scheduling.models.files import StoredFile
+from scheduling.models.jobs import Event, Job
+from scheduling.models.requests import Lease, Outcome, Request
+from scheduling.models.workers import Worker, WorkerStart
+
+__all__ = [
+    "Event",
+    "Job",
+    "Lease",
+    "ModelRevision",
+    "Outcome",
+    "Request",
+    "ServedModel",
+    "Share",
+    "StoredFile",
+    "TokenizerFiles",
+    "Worker",
+    "WorkerStart",
+]

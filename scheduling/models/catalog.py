@@ -1,0 +1,88 @@
+from django.core.validators import MinValueValidator
+from django.db import models
+from django.db.models import Q
+from django.utils import timezone
+
+from billing.models import Tenant
+from workers.messages import ModelSpec
+
+
+class ServedModel(models.Model):
+    """A public name. What it stands for is its current revision."""
+
+    name = models.CharField(max_length=200, unique=True)
+    default_output_limit = models.PositiveIntegerField(
+        validators=[MinValueValidator(1)], help_text="For requests that set no limit of their own."
+    )
+    accepts_jobs = models.BooleanField(default=True, help_text="Admitted jobs run on regardless.")
+    # Where a tenant that was idle joins the race for tokens; see `policy.dispatch`.
+    fair_clock = models.FloatField(default=0, editable=False)
+    created_at = models.DateTimeField(default=timezone.now, editable=False)
+
+    class Meta:
+        ordering = ["name"]
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def current_revision(self) -> "ModelRevision":
+        return self.revisions.get(is_current=True)
+
+
+class ModelRevision(models.Model):
+    """The exact weights, tokenizer and context that a job runs on. Never edited."""
+
+    served_model = models.ForeignKey(ServedModel, models.PROTECT, related_name="revisions")
+    repository = models.CharField(max_length=1000)
+    revision = models.CharField(max_length=100)
+    tokenizer_revision = models.CharField(max_length=100)
+    context_length = models.PositiveIntegerField()
+    is_current = models.BooleanField(default=False)
+    created_at = models.DateTimeField(default=timezone.now)
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(
+                name="one_current_revision", fields=["served_model"], condition=Q(is_current=True)
+            )
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.repository}@{self.revision[:12]}"
+
+    @property
+    def spec(self) -> ModelSpec:
+        return ModelSpec(
+            name=self.served_model.name,
+            repository=self.repository,
+            revision=self.revision,
+            tokenizer_revision=self.tokenizer_revision,
+            context_length=self.context_length,
+        )
+
+
+class TokenizerFiles(models.Model):
+    """A revision's tokenizer, kept here so that validation needs no model hub or token."""
+
+    revision = models.OneToOneField(ModelRevision, models.CASCADE, primary_key=True)
+    definition = models.TextField()  # tokenizer.json
+    chat_templates = models.JSONField()  # By name: "default", and sometimes "tool_use".
+    special_tokens = models.JSONField()
+
+    def __str__(self) -> str:
+        return f"Tokenizer of {self.revision}"
+
+
+class Share(models.Model):
+    """How much of a served model a tenant has had, in weighted tokens."""
+
+    served_model = models.ForeignKey(ServedModel, models.CASCADE, related_name="+")
+    tenant = models.ForeignKey(Tenant, models.CASCADE, related_name="+")
+    served = models.FloatField(default=0)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(name="one_share", fields=["served_model", "tenant"])]
+
+    def __str__(self) -> str:
+        return f"{self.tenant} on {self.served_model}"

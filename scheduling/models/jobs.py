@@ -1,0 +1,161 @@
+import secrets
+
+from django.db import models
+from django.db.models import F, Q
+from django.utils import timezone
+
+from billing.models import ApiKey, Hold, Tenant
+from billing.pricing import Price, Tokens
+from scheduling.models.catalog import ModelRevision
+from scheduling.models.files import StoredFile
+
+
+def new_batch_id() -> str:
+    return f"batch_{secrets.token_hex(12)}"
+
+
+class Job(models.Model):
+    """One batch. Its row's lock guards its status, its totals and its requests."""
+
+    class Endpoint(models.TextChoices):
+        CHAT = "/v1/chat/completions"
+        COMPLETIONS = "/v1/completions"
+
+    class Status(models.TextChoices):
+        """OpenAI's statuses. Each but the first has a `<status>_at` field."""
+
+        VALIDATING = "validating"
+        IN_PROGRESS = "in_progress"
+        FINALIZING = "finalizing"
+        CANCELLING = "cancelling"
+        COMPLETED = "completed"
+        FAILED = "failed"
+        EXPIRED = "expired"
+        CANCELLED = "cancelled"
+
+    class Stop(models.TextChoices):
+        """Why a job ended early, as the error code of the lines that did not run."""
+
+        CANCELLED = "batch_cancelled"
+        EXPIRED = "batch_expired"
+        MAX_COST = "max_cost_reached"
+
+    ACTIVE = (Status.VALIDATING, Status.IN_PROGRESS, Status.FINALIZING, Status.CANCELLING)
+
+    # What was asked for.
+    public_id = models.CharField(max_length=40, unique=True, default=new_batch_id)
+    tenant = models.ForeignKey(Tenant, models.PROTECT, related_name="jobs")
+    api_key = models.ForeignKey(ApiKey, models.PROTECT, null=True, related_name="+")
+    input_file = models.ForeignKey(StoredFile, models.PROTECT, related_name="jobs")
+    endpoint = models.CharField(max_length=40, choices=Endpoint)
+    completion_window = models.CharField(max_length=20)
+    metadata = models.JSONField(null=True)
+    strict = models.BooleanField(default=False)
+    max_cost_micro_usd = models.PositiveBigIntegerField(null=True)
+    skip_invalid_lines = models.BooleanField(default=False)
+    output_expires_after = models.DurationField(null=True)
+    # These tell a retried create from a new one.
+    idempotency_key = models.CharField(max_length=255, blank=True)
+    submission_digest = models.CharField(max_length=64)
+
+    # Where it stands.
+    status = models.CharField(max_length=20, choices=Status, default=Status.VALIDATING)
+    stop = models.CharField(max_length=20, choices=Stop, blank=True)
+    errors = models.JSONField(default=list)  # Why it failed: code, message, param and line.
+    output_file = models.ForeignKey(StoredFile, models.PROTECT, null=True, related_name="+")
+    error_file = models.ForeignKey(StoredFile, models.PROTECT, null=True, related_name="+")
+    # Failed tries at its present step in the control worker, and when to try again.
+    setbacks = models.PositiveIntegerField(default=0)
+    retry_at = models.DateTimeField(null=True)
+
+    created_at = models.DateTimeField(default=timezone.now)
+    deadline_at = models.DateTimeField()
+    expires_at = models.DateTimeField()
+    validated_at = models.DateTimeField(null=True)
+    in_progress_at = models.DateTimeField(null=True)
+    finalizing_at = models.DateTimeField(null=True)
+    cancelling_at = models.DateTimeField(null=True)
+    completed_at = models.DateTimeField(null=True)
+    failed_at = models.DateTimeField(null=True)
+    expired_at = models.DateTimeField(null=True)
+    cancelled_at = models.DateTimeField(null=True)
+
+    # Frozen by validation and admission.
+    revision = models.ForeignKey(ModelRevision, models.PROTECT, null=True, related_name="jobs")
+    hold = models.OneToOneField(Hold, models.PROTECT, null=True, related_name="+")
+    input_rate = models.PositiveBigIntegerField(default=0)
+    output_rate = models.PositiveBigIntegerField(default=0)
+    late_input_rate = models.PositiveBigIntegerField(default=0)
+    late_output_rate = models.PositiveBigIntegerField(default=0)
+
+    # While it waits for credit: how much its next request needs.
+    credit_needed_micro_usd = models.PositiveBigIntegerField(default=0)
+    waited_for_credit = models.BooleanField(default=False)
+
+    # Totals, kept here because adding up a million rows is too slow for a status call.
+    total_requests = models.PositiveIntegerField(default=0)
+    answered_requests = models.PositiveIntegerField(default=0)
+    failed_requests = models.PositiveIntegerField(default=0)
+    errors_by_code = models.JSONField(default=dict)
+    input_tokens = models.PositiveBigIntegerField(default=0)
+    output_tokens = models.PositiveBigIntegerField(default=0)
+    cached_tokens = models.PositiveBigIntegerField(default=0)
+    reasoning_tokens = models.PositiveBigIntegerField(default=0)
+    open_input_tokens = models.PositiveBigIntegerField(default=0)
+    open_output_limit = models.PositiveBigIntegerField(default=0)
+
+    class Meta:
+        indexes = [models.Index(name="jobs_by_status", fields=["status", "tenant"])]
+        constraints = [
+            models.UniqueConstraint(
+                name="one_job_an_idempotency_key",
+                fields=["tenant", "idempotency_key"],
+                condition=~Q(idempotency_key=""),
+            ),
+            models.CheckConstraint(
+                name="no_more_outcomes_than_requests",
+                condition=Q(total_requests__gte=F("answered_requests") + F("failed_requests")),
+            ),
+            models.CheckConstraint(
+                name="running_job_is_admitted",
+                condition=~Q(status="in_progress") | Q(hold__isnull=False, revision__isnull=False),
+            ),
+        ]
+
+    def __str__(self) -> str:
+        return self.public_id
+
+    @property
+    def price(self) -> Price:
+        return Price(self.input_rate, self.output_rate)
+
+    @property
+    def late_price(self) -> Price:
+        return Price(self.late_input_rate, self.late_output_rate)
+
+    @property
+    def usage(self) -> Tokens:
+        return Tokens(self.input_tokens, self.output_tokens)
+
+    @property
+    def open_requests(self) -> int:
+        return self.total_requests - self.answered_requests - self.failed_requests
+
+    @property
+    def open_worst_case(self) -> Tokens:
+        """Of all the requests that have no outcome yet."""
+        return Tokens(self.open_input_tokens, self.open_output_limit)
+
+
+class Event(models.Model):
+    """Something that happened to a job, recorded for the layer above to deliver."""
+
+    job = models.ForeignKey(Job, models.CASCADE, related_name="events")
+    kind = models.CharField(max_length=40)  # "batch.completed", and so on.
+    created_at = models.DateTimeField(default=timezone.now)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(name="one_event_a_kind", fields=["job", "kind"])]
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.job}"

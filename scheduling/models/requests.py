@@ -1,0 +1,92 @@
+"""A job's lines. Each is a `Request` until it ends, then an `Outcome`, and never both.
+
+These tables take thousands of rows a second, so they have only the indexes that are read, and no
+foreign key constraints, which would cost a lookup for each row.
+"""
+
+from django.db import models
+from django.db.models import Q
+
+from scheduling.models.jobs import Job
+from scheduling.models.workers import Worker
+
+
+class Lease(models.Model):
+    worker = models.ForeignKey(Worker, models.PROTECT, related_name="leases")
+    generation = models.PositiveIntegerField()
+    job = models.ForeignKey(Job, models.PROTECT, related_name="leases")
+    priority = models.PositiveSmallIntegerField()
+    started = models.BooleanField(default=False)  # A heartbeat has named it.
+    created_at = models.DateTimeField()
+    expires_at = models.DateTimeField()
+
+    def __str__(self) -> str:
+        return f"lease {self.pk}"
+
+
+class Request(models.Model):
+    """A line with no outcome yet. Settlement deletes it, which can succeed only once."""
+
+    job = models.ForeignKey(
+        Job, models.DO_NOTHING, db_constraint=False, db_index=False, related_name="requests"
+    )
+    line = models.PositiveIntegerField()
+    custom_id = models.TextField()  # As JSON, since PostgreSQL's text cannot hold every string.
+    body = models.TextField()
+    input_tokens = models.PositiveIntegerField()
+    output_limit = models.PositiveIntegerField()  # Of all its choices together.
+    rank = models.BigIntegerField()  # The order of dispatch within the job.
+
+    lease = models.ForeignKey(
+        Lease,
+        models.DO_NOTHING,
+        null=True,
+        db_constraint=False,
+        db_index=False,
+        related_name="requests",
+    )
+    epoch = models.PositiveIntegerField(db_default=0)
+    # Set once it was lost with a worker; see `policy.isolation`.
+    crowd_limit = models.PositiveIntegerField(null=True)
+    losses_alone = models.PositiveSmallIntegerField(db_default=0)
+
+    class Meta:
+        indexes = [
+            models.Index(
+                name="queued_requests",
+                fields=["job", "rank", "line"],
+                condition=Q(lease=None, crowd_limit=None),
+            ),
+            models.Index(
+                name="queued_suspects",
+                fields=["job", "crowd_limit"],
+                condition=Q(lease=None, crowd_limit__isnull=False),
+            ),
+            models.Index(
+                name="leased_requests", fields=["lease"], condition=Q(lease__isnull=False)
+            ),
+        ]
+
+    def __str__(self) -> str:
+        return f"line {self.line} of {self.job}"
+
+
+class Outcome(models.Model):
+    """How a line ended. Within a job, ids give the order of finishing."""
+
+    job = models.ForeignKey(
+        Job, models.DO_NOTHING, db_constraint=False, db_index=False, related_name="outcomes"
+    )
+    line = models.PositiveIntegerField()
+    custom_id = models.TextField()  # As JSON; "null" for an invalid line that has none.
+    status_code = models.PositiveSmallIntegerField(null=True)  # Null for a line that did not run.
+    error_code = models.CharField(max_length=64, blank=True)  # Empty for an answer.
+    body = models.TextField()  # JSON: the response's body, or the error of a line that did not run.
+    input_tokens = models.PositiveIntegerField(db_default=0)
+    output_tokens = models.PositiveIntegerField(db_default=0)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(name="one_outcome_a_line", fields=["job", "line"])]
+
+    def __str__(self) -> str:
+        return f"line {self.line} of {self.job}"

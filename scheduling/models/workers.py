@@ -1,0 +1,60 @@
+from django.db import models
+from django.utils import timezone
+
+from scheduling.models.catalog import ModelRevision, ServedModel
+from workers.messages import Address, WorkerState
+
+
+class Worker(models.Model):
+    """A GPU worker, as its heartbeats describe it. Its served model's lock guards it."""
+
+    name = models.CharField(max_length=63)
+    served_model = models.ForeignKey(ServedModel, models.PROTECT, related_name="workers")
+    revision = models.ForeignKey(ModelRevision, models.PROTECT, null=True, related_name="workers")
+    paused = models.BooleanField(default=False, help_text="A paused worker gets no new leases.")
+
+    generation = models.PositiveIntegerField(default=0)
+    boot_id = models.CharField(max_length=200, blank=True)
+    sequence = models.PositiveBigIntegerField(default=0)
+    state = models.CharField(
+        max_length=20,
+        choices=[(state.value, state.value) for state in WorkerState],
+        default=WorkerState.STOPPED.value,
+    )
+    engine = models.CharField(max_length=200, blank=True)
+    hardware = models.CharField(max_length=200, blank=True)
+    configured_slots = models.PositiveIntegerField(default=0)
+    slots = models.PositiveIntegerField(default=0)
+    telemetry = models.JSONField(default=dict)
+    started_at = models.DateTimeField(null=True)
+    last_seen_at = models.DateTimeField(null=True)
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(name="one_worker_a_name", fields=["served_model", "name"])
+        ]
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def address(self) -> Address:
+        return Address(self.name, self.served_model.name)
+
+
+class WorkerStart(models.Model):
+    """Every boot that was given a generation, so that an old one is never taken for a new one."""
+
+    worker = models.ForeignKey(Worker, models.CASCADE, related_name="starts")
+    boot_id = models.CharField(max_length=200)
+    generation = models.PositiveIntegerField()
+    started_at = models.DateTimeField(default=timezone.now)
+    ready_at = models.DateTimeField(null=True)
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(name="one_start_a_boot", fields=["worker", "boot_id"])
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.worker}, generation {self.generation}"
