@@ -1,6 +1,10 @@
 """Where a local stack keeps its data, and how the other commands find it."""
 
 import os
+import re
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 
@@ -9,5 +13,52 @@ def home_path() -> Path:
 
 
 def stack_env_path() -> Path:
-    """The local stack's settings and secrets, written by `up`."""
-    return home_path() / "stack.env"
+    return Home().stack_env
+
+
+@dataclass(frozen=True)
+class Home:
+    path: Path = field(default_factory=home_path)
+
+    @property
+    def stack_env(self) -> Path:
+        """The settings of the stack that last ran here."""
+        return self.path / "stack.env"
+
+    @property
+    def client_env(self) -> Path:
+        """The API's address and a key. Written once a worker is ready."""
+        return self.path / "client.env"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+
+def write_private(path: Path, text: str) -> None:
+    """Readers see the whole file or none of it, and other users see nothing."""
+    path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    with open(draft, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+def write_env(path: Path, values: Mapping[str, str]) -> None:
+    write_private(path, "".join(f"{name}={_quote(value)}\n" for name, value in values.items()))
+
+
+def read_env(path: Path) -> dict[str, str]:
+    """Empty if there is no such file."""
+    try:
+        words = shlex.split(path.read_text(), comments=True)
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    return dict(word.split("=", 1) for word in words if "=" in word)
+
+
+def _quote(value: str) -> str:
+    """The quoting that a shell and django-environ both read."""
+    return value if shlex.quote(value) == value else '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'

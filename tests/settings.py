@@ -4,13 +4,25 @@ The addresses are placeholders: fixtures replace them with those of servers that
 """
 
 import os
+from unittest import mock
 
+_PLACEHOLDERS = {
+    "SECRET_KEY": "only-for-tests",
+    "LOCAL_STACK": "true",
+    "DATABASE_URL": "postgres:////nonexistent/inferenceflow",
+    "REDIS_URL": "redis://127.0.0.1:0/0",
+}
+
+# No program that a test starts may inherit the developer's addresses, nor the placeholders.
 os.environ["INFERENCEFLOW_HOME"] = os.devnull
-os.environ.update(
-    SECRET_KEY="only-for-tests",
-    LOCAL_STACK="true",
-    DATABASE_URL="postgres:////nonexistent/inferenceflow",
-    REDIS_URL="redis://127.0.0.1:0/0",
-)
+for _name in (
+    *_PLACEHOLDERS,
+    "WORKER_REDIS_URL",
+    "STORAGE_ROOT",
+    "OPENAI_BASE_URL",
+    "OPENAI_API_KEY",
+):
+    os.environ.pop(_name, None)
 
-from inferenceflow.settings import *  # noqa: F403
+with mock.patch.dict(os.environ, _PLACEHOLDERS):
+    from inferenceflow.settings import *  # noqa: F403

@@ -1,0 +1,2 @@
+class StackError(Exception):
+    """The local stack cannot go on. The message is one sentence, with the cause and the mend."""

@@ -1,0 +1,61 @@
+"""A Redis server on loopback. It saves nothing: PostgreSQL is the only truth."""
+
+import re
+import secrets
+import shutil
+import socket
+import subprocess
+from pathlib import Path
+
+from inferenceflow.home import write_private
+from inferenceflow.stack.conda import installed_programs
+from inferenceflow.stack.part import Part
+from inferenceflow.stack.ports import LOOPBACK, free_port
+
+OLDEST_MAJOR = 7  # For the access rules that confine a GPU host.
+
+
+class Redis(Part):
+    def __init__(
+        self, folder: Path, *, logs: Path, port: int | None = None, password: str | None = None
+    ) -> None:
+        super().__init__("redis", logs=logs)
+        self.folder = folder
+        self.port = free_port(port)
+        self.password = password or secrets.token_hex(24)
+
+    @property
+    def url(self) -> str:
+        return f"redis://:{self.password}@{LOOPBACK}:{self.port}/0"
+
+    def start(self) -> None:
+        # In a file, since anyone on the machine can read a command line.
+        write_private(
+            self.folder / "redis.conf",
+            f'bind {LOOPBACK}\nport {self.port}\nrequirepass {self.password}\nsave ""\n',
+        )
+        self._spawn([find_server(), "./redis.conf"], cwd=self.folder)
+
+    def is_ready(self) -> bool:
+        try:
+            with socket.create_connection((LOOPBACK, self.port), timeout=1) as connection:
+                connection.sendall(f"AUTH {self.password}\r\n".encode())
+                return connection.recv(16).startswith(b"+OK")
+        except OSError:
+            return False
+
+
+def find_server() -> Path:
+    for name in ("redis-server", "valkey-server"):
+        if (found := shutil.which(name)) and _major(found) >= OLDEST_MAJOR:
+            return Path(found).absolute()
+    mend = f"install Redis {OLDEST_MAJOR} or later, or set REDIS_URL"
+    return installed_programs("redis-server 8.*", otherwise=mend) / "redis-server"
+
+
+def _major(server: str) -> int:
+    try:
+        banner = subprocess.check_output([server, "--version"], text=True)
+    except (OSError, subprocess.CalledProcessError):
+        return 0
+    return int(match[1]) if (match := re.search(r"v=(\d+)", banner)) else 0

@@ -1,0 +1,63 @@
+"""Real servers for the tests, each started only when a test first needs it."""
+
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import environ
+import hypothesis
+import pytest
+from django.db import connection
+from django.db.backends.postgresql.operations import DatabaseOperations
+
+from inferenceflow.stack.postgres import Postgres
+from inferenceflow.stack.redis import Redis
+
+hypothesis.settings.register_profile(
+    "quick",
+    derandomize=True,
+    max_examples=50,
+    stateful_step_count=30,
+    deadline=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def redis_url():
+    with tempfile.TemporaryDirectory() as folder, Redis(Path(folder), logs=Path(folder)) as redis:
+        yield redis.url
+
+
+@pytest.fixture(scope="session")
+def database_url():
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        with Postgres(folder / "postgres", logs=folder, durable=False) as postgres:
+            yield postgres.url
+
+
+@pytest.fixture(scope="session")
+def django_db_modify_db_settings(database_url):
+    """pytest-django's hook, which runs just before it makes the test database."""
+    connection.settings_dict.update(environ.Env.db_url_config(database_url))
+    with mock.patch.object(DatabaseOperations, "sql_flush", _delete_despite_triggers):
+        yield
+
+
+@pytest.fixture(scope="session")
+def django_db_keepdb():
+    """The server is thrown away whole, so a connection that a thread left open harms nothing."""
+    return True
+
+
+def _delete_despite_triggers(operations, style, tables, **_):
+    """The ledger refuses DELETE and TRUNCATE, but a replica's session fires no triggers."""
+    deletes = [f"DELETE FROM {operations.quote_name(table)}" for table in tables]
+    return ["SET LOCAL session_replication_role = replica", *deletes]
+
+
+@pytest.fixture(autouse=True)
+def _storage_of_its_own(settings, tmp_path):
+    settings.MEDIA_ROOT = str(tmp_path / "storage")
