@@ -24,7 +24,9 @@ HEARTBEAT_SECONDS: Final = 1.0
 MAX_REPORT_BYTES: Final = 32 * 1024 * 1024
 MAX_SLOTS: Final = 4096
 
-# Celery task names. Each task takes one argument: its order, as JSON text.
+# Celery task names. Each task takes one argument: its order, as JSON text. Send it with
+# `queue=kombu.Queue(address.queue, no_declare=True)`: given only an empty exchange and a routing
+# key, Celery uses its default queue.
 ASSIGN_TASK: Final = "workers.assign"
 DISMISS_TASK: Final = "workers.dismiss"
 LEASE_TASK: Final = "workers.run_lease"

@@ -1,0 +1,203 @@
+"""The `inferenceflow worker` command."""
+
+import argparse
+import asyncio
+import logging
+import math
+import os
+import re
+import socket
+import sys
+from typing import NoReturn
+
+import redis.connection
+
+from workers import hardware, messages
+from workers.engines import Engine, SetupError
+from workers.engines.simulated import FULL_SPEED_REQUESTS, SimulatedEngine
+from workers.engines.vllm import VllmEngine
+from workers.engines.vllm_setup import check_build
+from workers.worker import Settings, Worker
+
+GPU_SLOTS = 256
+CPU_SLOTS = 16  # More gives a CPU no more tokens a second.
+INSTANT_SLOTS = 256
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise SetupError(f"Bad arguments: {message} (see `{self.prog} --help`).")
+
+
+def _positive(text: str) -> float:
+    number = _seconds(text)
+    if not number:
+        raise argparse.ArgumentTypeError("must be above 0")
+    return number
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 <= (number := float(text)) < math.inf:
+            return number
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
+
+
+def _slots(text: str) -> int:
+    if not (text.isdecimal() and 1 <= int(text) <= messages.MAX_SLOTS):
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1 to {messages.MAX_SLOTS}")
+    return int(text)
+
+
+def _revision(text: str) -> str:
+    if not re.fullmatch(r"[!-~]{1,200}", text):
+        raise argparse.ArgumentTypeError(f"{text!r} cannot be a revision")
+    return text
+
+
+def _default_name() -> str:
+    host = re.sub(r"[^A-Za-z0-9]+", "-", socket.gethostname().partition(".")[0]).strip("-")
+    return f"{host[:50] or 'worker'}-{os.getpid()}"
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="inferenceflow worker",
+        usage="%(prog)s --model NAME [options] [-- VLLM_ARGUMENTS]",
+        description="Runs one GPU worker. Arguments after `--` go to vLLM.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--model", required=True, metavar="NAME", help="the served model's public name")
+    add(
+        "--redis-url",
+        default=os.environ.get("WORKER_REDIS_URL") or os.environ.get("REDIS_URL"),
+        metavar="URL",
+        help="default: $WORKER_REDIS_URL, then $REDIS_URL",
+    )
+    add("--name", default=_default_name(), help="default: the host name and the process id")
+    add("--revision", type=_revision, help="serve this revision, not the model's current one")
+    add(
+        "--slots",
+        type=_slots,
+        metavar="N",
+        help=f"requests at once (default: {GPU_SLOTS} on a GPU, {CPU_SLOTS} on a CPU)",
+    )
+    add(
+        "--drain-seconds",
+        type=_seconds,
+        default=300,
+        metavar="N",
+        help="how long to go on after SIGTERM (default: %(default)s)",
+    )
+    add(
+        "--hang-seconds",
+        type=_positive,
+        default=300,
+        metavar="N",
+        help="exit when a busy engine does nothing for this long (default: %(default)s)",
+    )
+    add("--remote-control", action="store_true", help="answer Flower and `celery inspect`")
+    add("--engine", choices=["vllm", "simulated"], default="vllm", help="default: %(default)s")
+    add = parser.add_argument_group("simulated engine").add_argument
+    add(
+        "--simulated-speed",
+        type=_positive,
+        metavar="N",
+        help=f"output tokens a second with {FULL_SPEED_REQUESTS} in flight (default: instant)",
+    )
+    add("--simulated-die-on", metavar="TEXT", help="die on a prompt that contains this")
+    add("--simulated-hang-on", metavar="TEXT", help="hang on a prompt that contains this")
+    return parser
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    split = arguments.index("--") if "--" in arguments else len(arguments)
+    options, unknown = _parser().parse_known_args(arguments[:split])
+    options.vllm_arguments = arguments[split + 1 :]
+    if unknown:
+        flag = unknown[0].partition("=")[0]
+        raise SetupError(f"The worker has no option {flag}: vLLM's own arguments go after `--`.")
+    simulated = (options.simulated_speed, options.simulated_die_on, options.simulated_hang_on)
+    if options.engine == "vllm" and any(simulated):
+        raise SetupError("The --simulated options need `--engine simulated`.")
+    if options.engine == "simulated" and options.vllm_arguments:
+        raise SetupError("The simulated engine takes no vLLM arguments: drop those after `--`.")
+    _check_redis_url(options.redis_url)
+    return options
+
+
+def _check_redis_url(url: str | None) -> None:
+    if not url:
+        raise SetupError("No Redis URL is set: pass --redis-url, or set WORKER_REDIS_URL.")
+    try:
+        redis.connection.parse_url(url)  # type: ignore[no-untyped-call]
+    except ValueError as error:
+        raise SetupError(
+            "The Redis URL is not valid: write redis://HOST:PORT, rediss://HOST:PORT or unix://PATH."
+        ) from error
+
+
+def _choose_engine(options: argparse.Namespace) -> tuple[Engine, str, int]:
+    """The engine, its hardware's label and its default slots."""
+    if options.engine == "simulated":
+        speed = options.simulated_speed
+        engine = SimulatedEngine(
+            speed=speed, die_on=options.simulated_die_on, hang_on=options.simulated_hang_on
+        )
+        if speed:
+            return engine, f"simulated, {speed:g} tokens/s", FULL_SPEED_REQUESTS
+        return engine, "simulated, instant", INSTANT_SLOTS
+    gpus = hardware.visible_gpus()
+    check_build(has_gpu=bool(gpus))
+    vllm = VllmEngine(options.vllm_arguments, has_gpu=bool(gpus))
+    return vllm, hardware.describe(gpus), GPU_SLOTS if gpus else CPU_SLOTS
+
+
+def configure(arguments: list[str]) -> tuple[Settings, Engine]:
+    options = _parse(arguments)
+    try:
+        address = messages.Address(options.name, options.model)
+    except ValueError as error:
+        raise SetupError(str(error)) from error
+    engine, hardware_label, default_slots = _choose_engine(options)
+    settings = Settings(
+        redis_url=options.redis_url,
+        address=address,
+        engine=options.engine,
+        hardware=hardware_label,
+        slots=options.slots or default_slots,
+        revision=options.revision,
+        drain_seconds=options.drain_seconds,
+        hang_seconds=options.hang_seconds,
+        remote_control=options.remote_control,
+    )
+    return settings, engine
+
+
+async def _run(settings: Settings, engine: Engine) -> NoReturn:
+    ending = await Worker(settings, engine).run()
+    _exit(ending.exit_code, ending.reason)
+
+
+def _exit(code: int, reason: str) -> NoReturn:
+    """The reason is the last line, for a supervisor to show."""
+    logging.disable()
+    sys.stdout.flush()
+    print(" ".join(reason.split()), file=sys.stderr, flush=True)
+    # A normal exit would wait for a thread that is still loading the model.
+    os._exit(code)
+
+
+def main() -> NoReturn:
+    try:
+        settings, engine = configure(sys.argv[1:])
+    except SetupError as error:
+        _exit(os.EX_CONFIG, str(error))
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    logging.getLogger("workers").setLevel(logging.INFO)
+    # At the default of 5 ms, a busy loop starves Celery's thread of the interpreter.
+    sys.setswitchinterval(0.0005)
+    asyncio.run(_run(settings, engine))

@@ -1,0 +1,203 @@
+"""An engine with no model, for tests and benchmarks of the control plane."""
+
+import asyncio
+import hashlib
+import heapq
+import itertools
+import time
+import uuid
+from typing import Annotated, Any
+
+import msgspec
+
+from workers.engines import CHAT, COMPLETIONS, Answer, RejectedError
+from workers.messages import Lease, LeasedRequest, ModelSpec, Telemetry, Usage
+
+LONGEST_DRAW = 256
+FULL_SPEED_REQUESTS = 32
+# The fixed cost of a step, counted in requests. It makes a lone request reach a seventh of the
+# full speed, which is about what vLLM does on a CPU.
+STEP_OVERHEAD = 8
+
+# One token each in the usual tokenizers, so an answer's length in words is its length in tokens.
+_VOCABULARY = (
+    "the of and to in is that it for on with as was at by this from or have an they which one "
+    "you all we can more if will up out about who so what time there when make like just know "
+    "take people into year good some them see other than then now look only come over think "
+    "also back after use"
+)
+_WORDS = _VOCABULARY.split()
+
+
+class _Body(msgspec.Struct):
+    max_tokens: Annotated[int, msgspec.Meta(ge=0)]
+    messages: list[Any] | None = None
+    prompt: str | list[Any] | None = None
+    n: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    min_tokens: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    ignore_eos: bool | None = None
+
+    def prompts(self) -> list[Any]:
+        if self.messages:
+            return [self.messages]
+        if not self.prompt:
+            raise RejectedError("The request has no prompt.")
+        is_batch = isinstance(self.prompt, list) and not isinstance(self.prompt[0], int)
+        return list(self.prompt) if is_batch else [self.prompt]
+
+    def draw(self, prompt: Any, choice: int) -> list[str]:
+        source = hashlib.shake_128(msgspec.json.encode([prompt, choice], order="sorted"))
+        drawn = 1 + int.from_bytes(source.digest(4)) % min(self.max_tokens or 1, LONGEST_DRAW)
+        shortest = self.max_tokens if self.ignore_eos else self.min_tokens or 0
+        length = min(max(drawn, shortest), self.max_tokens)
+        return [_WORDS[byte % len(_WORDS)] for byte in source.digest(4 + length)[4:]]
+
+
+def throughput(speed: float, requests: int) -> float:
+    """Output tokens a second, over all the requests in flight."""
+    share = requests / (STEP_OVERHEAD + requests)
+    full_share = FULL_SPEED_REQUESTS / (STEP_OVERHEAD + FULL_SPEED_REQUESTS)
+    return speed * min(1.0, share / full_share)
+
+
+class _Decoder:
+    """Shares the engine's speed evenly among the requests in flight, with one timer for all."""
+
+    def __init__(self, speed: float) -> None:
+        self._speed = speed
+        self._requests = 0
+        self._position = 0.0  # Tokens that a request in flight since the start would have had.
+        self._moved_at = 0.0
+        self._ends: list[tuple[float, int, asyncio.Future[None]]] = []
+        self._order = itertools.count()
+        self._timer: asyncio.TimerHandle | None = None
+
+    async def generate(self, tokens: int) -> None:
+        end = asyncio.get_running_loop().create_future()
+        heapq.heappush(self._ends, (self.position() + tokens, next(self._order), end))
+        self._step(joined=1)
+        try:
+            await end
+        finally:
+            self._step(joined=-1)
+
+    def position(self) -> float:
+        now = time.monotonic()
+        self._position += (now - self._moved_at) * self._rate()
+        self._moved_at = now
+        return self._position
+
+    def _rate(self) -> float:
+        return throughput(self._speed, self._requests) / max(self._requests, 1)
+
+    def _step(self, joined: int = 0) -> None:
+        position = self.position()
+        self._requests += joined
+        while self._ends and (self._ends[0][0] <= position or self._ends[0][2].done()):
+            end = heapq.heappop(self._ends)[2]
+            if not end.done():
+                end.set_result(None)
+        if self._timer:
+            self._timer.cancel()
+        if self._ends:
+            delay = (self._ends[0][0] - position) / self._rate()
+            self._timer = asyncio.get_running_loop().call_later(delay, self._step)
+
+
+class SimulatedEngine:
+    def __init__(
+        self, *, speed: float | None = None, die_on: str | None = None, hang_on: str | None = None
+    ) -> None:
+        self._decoder = _Decoder(speed) if speed else None
+        self._die_on = die_on
+        self._hang_on = hang_on
+        self._dead = False
+        self._hung = False
+        self._running = 0
+        self._answered = 0
+
+    async def prepare(self) -> None:
+        pass
+
+    async def load(self, model: ModelSpec) -> None:
+        self._model = model
+
+    async def answer(self, lease: Lease, request: LeasedRequest) -> Answer:
+        body = self._parse(lease.endpoint, request)
+        prompts = body.prompts()
+        self._inject_faults(prompts)
+        texts = [body.draw(prompt, choice) for prompt in prompts for choice in range(body.n or 1)]
+        usage = Usage(request.input_tokens, sum(map(len, texts)))
+        await self._generate(usage.output_tokens)
+        return self._response(lease.endpoint == CHAT, texts, body.max_tokens, usage), usage
+
+    def is_dead(self) -> bool:
+        return self._dead
+
+    def progress(self) -> float:
+        if self._decoder and not self._hung:
+            return self._decoder.position()
+        return self._answered
+
+    def telemetry(self) -> Telemetry:
+        return Telemetry(running=self._running, waiting=0)
+
+    def close(self) -> None:
+        pass
+
+    def _parse(self, endpoint: str, request: LeasedRequest) -> _Body:
+        if endpoint not in (CHAT, COMPLETIONS):
+            raise RejectedError(f"The simulated engine does not serve {endpoint}.")
+        try:
+            body = msgspec.json.decode(request.body, type=_Body)
+        except msgspec.DecodeError as error:
+            raise RejectedError(str(error)) from error
+        room = self._model.context_length
+        if request.input_tokens // len(body.prompts()) + body.max_tokens > room:
+            raise RejectedError(
+                f"The prompt and its output limit exceed the context length of {room} tokens."
+            )
+        return body
+
+    def _inject_faults(self, prompts: list[Any]) -> None:
+        if self._die_on and self._die_on in str(prompts):
+            self._dead = True
+        if self._hang_on and self._hang_on in str(prompts):
+            self._hung = True
+
+    async def _generate(self, tokens: int) -> None:
+        self._running += 1
+        try:
+            if self._decoder and not self._dead:
+                await self._decoder.generate(tokens)
+            if self._hung:
+                await asyncio.Event().wait()
+            if self._dead:
+                raise RuntimeError("The simulated engine was told to die.")
+        finally:
+            self._running -= 1
+        self._answered += 1
+
+    def _response(
+        self, is_chat: bool, texts: list[list[str]], limit: int, usage: Usage
+    ) -> dict[str, Any]:
+        return {
+            "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}",
+            "object": "chat.completion" if is_chat else "text_completion",
+            "created": int(time.time()),
+            "model": self._model.name,
+            "system_fingerprint": "simulated",
+            "choices": [_choice(is_chat, index, words, limit) for index, words in enumerate(texts)],
+            "usage": {
+                "prompt_tokens": usage.input_tokens,
+                "completion_tokens": usage.output_tokens,
+                "total_tokens": usage.input_tokens + usage.output_tokens,
+            },
+        }
+
+
+def _choice(is_chat: bool, index: int, words: list[str], limit: int) -> dict[str, Any]:
+    text = " ".join(words)
+    content = {"message": {"role": "assistant", "content": text}} if is_chat else {"text": text}
+    reason = "length" if len(words) == limit else "stop"
+    return {"index": index, **content, "logprobs": None, "finish_reason": reason}

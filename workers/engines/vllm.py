@@ -1,0 +1,221 @@
+"""vLLM's `AsyncLLMEngine`, in this process, behind vLLM's own OpenAI handlers.
+
+vLLM's import paths move between releases, so all of them are here. They are imported late and off
+the loop: that takes many seconds, and heartbeats must flow meanwhile.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import logging
+import multiprocessing
+import os
+import signal
+import threading
+import uuid
+from collections.abc import Awaitable, Callable
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+from workers.engines import CHAT, COMPLETIONS, Answer, RejectedError, SetupError, vllm_setup
+from workers.messages import Lease, LeasedRequest, ModelSpec, Telemetry, Usage
+
+log = logging.getLogger(__name__)
+
+# These log a request's errors with the text that caused them.
+_QUOTING_LOGGERS = ("entrypoints", "parser", "reasoning", "renderers", "tool_parsers")
+
+
+class VllmEngine:
+    def __init__(self, arguments: list[str], *, has_gpu: bool) -> None:
+        self._arguments = vllm_setup.default_arguments(has_gpu=has_gpu) + arguments
+        self._has_gpu = has_gpu
+        self._engine: Any = None
+        self._handlers: dict[str, tuple[Any, Callable[[Any], Awaitable[Any]]]] = {}
+        self._in_flight = 0
+        self._steps = 0
+        self._last_step = Telemetry()
+
+    async def prepare(self) -> None:
+        vllm_setup.set_environment(has_gpu=self._has_gpu)
+        try:
+            self._options = await asyncio.to_thread(_parse_arguments, self._arguments)
+        except (ImportError, OSError) as error:
+            raise SetupError(f"vLLM cannot start ({_gist(error)}): install it again.") from error
+
+    async def load(self, model: ModelSpec) -> None:
+        vars(self._options).update(vllm_setup.model_arguments(model))
+        try:
+            engine = await asyncio.to_thread(_start_engine, self._options, self._record_step)
+            self._handlers = await _create_handlers(engine, self._options)
+        except Exception as error:
+            log.exception("vLLM did not start.")
+            raise SetupError(
+                f"vLLM cannot load {model.repository} ({_gist(error)}): check the log above, the "
+                "free memory, the engine arguments and, for a gated model, HF_TOKEN."
+            ) from error
+        self._engine = engine
+        for name in _QUOTING_LOGGERS:
+            logging.getLogger(f"vllm.{name}").setLevel(logging.CRITICAL)
+
+    async def answer(self, lease: Lease, request: LeasedRequest) -> Answer:
+        if lease.endpoint not in self._handlers:
+            raise RejectedError(f"This model does not serve {lease.endpoint}.")
+        request_type, handle = self._handlers[lease.endpoint]
+        ours = {"request_id": f"{request.id}-{request.epoch}", "cache_salt": lease.cache_salt}
+        self._in_flight += 1
+        try:
+            response = await handle(request_type(**json.loads(bytes(request.body)) | ours))
+        except Exception as error:
+            raise _as_rejection(error) or error from None
+        finally:
+            self._in_flight -= 1
+        if refusal := getattr(response, "error", None):
+            raise RejectedError(refusal.message, status_code=refusal.code, param=refusal.param)
+        return _as_answer(response)
+
+    def is_dead(self) -> bool:
+        return self._engine is not None and bool(self._engine.errored)
+
+    def progress(self) -> float:
+        return self._steps
+
+    def telemetry(self) -> Telemetry:
+        if self._engine is not None and not self._in_flight:
+            # vLLM takes no step while idle, so its last word may be from before an abort.
+            return Telemetry(running=0, waiting=0, kv_usage=0.0)
+        return self._last_step
+
+    def close(self) -> None:
+        # The engine keeps nothing worth an orderly stop, and a hung one would not make it.
+        for child in multiprocessing.active_children():
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(child.pid or 0, signal.SIGKILL)
+            child.kill()
+            child.join(5)
+
+    def _record_step(self, stats: Any) -> None:
+        self._steps += 1
+        if stats is not None:
+            self._last_step = Telemetry(
+                running=stats.num_running_reqs,
+                waiting=stats.num_waiting_reqs,
+                kv_usage=min(max(stats.kv_cache_usage, 0.0), 1.0),
+            )
+
+
+def _parse_arguments(arguments: list[str]) -> argparse.Namespace:
+    from vllm.entrypoints.launchers.cli_args import make_arg_parser, validate_parsed_serve_args
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    def refuse(message: str) -> NoReturn:
+        raise SetupError(f"vLLM refuses the arguments after `--` ({message}): correct them.")
+
+    parser = make_arg_parser(FlexibleArgumentParser())
+    parser.error = refuse
+    try:
+        options: argparse.Namespace = parser.parse_args(arguments)
+        validate_parsed_serve_args(options)
+    except (TypeError, ValueError, OSError) as error:
+        refuse(_gist(error))
+    for name in vllm_setup.PINNED:
+        if getattr(options, name) != parser.get_default(name):
+            flag = name.removesuffix("_tag").replace("_", "-")
+            raise SetupError(f"The served model decides vLLM's --{flag}: drop that argument.")
+    return options
+
+
+def _start_engine(options: argparse.Namespace, on_step: Callable[[Any], None]) -> Any:
+    import vllm.entrypoints.generate.api_router
+    import vllm.entrypoints.launchers.api_server.app_state  # noqa: F401
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.engine.async_llm_engine import AsyncLLMEngine
+    from vllm.reasoning import ReasoningParserManager
+    from vllm.tool_parsers import ToolParserManager
+    from vllm.usage.usage_lib import UsageContext
+    from vllm.v1.engine.core import EngineCoreProc
+    from vllm.v1.metrics.loggers import StatLoggerBase
+
+    class StepLogger(StatLoggerBase):  # type: ignore[misc]
+        def __init__(self, vllm_config: Any, engine_index: int = 0) -> None:
+            pass
+
+        def record(self, scheduler_stats: Any, *args: Any, **kwargs: Any) -> None:
+            on_step(scheduler_stats)
+
+        def log_engine_initialized(self) -> None:
+            pass
+
+    if options.tool_parser_plugin:
+        ToolParserManager.import_tool_parser(options.tool_parser_plugin)
+    if options.reasoning_parser_plugin:
+        ReasoningParserManager.import_reasoning_parser(options.reasoning_parser_plugin)
+    EngineCoreProc.run_engine_core = _run_tethered_core
+    return AsyncLLMEngine.from_engine_args(
+        AsyncEngineArgs.from_cli_args(options),
+        usage_context=UsageContext.OPENAI_API_SERVER,  # It picks the batch sizes that suit a GPU.
+        stat_loggers=[StepLogger],
+    )
+
+
+def _run_tethered_core(*args: Any, **kwargs: Any) -> None:
+    """Runs in vLLM's child process, which would outlive a killed worker and keep its GPU."""
+    from vllm.v1.engine.core import EngineCoreProc
+
+    def follow_the_worker() -> None:
+        if worker := multiprocessing.parent_process():
+            worker.join()
+            os.killpg(0, signal.SIGKILL)
+
+    # In a group of its own it also misses the terminal's Ctrl-C, so the worker can drain.
+    os.setpgid(0, 0)
+    threading.Thread(target=follow_the_worker, daemon=True).start()
+    EngineCoreProc.run_engine_core(*args, **kwargs)
+
+
+async def _create_handlers(engine: Any, options: argparse.Namespace) -> dict[str, tuple[Any, Any]]:
+    from vllm.entrypoints.launchers.api_server.app_state import init_app_state
+    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+    from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+
+    state = SimpleNamespace(openai_serving_chat=None, openai_serving_completion=None)
+    await init_app_state(engine, state, options, await engine.get_supported_tasks())
+    handlers = {}
+    if chat := state.openai_serving_chat:
+        handlers[CHAT] = (ChatCompletionRequest, chat.create_chat_completion)
+    if completions := state.openai_serving_completion:
+        handlers[COMPLETIONS] = (CompletionRequest, completions.create_completion)
+    return handlers
+
+
+def _as_rejection(error: Exception) -> RejectedError | None:
+    """None if the fault is not the request's."""
+    from pydantic import ValidationError
+    from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
+
+    if isinstance(error, ValidationError):
+        first = error.errors()[0]
+        field = str(first["loc"][0]) if first["loc"] else None
+        return RejectedError(f"{field}: {first['msg']}" if field else first["msg"], param=field)
+    refusal = create_error_response(error).error
+    if refusal.code >= 500:
+        return None
+    return RejectedError(refusal.message, status_code=refusal.code, param=refusal.param)
+
+
+def _as_answer(response: Any) -> Answer:
+    body = response.model_dump(mode="json")
+    # The engine's id counts the requests of all tenants.
+    body["id"] = f"{body['id'].partition('-')[0]}-{uuid.uuid4().hex}"
+    usage = body["usage"]
+    return body, Usage(
+        usage["prompt_tokens"],
+        usage["completion_tokens"] or 0,
+        (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0,
+        (usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0,
+    )
+
+
+def _gist(error: BaseException) -> str:
+    return " ".join(str(error).split())[:300].rstrip(". ") or type(error).__name__

@@ -1,0 +1,90 @@
+"""The build, arguments and environment that vLLM is started with."""
+
+import importlib.metadata
+import os
+import sys
+from pathlib import Path
+
+from workers.engines import SetupError
+from workers.messages import ModelSpec
+
+_ARGUMENTS = [
+    "--enable-prompt-tokens-details",
+    "--enable-auto-tool-choice",
+    "--tool-call-parser=hermes",
+]
+_CPU_ARGUMENTS = ["--dtype=float32", "--enforce-eager", "--distributed-executor-backend=uni"]
+
+_ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1"}
+_CPU_ENVIRONMENT = {
+    "VLLM_CPU_KVCACHE_SPACE": "2",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+}
+
+# Jobs are counted, priced and promised by the served model, so the operator cannot change these.
+PINNED = (
+    "model",
+    "model_tag",
+    "served_model_name",
+    "revision",
+    "tokenizer",
+    "tokenizer_revision",
+    "max_model_len",
+)
+
+
+def check_build(*, has_gpu: bool) -> None:
+    versions = {name: _installed_version(name) for name in ("vllm", "vllm-cpu")}
+    if not any(versions.values()):
+        raise SetupError(
+            "vLLM is not installed: run `make install`, or install `inferenceflow[gpu]`."
+        )
+    is_cpu_build = bool(versions["vllm-cpu"]) or versions["vllm"].endswith("cpu")
+    if has_gpu and is_cpu_build:
+        raise SetupError(
+            "This machine has a GPU, but vLLM's CPU build is installed: run `make install` in a "
+            "new .venv, or set CUDA_VISIBLE_DEVICES to nothing to stay on the CPU."
+        )
+    if not has_gpu and not is_cpu_build:
+        raise SetupError(
+            "vLLM's GPU build is installed, but no GPU is visible: check `nvidia-smi` and "
+            "CUDA_VISIBLE_DEVICES, or run `make install DEVICE=cpu` in a new .venv."
+        )
+
+
+def _installed_version(distribution: str) -> str:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return ""
+
+
+def set_environment(*, has_gpu: bool) -> None:
+    for name, value in (_ENVIRONMENT | ({} if has_gpu else _CPU_ENVIRONMENT)).items():
+        os.environ.setdefault(name, value)
+    # A fork would copy the locks of Celery's thread.
+    os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+    # Its warning about a killed engine's semaphores would come after the worker's last line.
+    quiet = "ignore:::multiprocessing.resource_tracker"
+    os.environ["PYTHONWARNINGS"] = ",".join(filter(None, [os.environ.get("PYTHONWARNINGS"), quiet]))
+
+
+def default_arguments(*, has_gpu: bool) -> list[str]:
+    """These go before the operator's own, which therefore win."""
+    return _ARGUMENTS + ([] if has_gpu else _CPU_ARGUMENTS)
+
+
+def model_arguments(model: ModelSpec) -> dict[str, object]:
+    is_folder = Path(model.repository).is_absolute()
+    if is_folder and not Path(model.repository).is_dir():
+        raise SetupError(
+            f"The model's folder {model.repository} is not on this host: copy it to that path."
+        )
+    return {
+        "model": model.repository,
+        "served_model_name": [model.name],
+        "max_model_len": model.context_length,
+        "revision": None if is_folder else model.revision,
+        "tokenizer_revision": None if is_folder else model.tokenizer_revision,
+    }

@@ -1,0 +1,103 @@
+"""Sends a worker's reports to its Redis list, in order."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Callable
+
+import redis.asyncio
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+
+from workers import messages
+from workers.messages import Address, Heartbeat
+
+log = logging.getLogger(__name__)
+
+PUSH_BYTES = 8 * 2**20
+BACKLOG_BYTES = 256 * 2**20
+RETRY_SECONDS = 0.25
+
+
+class Reporter:
+    """A heartbeat is made when it is sent, behind every result so far. So it is never stale, and
+    never leaves out a request whose result is still to come.
+    """
+
+    def __init__(self, redis_url: str, address: Address, heartbeat: Callable[[], Heartbeat]):
+        self._redis = redis.asyncio.Redis.from_url(
+            redis_url, socket_connect_timeout=5, socket_timeout=30, retry=Retry(NoBackoff(), 0)
+        )
+        self._address = address
+        self._heartbeat = heartbeat
+        self._heartbeat_due = False
+        self._results: deque[bytes] = deque()
+        self._backlog_bytes = 0
+        self._pending = asyncio.Event()
+        self._flushed = asyncio.Event()
+        self._connected = True
+
+    def send_result(self, result: bytes) -> None:
+        if self._backlog_bytes + len(result) > BACKLOG_BYTES:
+            log.warning("Too many results wait for Redis. Dropped one, which will run again.")
+            return
+        self._results.append(result)
+        self._backlog_bytes += len(result)
+        self._wake()
+
+    def send_heartbeat(self) -> None:
+        self._heartbeat_due = True
+        self._wake()
+
+    async def flushed(self) -> None:
+        await self._flushed.wait()
+
+    async def run(self) -> None:
+        while True:
+            await self._pending.wait()
+            self._pending.clear()
+            while self._results or self._heartbeat_due:
+                await self._send_batch()
+            self._flushed.set()
+
+    def _wake(self) -> None:
+        self._flushed.clear()
+        self._pending.set()
+
+    async def _send_batch(self) -> None:
+        results = self._take_results()
+        heartbeats = []
+        if self._heartbeat_due and not self._results:
+            self._heartbeat_due = False
+            heartbeats.append(messages.encode(self._heartbeat()))
+        if await self._push(results + heartbeats):
+            self._backlog_bytes -= sum(map(len, results))
+            return
+        self._results.extendleft(reversed(results))
+        self._heartbeat_due |= bool(heartbeats)
+        await asyncio.sleep(RETRY_SECONDS)
+
+    def _take_results(self) -> list[bytes]:
+        results: list[bytes] = []
+        size = 0
+        while self._results and size < PUSH_BYTES:
+            results.append(self._results.popleft())
+            size += len(results[-1])
+        return results
+
+    async def _push(self, reports: list[bytes]) -> bool:
+        pipeline = self._redis.pipeline(transaction=False)
+        pipeline.lpush(self._address.reports, *reports)
+        pipeline.publish(messages.WAKE_CHANNEL, "")
+        try:
+            # A refused wake-up is no reason to push again.
+            outcome, _ = await pipeline.execute(raise_on_error=False)
+        except (redis.RedisError, OSError) as error:
+            outcome = error
+        connected = not isinstance(outcome, Exception)
+        if connected and not self._connected:
+            log.info("Redis takes reports again.")
+        elif self._connected and not connected:
+            log.warning("Cannot report to Redis, and will keep trying: %s", outcome)
+        self._connected = connected
+        return connected

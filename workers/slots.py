@@ -1,0 +1,171 @@
+"""Keeps the engine full, and never fuller than its slots."""
+
+import asyncio
+import logging
+import traceback
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from workers import messages
+from workers.engines import Engine, RejectedError
+from workers.messages import Attempt, Lease, LeasedRequest, Priority, Result, Usage
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class _OpenLease:
+    lease: Lease
+    unfinished: int
+    on_end: Callable[[], None]
+
+    def end_one(self) -> None:
+        self.unfinished -= 1
+        if not self.unfinished:
+            self.on_end()
+
+
+class Slots:
+    """Holds every request that was taken and has not ended. Used only on the asyncio loop."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        *,
+        limit: int,
+        report: Callable[[bytes], None],
+        on_change: Callable[[], None],
+    ) -> None:
+        self.limit = limit
+        self._engine = engine
+        self._report = report
+        self._on_change = on_change
+        self._frozen = False
+        self._held: dict[Attempt, _OpenLease] = {}
+        self._running: dict[Attempt, asyncio.Task[bytes | None]] = {}
+        self._waiting: dict[Priority, dict[Attempt, LeasedRequest]] = {
+            priority: {} for priority in sorted(Priority)
+        }
+
+    @property
+    def held(self) -> list[Attempt]:
+        return list(self._held)
+
+    @property
+    def has_room(self) -> bool:
+        return len(self._held) < self.limit
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._held
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._running)
+
+    def resize(self, limit: int) -> None:
+        """A lower limit aborts nothing: it takes hold as requests end."""
+        self.limit = limit
+        self._fill()
+
+    def take(self, lease: Lease, on_end: Callable[[], None]) -> None:
+        requests = {(request.id, request.epoch): request for request in lease.requests}
+        # A message may be doubled.
+        new = {attempt: each for attempt, each in requests.items() if attempt not in self._held}
+        if not new:
+            on_end()
+        self._held.update(dict.fromkeys(new, _OpenLease(lease, len(new), on_end)))
+        self._waiting[lease.priority].update(new)
+        self._fill()
+
+    def revoke(self, attempts: Iterable[Attempt]) -> None:
+        for attempt in attempts:
+            if task := self._running.get(attempt):
+                # The slot is free once the engine lets go. A second cancel would interrupt that.
+                if not task.cancelling():
+                    task.cancel()
+            elif open_lease := self._held.pop(attempt, None):
+                del self._waiting[open_lease.lease.priority][attempt]
+                open_lease.end_one()
+        self._on_change()
+
+    def freeze(self) -> None:
+        """Reports and starts nothing more, so that the last heartbeat is the last report."""
+        self._frozen = True
+
+    def _fill(self) -> None:
+        for waiting in self._waiting.values():
+            while waiting and len(self._running) < self.limit:
+                attempt = next(iter(waiting))
+                run = self._run(self._held[attempt].lease, waiting.pop(attempt))
+                self._running[attempt] = task = asyncio.create_task(run)
+                task.add_done_callback(partial(self._end, attempt))
+        self._on_change()
+
+    def _end(self, attempt: Attempt, task: asyncio.Task[bytes | None]) -> None:
+        if self._frozen or self._engine.is_dead():
+            # A dead engine's failure is no request's fault. It stays held, for the last heartbeat.
+            self._on_change()
+            return
+        if not (task.cancelled() or task.cancelling()) and (result := task.result()):
+            self._report(result)
+        del self._running[attempt]
+        self._held.pop(attempt).end_one()
+        self._fill()
+
+    async def _run(self, lease: Lease, request: LeasedRequest) -> bytes | None:
+        try:
+            body, usage = await self._engine.answer(lease, request)
+            return _encode_result(lease, request, 200, body, usage)
+        except RejectedError as error:
+            return _encode_failure(lease, request, error)
+        except Exception as error:
+            if self._engine.is_dead():
+                return None
+            _log_failure(lease, request, error)
+            failure = RejectedError("The engine failed on this request.", status_code=500)
+            return _encode_failure(lease, request, failure)
+
+
+def _encode_result(
+    lease: Lease, request: LeasedRequest, status_code: int, body: dict[str, Any], usage: Usage
+) -> bytes:
+    result = messages.encode(
+        Result(
+            boot_id=lease.boot_id,
+            request_id=request.id,
+            epoch=request.epoch,
+            status_code=status_code,
+            body=msgspec.Raw(msgspec.json.encode(body)),
+            usage=usage,
+        )
+    )
+    if len(result) > messages.MAX_REPORT_BYTES:
+        raise RejectedError(
+            f"The response is larger than {messages.MAX_REPORT_BYTES // 2**20} MB: "
+            "ask for fewer choices, tokens or logprobs."
+        )
+    return result
+
+
+def _encode_failure(lease: Lease, request: LeasedRequest, error: RejectedError) -> bytes:
+    # The message may quote the request, at any length and with lone surrogates.
+    message = str(error)[:2000].encode(errors="replace").decode()
+    body = messages.error_body(message, status_code=error.status_code, param=error.param)
+    return _encode_result(lease, request, error.status_code, body, Usage())
+
+
+def _log_failure(lease: Lease, request: LeasedRequest, error: Exception) -> None:
+    """Logs where it happened, but not the message, which may quote a prompt."""
+    log.error(
+        "Request %d of %s (lease %d) failed with %s at:\n%s",
+        request.id,
+        lease.job,
+        lease.id,
+        type(error).__name__,
+        "".join(traceback.format_tb(error.__traceback__)).rstrip(),
+    )

@@ -1,0 +1,228 @@
+"""One boot of a worker, from its first heartbeat to its last."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import os
+import secrets
+import signal
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from workers import consumer, messages
+from workers.engines import Engine, SetupError
+from workers.messages import (
+    Address,
+    Assignment,
+    Dismissal,
+    Heartbeat,
+    Lease,
+    ModelSpec,
+    Order,
+    Revocation,
+    WorkerState,
+)
+from workers.reporter import Reporter
+from workers.slots import Slots
+
+log = logging.getLogger(__name__)
+
+FLUSH_SECONDS = 5
+
+_ORDER_TYPES: dict[str, type[Order]] = {
+    messages.ASSIGN_TASK: Assignment,
+    messages.DISMISS_TASK: Dismissal,
+    messages.LEASE_TASK: Lease,
+    messages.REVOKE_TASK: Revocation,
+}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Settings:
+    redis_url: str
+    address: Address
+    engine: str
+    hardware: str
+    slots: int
+    revision: str | None
+    drain_seconds: float
+    hang_seconds: float
+    remote_control: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Ending:
+    exit_code: int
+    reason: str
+    state: WorkerState = WorkerState.STOPPED
+
+
+class Worker:
+    def __init__(self, settings: Settings, engine: Engine) -> None:
+        self._settings = settings
+        self._engine = engine
+        self._boot_id = secrets.token_hex(16)
+        self._sequence = itertools.count(1)
+        self._generation = 0
+        self._state = WorkerState.LOADING
+        self._loop = asyncio.get_running_loop()
+        self._model: asyncio.Future[ModelSpec] = self._loop.create_future()
+        self._ending: asyncio.Future[Ending] = self._loop.create_future()
+        self._after_drain = Ending(os.EX_OK, "Drained.")
+        self._tasks: list[asyncio.Task[None]] = []
+        self._inbox = consumer.Inbox(self._receive)
+        self._reporter = Reporter(settings.redis_url, settings.address, self._heartbeat)
+        self._slots = Slots(
+            engine, limit=settings.slots, report=self._reporter.send_result, on_change=self._review
+        )
+
+    async def run(self) -> Ending:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            self._loop.add_signal_handler(number, self._on_signal)
+        for job in (self._reporter.run(), self._beat(), self._serve()):
+            self._spawn(job)
+        self._start_consumer()
+        ending = await self._ending
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._reporter.flushed(), FLUSH_SECONDS)
+        self._engine.close()
+        return ending
+
+    def _start_consumer(self) -> None:
+        settings = self._settings
+        app = consumer.create_app(
+            settings.redis_url,
+            settings.address,
+            self._inbox,
+            remote_control=settings.remote_control,
+        )
+        consumer.start(app, settings.address, slots=settings.slots, on_exit=self._on_consumer_exit)
+
+    def _spawn(self, job: Coroutine[Any, Any, None]) -> None:
+        async def guarded() -> None:
+            try:
+                await job
+            except SetupError as error:
+                self._end(Ending(os.EX_CONFIG, str(error)))
+            except Exception:
+                log.exception("The worker failed.")
+                self._end(Ending(1, "The worker failed: see its log.", WorkerState.CRASHED))
+
+        self._tasks.append(asyncio.create_task(guarded()))
+
+    async def _serve(self) -> None:
+        address = self._settings.address
+        log.info("Worker %s offers %s to the control plane.", address.worker, address.model)
+        await self._engine.prepare()
+        model = await self._model
+        log.info("Loading %s on %s.", model.repository, self._settings.hardware)
+        await self._engine.load(model)
+        if self._state is WorkerState.LOADING:
+            log.info("Ready, with %d slots.", self._slots.limit)
+            self._enter(WorkerState.READY)
+            await self._watch_engine()
+
+    async def _watch_engine(self) -> None:
+        limit = self._settings.hang_seconds
+        interval = min(1.0, limit / 4)
+        # Summed by the turn, not read from a clock: a worker that was frozen has not hung.
+        stalled, progress = 0.0, self._engine.progress()
+        while stalled < limit:
+            await asyncio.sleep(interval)
+            self._review()
+            previous, progress = progress, self._engine.progress()
+            stalled = stalled + interval if self._slots.is_busy and progress == previous else 0.0
+        reason = f"The engine made no progress for {limit:g} seconds."
+        self._end(Ending(1, reason, WorkerState.CRASHED))
+
+    async def _beat(self) -> None:
+        while not self._ending.done():
+            self._reporter.send_heartbeat()
+            await asyncio.sleep(messages.HEARTBEAT_SECONDS)
+
+    def _heartbeat(self) -> Heartbeat:
+        return Heartbeat(
+            boot_id=self._boot_id,
+            sequence=next(self._sequence),
+            generation=self._generation,
+            state=self._state,
+            engine=self._settings.engine,
+            hardware=self._settings.hardware,
+            configured_slots=self._settings.slots,
+            slots=self._slots.limit,
+            held=self._slots.held,
+            revision=self._settings.revision,
+            telemetry=self._engine.telemetry(),
+        )
+
+    def _receive(self, task: str, text: Any, on_end: Callable[[], None]) -> None:
+        match self._decode(task, text):
+            case Lease() as lease if self._state is WorkerState.READY:
+                self._slots.take(lease, on_end)
+                return
+            case Assignment() as assignment:
+                self._assign(assignment)
+            case Revocation(attempts=attempts):
+                self._slots.revoke(attempts)
+            case Dismissal(reason=reason, restart=restart):
+                self._end(Ending(1 if restart else os.EX_CONFIG, reason))
+        on_end()
+
+    def _decode(self, task: str, text: Any) -> Order | None:
+        try:
+            order = msgspec.json.decode(text, type=_ORDER_TYPES[task])
+        except (ValueError, TypeError, RecursionError, msgspec.DecodeError):
+            log.error("Dropped a malformed %s order.", task)
+            return None
+        return order if order.boot_id == self._boot_id and not self._ending.done() else None
+
+    def _assign(self, assignment: Assignment) -> None:
+        if not self._model.done():
+            self._model.set_result(assignment.model)
+        if (assignment.generation, assignment.slots) != (self._generation, self._slots.limit):
+            self._generation = assignment.generation
+            self._slots.resize(assignment.slots)
+            self._reporter.send_heartbeat()
+
+    def _review(self) -> None:
+        """Draws the consequences of any change in the state, the slots or the engine."""
+        self._inbox.set_room(self._state is WorkerState.READY and self._slots.has_room)
+        if self._engine.is_dead():
+            self._end(Ending(1, "The engine died.", WorkerState.CRASHED))
+        elif self._state is WorkerState.DRAINING and self._slots.is_empty:
+            self._end(self._after_drain)
+
+    def _enter(self, state: WorkerState) -> None:
+        self._state = state
+        self._reporter.send_heartbeat()
+        self._review()
+
+    def _on_signal(self) -> None:
+        if self._state is WorkerState.DRAINING:
+            self._cut_drain_short()
+        else:
+            self._drain()
+
+    def _on_consumer_exit(self) -> None:
+        self._after_drain = Ending(1, "The Celery consumer stopped.")
+        self._drain()
+
+    def _drain(self) -> None:
+        if self._state in (WorkerState.LOADING, WorkerState.READY):
+            log.info("Draining %d requests. A second signal stops at once.", len(self._slots.held))
+            self._loop.call_later(self._settings.drain_seconds, self._cut_drain_short)
+            self._enter(WorkerState.DRAINING)
+
+    def _cut_drain_short(self) -> None:
+        reason = f"Stopped with {len(self._slots.held)} requests unfinished, which will run again."
+        self._end(Ending(self._after_drain.exit_code, reason))
+
+    def _end(self, ending: Ending) -> None:
+        if not self._ending.done():
+            self._ending.set_result(ending)
+            self._slots.freeze()
+            self._enter(ending.state)
