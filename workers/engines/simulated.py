@@ -82,7 +82,7 @@ class _Decoder:
             self._step(joined=-1)
 
     def position(self) -> float:
-        now = time.monotonic()
+        now = asyncio.get_running_loop().time()
         self._position += (now - self._moved_at) * self._rate()
         self._moved_at = now
         return self._position
@@ -152,11 +152,11 @@ class SimulatedEngine:
             body = msgspec.json.decode(request.body, type=_Body)
         except msgspec.DecodeError as error:
             raise RejectedError(str(error)) from error
-        room = self._model.context_length
-        if request.input_tokens // len(body.prompts()) + body.max_tokens > room:
-            raise RejectedError(
-                f"The prompt and its output limit exceed the context length of {room} tokens."
-            )
+        context_length = self._model.context_length
+        room = context_length - request.input_tokens // len(body.prompts())
+        if room <= 0:
+            raise RejectedError(f"The prompt fills the context of {context_length} tokens.")
+        body.max_tokens = min(body.max_tokens, room)
         return body
 
     def _inject_faults(self, prompts: list[Any]) -> None:
@@ -198,6 +198,8 @@ class SimulatedEngine:
 
 def _choice(is_chat: bool, index: int, words: list[str], limit: int) -> dict[str, Any]:
     text = " ".join(words)
-    content = {"message": {"role": "assistant", "content": text}} if is_chat else {"text": text}
+    key, content = (
+        ("message", {"role": "assistant", "content": text}) if is_chat else ("text", text)
+    )
     reason = "length" if len(words) == limit else "stop"
-    return {"index": index, **content, "logprobs": None, "finish_reason": reason}
+    return {"index": index, key: content, "logprobs": None, "finish_reason": reason}

@@ -26,6 +26,19 @@ log = logging.getLogger(__name__)
 # These log a request's errors with the text that caused them.
 _QUOTING_LOGGERS = ("entrypoints", "parser", "reasoning", "renderers", "tool_parsers")
 
+# vLLM's own fields. Left in as nulls, they are a quarter of a short response.
+_EXTRA_FIELDS = (
+    "ec_transfer_params",
+    "kv_transfer_params",
+    "metrics",
+    "prompt_logprobs",
+    "prompt_text",
+    "prompt_token_ids",
+    "routed_experts",
+    "stop_reason",
+    "token_ids",
+)
+
 
 class VllmEngine:
     def __init__(self, arguments: list[str], *, has_gpu: bool) -> None:
@@ -208,6 +221,10 @@ def _as_answer(response: Any) -> Answer:
     body = response.model_dump(mode="json")
     # The engine's id counts the requests of all tenants.
     body["id"] = f"{body['id'].partition('-')[0]}-{uuid.uuid4().hex}"
+    for part in (body, *body["choices"]):
+        for field in _EXTRA_FIELDS:
+            if part.get(field) is None:
+                part.pop(field, None)
     usage = body["usage"]
     return body, Usage(
         usage["prompt_tokens"],

@@ -13,7 +13,7 @@ _ARGUMENTS = [
     "--enable-auto-tool-choice",
     "--tool-call-parser=hermes",
 ]
-_CPU_ARGUMENTS = ["--dtype=float32", "--enforce-eager", "--distributed-executor-backend=uni"]
+_CPU_ARGUMENTS = ["--dtype=float32", "--enforce-eager"]
 
 _ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1"}
 _CPU_ENVIRONMENT = {

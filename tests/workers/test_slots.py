@@ -1,0 +1,136 @@
+import asyncio
+import json
+
+from tests.workers.control_plane import chat, make_lease
+from workers import messages
+from workers.engines import RejectedError
+from workers.messages import Priority, Usage
+from workers.slots import Slots
+
+
+class Bench:
+    """Slots around an engine whose requests end when the test says."""
+
+    def __init__(self, limit):
+        self.running = {}
+        self.results = []
+        self.ended_leases = 0
+        self.slots = Slots(self, limit=limit, report=self._report, on_change=lambda: None)
+
+    async def answer(self, lease, request):
+        self.running[request.id] = asyncio.get_running_loop().create_future()
+        try:
+            return await self.running[request.id], Usage(1, 1)
+        finally:
+            del self.running[request.id]
+
+    def is_dead(self):
+        return False
+
+    async def take(self, *ids, priority=Priority.NORMAL):
+        self.slots.take(make_lease(dict.fromkeys(ids, chat()), priority=priority), self._end_lease)
+        await settle()
+
+    async def finish(self, request_id, outcome=None):
+        future = self.running[request_id]
+        (future.set_exception if isinstance(outcome, Exception) else future.set_result)(outcome)
+        await settle()
+
+    def _end_lease(self):
+        self.ended_leases += 1
+
+    def _report(self, data):
+        self.results.append(messages.decode_report(data))
+
+
+def play(scenario, *, limit):
+    async def run():
+        bench = Bench(limit)
+        try:
+            return await scenario(bench)
+        finally:
+            bench.slots.freeze()
+
+    return asyncio.run(run())
+
+
+async def settle():
+    for _ in range(5):
+        await asyncio.sleep(0)
+
+
+def test_each_request_is_reported_as_it_ends_and_the_most_urgent_waiting_one_follows():
+    async def scenario(bench):
+        await bench.take(1, 2, 3)
+        await bench.take(4, priority=Priority.PROMISE)
+        assert list(bench.running) == [1, 2]
+
+        await bench.finish(2)
+
+        assert list(bench.running) == [1, 4]
+        assert [result.request_id for result in bench.results] == [2]
+        assert (bench.slots.held, bench.ended_leases) == ([(1, 1), (3, 1), (4, 1)], 0)
+
+    play(scenario, limit=2)
+
+
+def test_fewer_slots_abort_nothing_and_more_are_used_at_once():
+    async def scenario(bench):
+        await bench.take(1, 2, 3, 4)
+
+        bench.slots.resize(1)
+        await bench.finish(1)
+        assert list(bench.running) == [2]
+
+        bench.slots.resize(3)
+        await settle()
+        assert list(bench.running) == [2, 3, 4]
+
+    play(scenario, limit=2)
+
+
+def test_doubled_lease_runs_once():
+    async def scenario(bench):
+        await bench.take(1)
+        await bench.take(1)
+
+        await bench.finish(1)
+
+        assert (len(bench.results), bench.ended_leases, bench.slots.held) == (1, 2, [])
+
+    play(scenario, limit=5)
+
+
+def test_revocation_of_another_epoch_or_of_nothing_held_is_ignored():
+    async def scenario(bench):
+        await bench.take(1, 2)
+
+        bench.slots.revoke([(1, 0), (2, 2), (9, 1)])
+        await settle()
+
+        assert bench.slots.held == [(1, 1), (2, 1)]
+
+    play(scenario, limit=1)
+
+
+def test_failing_requests_fail_alone_and_keep_their_text_out_of_the_log(caplog, monkeypatch):
+    monkeypatch.setattr(messages, "MAX_REPORT_BYTES", 1000)
+
+    async def scenario(bench):
+        await bench.take(1, 2, 3, 4)
+        await bench.finish(1, RejectedError("Bad \ud800 prompt.", param="messages"))
+        await bench.finish(2, KeyError("secret".upper()))
+        await bench.finish(3, {"text": "x" * 1000})
+        await bench.finish(4, {"text": "fine"})
+        return bench.results
+
+    rejected, broken, oversized, fine = results = play(scenario, limit=4)
+
+    assert [result.status_code for result in results] == [400, 500, 400, 200]
+    assert json.loads(bytes(rejected.body)) == messages.error_body(
+        "Bad ? prompt.", status_code=400, param="messages"
+    )
+    assert b"larger than" in bytes(oversized.body)
+    assert (broken.usage, oversized.usage, fine.usage) == (Usage(), Usage(), Usage(1, 1))
+    assert "KeyError" in caplog.text
+    assert "SECRET" not in caplog.text
