@@ -2,6 +2,7 @@
 
 import os
 import re
+import secrets
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -33,6 +34,31 @@ class Home:
     @property
     def logs(self) -> Path:
         return self.path / "logs"
+
+    @property
+    def stack_lock(self) -> Path:
+        """Held by the process that runs the whole stack."""
+        return self.path / "stack.lock"
+
+    @property
+    def servers_lock(self) -> Path:
+        """Held by the process that runs PostgreSQL and Redis: a stack, or a management command."""
+        return self.path / "servers.lock"
+
+    @property
+    def guests_lock(self) -> Path:
+        """Shared by the client commands that use a stack which they did not start."""
+        return self.path / "guests.lock"
+
+    def secret_path(self, name: str) -> Path:
+        return self.path / "secrets" / name
+
+    def secret(self, name: str) -> str:
+        """Made when it is first asked for, and the same ever after."""
+        path = self.secret_path(name)
+        if not path.exists():
+            write_private(path, f"{secrets.token_hex(32)}\n")
+        return path.read_text().strip()
 
 
 def write_private(path: Path, text: str) -> None:

@@ -1,5 +1,6 @@
 """Real servers for the tests, each started only when a test first needs it."""
 
+import contextlib
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -12,6 +13,7 @@ from django.db.backends.postgresql.operations import DatabaseOperations
 
 from inferenceflow.stack.postgres import Postgres
 from inferenceflow.stack.redis import Redis
+from tests.stacks import CommandLine, simulated_stack
 
 hypothesis.settings.register_profile(
     "quick",
@@ -61,3 +63,23 @@ def _delete_despite_triggers(operations, style, tables, **_):
 @pytest.fixture(autouse=True)
 def _storage_of_its_own(settings, tmp_path):
     settings.MEDIA_ROOT = str(tmp_path / "storage")
+
+
+@pytest.fixture
+def start_stack(tmp_path):
+    """Starts a whole stack on the simulated engine, with the given fields of `StackOptions`."""
+    with contextlib.ExitStack() as cleanup:
+
+        def start(home=tmp_path / "home", **options):
+            stack = cleanup.enter_context(simulated_stack(home, **options))
+            stack.wait_for_all_workers()
+            return stack
+
+        yield start
+
+
+@pytest.fixture
+def cli(tmp_path):
+    """The `inferenceflow` command, with the same home as `start_stack`."""
+    with contextlib.closing(CommandLine(tmp_path / "home", cwd=tmp_path)) as command_line:
+        yield command_line

@@ -6,17 +6,12 @@ The addresses are placeholders: fixtures replace them with those of servers that
 import os
 from unittest import mock
 
-_PLACEHOLDERS = {
-    "SECRET_KEY": "only-for-tests",
-    "LOCAL_STACK": "true",
-    "DATABASE_URL": "postgres:////nonexistent/inferenceflow",
-    "REDIS_URL": "redis://127.0.0.1:0/0",
-}
+from inferenceflow.django_commands import PLACEHOLDERS
 
 # No program that a test starts may inherit the developer's addresses, nor the placeholders.
 os.environ["INFERENCEFLOW_HOME"] = os.devnull
 for _name in (
-    *_PLACEHOLDERS,
+    *PLACEHOLDERS,
     "WORKER_REDIS_URL",
     "STORAGE_ROOT",
     "OPENAI_BASE_URL",
@@ -24,5 +19,5 @@ for _name in (
 ):
     os.environ.pop(_name, None)
 
-with mock.patch.dict(os.environ, _PLACEHOLDERS):
+with mock.patch.dict(os.environ, PLACEHOLDERS):
     from inferenceflow.settings import *  # noqa: F403

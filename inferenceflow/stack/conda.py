@@ -7,10 +7,10 @@ import shutil
 import sys
 from pathlib import Path
 
-from filelock import FileLock
 from platformdirs import site_cache_path, user_cache_path
 
 from inferenceflow.stack.errors import StackError
+from inferenceflow.stack.locks import lock
 
 
 def cache_path() -> Path:
@@ -40,7 +40,7 @@ def installed_programs(spec: str, *, otherwise: str) -> Path:
 
 def _install_once(spec: str, prefix: Path) -> None:
     prefix.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(prefix.parent / "install.lock"):
+    with lock(prefix.parent / "install.lock"):
         if (prefix / ".complete").exists():
             return
         print(f"Installing {spec} from conda-forge into {prefix}", file=sys.stderr)

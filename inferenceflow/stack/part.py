@@ -29,15 +29,18 @@ class Part:
         *,
         logs: Path,
         env: Mapping[str, str] | None = None,
+        cwd: Path | None = None,
         stop_seconds: float = 10,
     ) -> None:
         self.name = name
         self.command = command
         self.env = env
+        self.cwd = cwd
         self.log = logs / f"{name}.log"
         self.stop_seconds = stop_seconds
         self._process: subprocess.Popen[bytes] | None = None
         self._leash: subprocess.Popen[bytes] | None = None
+        self._owns_group = False
         self._log_start = 0
 
     def __enter__(self) -> Self:
@@ -63,7 +66,7 @@ class Part:
         return self._process.poll() if self._process else None
 
     def start(self) -> None:
-        self._spawn(self.command)
+        self._spawn(self.command, cwd=self.cwd)
 
     def is_ready(self) -> bool:
         return self.pid is not None
@@ -88,14 +91,16 @@ class Part:
 
     def kill(self) -> None:
         """End the program at once, and whatever is left of its children."""
+        # Only once: when the group is gone, its number may be given to a stranger.
+        if self._process and self._owns_group:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._owns_group = False
+            self._process.wait()
         leash, self._leash = self._leash, None
-        if self._process is None or leash is None:
-            return
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
-        leash.kill()
-        leash.communicate()
+        if leash:
+            leash.kill()
+            leash.communicate()
 
     def last_words(self) -> str:
         """The last line that it logged since it was last started."""
@@ -124,6 +129,7 @@ class Part:
                     start_new_session=True,
                     **options,
                 )
+                self._owns_group = True
             except OSError as error:
                 cause = f"{command[0]}: {error.strerror}"
                 raise StackError(f"{self.name} cannot run ({cause}); install it again.") from error

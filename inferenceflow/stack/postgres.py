@@ -68,16 +68,13 @@ class Postgres(Part):
             self._spawn([programs / "postgres", "-D", f"{folder}/data", *settings], **options)
 
     def is_ready(self) -> bool:
-        try:
-            psycopg.connect(self.url, connect_timeout=2).close()
-        except psycopg.OperationalError as error:
-            if "password authentication failed" in str(error):
-                raise StackError(
-                    f"The database in {self.folder} refuses the saved password;"
-                    " put back the secrets.json that was beside it."
-                ) from error
-            return False
-        return True
+        cause = refusal(self.url)
+        if cause and "password authentication failed" in cause:
+            raise StackError(
+                f"The database in {self.folder} refuses the saved password;"
+                " put back the secrets folder that was beside it."
+            )
+        return cause is None
 
     def _settings(self) -> dict[str, object]:
         return {
@@ -147,6 +144,15 @@ class Postgres(Part):
     def _processes_on_data(self) -> list[psutil.Process]:
         ours = {"name": "postgres", "cwd": str(self.data.resolve())}
         return [process for process in psutil.process_iter(list(ours)) if process.info == ours]
+
+
+def refusal(url: str) -> str | None:
+    """Why the server at `url` takes no connection just now, if it takes none."""
+    try:
+        psycopg.connect(url, connect_timeout=2).close()
+    except psycopg.Error as error:
+        return str(error)
+    return None
 
 
 def find_programs(major: int | None = None) -> Path:

@@ -13,6 +13,7 @@ from inferenceflow.stack.part import Part
 from inferenceflow.stack.ports import LOOPBACK, free_port
 
 OLDEST_MAJOR = 7  # For the access rules that confine a GPU host.
+PACKAGE = "redis-server 8.*"
 
 
 class Redis(Part):
@@ -50,7 +51,7 @@ def find_server() -> Path:
         if (found := shutil.which(name)) and _major(found) >= OLDEST_MAJOR:
             return Path(found).absolute()
     mend = f"install Redis {OLDEST_MAJOR} or later, or set REDIS_URL"
-    return installed_programs("redis-server 8.*", otherwise=mend) / "redis-server"
+    return installed_programs(PACKAGE, otherwise=mend) / "redis-server"
 
 
 def _major(server: str) -> int:

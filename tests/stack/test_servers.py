@@ -12,6 +12,7 @@ from inferenceflow.stack.errors import StackError
 from inferenceflow.stack.part import wait_until
 from inferenceflow.stack.postgres import Postgres
 from inferenceflow.stack.redis import Redis
+from tests.stacks import survivors
 
 
 def query(url, statement):
@@ -62,8 +63,13 @@ def test_data_of_another_major_version_asks_for_that_version(tmp_path, monkeypat
         Postgres(tmp_path, logs=tmp_path).start()
 
 
-def test_redis_needs_its_password(tmp_path):
+def test_redis_is_installed_where_the_machine_has_none_and_needs_its_password(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setenv("PATH", "/nonexistent")
+
     with Redis(tmp_path, logs=tmp_path) as server:
+        assert psutil.Process(server.pid).exe().startswith(str(conda.cache_path().resolve()))
         assert redis.Redis.from_url(server.url).ping()
         with pytest.raises(redis.AuthenticationError):
             redis.Redis("127.0.0.1", server.port, retry=None).ping()
@@ -84,7 +90,3 @@ time.sleep(60)
     owner.wait()
 
     assert wait_until(lambda: not survivors(family), 10)
-
-
-def survivors(processes):
-    return [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]

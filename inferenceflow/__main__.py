@@ -1,0 +1,3 @@
+from inferenceflow.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,137 @@
+"""The `inferenceflow` command.
+
+Each command imports its own code when it runs: Django and the OpenAI SDK each take about a second
+to load, and no command needs both.
+"""
+
+import argparse
+import os
+import pkgutil
+import signal
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import NoReturn
+
+from inferenceflow.client.errors import ClientError
+from inferenceflow.home import Home, read_env
+from inferenceflow.stack.errors import StackError
+from inferenceflow.stack.options import Between, add_stack_arguments
+from inferenceflow.terminal import say
+
+INTERRUPTED = 130
+COMMANDS = {
+    "up": "Run the whole service on this machine.",
+    "run": "Run a batch file, and write each line's outcome in input order.",
+    "jobs": "List your batches.",
+    "cancel": "Cancel a batch.",
+    "worker": "Run one GPU worker.",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    name, *rest = (sys.argv[1:] if argv is None else argv) or ["help"]
+    if name == "help" and rest and rest[0] in COMMANDS:
+        name, rest = rest[0], ["--help"]
+    try:
+        if name in ("help", "--help", "-h") and not rest:
+            print(_overview())
+        elif name in ("version", "--version"):
+            print(version("inferenceflow"))
+        elif name == "worker":
+            _become_worker(rest)
+        elif name in COMMANDS:
+            return _run_own_command(name, rest)
+        else:
+            pkgutil.resolve_name("inferenceflow.django_commands:execute")(name, rest)
+    except (StackError, ClientError) as error:
+        say(str(error))
+        return 1
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:  # As in `inferenceflow jobs | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    return 0
+
+
+def _overview() -> str:
+    from inferenceflow.django_commands import summaries
+
+    lines = ["usage: inferenceflow COMMAND [OPTIONS]"]
+    for title, commands in (("Commands", COMMANDS), ("Management commands", summaries())):
+        lines += ["", f"{title}:", *(f"  {name:<17}{text}" for name, text in commands.items())]
+    lines += ["", "COMMAND --help tells more. Django's own commands, such as migrate, work too."]
+    return "\n".join(lines)
+
+
+def _become_worker(arguments: list[str]) -> NoReturn:
+    """With no Redis of its own, the worker joins the local stack."""
+    stack = read_env(Home().stack_env)
+    local = stack.get("WORKER_REDIS_URL") or stack.get("REDIS_URL")
+    if url := os.environ.get("WORKER_REDIS_URL") or os.environ.get("REDIS_URL") or local:
+        os.environ["WORKER_REDIS_URL"] = url
+    os.execv(sys.executable, [sys.executable, "-P", "-m", "workers", *arguments])
+
+
+def _run_own_command(name: str, words: list[str]) -> int:
+    parser = argparse.ArgumentParser(f"inferenceflow {name}", description=COMMANDS[name])
+    {"up": _up, "run": _run, "jobs": _jobs, "cancel": _cancel}[name](parser)
+    end = words.index("--") if "--" in words and name in ("up", "run") else len(words)
+    arguments = parser.parse_args(words[:end], argparse.Namespace(engine_args=words[end + 1 :]))
+    if getattr(arguments, "simulated_speed", None) and arguments.engine != "simulated":
+        parser.error("--simulated-speed needs --engine simulated")
+    _treat_stop_signals_as_ctrl_c()
+    return int(pkgutil.resolve_name(arguments.handler)(arguments))
+
+
+def _treat_stop_signals_as_ctrl_c() -> None:
+    # SIGINT too: a shell starts its background jobs with that one ignored.
+    for signum in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(signum, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
+
+
+def _up(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(handler="inferenceflow.stack.up:up")
+    add_stack_arguments(parser, port=8000)
+
+
+def _run(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(handler="inferenceflow.client.run:run")
+    parser.add_argument("file", type=Path, metavar="FILE", help="requests, one JSON object a line")
+    parser.add_argument(
+        "-o", "--output", type=Path, metavar="OUT", help="default: NAME.results.jsonl, beside FILE"
+    )
+    parser.add_argument(
+        "--window",
+        default="1h",
+        help="the deadline, from 10s to 7d; longer costs less (default: 1h)",
+    )
+    parser.add_argument(
+        "--sample", type=Between(1, 10**9), metavar="N", help="try only the first N lines"
+    )
+    parser.add_argument(
+        "--skip-invalid-lines", action="store_true", help="run the other lines of a faulty file"
+    )
+    parser.add_argument("--show", action="store_true", help="print the answers too")
+    add_stack_arguments(parser, port=None)
+
+
+def _jobs(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(handler="inferenceflow.client.jobs:list_jobs")
+    parser.add_argument(
+        "--limit",
+        type=Between(1, 10**9),
+        default=20,
+        metavar="N",
+        help="how many, newest first (default: 20)",
+    )
+    parser.add_argument("--json", action="store_true", help="print the API's objects, as JSON")
+
+
+def _cancel(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(handler="inferenceflow.client.jobs:cancel")
+    parser.add_argument("id", metavar="ID", help="the batch's id, as `jobs` lists it")

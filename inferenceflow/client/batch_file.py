@@ -1,0 +1,109 @@
+"""The file that `run` sends. Only the service judges it: a faulty line passes through as it is."""
+
+import codecs
+import gzip
+import hashlib
+import io
+import json
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import msgspec
+
+from inferenceflow.client.errors import ClientError
+
+DEFAULT_ENDPOINT = "/v1/chat/completions"
+_GZIP_MARK = b"\x1f\x8b"
+
+
+@dataclass(frozen=True)
+class Line:
+    number: int
+    raw: bytes
+
+    def request(self) -> dict[str, Any]:
+        """Empty if the line is not a JSON object."""
+        return parse_object(self.raw.removeprefix(codecs.BOM_UTF8))
+
+
+class BatchFile:
+    """A working copy, so that the original may be a pipe, or be edited while the job runs."""
+
+    def __init__(self, source: Path, folder: Path, *, sample: int | None = None) -> None:
+        self.name = source.name
+        self.path = folder / "input"
+        try:
+            with source.open("rb") as original, self.path.open("wb") as copy:
+                _copy(_as_utf8(original), copy, sample)
+        except (OSError, EOFError, UnicodeError, zlib.error) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise ClientError(f"{source} cannot be read: {cause}.") from error
+        if not any(self.lines()):
+            raise ClientError(f"{source} is empty; give it one JSON request a line.")
+
+    def lines(self) -> Iterator[Line]:
+        with self.path.open("rb") as file:
+            yield from (Line(number, raw) for number, raw in enumerate(file, 1) if raw.strip())
+
+    def endpoint(self) -> str:
+        for request in map(Line.request, self.lines()):
+            if isinstance(url := request.get("url"), str) and url.startswith("/v1/"):
+                return url
+            if "url" not in request and "prompt" in _body(request):
+                return "/v1/completions"
+            if "url" not in request and "messages" in _body(request):
+                break
+        return DEFAULT_ENDPOINT
+
+    def model(self) -> str | None:
+        """The first that a line names."""
+        names = (_body(line.request()).get("model") for line in self.lines())
+        return next((name for name in names if name and isinstance(name, str)), None)
+
+    def fill_in_model(self, name: str) -> None:
+        filled = self.path.with_name("filled")
+        with self.path.open("rb") as old, filled.open("wb") as new:
+            for number, raw in enumerate(old, 1):
+                request = Line(number, raw).request()
+                if (body := _body(request)) and "model" not in body:
+                    raw = json.dumps({**request, "body": {"model": name, **body}}).encode() + b"\n"
+                new.write(raw)
+        filled.replace(self.path)
+
+    def digest(self) -> str:
+        with self.path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def parse_object(raw: bytes) -> dict[str, Any]:
+    for decode in (msgspec.json.decode, json.loads):  # The slower also takes lone surrogates.
+        try:
+            value = decode(raw)
+        except (ValueError, RecursionError):
+            continue
+        return value if isinstance(value, dict) else {}
+    return {}
+
+
+def _body(request: dict[str, Any]) -> dict[str, Any]:
+    return body if isinstance(body := request.get("body"), dict) else {}
+
+
+def _as_utf8(file: io.BufferedReader) -> Iterator[bytes]:
+    stream: Any = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MARK) else file
+    if stream.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return (line.encode() for line in io.TextIOWrapper(stream, "utf-16", newline="\n"))
+    return iter(stream)
+
+
+def _copy(lines: Iterator[bytes], copy: IO[bytes], sample: int | None) -> None:
+    """Blank lines stay, so that line numbers do, but they are no part of a sample's size."""
+    taken = 0
+    for raw in lines:
+        copy.write(raw)
+        taken += bool(raw.strip())
+        if taken == sample:
+            break

@@ -1,0 +1,81 @@
+"""`inferenceflow jobs` and `inferenceflow cancel`."""
+
+import argparse
+import contextlib
+import itertools
+import json
+import time
+from datetime import datetime
+
+from openai.types import Batch
+from rich.console import Console
+from rich.table import Table
+
+from billing.money import format_usd
+from inferenceflow.client import report
+from inferenceflow.client.batches import FINAL, Totals, extension
+from inferenceflow.client.connection import Connection, any_service_is_known, connect
+from inferenceflow.client.errors import ClientError
+from inferenceflow.home import Home
+from inferenceflow.stack.options import StackOptions
+
+_CANCEL_SECONDS = 30
+_COLUMNS = ("ID", "CREATED", "STATUS", "ANSWERED", "FAILED", "COST", "MODEL", "WAITING")
+
+
+def list_jobs(arguments: argparse.Namespace) -> int:
+    with _connect() as connection:
+        pages = connection.client.batches.list(limit=min(arguments.limit, 100))
+        batches = list(itertools.islice(pages, arguments.limit))
+        if arguments.json:
+            print(json.dumps([batch.to_dict() for batch in batches], indent=2), flush=True)
+        elif batches:
+            _print_table([_row(batch) for batch in batches])
+        else:
+            print("No batches yet.", flush=True)
+    return 0
+
+
+def cancel(arguments: argparse.Namespace) -> int:
+    if not arguments.id.strip():
+        raise ClientError("Give a batch's id; `inferenceflow jobs` lists them.")
+    with _connect() as connection:
+        batch = connection.client.batches.cancel(arguments.id)
+        give_up_at = time.monotonic() + _CANCEL_SECONDS
+        while batch.status not in FINAL and time.monotonic() < give_up_at:
+            time.sleep(0.2)
+            batch = connection.client.batches.retrieve(batch.id)
+        print(report.bill(batch), flush=True)
+    return 0
+
+
+def _connect() -> contextlib.AbstractContextManager[Connection]:
+    """A stopped stack is started without workers, so that no job moves on meanwhile."""
+    if not any_service_is_known():
+        raise ClientError(
+            f"No stack has run in {Home().path}; run `inferenceflow up` first,"
+            " or set OPENAI_BASE_URL and OPENAI_API_KEY."
+        )
+    return connect(StackOptions(workers=0), tell=lambda _: None)
+
+
+def _row(batch: Batch) -> tuple[str, ...]:
+    totals = Totals.of(batch)
+    return (
+        batch.id,
+        f"{datetime.fromtimestamp(batch.created_at).astimezone():%Y-%m-%d %H:%M}",
+        batch.status,
+        f"{totals.answered:,}/{totals.lines:,}",
+        f"{totals.failed:,}",
+        format_usd(totals.cost_micro_usd),
+        batch.model or "",
+        extension(batch).get("waiting_reason") or "",
+    )
+
+
+def _print_table(rows: list[tuple[str, ...]]) -> None:
+    table = Table(*_COLUMNS, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    # Wider than any row: an id that is folded or cut cannot be copied.
+    Console(width=10_000, markup=False, highlight=False).print(table)

@@ -1,0 +1,61 @@
+"""A finished batch's outcomes, in the order of its input."""
+
+import contextlib
+import json
+import sqlite3
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import openai
+from openai.types import Batch
+
+from inferenceflow.client.batch_file import BatchFile, parse_object
+
+
+def download(client: openai.OpenAI, batch: Batch, folder: Path) -> list[Path]:
+    paths: list[Path] = []
+    for file_id in filter(None, (batch.output_file_id, batch.error_file_id)):
+        paths.append(folder / f"result-{len(paths)}")
+        with client.files.with_streaming_response.content(file_id) as response:
+            response.stream_to_file(paths[-1])
+    return paths
+
+
+def in_input_order(file: BatchFile, results: list[Path]) -> Iterator[tuple[dict[str, Any], bytes]]:
+    """Each request with its outcome. They are matched on disk, so memory stays small."""
+    with contextlib.closing(sqlite3.connect("")) as database:
+        database.execute("CREATE TABLE outcomes (key TEXT, raw BLOB)")
+        for path in results:
+            with path.open("rb") as lines:
+                rows = (
+                    (_key_of_outcome(raw), raw.rstrip() + b"\n") for raw in lines if raw.strip()
+                )
+                database.executemany("INSERT INTO outcomes VALUES (?, ?)", rows)
+        database.execute("CREATE INDEX by_key ON outcomes (key)")
+        for line in file.lines():
+            request = line.request()
+            by_number, by_id = f"line {line.number}", _key_of_id(request.get("custom_id"))
+            if raw := _take(database, by_number) or _take(database, by_id):
+                yield request, raw
+        # None should be left, but an outcome that was paid for is never dropped.
+        yield from (({}, raw) for (raw,) in database.execute("SELECT raw FROM outcomes"))
+
+
+def _take(database: sqlite3.Connection, key: str) -> bytes | None:
+    query = "SELECT rowid, raw FROM outcomes WHERE key = ? LIMIT 1"
+    rowid, raw = database.execute(query, [key]).fetchone() or (None, None)
+    if raw:
+        database.execute("DELETE FROM outcomes WHERE rowid = ?", [rowid])
+    return raw
+
+
+def _key_of_outcome(raw: bytes) -> str:
+    """An invalid line goes by its number: its `custom_id` may be missing, or another line's."""
+    outcome = parse_object(raw)
+    number = (outcome.get("error") or {}).get("line")
+    return f"line {number}" if number else _key_of_id(outcome.get("custom_id"))
+
+
+def _key_of_id(custom_id: object) -> str:
+    return json.dumps(str(custom_id))

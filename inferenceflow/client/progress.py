@@ -1,0 +1,122 @@
+"""Follows a batch to its end: a bar on a terminal, plain lines elsewhere."""
+
+import contextlib
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+
+import openai
+from openai.types import Batch
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+from billing.money import format_usd
+from inferenceflow.client.batches import FINAL, Totals, extension
+from inferenceflow.client.connection import Connection
+from inferenceflow.client.errors import ClientError
+from inferenceflow.terminal import say
+
+PATIENCE_SECONDS = 60  # With a service that does not answer.
+PLAIN_LINE_SECONDS = 5
+SPEED_SECONDS = 30
+
+
+def follow(connection: Connection, batch: Batch) -> Batch:
+    began = time.monotonic()
+    speedometer = Speedometer()
+    with _display() as show:
+        while True:
+            show(batch, _describe(batch, speedometer))
+            if batch.status in FINAL:
+                return batch
+            # Quick at first, so that a small job is not kept waiting by its watcher.
+            time.sleep(min(1, 0.1 + (time.monotonic() - began) / 20))
+            batch = _retrieve(connection, batch.id)
+
+
+def _retrieve(connection: Connection, batch_id: str) -> Batch:
+    give_up_at = time.monotonic() + PATIENCE_SECONDS
+    while True:
+        if connection.own_stack:
+            connection.own_stack.check()
+        try:
+            return connection.client.batches.retrieve(batch_id, timeout=30)
+        except (openai.APIConnectionError, openai.InternalServerError, openai.RateLimitError):
+            if time.monotonic() > give_up_at:
+                raise ClientError(
+                    f"{connection.client.base_url} stopped answering; {batch_id} is kept,"
+                    " so run the same command again to go on with it."
+                ) from None
+            time.sleep(1)
+
+
+class Speedometer:
+    """Output tokens a second, over about the last half minute in which any were counted."""
+
+    def __init__(self) -> None:
+        self._samples: deque[tuple[float, int]] = deque()
+
+    def read(self, now: float, tokens: int) -> float:
+        samples = self._samples
+        if not samples or tokens != samples[-1][1]:
+            samples.append((now, tokens))
+        while len(samples) > 1 and samples[1][0] < now - SPEED_SECONDS:
+            samples.popleft()
+        since, before = samples[0]
+        return (tokens - before) / (now - since) if now > since else 0
+
+
+def _describe(batch: Batch, speedometer: Speedometer) -> str:
+    totals = Totals.of(batch)
+    if not totals.lines:
+        return batch.status
+    facts = [f"{totals.ended:,}/{totals.lines:,} lines"]
+    facts += [f"{totals.failed:,} failed"] if totals.failed else []
+    facts.append(f"{speedometer.read(time.monotonic(), totals.output_tokens):,.0f} tokens/s")
+    facts.append(format_usd(totals.cost_micro_usd))
+    return ", ".join(facts)
+
+
+@contextlib.contextmanager
+def _display() -> Iterator[Callable[[Batch, str], None]]:
+    console = Console(stderr=True, markup=False, highlight=False)
+    with contextlib.ExitStack() as cleanup:
+        draw = cleanup.enter_context(_bar(console)) if console.is_interactive else _plain_lines()
+        last_reason = None
+
+        def show(batch: Batch, text: str) -> None:
+            nonlocal last_reason
+            reason = extension(batch).get("waiting_reason")
+            if reason and reason != last_reason:
+                console.print(f"Waiting: {reason}", soft_wrap=True)
+            last_reason = reason
+            draw(batch, text)
+
+        yield show
+
+
+@contextlib.contextmanager
+def _bar(console: Console) -> Iterator[Callable[[Batch, str], None]]:
+    columns = (BarColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn())
+    with Progress(*columns, console=console) as progress:
+        task = progress.add_task("", total=None)
+
+        def draw(batch: Batch, text: str) -> None:
+            totals = Totals.of(batch)
+            progress.update(
+                task, description=text, total=totals.lines or None, completed=totals.ended
+            )
+
+        yield draw
+
+
+def _plain_lines() -> Callable[[Batch, str], None]:
+    last_text, due_at = "", 0.0
+
+    def draw(batch: Batch, text: str) -> None:
+        nonlocal last_text, due_at
+        if text != last_text and (batch.status in FINAL or time.monotonic() >= due_at):
+            say(text)
+            last_text, due_at = text, time.monotonic() + PLAIN_LINE_SECONDS
+
+    return draw

@@ -1,0 +1,118 @@
+"""`inferenceflow run`."""
+
+import argparse
+import dataclasses
+import os
+import tempfile
+from pathlib import Path
+
+from openai.types import Batch
+
+from inferenceflow.client import outcomes, report
+from inferenceflow.client.batch_file import BatchFile, parse_object
+from inferenceflow.client.batches import Totals
+from inferenceflow.client.connection import Connection, connect
+from inferenceflow.client.errors import ClientError
+from inferenceflow.client.progress import follow
+from inferenceflow.client.submission import Submission
+from inferenceflow.stack.options import Model, StackOptions
+from inferenceflow.terminal import say
+
+
+def run(arguments: argparse.Namespace) -> int:
+    with tempfile.TemporaryDirectory(prefix="inferenceflow-") as folder:
+        file = BatchFile(arguments.file, Path(folder), sample=arguments.sample)
+        output = _output_path(arguments.file, arguments.output)
+        asked = StackOptions.from_arguments(arguments)
+        with connect(_serving(file, asked)) as connection:
+            if (
+                not connection.own_stack
+                and dataclasses.replace(asked, model=None) != StackOptions()
+            ):
+                say("A service is running already, so the options for a new stack do not apply")
+            if asked.model or not file.model():
+                file.fill_in_model(_model_name(asked, connection))
+            return _run_batch(connection, file, output, arguments)
+
+
+def _output_path(source: Path, given: Path | None) -> Path:
+    """Checked now, and not after the job has been paid for."""
+    output = given or source.with_name(f"{source.stem}.results.jsonl")
+    if output.exists() and output.samefile(source):
+        raise ClientError(f"The results would overwrite {source}; choose another file with -o.")
+    target = output if output.exists() else output.parent
+    if output.is_dir() or not os.access(target, os.W_OK):
+        raise ClientError(f"The results cannot be written to {output}; choose a file with -o.")
+    return output
+
+
+def _serving(file: BatchFile, asked: StackOptions) -> StackOptions:
+    named = file.model()
+    if asked.model and named and named != Model.of(asked.model).name:
+        raise ClientError(
+            f"{file.name} names the model {named}, but --model gives {Model.of(asked.model).name};"
+            " drop --model, or take the model out of the file's lines."
+        )
+    return dataclasses.replace(asked, model=asked.model or named)
+
+
+def _model_name(asked: StackOptions, connection: Connection) -> str:
+    if asked.model:
+        return Model.of(asked.model).name
+    if connection.own_stack and connection.own_stack.model:
+        return connection.own_stack.model.name
+    served = [model.id for model in connection.client.models.list()]
+    if len(served) != 1:
+        raise ClientError(
+            f"The file names no model; choose one with --model (served: {', '.join(served)})."
+        )
+    return served[0]
+
+
+def _run_batch(
+    connection: Connection, file: BatchFile, output: Path, arguments: argparse.Namespace
+) -> int:
+    options = {"skip_invalid_lines": True} if arguments.skip_invalid_lines else {}
+    submission = Submission(connection.client, file, window=arguments.window, options=options)
+    found = submission.find()
+    batch = found or submission.create()
+    try:
+        say(f"{'Reattached to' if found else 'Submitted'} {batch.id}")
+        batch = follow(connection, batch)
+        if batch.status == "failed":
+            submission.mark_collected()
+            raise ClientError(report.refusal(batch))
+        _collect(connection, batch, file, output, show=arguments.show)
+    except KeyboardInterrupt:
+        say(_parting_words(connection, batch))
+        raise
+    submission.mark_collected()
+    print(f"{report.bill(batch)}\nResults: {output}", flush=True)
+    return 0 if batch.status == "completed" and not Totals.of(batch).failed else 1
+
+
+def _collect(
+    connection: Connection, batch: Batch, file: BatchFile, output: Path, *, show: bool
+) -> None:
+    try:
+        results = outcomes.download(connection.client, batch, file.path.parent)
+        with output.open("wb") as written:
+            for request, outcome in outcomes.in_input_order(file, results):
+                written.write(outcome)
+                if show:
+                    print(report.exchange(request, parse_object(outcome)))
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise ClientError(
+            f"The results could not be written to {output} ({error.strerror});"
+            " mend that, and the same command fetches them again."
+        ) from error
+
+
+def _parting_words(connection: Connection, batch: Batch) -> str:
+    if connection.own_stack:
+        fate = "pauses, since the local stack stops with this command. The same command resumes it"
+    else:
+        fate = "goes on, and is billed. The same command reattaches to it"
+    return f"\n{batch.id} {fate}.\nTo cancel it: inferenceflow cancel {batch.id}"

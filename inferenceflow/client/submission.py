@@ -1,0 +1,73 @@
+"""Makes a batch from a file, unless the same command has made one that is still of use."""
+
+import contextlib
+import hashlib
+import json
+import time
+import uuid
+from typing import Any
+
+import openai
+from openai.types import Batch
+
+from inferenceflow.client.batch_file import BatchFile
+from inferenceflow.client.batches import UNFINISHED
+from inferenceflow.home import Home, write_private
+
+_DIGEST_KEY = "inferenceflow_run"
+_LONGEST_LIFE_SECONDS = 8 * 24 * 3600  # Of an unfinished batch: the longest window, and a day.
+
+
+class Submission:
+    def __init__(
+        self, client: openai.OpenAI, file: BatchFile, *, window: str, options: dict[str, Any]
+    ) -> None:
+        self._client = client
+        self._file = file
+        self._window: Any = window  # The SDK's types know only "24h".
+        self._options = options
+        identity = json.dumps([file.digest(), window, options], sort_keys=True)
+        self._digest = hashlib.sha256(identity.encode()).hexdigest()
+        # Names a batch whose results were not fetched, so that one which finished while nobody
+        # watched is not paid for again.
+        self._receipt = Home().path / "uncollected" / self._digest
+
+    def find(self) -> Batch | None:
+        with contextlib.suppress(OSError, openai.NotFoundError):
+            batch = self._client.batches.retrieve(self._receipt.read_text())
+            if batch.status in (*UNFINISHED, "completed"):
+                return batch
+        for batch in self._client.batches.list(limit=100):
+            if batch.created_at < time.time() - _LONGEST_LIFE_SECONDS:
+                break
+            if (
+                batch.status in UNFINISHED
+                and (batch.metadata or {}).get(_DIGEST_KEY) == self._digest
+            ):
+                return batch
+        return None
+
+    def create(self) -> Batch:
+        with self._file.path.open("rb") as content:
+            upload = self._client.files.create(file=(self._file.name, content), purpose="batch")
+        endpoint: Any = self._file.endpoint()
+        try:
+            batch = self._client.batches.create(
+                input_file_id=upload.id,
+                endpoint=endpoint,
+                completion_window=self._window,
+                metadata={_DIGEST_KEY: self._digest},
+                extra_body=self._options,
+                extra_headers={"Idempotency-Key": uuid.uuid4().hex},
+            )
+        except openai.BadRequestError:
+            self._client.files.delete(upload.id)
+            raise
+        with contextlib.suppress(OSError):  # A client needs no home.
+            Home().path.mkdir(parents=True, exist_ok=True, mode=0o700)
+            write_private(self._receipt, batch.id)
+        return batch
+
+    def mark_collected(self) -> None:
+        with contextlib.suppress(OSError):
+            self._receipt.unlink()

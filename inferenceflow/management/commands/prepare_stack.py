@@ -1,0 +1,113 @@
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+import redis
+from django.conf import settings
+from django.contrib.auth.models import User
+from django.core.management import BaseCommand, CommandParser, call_command
+from django.db import OperationalError, close_old_connections, connection
+from django.db.migrations.executor import MigrationExecutor
+
+from billing import tenants
+from billing.errors import DomainError
+from billing.models import Tenant
+from billing.money import MICRO_PER_USD
+from inferenceflow.home import Home, write_private
+from inferenceflow.stack import preparation
+from scheduling.fleet.catalog import register_model
+from scheduling.fleet.workers import ready_workers
+from scheduling.models import ServedModel, Worker
+
+TRIAL_TENANT = "trial"
+TRIAL_CREDIT_MICRO_USD = 100 * MICRO_PER_USD
+
+
+class Command(BaseCommand):
+    help = "Prepare the local stack's database, then wait for its workers. `up` runs this."
+    requires_system_checks = []
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument("workers", nargs="*")
+        parser.add_argument("--model")
+        parser.add_argument("--source")
+
+    def handle(self, *, workers: list[str], model: str | None, source: str, **_: Any) -> None:
+        try:
+            _reach_servers()
+            _migrate()
+            if model:
+                _serve(model, source)
+            _ensure_accounts(Home())
+        except DomainError as error:
+            self._give_up(str(error))
+        # Rows of the last run can still look ready; the dispatcher has not started yet.
+        known = Worker.objects.filter(served_model__name=model).values_list("name", "generation")
+        generations = dict.fromkeys(workers, 0) | {n: g for n, g in known if n in workers}
+        self._tell(preparation.PREPARED)
+        while generations:
+            time.sleep(0.1)
+            for name in _newly_ready(model, generations):
+                del generations[name]
+                self._tell(preparation.WORKER_READY)
+
+    def _tell(self, line: str) -> None:
+        self.stdout.write(line)
+        self.stdout.flush()
+
+    def _give_up(self, sentence: str) -> NoReturn:
+        self.stderr.write(" ".join(sentence.split()))
+        raise SystemExit(preparation.Preparation.final_code)
+
+
+def _reach_servers() -> None:
+    try:
+        connection.ensure_connection()
+    except OperationalError as error:
+        cause = str(error).partition("\n")[0]
+        raise DomainError(
+            f"PostgreSQL does not answer ({cause}); start it, or correct or unset DATABASE_URL."
+        ) from error
+    for name in ("REDIS_URL", "WORKER_REDIS_URL"):
+        try:
+            redis.Redis.from_url(getattr(settings, name), socket_connect_timeout=5).ping()
+        except (redis.RedisError, ValueError) as error:
+            cause = str(error).rstrip(".")
+            raise DomainError(
+                f"Redis does not answer ({cause}); start it, or correct or unset {name}."
+            ) from error
+
+
+def _migrate() -> None:
+    executor = MigrationExecutor(connection)
+    if executor.migration_plan(executor.loader.graph.leaf_nodes()):
+        call_command("migrate", interactive=False, skip_checks=True)
+
+
+def _serve(name: str, source: str) -> None:
+    """A name keeps its pinned revision, unless it is now given another folder."""
+    served = ServedModel.objects.filter(name=name).first()
+    if not served or (Path(source).is_absolute() and served.current_revision.repository != source):
+        register_model(source, name=name)
+
+
+def _ensure_accounts(home: Home) -> None:
+    if not User.objects.filter(username=preparation.ADMIN_USER).exists():
+        password = home.secret(preparation.ADMIN_PASSWORD)
+        User.objects.create_superuser(preparation.ADMIN_USER, password=password)
+    key = home.secret_path(preparation.TRIAL_KEY)
+    if not (key.exists() and tenants.authenticate(key.read_text().strip())):
+        tenant = Tenant.objects.filter(name=TRIAL_TENANT).first() or tenants.create_tenant(
+            TRIAL_TENANT, credit_micro_usd=TRIAL_CREDIT_MICRO_USD
+        )
+        write_private(key, f"{tenants.issue_key(tenant, name='client.env')}\n")
+
+
+def _newly_ready(model: str | None, generations: Mapping[str, int]) -> list[str]:
+    ready = ready_workers().filter(served_model__name=model, name__in=list(generations))
+    try:
+        return [worker.name for worker in ready if worker.generation > generations[worker.name]]
+    except OperationalError:  # PostgreSQL is being started again.
+        close_old_connections()
+        return []

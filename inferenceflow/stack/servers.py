@@ -1,0 +1,93 @@
+"""A home's PostgreSQL and Redis, and the settings that lead to them."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from urllib.parse import urlsplit
+
+from inferenceflow.home import Home, read_env, write_env
+from inferenceflow.stack.locks import stack_is_running, try_lock
+from inferenceflow.stack.part import Part, stop_together, wait_until
+from inferenceflow.stack.postgres import Postgres, refusal
+from inferenceflow.stack.redis import Redis
+
+_PASSWORDS = {"DATABASE_URL": "database-password", "REDIS_URL": "redis-password"}
+_START_SECONDS = 30
+
+
+class Servers:
+    """Runs only those for which `configured` has no URL. Hold the home's `servers_lock`."""
+
+    def __init__(self, home: Home, configured: Mapping[str, str], *, durable: bool = True) -> None:
+        self.home = home
+        self.parts: list[Part] = []
+        self.settings = {
+            "SECRET_KEY": home.secret("django-key"),
+            "LOCAL_STACK": "true",
+            "STORAGE_ROOT": str(home.path / "files"),
+        }
+        for name in (*self.settings, *_PASSWORDS, "WORKER_REDIS_URL"):
+            if configured.get(name):
+                self.settings[name] = configured[name]
+        if "DATABASE_URL" not in self.settings:
+            port, password = self._address("DATABASE_URL")
+            postgres = Postgres(
+                home.path / "postgres",
+                logs=home.logs,
+                port=port,
+                password=password,
+                durable=durable,
+            )
+            self.parts.append(postgres)
+            self.settings["DATABASE_URL"] = postgres.url
+        if "REDIS_URL" not in self.settings:
+            port, password = self._address("REDIS_URL")
+            redis = Redis(home.path, logs=home.logs, port=port, password=password)
+            self.parts.append(redis)
+            self.settings["REDIS_URL"] = redis.url
+
+    def start(self) -> None:
+        for part in self.parts:
+            part.start()
+        for part in self.parts:
+            part.wait_ready()
+        write_env(self.home.stack_env, self.settings)
+
+    def stop(self) -> None:
+        stop_together(self.parts)
+
+    def _address(self, setting: str) -> tuple[int | None, str]:
+        """Last time's port if possible, so that a worker started by hand finds Redis again."""
+        password = self.home.secret(_PASSWORDS[setting])
+        last = read_env(self.home.stack_env).get(setting, "")
+        return (urlsplit(last).port if password in last else None), password
+
+
+@contextlib.contextmanager
+def servers_of(home: Home) -> Iterator[None]:
+    """For a management command: if the home's stack is stopped, run its servers meanwhile."""
+    with contextlib.ExitStack() as cleanup:
+        while not stack_is_running(home):
+            if held := try_lock(home.servers_lock):
+                cleanup.enter_context(held)
+                servers = Servers(home, _outside_settings(home))
+                cleanup.callback(servers.stop)
+                servers.start()
+                break
+            wait_until(lambda: stack_is_running(home), 0.1)
+        else:
+            _wait_for_database(home)
+        yield
+
+
+def _outside_settings(home: Home) -> dict[str, str]:
+    """What the stack last ran with, less the URLs of its own servers."""
+    settings = read_env(home.stack_env)
+    for name, secret in _PASSWORDS.items():
+        if home.secret(secret) in settings.get(name, ""):
+            del settings[name]
+    return settings
+
+
+def _wait_for_database(home: Home) -> None:
+    """The stack may be starting, or starting PostgreSQL again."""
+    wait_until(lambda: not refusal(read_env(home.stack_env)["DATABASE_URL"]), _START_SECONDS)

@@ -1,0 +1,99 @@
+"""Starts again each part that dies."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from inferenceflow.stack.errors import StackError
+from inferenceflow.stack.part import Part
+from inferenceflow.stack.services import SelfExplaining
+
+FIRST_DELAY_SECONDS = 0.25
+LONGEST_DELAY_SECONDS = 15
+STEADY_SECONDS = 10  # A part that ran this long was not dying of its own start.
+DEATHS_WHILE_STARTING = 2
+
+
+@dataclass
+class _Watch:
+    part: Part
+    started_at: float
+    once: bool
+    deaths: int = 0
+    delay: float = 0
+    restart_at: float | None = None
+    suspended: bool = False
+
+
+class Supervisor:
+    def __init__(self, say: Callable[[str], None]) -> None:
+        # While the stack starts, a part that keeps dying ends it; later, it is tried for ever.
+        self.starting = True
+        self.given_up: dict[str, StackError] = {}
+        self._say = say
+        self._watches: dict[str, _Watch] = {}
+        self._lock = threading.Lock()
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="supervisor", daemon=True)
+
+    def watch(self, part: Part, *, once: bool = False) -> None:
+        """A part that runs `once` is only cleared away when it ends."""
+        with self._lock:
+            self._watches[part.name] = _Watch(part, time.monotonic(), once)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._thread.join()
+
+    def kill(self, name: str) -> None:
+        with self._lock:
+            self._watches[name].part.kill()
+            self._watches[name].delay = 0
+
+    @contextlib.contextmanager
+    def suspended(self, name: str) -> Iterator[None]:
+        with self._lock:
+            self._watches[name].suspended = True
+        try:
+            yield
+        finally:
+            self._watches[name].suspended = False
+
+    def _run(self) -> None:
+        while not self._stopping.wait(0.1):
+            with self._lock:
+                for name, watch in self._watches.items():
+                    if not (watch.part.pid or watch.suspended or name in self.given_up):
+                        self._tend(watch, time.monotonic())
+
+    def _tend(self, watch: _Watch, now: float) -> None:
+        if watch.once:
+            watch.part.kill()
+        elif watch.restart_at is None:
+            self._note_death(watch, now)
+        elif now >= watch.restart_at:
+            watch.restart_at, watch.started_at = None, now
+            try:
+                watch.part.start()
+            except (StackError, OSError) as error:
+                self._say(f"{watch.part.name}: {error}")
+
+    def _note_death(self, watch: _Watch, now: float) -> None:
+        part = watch.part
+        part.kill()
+        watch.deaths += 1
+        final = isinstance(part, SelfExplaining) and part.exit_code == part.final_code
+        if final or (self.starting and watch.deaths >= DEATHS_WHILE_STARTING):
+            self.given_up[part.name] = part.failure()
+            if not self.starting:
+                self._say(f"{part.name} cannot be started again ({part.log})")
+            return
+        backoff = watch.delay * 2 if now - watch.started_at < STEADY_SECONDS else 0
+        watch.delay = min(max(backoff, FIRST_DELAY_SECONDS), LONGEST_DELAY_SECONDS)
+        watch.restart_at = now + watch.delay
+        self._say(f"{part.name} ended with code {part.exit_code}; starting it again ({part.log})")

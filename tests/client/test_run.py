@@ -1,0 +1,145 @@
+import contextlib
+import json
+import re
+import shutil
+import signal
+
+import pytest
+
+from billing.money import format_usd
+from inferenceflow.stack.part import wait_until
+from tests.stacks import SIMULATED, CommandLine, chat_line, client_of, simulated_stack, survivors
+
+
+def outcomes(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def batch_id(command):
+    return re.search(r"batch_[0-9a-f]+", command.stderr)[0]
+
+
+class TestOnARunningStack:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def stack(tmp_path_factory):
+        with simulated_stack(tmp_path_factory.mktemp("home")) as stack:
+            yield stack
+
+    @pytest.fixture
+    def cli(self, stack, tmp_path):
+        with contextlib.closing(CommandLine(stack.home.path, cwd=tmp_path)) as command_line:
+            yield command_line
+
+    def test_outcomes_keep_input_order_and_a_failed_line_fails_the_command(
+        self, stack, cli, tmp_path
+    ):
+        ids = [f"{number * 7 % 300}\u2028" for number in range(300)]
+        lines = [chat_line(custom_id) for custom_id in ids]
+        lines[5] = chat_line(ids[5], messages=[{"role": "user", "content": "long " * 20_000}])
+        (tmp_path / "in.jsonl").write_text("".join(lines))
+
+        run = cli("run", "in.jsonl", "-o", "out.jsonl")
+
+        assert run.code == 1, run.stderr
+        written = outcomes(tmp_path / "out.jsonl")
+        assert [outcome["custom_id"] for outcome in written] == ids
+        assert [n for n, o in enumerate(written) if o["response"]["status_code"] != 200] == [5]
+        batch = client_of(stack).batches.retrieve(batch_id(run))
+        assert f"Bill: {format_usd(batch.inferenceflow['cost_micro_usd'])} " in run.stdout
+
+    def test_a_sample_of_lines_with_no_model_runs_on_the_one_served(self, cli, tmp_path):
+        (tmp_path / "in.jsonl").write_text("\n".join(chat_line(c, model=None) for c in "abcde"))
+
+        run = cli("run", "in.jsonl", "--sample", 2, "--show")
+
+        assert run.code == 0, run.stderr
+        written = outcomes(tmp_path / "in.results.jsonl")
+        assert [outcome["custom_id"] for outcome in written] == ["a", "b"]
+        assert (
+            written[1]["response"]["body"]["choices"][0]["message"]["content"].strip() in run.stdout
+        )
+
+    def test_invalid_lines_fail_the_batch_or_are_skipped_in_place(self, cli, tmp_path):
+        lines = [chat_line("a"), "\n", "{oops\n", chat_line("a"), chat_line("b")]
+        (tmp_path / "in.jsonl").write_text("".join(lines))
+
+        refused = cli("run", "in.jsonl")
+        skipped = cli("run", "in.jsonl", "--skip-invalid-lines")
+
+        assert (refused.code, skipped.code) == (1, 1)
+        assert re.findall(r"^  line (\d+):", refused.stderr, re.MULTILINE) == ["3", "4"]
+        written = outcomes(tmp_path / "in.results.jsonl")
+        places = [o["error"]["line"] if o["error"] else o["custom_id"] for o in written]
+        assert places == ["a", 3, 4, "b"]
+
+    def test_a_job_that_finished_unwatched_is_not_paid_for_twice(self, stack, cli, tmp_path):
+        (tmp_path / "in.jsonl").write_text(chat_line("unwatched"))
+        with stack.outage("dispatcher"):
+            first = cli.start("run", "in.jsonl")
+            first.wait_for("Submitted")
+            first.process.send_signal(signal.SIGINT)
+            assert first.wait() == 130
+        assert "goes on" in first.stderr
+        client = client_of(stack)
+        assert wait_until(lambda: client.batches.retrieve(batch_id(first)).completed_at, 60)
+
+        second = cli("run", "in.jsonl")
+
+        assert (second.code, batch_id(second)) == (0, batch_id(first))
+
+
+def test_run_starts_a_stack_and_resumes_its_job_after_ctrl_c(cli, tmp_path):
+    ids = [str(number) for number in range(50)]
+    (tmp_path / "in.jsonl").write_text("".join(map(chat_line, ids)))
+    first = cli.start("run", "in.jsonl", *SIMULATED, "--simulated-speed", 100, "--slots", 1)
+    first.wait_for("Submitted")
+
+    first.process.send_signal(signal.SIGINT)
+
+    assert first.wait() == 130
+    assert f"inferenceflow cancel {batch_id(first)}" in first.stderr
+    assert not survivors(first.family)
+
+    # Its digest alone finds the job, as it must from another machine.
+    shutil.rmtree(cli.home / "uncollected")
+    second = cli("run", "in.jsonl", *SIMULATED)
+
+    assert (second.code, batch_id(second)) == (0, batch_id(first)), second.stderr
+    assert [outcome["custom_id"] for outcome in outcomes(tmp_path / "in.results.jsonl")] == ids
+    assert not survivors(second.family)
+
+
+def test_jobs_and_cancel_work_with_the_stack_stopped(start_stack, cli):
+    stack = start_stack(workers=0)
+    client = client_of(stack)
+    file = client.files.create(file=chat_line("a").encode(), purpose="batch")
+    batch = client.batches.create(
+        input_file_id=file.id, endpoint="/v1/chat/completions", completion_window="24h"
+    )
+    assert batch.id in cli("jobs").stdout
+    stack.stop()
+
+    cancel = cli("cancel", batch.id)
+
+    assert cancel.code == 0, cancel.stderr
+    assert f"{batch.id} cancelled" in cancel.stdout
+    assert not survivors(cancel.family)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["absent.jsonl"], "absent.jsonl cannot be read"),
+        (["in.jsonl", "-o", "in.jsonl"], "would overwrite"),
+        (["in.jsonl", "-o", "absent/out.jsonl"], "cannot be written"),
+        (["in.jsonl", "--model", "another"], "--model gives another"),
+    ],
+)
+def test_a_mistake_is_told_before_anything_starts(cli, tmp_path, arguments, cause):
+    (tmp_path / "in.jsonl").write_text(chat_line("a"))
+
+    run = cli("run", *arguments, "--engine", "simulated")
+
+    assert (run.code, cause in run.stderr) == (1, True)
+    assert not cli.home.exists()

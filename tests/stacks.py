@@ -1,0 +1,105 @@
+"""Whole local stacks, and the command line, as a user runs them."""
+
+import json
+import os
+import subprocess
+import sys
+
+import openai
+import psutil
+
+from inferenceflow.stack.options import CPU_MODEL, StackOptions
+from inferenceflow.stack.part import wait_until
+from inferenceflow.stack.stack import Stack
+
+SIMULATED = ("--engine", "simulated", "--model", CPU_MODEL)
+
+
+def simulated_stack(home, **options):
+    defaults = {"engine": "simulated", "model": CPU_MODEL, "durable": False}
+    return Stack(home, StackOptions(**defaults | options))
+
+
+def client_of(stack):
+    return openai.OpenAI(base_url=stack.base_url, api_key=stack.api_key)
+
+
+def chat_line(custom_id, **body):
+    messages = [{"role": "user", "content": f"Tell me about {custom_id}."}]
+    body = {"model": CPU_MODEL, "messages": messages, "max_tokens": 16} | body
+    body = {name: value for name, value in body.items() if value is not None}
+    line = {"custom_id": custom_id, "method": "POST", "url": "/v1/chat/completions", "body": body}
+    return json.dumps(line) + "\n"
+
+
+def survivors(processes):
+    return [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+
+
+class CommandLine:
+    def __init__(self, home, *, cwd):
+        self.home = home
+        self.cwd = cwd
+        self._started = []
+
+    def __call__(self, *arguments, **env):
+        command = self.start(*arguments, **env)
+        command.wait()
+        return command
+
+    def start(self, *arguments, **env):
+        env = {**os.environ, "INFERENCEFLOW_HOME": str(self.home), **env}
+        env.pop("DJANGO_SETTINGS_MODULE", None)
+        self._started.append(Command(arguments, env, self.cwd, f"command-{len(self._started)}"))
+        return self._started[-1]
+
+    def close(self):
+        for command in self._started:
+            if command.code is None:
+                command.process.kill()
+                command.process.wait()
+
+
+class Command:
+    """Remembers every process that it is seen to start, so that a test can look for survivors."""
+
+    def __init__(self, arguments, env, cwd, name):
+        self.family = set()
+        self._out, self._err = cwd / f"{name}.out", cwd / f"{name}.err"
+        with self._out.open("w") as out, self._err.open("w") as err:
+            self.process = psutil.Popen(
+                [sys.executable, "-m", "inferenceflow", *map(str, arguments)],
+                env=env,
+                cwd=cwd,
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=err,
+            )
+
+    @property
+    def stdout(self):
+        return self._out.read_text()
+
+    @property
+    def stderr(self):
+        return self._err.read_text()
+
+    @property
+    def code(self):
+        return self.process.poll()
+
+    def wait(self):
+        self._watch(lambda: False)
+        return self.code
+
+    def wait_for(self, text):
+        self._watch(lambda: text in self.stdout + self.stderr)
+        assert text in self.stdout + self.stderr
+
+    def _watch(self, done):
+        def done_or_ended():
+            if self.code is None:
+                self.family.update(self.process.children(recursive=True))
+            return self.code is not None or done()
+
+        assert wait_until(done_or_ended, 120), self.stderr
