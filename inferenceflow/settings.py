@@ -25,6 +25,8 @@ MAX_FILE_BYTES = env.int("MAX_FILE_BYTES", default=2**30)
 MAX_FILE_LINES = env.int("MAX_FILE_LINES", default=1_000_000)
 MAX_LINE_BYTES = env.int("MAX_LINE_BYTES", default=8 * 2**20)
 MAX_CHOICES = env.int("MAX_CHOICES", default=128)
+MAX_JSON_DEPTH = env.int("MAX_JSON_DEPTH", default=64)
+MAX_SCHEMA_BYTES = env.int("MAX_SCHEMA_BYTES", default=256 * 2**10)
 
 # Faults.
 
@@ -53,6 +55,20 @@ CELERY_BEAT_SCHEDULE = {
     }.items()
 }
 
+# The API.
+
+REST_FRAMEWORK = {
+    "DEFAULT_AUTHENTICATION_CLASSES": ["inferenceflow.api.authentication.ApiKeyAuthentication"],
+    "DEFAULT_CONTENT_NEGOTIATION_CLASS": "inferenceflow.api.bodies.OneFormat",
+    "DEFAULT_PARSER_CLASSES": ["inferenceflow.api.bodies.JSONObjectParser"],
+    "DEFAULT_RENDERER_CLASSES": ["rest_framework.renderers.JSONRenderer"],
+    "DEFAULT_METADATA_CLASS": None,
+    "EXCEPTION_HANDLER": "inferenceflow.api.errors.handle_exception",
+    "UNICODE_JSON": False,  # An error may quote a lone surrogate, which UTF-8 cannot hold.
+}
+DATA_UPLOAD_MAX_MEMORY_SIZE = 2**20  # Any body but an uploaded file.
+DATA_UPLOAD_MAX_NUMBER_FILES = 1
+
 # Django.
 
 INSTALLED_APPS = [
@@ -72,6 +88,7 @@ MIDDLEWARE = [
     "django.middleware.security.SecurityMiddleware",
     "whitenoise.middleware.WhiteNoiseMiddleware",
     "django.contrib.sessions.middleware.SessionMiddleware",
+    "django.middleware.common.CommonMiddleware",
     "django.middleware.csrf.CsrfViewMiddleware",
     "django.contrib.auth.middleware.AuthenticationMiddleware",
     "django.contrib.messages.middleware.MessageMiddleware",

@@ -1,0 +1,11 @@
+"""The operator's pages. They change money and jobs only through services."""
+
+from django.contrib import admin
+
+from inferenceflow.admin import catalog, jobs, tenants, wallets, workers
+
+__all__ = ["catalog", "jobs", "tenants", "wallets", "workers"]
+
+admin.site.site_header = admin.site.site_title = "InferenceFlow"
+admin.site.index_title = "Operations"
+admin.site.site_url = None

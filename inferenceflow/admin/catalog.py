@@ -1,0 +1,71 @@
+from typing import Any
+
+from django import forms
+from django.contrib import admin
+from django.http import HttpRequest
+
+from billing.models import Rate
+from billing.money import format_usd
+from inferenceflow.admin.base import ModelAdmin, RecordAdmin, TabularInline, usd
+from inferenceflow.admin.fields import UsdField, WindowField
+from scheduling.fleet.workers import ready_workers
+from scheduling.models import ModelRevision, ServedModel
+from scheduling.policy.durations import format_duration
+
+
+class RevisionInline(TabularInline):
+    model = ModelRevision
+    fields = ("revision", "tokenizer_revision", "context_length", "is_current", "created_at")
+    ordering = ("-created_at",)
+
+    def has_add_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+
+@admin.register(ServedModel)
+class ServedModelAdmin(RecordAdmin):
+    """Models are added by `register_model`, which needs the model hub and perhaps a token."""
+
+    editable = ("accepts_jobs", "default_output_limit")
+    fields = list_display = ("name", "current_revision", "workers_ready", *editable)
+    search_fields = ("name",)
+    inlines = (RevisionInline,)
+
+    def workers_ready(self, model: ServedModel) -> int:
+        return ready_workers().filter(served_model=model).count()
+
+
+def _model_names() -> list[tuple[str, str]]:
+    return [(name, name) for name in ServedModel.objects.values_list("name", flat=True)]
+
+
+def _check_rate(micro_usd: int) -> None:
+    if micro_usd > Rate.MAX:
+        raise forms.ValidationError(f"A rate is at most {format_usd(Rate.MAX)}.")
+
+
+class RateForm(forms.ModelForm):  # type: ignore[type-arg]
+    model_name = forms.ChoiceField(label="Served model", choices=_model_names)
+    window = WindowField(help_text="Such as 1h. A job takes the longest tier within its window.")
+    input_rate = UsdField(help_text="USD for a million input tokens.", validators=[_check_rate])
+    output_rate = UsdField(help_text="USD for a million output tokens.", validators=[_check_rate])
+
+
+@admin.register(Rate)
+class RateAdmin(ModelAdmin):
+    form = RateForm
+    list_display = ("model_name", "tier", "input", "output")
+    list_filter = ("model_name",)
+
+    input = usd("input_rate", "a million input tokens")
+    output = usd("output_rate", "a million output tokens")
+
+    @admin.display(ordering="window")
+    def tier(self, rate: Rate) -> str:
+        return format_duration(rate.window)

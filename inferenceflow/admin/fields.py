@@ -1,0 +1,38 @@
+"""Form fields that read and show amounts and windows as the commands do."""
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from django import forms
+
+from billing.errors import DomainError
+from billing.money import format_usd, parse_usd
+from scheduling.policy.durations import format_duration, parse_duration
+
+T = TypeVar("T")
+
+
+class UsdField(forms.Field):
+    """Typed in dollars; its value is in micro-USD."""
+
+    def to_python(self, value: str | None) -> int | None:
+        return _parse(parse_usd, value)
+
+    def prepare_value(self, value: Any) -> Any:
+        return format_usd(value)[1:].replace(",", "") if isinstance(value, int) else value
+
+
+class WindowField(forms.Field):
+    def to_python(self, value: str | None) -> timedelta | None:
+        return _parse(parse_duration, value)
+
+    def prepare_value(self, value: Any) -> Any:
+        return format_duration(value) if isinstance(value, timedelta) else value
+
+
+def _parse(parse: Callable[[str], T], text: str | None) -> T | None:
+    try:
+        return parse(text.strip()) if text else None
+    except DomainError as error:
+        raise forms.ValidationError(str(error)) from None

@@ -1,0 +1,92 @@
+import uuid
+
+from django import forms
+from django.contrib import admin
+from django.db import transaction
+from django.db.models import QuerySet
+from django.http import HttpRequest, HttpResponse
+
+from billing import ledger
+from billing.errors import ConflictError, DomainError
+from billing.models import Hold, Posting, Wallet
+from billing.money import format_usd
+from inferenceflow.admin.base import RecordAdmin, usd
+from inferenceflow.admin.fields import UsdField
+
+
+class CreditForm(forms.Form):
+    amount = UsdField(label="Amount (USD)", help_text="For each wallet. Credit cannot be undone.")
+    reason = forms.CharField(max_length=500, help_text="Kept in the ledger, with your user name.")
+    # Part of the posting's source, so that a form that is sent twice credits once.
+    token = forms.UUIDField(initial=uuid.uuid4, widget=forms.HiddenInput)
+
+
+@admin.register(Wallet)
+class WalletAdmin(RecordAdmin):
+    fields = list_display = ("tenant", "available", "held", "debt")
+    search_fields = ("tenant__name",)
+    ordering = ("tenant__name",)
+    actions = ("credit",)
+
+    available = usd("available_micro_usd", "available")
+    held = usd("held_micro_usd", "held")
+    debt = usd("debt_micro_usd", "debt")
+
+    @admin.action(description="Credit the selected wallets", permissions=["act"])
+    def credit(self, request: HttpRequest, selection: QuerySet[Wallet]) -> HttpResponse | None:
+        wallets = list(selection.order_by("pk"))  # The order in which wallets are locked.
+        form = CreditForm(request.POST if "token" in request.POST else None)
+        if form.is_valid():
+            try:
+                self._credit(request, wallets, **form.cleaned_data)
+                return None
+            except ConflictError:
+                form.add_error(None, "This form has credited another amount already: start anew.")
+            except DomainError as error:
+                form.add_error("amount", str(error))
+        return self.form_page(
+            request, form, title="Credit wallets", button="Credit", action="credit", rows=wallets
+        )
+
+    def _credit(
+        self,
+        request: HttpRequest,
+        wallets: list[Wallet],
+        *,
+        amount: int,
+        reason: str,
+        token: uuid.UUID,
+    ) -> None:
+        memo = f"{reason} (by {request.user.get_username()})"
+        with transaction.atomic():
+            for wallet in wallets:
+                ledger.credit(wallet.pk, amount, source=f"admin:{token}:{wallet.pk}", memo=memo)
+        names = ", ".join(wallet.tenant.name for wallet in wallets)
+        self.message_user(request, f"Credited {format_usd(amount)} to {names}.")
+
+
+@admin.register(Posting)
+class PostingAdmin(RecordAdmin):
+    list_display = ("created_at", "wallet", "kind", "amount", "source", "memo")
+    fields = (*list_display, "hold", "available", "held", "debt")
+    list_select_related = ("wallet__tenant",)
+    list_filter = ("kind",)
+    search_fields = ("wallet__tenant__name", "source", "memo")
+    show_full_result_count = False
+
+    amount = usd("amount_micro_usd", "amount")
+    available = usd("available_change", "change to available")
+    held = usd("held_change", "change to held")
+    debt = usd("debt_change", "change to debt")
+
+
+@admin.register(Hold)
+class HoldAdmin(RecordAdmin):
+    fields = list_display = ("reference", "wallet", "held", "captured", "refunded", "closed_at")
+    list_select_related = ("wallet__tenant",)
+    list_filter = (("closed_at", admin.EmptyFieldListFilter),)
+    search_fields = ("wallet__tenant__name", "reference")
+
+    held = usd("held_micro_usd", "held")
+    captured = usd("captured_micro_usd", "captured")
+    refunded = usd("refunded_micro_usd", "refunded")

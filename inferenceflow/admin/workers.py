@@ -1,0 +1,30 @@
+from django.contrib import admin
+from django.utils import timezone
+
+from inferenceflow.admin.base import RecordAdmin
+from scheduling.fleet.workers import is_silent
+from scheduling.models import Worker
+from workers.messages import WorkerState
+
+
+@admin.register(Worker)
+class WorkerAdmin(RecordAdmin):
+    editable = ("paused",)
+    list_display = ("name", "served_model", "status", "paused", "slots", "hardware", "last_seen_at")
+    # Never `boot_id`: whoever knows it can report in the worker's name.
+    fields = (
+        *list_display,
+        "started_at",
+        "generation",
+        "revision",
+        "engine",
+        "configured_slots",
+        "telemetry",
+    )
+    list_filter = ("served_model", "paused")
+    search_fields = ("name",)
+    ordering = ("served_model", "name")
+
+    def status(self, worker: Worker) -> str:
+        stopped = worker.state == WorkerState.STOPPED.value
+        return "silent" if not stopped and is_silent(worker, timezone.now()) else worker.state

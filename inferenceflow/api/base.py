@@ -1,0 +1,35 @@
+from typing import Any, cast
+
+from django.conf import settings
+from django.http import HttpRequest
+from rest_framework.request import Request
+from rest_framework.views import APIView
+
+from billing.errors import TooLargeError
+from billing.models import ApiKey, Tenant
+from inferenceflow.api.bodies import limit_body
+
+
+class TenantView(APIView):
+    """A route that acts for the tenant whose key was sent."""
+
+    @property
+    def api_key(self) -> ApiKey:
+        return cast(ApiKey, self.request.auth)
+
+    @property
+    def tenant(self) -> Tenant:
+        return self.api_key.tenant
+
+    def setup(self, request: HttpRequest, *args: Any, **kwargs: Any) -> None:
+        # Django would decode with any codec that the Content-Type names, "hex" and "zlib" included.
+        request.encoding = "utf-8"
+        super().setup(request, *args, **kwargs)
+
+    def initial(self, request: Request, *args: Any, **kwargs: Any) -> None:
+        super().initial(request, *args, **kwargs)
+        self.limit_body(request._request)
+
+    def limit_body(self, request: HttpRequest) -> None:
+        limit = settings.DATA_UPLOAD_MAX_MEMORY_SIZE
+        limit_body(request, limit, TooLargeError(f"A request's body is at most {limit:,} bytes."))

@@ -1,0 +1,118 @@
+from collections.abc import Sequence
+from typing import Any
+
+from rest_framework import serializers
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from inferenceflow.api.base import TenantView
+from inferenceflow.api.fields import Constant, UnixTime, validated
+from inferenceflow.api.paging import PageQuery, list_response, page_of
+from inferenceflow.api.submissions import idempotency_key_of, is_retry, submission_of
+from scheduling.execution.jobs import get_job, jobs_of, waiting_reasons
+from scheduling.execution.stopping import cancel_job
+from scheduling.intake.submission import submit_job
+from scheduling.models import Job
+
+
+class RequestCounts(serializers.Serializer[Job]):
+    total = serializers.IntegerField(source="total_requests")
+    completed = serializers.IntegerField(source="answered_requests")
+    failed = serializers.IntegerField(source="failed_requests")
+
+
+class InputTokensDetails(serializers.Serializer[Job]):
+    cached_tokens = serializers.IntegerField()
+
+
+class OutputTokensDetails(serializers.Serializer[Job]):
+    reasoning_tokens = serializers.IntegerField()
+
+
+class Usage(serializers.Serializer[Job]):
+    input_tokens = serializers.IntegerField()
+    input_tokens_details = InputTokensDetails(source="*")
+    output_tokens = serializers.IntegerField()
+    output_tokens_details = OutputTokensDetails(source="*")
+    total_tokens = serializers.SerializerMethodField()
+
+    def get_total_tokens(self, job: Job) -> int:
+        return job.input_tokens + job.output_tokens
+
+
+class BatchExtension(serializers.Serializer[Job]):
+    cost_micro_usd = serializers.IntegerField(source="hold.cost_micro_usd", default=0)
+    held_micro_usd = serializers.IntegerField(source="hold.held_micro_usd", default=0)
+    deadline_at = UnixTime()
+    waiting_reason = serializers.SerializerMethodField()
+    errors_by_code = serializers.DictField(child=serializers.IntegerField())
+    prediction = serializers.DictField(default=None)
+    counter_offer = serializers.CharField(default=None)
+
+    def get_waiting_reason(self, job: Job) -> str | None:
+        reasons: dict[int, str] = self.context["waiting_reasons"]
+        return reasons.get(job.pk)
+
+
+class BatchSerializer(serializers.Serializer[Any]):
+    id = serializers.CharField(source="public_id")
+    object = Constant("batch")
+    endpoint = serializers.CharField()
+    model = serializers.CharField(source="revision.served_model.name", allow_null=True)
+    completion_window = serializers.CharField()
+    status = serializers.ChoiceField(Job.Status.values)
+    input_file_id = serializers.CharField(source="input_file.public_id")
+    output_file_id = serializers.CharField(source="output_file.public_id", allow_null=True)
+    error_file_id = serializers.CharField(source="error_file.public_id", allow_null=True)
+    errors = serializers.SerializerMethodField()  # type: ignore[assignment]
+    created_at = UnixTime()
+    expires_at = UnixTime()
+    in_progress_at = UnixTime(allow_null=True)
+    finalizing_at = UnixTime(allow_null=True)
+    completed_at = UnixTime(allow_null=True)
+    failed_at = UnixTime(allow_null=True)
+    expired_at = UnixTime(allow_null=True)
+    cancelling_at = UnixTime(allow_null=True)
+    cancelled_at = UnixTime(allow_null=True)
+    request_counts = RequestCounts(source="*")
+    usage = Usage(source="*")
+    metadata = serializers.DictField(child=serializers.CharField(), allow_null=True)
+    inferenceflow = BatchExtension(source="*")
+
+    def get_errors(self, job: Job) -> dict[str, Any] | None:
+        return {"object": "list", "data": job.errors} if job.errors else None
+
+
+class BatchesView(TenantView):
+    def get(self, request: Request) -> Response:
+        query = validated(PageQuery, request.query_params)
+        page, has_more = page_of(jobs_of(self.tenant), self.tenant, **query)
+        return list_response(_batches(page), has_more=has_more)
+
+    def post(self, request: Request) -> Response:
+        job = submit_job(
+            self.api_key,
+            submission_of(request),
+            idempotency_key=idempotency_key_of(request),
+            is_retry=is_retry(request),
+        )
+        return _batch_response(job)
+
+
+class BatchView(TenantView):
+    def get(self, request: Request, batch_id: str) -> Response:
+        return _batch_response(get_job(self.tenant, batch_id))
+
+
+class BatchCancelView(TenantView):
+    def post(self, request: Request, batch_id: str) -> Response:
+        cancel_job(get_job(self.tenant, batch_id).pk)
+        return _batch_response(get_job(self.tenant, batch_id))
+
+
+def _batches(jobs: Sequence[Job]) -> Any:
+    return BatchSerializer(jobs, many=True, context={"waiting_reasons": waiting_reasons(jobs)}).data
+
+
+def _batch_response(job: Job) -> Response:
+    return Response(_batches([job])[0])

@@ -1,0 +1,85 @@
+"""Serializer fields for OpenAI's conventions."""
+
+from datetime import datetime, timedelta
+from typing import Any
+
+from rest_framework import serializers
+
+from billing.errors import DomainError
+from billing.money import parse_usd
+
+
+class Constant(serializers.ChoiceField):
+    """An answer's field that never varies, such as `object`."""
+
+    def __init__(self, value: str) -> None:
+        super().__init__(choices=[value])
+        self._value = value
+
+    def get_attribute(self, instance: object) -> str:
+        return self._value
+
+
+class UnixTime(serializers.IntegerField):
+    def to_representation(self, value: datetime) -> int:  # type: ignore[override]
+        return int(value.timestamp())
+
+
+class OneOf(serializers.ChoiceField):
+    """Its refusal lists what would be accepted."""
+
+    def to_internal_value(self, data: Any) -> str:
+        if not isinstance(data, str) or data not in self.choices:
+            accepted = " or ".join(repr(choice) for choice in self.choices)
+            raise serializers.ValidationError(f"Use {accepted}.")
+        return data
+
+
+class Usd(serializers.Field[int, Any, int, Any]):
+    """Dollars, as a number or a string. Its value is in micro-USD."""
+
+    def to_internal_value(self, data: Any) -> int:
+        try:
+            return parse_usd(str(data))
+        except DomainError as error:
+            raise serializers.ValidationError(str(error)) from None
+
+
+class Metadata(serializers.DictField):
+    MAX_PAIRS, MAX_KEY, MAX_VALUE = 16, 64, 512
+
+    child = serializers.CharField(allow_blank=True, trim_whitespace=False, max_length=MAX_VALUE)
+    _key = serializers.CharField(trim_whitespace=False, max_length=MAX_KEY)
+
+    def run_child_validation(self, data: dict[str, Any]) -> dict[str, str]:
+        if len(data) > self.MAX_PAIRS:
+            raise serializers.ValidationError(f"It holds at most {self.MAX_PAIRS} pairs.")
+        for key, value in data.items():
+            self._check_key(key)
+            if not isinstance(value, str):
+                raise serializers.ValidationError({key: "Metadata values must be strings."})
+        return dict(super().run_child_validation(data))
+
+    def _check_key(self, key: str) -> None:
+        try:
+            self._key.run_validation(key)
+        except serializers.ValidationError:
+            raise serializers.ValidationError(
+                f"A key has 1 to {self.MAX_KEY} characters, none of them NUL or a lone surrogate."
+            ) from None
+
+
+class ExpiresAfter(serializers.Serializer[Any]):
+    """Its value is a timedelta."""
+
+    anchor = OneOf(["created_at"])
+    seconds = serializers.IntegerField(min_value=3_600, max_value=2_592_000)
+
+    def validate(self, attrs: dict[str, Any]) -> timedelta:
+        return timedelta(seconds=attrs["seconds"])
+
+
+def validated(serializer: type[serializers.Serializer[Any]], data: object) -> dict[str, Any]:
+    parsed = serializer(data=data)
+    parsed.is_valid(raise_exception=True)
+    return dict(parsed.validated_data)

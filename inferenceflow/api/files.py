@@ -1,0 +1,100 @@
+from typing import Any
+
+from django.conf import settings
+from django.http import FileResponse, HttpRequest
+from rest_framework import serializers
+from rest_framework.parsers import MultiPartParser
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from billing.errors import TooLargeError
+from inferenceflow.api.base import TenantView
+from inferenceflow.api.bodies import limit_body
+from inferenceflow.api.fields import Constant, ExpiresAfter, OneOf, UnixTime, validated
+from inferenceflow.api.paging import PageQuery, list_response, page_of
+from scheduling.files import store
+from scheduling.models import StoredFile
+
+# Room in an upload's body for what surrounds the file: boundaries, headers and the other fields.
+FORM_BYTES = 2**16
+
+
+class FileSerializer(serializers.Serializer[Any]):
+    id = serializers.CharField(source="public_id")
+    object = Constant("file")
+    bytes = serializers.IntegerField(source="size_bytes")
+    created_at = UnixTime()
+    expires_at = UnixTime(allow_null=True)
+    filename = serializers.CharField()
+    purpose = serializers.ChoiceField(StoredFile.Purpose.values)
+    status = Constant("processed")
+
+
+class FileQuery(PageQuery):
+    limit = serializers.IntegerField(default=10_000, min_value=1, max_value=10_000)
+    order = OneOf(["asc", "desc"], default="desc")
+    purpose = serializers.CharField(default="", allow_blank=True)
+
+
+class Upload(serializers.Serializer[Any]):
+    file = serializers.FileField(
+        allow_empty_file=True,  # Its batch fails with `empty_file`, as it does at OpenAI.
+        error_messages={"invalid": "Send it as a file, in a part that has a filename."},
+    )
+    purpose = OneOf([StoredFile.Purpose.BATCH.value])
+    expires_after = ExpiresAfter(default=None)
+
+    def to_internal_value(self, data: Any) -> Any:
+        # OpenAI's forms write nested fields with brackets, where DRF expects dots.
+        fields = dict(data.items())
+        bracketed = {part: f"expires_after[{part}]" for part in ("anchor", "seconds")}
+        if nested := {part: data[name] for part, name in bracketed.items() if name in data}:
+            fields["expires_after"] = nested
+        return super().to_internal_value(fields)
+
+
+class FilesView(TenantView):
+    parser_classes = [MultiPartParser]
+
+    def limit_body(self, request: HttpRequest) -> None:
+        limit = settings.MAX_FILE_BYTES
+        message = f"A file is at most {limit:,} bytes: split it into several batches."
+        refusal = TooLargeError(message, code="file_too_large", param="file")
+        limit_body(request, limit + FORM_BYTES, refusal)
+
+    def get(self, request: Request) -> Response:
+        query = validated(FileQuery, request.query_params)
+        files = store.files_of(self.tenant)
+        if purpose := query.pop("purpose"):
+            files = files.filter(purpose=purpose)
+        page, has_more = page_of(files, self.tenant, **query)
+        return list_response(FileSerializer(page, many=True).data, has_more=has_more)
+
+    def post(self, request: Request) -> Response:
+        upload = validated(Upload, request.data)
+        content = upload["file"]
+        file = store.save_upload(
+            self.tenant, content, filename=content.name, expires_after=upload["expires_after"]
+        )
+        return Response(FileSerializer(file).data)
+
+
+class FileView(TenantView):
+    def get(self, request: Request, file_id: str) -> Response:
+        return Response(FileSerializer(store.get_file(self.tenant, file_id)).data)
+
+    def delete(self, request: Request, file_id: str) -> Response:
+        store.delete_file(self.tenant, file_id)
+        return Response({"id": file_id, "object": "file", "deleted": True})
+
+
+class FileContentView(TenantView):
+    def get(self, request: Request, file_id: str) -> FileResponse:
+        file = store.get_file(self.tenant, file_id)
+        # Never the type that the name suggests: a browser must not render a customer's upload.
+        return FileResponse(
+            store.open_file(file),
+            as_attachment=True,
+            filename=file.filename,
+            content_type="application/octet-stream",
+        )

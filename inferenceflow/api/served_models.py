@@ -1,0 +1,49 @@
+from typing import Any
+
+from rest_framework import serializers
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from billing.models import Rate
+from inferenceflow.api.base import TenantView
+from inferenceflow.api.fields import Constant, UnixTime
+from inferenceflow.api.paging import list_response
+from scheduling.fleet.catalog import get_model, offered_models
+from scheduling.models import ServedModel
+from scheduling.policy.durations import format_duration
+
+
+class Tier(serializers.Serializer[Any]):
+    completion_window = serializers.SerializerMethodField()
+    input_micro_usd_per_million = serializers.IntegerField(source="input_rate")
+    output_micro_usd_per_million = serializers.IntegerField(source="output_rate")
+
+    def get_completion_window(self, rate: Rate) -> str:
+        return format_duration(rate.window)
+
+
+class ModelExtension(serializers.Serializer[ServedModel]):
+    context_length = serializers.IntegerField(source="current_revision.context_length")
+    default_output_limit = serializers.IntegerField()
+    rates = serializers.SerializerMethodField()
+
+    def get_rates(self, model: ServedModel) -> Any:
+        return Tier(Rate.objects.filter(model_name=model.name), many=True).data
+
+
+class ModelSerializer(serializers.Serializer[Any]):
+    id = serializers.CharField(source="name")
+    object = Constant("model")
+    created = UnixTime(source="created_at")
+    owned_by = Constant("inferenceflow")
+    inferenceflow = ModelExtension(source="*")
+
+
+class ModelsView(TenantView):
+    def get(self, request: Request) -> Response:
+        return list_response(ModelSerializer(offered_models(), many=True).data)
+
+
+class ModelView(TenantView):
+    def get(self, request: Request, model_id: str) -> Response:
+        return Response(ModelSerializer(get_model(model_id)).data)

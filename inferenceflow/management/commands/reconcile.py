@@ -1,0 +1,18 @@
+from typing import Any
+
+from django.core.management.base import CommandError
+
+from inferenceflow.management.base import OperatorCommand
+from scheduling.execution.reconciliation import reconcile
+
+
+class Command(OperatorCommand):
+    help = "Check wallets, holds and usage against the ledger. Exits 0 only if the books balance."
+
+    def handle(self, **options: Any) -> None:
+        mismatches = reconcile()
+        for mismatch in mismatches:
+            self.stdout.write(mismatch)
+        if mismatches:
+            raise CommandError(f"The books do not balance: {len(mismatches)} figure(s) differ.")
+        self.stdout.write("The books balance.")
