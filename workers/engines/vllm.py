@@ -15,6 +15,7 @@ import signal
 import threading
 import uuid
 from collections.abc import Awaitable, Callable
+from multiprocessing.process import BaseProcess
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -46,6 +47,7 @@ class VllmEngine:
         self._has_gpu = has_gpu
         self._engine: Any = None
         self._handlers: dict[str, tuple[Any, Callable[[Any], Awaitable[Any]]]] = {}
+        self._cores: list[BaseProcess] = []
         self._in_flight = 0
         self._steps = 0
         self._last_step = Telemetry()
@@ -69,6 +71,7 @@ class VllmEngine:
                 "free memory, the engine arguments and, for a gated model, HF_TOKEN."
             ) from error
         self._engine = engine
+        self._cores = multiprocessing.active_children()
         for name in _QUOTING_LOGGERS:
             logging.getLogger(f"vllm.{name}").setLevel(logging.CRITICAL)
 
@@ -102,11 +105,13 @@ class VllmEngine:
 
     def close(self) -> None:
         # The engine keeps nothing worth an orderly stop, and a hung one would not make it.
-        for child in multiprocessing.active_children():
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(child.pid or 0, signal.SIGKILL)
-            child.kill()
-            child.join(5)
+        for core in {*self._cores, *multiprocessing.active_children()}:
+            if core.pid:
+                # The group has the core's own children, also when the core itself is dead.
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(core.pid, signal.SIGKILL)
+            core.kill()
+            core.join(5)
 
     def _record_step(self, stats: Any) -> None:
         self._steps += 1
@@ -235,4 +240,6 @@ def _as_answer(response: Any) -> Answer:
 
 
 def _gist(error: BaseException) -> str:
-    return " ".join(str(error).split())[:300].rstrip(". ") or type(error).__name__
+    """The first sentence, without pydantic's preamble."""
+    text = " ".join(str(error).split()).rpartition("Value error, ")[2]
+    return text.partition(". ")[0][:300].rstrip(".") or type(error).__name__
