@@ -1,8 +1,10 @@
 """The slot gate, on a real worker. These are also the contract tests for Celery's internals."""
 
+import asyncio
 import base64
 import json
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 import redis
@@ -10,7 +12,7 @@ import redis
 from inferenceflow.stack.redis import Redis
 from tests.workers.control_plane import SALT, chat, lasting, wait_until
 from workers import messages
-from workers.consumer import broker_url
+from workers.consumer import Inbox, broker_url
 from workers.messages import Priority
 
 FOREVER = 10**5
@@ -61,6 +63,22 @@ def test_free_slot_does_not_wait_for_a_poll_to_time_out(start_worker):
         plane.lease(lasting(2))
 
     assert len(plane.await_results(200)) == 200
+
+
+def test_gate_wakes_celery_when_it_opens_and_is_shut_while_a_lease_crosses_threads():
+    async def scenario():
+        inbox = Inbox(lambda task, order, on_end: None)
+        inbox.hub = mock.Mock()
+        inbox.set_room(True)
+        assert (inbox.is_open(), inbox.hub.call_soon.call_count) == (True, 1)
+
+        inbox.deliver(messages.LEASE_TASK, "{}", on_end=None)
+        assert not inbox.is_open()
+
+        await asyncio.sleep(0)
+        assert (inbox.is_open(), inbox.hub.call_soon.call_count) == (True, 2)
+
+    asyncio.run(scenario())
 
 
 def test_paused_worker_hides_no_lease(start_worker):
