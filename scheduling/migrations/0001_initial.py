@@ -527,19 +527,13 @@ class Migration(migrations.Migration):
             options={
                 "indexes": [
                     models.Index(
-                        condition=models.Q(("crowd_limit", None), ("lease", None)),
-                        fields=["job", "rank", "line"],
-                        name="queued_requests",
+                        fields=["job", "lease", "crowd_limit", "rank", "line"],
+                        name="requests_in_order",
                     ),
                     models.Index(
                         condition=models.Q(("crowd_limit__isnull", False), ("lease", None)),
                         fields=["job", "crowd_limit"],
                         name="queued_suspects",
-                    ),
-                    models.Index(
-                        condition=models.Q(("lease__isnull", False)),
-                        fields=["lease"],
-                        name="leased_requests",
                     ),
                 ],
             },

@@ -41,6 +41,17 @@ class Job(models.Model):
         MAX_COST = "max_cost_reached"
 
     ACTIVE = (Status.VALIDATING, Status.IN_PROGRESS, Status.FINALIZING, Status.CANCELLING)
+    TOTALS = (
+        "answered_requests",
+        "failed_requests",
+        "errors_by_code",
+        "input_tokens",
+        "output_tokens",
+        "cached_tokens",
+        "reasoning_tokens",
+        "open_input_tokens",
+        "open_output_limit",
+    )
 
     # What was asked for.
     public_id = models.CharField(max_length=40, unique=True, default=new_batch_id)
@@ -145,6 +156,23 @@ class Job(models.Model):
     def open_worst_case(self) -> Tokens:
         """Of all the requests that have no outcome yet."""
         return Tokens(self.open_input_tokens, self.open_output_limit)
+
+    def count_answer(self, billed: Tokens, worst: Tokens, *, cached: int, reasoning: int) -> None:
+        self.answered_requests += 1
+        self.input_tokens += billed.input
+        self.output_tokens += billed.output
+        self.cached_tokens += min(cached, billed.input)
+        self.reasoning_tokens += min(reasoning, billed.output)
+        self._close(worst)
+
+    def count_failure(self, code: str, worst: Tokens, requests: int = 1) -> None:
+        self.failed_requests += requests
+        self.errors_by_code[code] = self.errors_by_code.get(code, 0) + requests
+        self._close(worst)
+
+    def _close(self, worst: Tokens) -> None:
+        self.open_input_tokens -= worst.input
+        self.open_output_limit -= worst.output
 
 
 class Event(models.Model):

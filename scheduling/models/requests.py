@@ -52,18 +52,14 @@ class Request(models.Model):
 
     class Meta:
         indexes = [
+            # One index finds a job's rows, a lease's rows, and the head of the job's queue.
             models.Index(
-                name="queued_requests",
-                fields=["job", "rank", "line"],
-                condition=Q(lease=None, crowd_limit=None),
+                name="requests_in_order", fields=["job", "lease", "crowd_limit", "rank", "line"]
             ),
             models.Index(
                 name="queued_suspects",
                 fields=["job", "crowd_limit"],
                 condition=Q(lease=None, crowd_limit__isnull=False),
-            ),
-            models.Index(
-                name="leased_requests", fields=["lease"], condition=Q(lease__isnull=False)
             ),
         ]
 

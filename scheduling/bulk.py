@@ -1,0 +1,60 @@
+"""Rows into the two large tables, by COPY."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from django.db import connection
+
+from scheduling.models import Job, Outcome, Request
+
+
+class RequestRow(NamedTuple):
+    job_id: int
+    line: int
+    custom_id: str
+    body: str
+    input_tokens: int
+    output_limit: int
+    rank: int
+
+
+class OutcomeRow(NamedTuple):
+    job_id: int
+    line: int
+    custom_id: str
+    status_code: int | None
+    error_code: str
+    body: str
+    input_tokens: int = 0
+    output_tokens: int = 0
+
+
+def add_requests(rows: Sequence[RequestRow]) -> None:
+    if rows:
+        _copy(Request._meta.db_table, RequestRow._fields, rows)
+
+
+def add_outcomes(rows: Sequence[OutcomeRow]) -> None:
+    if rows:
+        _copy(Outcome._meta.db_table, OutcomeRow._fields, rows)
+
+
+def not_run_body(code: str, message: str) -> str:
+    return json.dumps({"code": code, "message": message})
+
+
+def discard_lines(job: Job) -> None:
+    Request.objects.filter(job=job).delete()
+    Outcome.objects.filter(job=job).delete()
+
+
+def _copy(table: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    statement = f"COPY {table} ({', '.join(columns)}) FROM STDIN"
+    with (
+        connection.cursor() as cursor,
+        connection.wrap_database_errors,
+        cursor.copy(statement) as copy,
+    ):
+        for row in rows:
+            copy.write_row(row)

@@ -1,0 +1,106 @@
+"""The control worker's slow work on jobs, validation and result files, shared between tenants.
+
+A tenant has one small and one large chore running at most, and large ones leave two of the control
+worker's processes free. So a small file never waits behind another tenant's large ones.
+"""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from django.conf import settings
+from django.db.models import Count, F, Q, QuerySet
+from django.utils import timezone
+
+from scheduling import nudges
+from scheduling.execution.finishing import finish_job
+from scheduling.intake.admission import admit_job, fail_job
+from scheduling.intake.faults import Fault
+from scheduling.intake.validation import validate_job
+from scheduling.locks import Lock, try_lock
+from scheduling.models import Job
+
+logger = logging.getLogger(__name__)
+
+MAX_VALIDATION_SETBACKS = 10
+
+
+def do_chore(tenant_id: int, *, large: bool) -> None:
+    """Move one of the tenant's jobs on, if there is a turn for it."""
+    with _turn(tenant_id, large) as ours:
+        # Finishing comes first: it delivers answers and frees credit.
+        due = _due(large).filter(tenant_id=tenant_id)
+        job = due.order_by(F("validated_at").asc(nulls_last=True), "pk").first() if ours else None
+        if job:
+            _attempt(job)
+    if not ours:
+        return
+    # Looked for after the turn ends, since a nudge that came during it was turned away.
+    if large and job:
+        _request_chores(large=True, last=tenant_id)
+    elif due.exists():
+        nudges.request_chore(tenant_id, large=large)
+
+
+def request_due_chores() -> None:
+    for large in (False, True):
+        _request_chores(large=large)
+
+
+def _request_chores(*, large: bool, last: int | None = None) -> None:
+    backlogs = _due(large).values_list("tenant_id").annotate(jobs=Count("pk")).order_by("jobs")
+    for tenant_id, _ in sorted(backlogs, key=lambda backlog: backlog[0] == last):
+        nudges.request_chore(tenant_id, large=large)
+
+
+def _due(large: bool) -> QuerySet[Job]:
+    is_large = Q(input_file__size_bytes__gt=settings.LARGE_FILE_BYTES)
+    return Job.objects.filter(
+        is_large if large else ~is_large,
+        Q(retry_at=None) | Q(retry_at__lte=timezone.now()),
+        status__in=[Job.Status.VALIDATING, Job.Status.FINALIZING, Job.Status.CANCELLING],
+    )
+
+
+@contextmanager
+def _turn(tenant_id: int, large: bool) -> Iterator[bool]:
+    with try_lock(Lock.LARGE_CHORES if large else Lock.SMALL_CHORES, tenant_id) as ours:
+        if not (ours and large):
+            yield ours
+            return
+        for lane in range(max(1, settings.CONTROL_CONCURRENCY - 2)):
+            with try_lock(Lock.LARGE_LANE, lane) as entered:
+                if entered:
+                    yield True
+                    return
+        yield False
+
+
+def _attempt(job: Job) -> None:
+    # Counted beforehand, so that a file which kills this process is given up on too.
+    row = Job.objects.filter(pk=job.pk)
+    pause = timedelta(seconds=min(2**job.setbacks, 60))
+    row.update(setbacks=job.setbacks + 1, retry_at=timezone.now() + pause)
+    try:
+        _advance(job)
+    except Exception:
+        logger.exception("%s could not be moved on from %s; it will be retried", job, job.status)
+    else:
+        row.update(setbacks=0, retry_at=None)
+
+
+def _advance(job: Job) -> None:
+    if job.validated_at is None and (faults := _validate(job)):
+        fail_job(job.pk, faults)
+    elif job.status == Job.Status.VALIDATING:
+        admit_job(job.pk)
+    else:
+        finish_job(job.pk)
+
+
+def _validate(job: Job) -> list[Fault]:
+    if job.setbacks < MAX_VALIDATION_SETBACKS:
+        return validate_job(job)
+    message = "The server failed to validate this file: submit it again, or tell the operator."
+    return [Fault("internal_error", message)]

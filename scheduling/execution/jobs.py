@@ -1,0 +1,48 @@
+"""Jobs as their tenant sees them. Nothing here writes."""
+
+from collections.abc import Sequence
+
+from django.db.models import QuerySet
+
+from billing.errors import NotFoundError
+from billing.models import Tenant
+from billing.money import format_usd
+from scheduling.fleet.workers import live_workers
+from scheduling.models import Job, Lease
+from workers.messages import WorkerState
+
+
+def jobs_of(tenant: Tenant) -> QuerySet[Job]:
+    related = ("hold", "input_file", "output_file", "error_file", "revision__served_model")
+    return Job.objects.filter(tenant=tenant).select_related(*related)
+
+
+def get_job(tenant: Tenant, public_id: str) -> Job:
+    job = jobs_of(tenant).filter(public_id=public_id).first() if public_id.isprintable() else None
+    if job is None:
+        raise NotFoundError(f"There is no batch {public_id[:80]!r}.", code="batch_not_found")
+    return job
+
+
+def waiting_reasons(jobs: Sequence[Job]) -> dict[int, str]:
+    """Why nothing of a job runs just now, for those of which that is true."""
+    running = [job for job in jobs if job.status == Job.Status.IN_PROGRESS]
+    if not running:
+        return {}
+    states = set(live_workers().filter(paused=False).values_list("revision", "state"))
+    leased = set(Lease.objects.filter(job__in=running).values_list("job", flat=True))
+    reasons = {job.pk: _reason(job, states, is_leased=job.pk in leased) for job in running}
+    return {job_id: reason for job_id, reason in reasons.items() if reason}
+
+
+def _reason(job: Job, states: set[tuple[int | None, str]], *, is_leased: bool) -> str | None:
+    if job.credit_needed_micro_usd:
+        needed = format_usd(job.credit_needed_micro_usd)
+        return f"Waiting for credit: the next request needs {needed} available in the wallet."
+    if (job.revision_id, WorkerState.READY) not in states:
+        if (job.revision_id, WorkerState.LOADING) in states:
+            return "No worker is ready for this model yet; one is loading it."
+        return "No worker is ready for this model."
+    if not is_leased and not job.answered_requests:
+        return "Queued behind other requests."
+    return None

@@ -1,0 +1,69 @@
+"""Taking requests back from a worker. The caller holds the model's lock."""
+
+import json
+import logging
+from collections.abc import Collection, Sequence
+
+from django.db import transaction
+from django.db.models import F, QuerySet, Value
+from django.db.models.functions import Least
+
+from billing.pricing import Tokens
+from scheduling import bulk
+from scheduling.bulk import OutcomeRow
+from scheduling.execution import transitions
+from scheduling.execution.flight import LeasedRow, leased_requests
+from scheduling.locks import lock_running_jobs
+from scheduling.models import Job, Lease, Request
+from scheduling.policy import isolation
+from workers.messages import error_body
+
+logger = logging.getLogger(__name__)
+
+
+@transaction.atomic
+def requeue(rows: Sequence[LeasedRow]) -> None:
+    """Back into the queue, with no blame."""
+    _of_running_jobs(rows, lock_running_jobs({row.job_id for row in rows})).update(lease=None)
+
+
+@transaction.atomic
+def withdraw(lease_ids: Collection[int]) -> None:
+    """End leases that the worker never had, or gave up in good order."""
+    requeue(leased_requests(lease_ids))
+    Lease.objects.filter(pk__in=lease_ids).delete()
+
+
+@transaction.atomic
+def write_off(lease_ids: Collection[int]) -> None:
+    """End the leases that one worker had when it died or hung. Any request may be the cause."""
+    rows = leased_requests(lease_ids)
+    jobs = lock_running_jobs({row.job_id for row in rows})
+    lost = _of_running_jobs(rows, jobs)
+    alone = len(rows) == 1
+    limit = isolation.crowd_limit_after_loss(len(rows))
+    lost.update(
+        lease=None,
+        crowd_limit=Least("crowd_limit", Value(limit)),  # PostgreSQL's LEAST skips nulls.
+        losses_alone=F("losses_alone") + int(alone),
+    )
+    Lease.objects.filter(pk__in=lease_ids).delete()
+    for request in lost.filter(losses_alone__gte=isolation.MAX_LOSSES_ALONE):
+        _fail_poison(jobs[request.job_id], request)
+    if rows:
+        logger.warning("%d requests were lost with their worker, and will run again", len(rows))
+
+
+def _of_running_jobs(rows: Sequence[LeasedRow], jobs: Collection[int]) -> QuerySet[Request]:
+    return Request.objects.filter(pk__in=[row.id for row in rows if row.job_id in jobs])
+
+
+def _fail_poison(job: Job, request: Request) -> None:
+    code = "engine_crashed"
+    message = f"The engine was lost {request.losses_alone} times while running only this request."
+    body = json.dumps(error_body(message, status_code=500, code=code))
+    bulk.add_outcomes([OutcomeRow(job.pk, request.line, request.custom_id, 500, code, body)])
+    job.count_failure(code, Tokens(request.input_tokens, request.output_limit))
+    logger.error("line %d of %s keeps killing its engine, and has failed", request.line, job)
+    request.delete()
+    transitions.save_progress(job)

@@ -1,0 +1,116 @@
+"""The served models."""
+
+from collections.abc import Mapping
+from datetime import timedelta
+from pathlib import Path
+
+from django.db import transaction
+from django.db.models import QuerySet
+
+from billing import rates
+from billing.errors import DomainError, NotFoundError
+from billing.models import Rate
+from billing.pricing import Price
+from scheduling.fleet.sources import Snapshot, fetch_snapshot, is_folder
+from scheduling.intake.chat_template import ChatTemplate
+from scheduling.intake.tokenizer import Tokenizer
+from scheduling.locks import Lock, lock
+from scheduling.models import ModelRevision, ServedModel, TokenizerFiles
+from workers.messages import MODEL_NAME
+
+# An engine will not start unless its KV cache holds one whole context, so longer ones are opt-in.
+DEFAULT_MAX_CONTEXT = 32_768
+DEFAULT_MAX_OUTPUT = 4096
+
+
+def offered_models() -> QuerySet[ServedModel]:
+    return ServedModel.objects.filter(accepts_jobs=True)
+
+
+def get_model(name: str) -> ServedModel:
+    model = offered_models().filter(name=name).first() if MODEL_NAME.fullmatch(name) else None
+    if model is None:
+        raise NotFoundError(unknown_model_message(name), code="model_not_found", param="model")
+    return model
+
+
+def unknown_model_message(name: str) -> str:
+    known = ", ".join(offered_models().values_list("name", flat=True)) or "none yet"
+    return f"The model {name!r:.200} is not served here. The served models are: {known}."
+
+
+def register_model(
+    source: str,
+    *,
+    name: str | None = None,
+    revision: str | None = None,
+    tokenizer_revision: str | None = None,
+    context_length: int | None = None,
+    default_output_limit: int | None = None,
+    tiers: Mapping[timedelta, Price] | None = None,
+) -> ServedModel:
+    """Serve a Hugging Face model or a folder under a name. Only new jobs see a change."""
+    name = name or (Path(source).expanduser().resolve().name if is_folder(source) else source)
+    if not MODEL_NAME.fullmatch(name):
+        raise DomainError(f"{name!r} cannot name a model: use letters, digits and . _ : / -")
+    weights = fetch_snapshot(source, revision)
+    tokenizer = fetch_snapshot(source, tokenizer_revision) if tokenizer_revision else weights
+    _check_tokenizer(tokenizer)
+    context_length = _context_length(weights, context_length)
+    if default_output_limit is not None and not 0 < default_output_limit < context_length:
+        raise DomainError(f"The default output limit is from 1 to {context_length - 1:,} tokens.")
+
+    with transaction.atomic():
+        limit = max(1, min(DEFAULT_MAX_OUTPUT, context_length // 4))
+        model, _ = ServedModel.objects.get_or_create(
+            name=name, defaults={"default_output_limit": limit}
+        )
+        lock(Lock.MODEL, model.pk)
+        model.default_output_limit = default_output_limit or model.default_output_limit
+        model.accepts_jobs = True
+        model.save(update_fields=["default_output_limit", "accepts_jobs"])
+        _point_at(model, weights, tokenizer, context_length)
+        if tiers or not Rate.objects.filter(model_name=name).exists():
+            rates.set_rates(name, tiers or rates.DEFAULT_TIERS)
+    return model
+
+
+def _check_tokenizer(snapshot: Snapshot) -> None:
+    definition = snapshot.text("tokenizer.json")
+    try:
+        Tokenizer(definition)
+        ChatTemplate(snapshot.chat_templates, snapshot.special_tokens)
+    except Exception as error:  # `tokenizers` raises bare exceptions.
+        message = f"The tokenizer of {snapshot.repository} cannot be loaded: {error!s:.200}."
+        raise DomainError(message) from error
+
+
+def _context_length(weights: Snapshot, wanted: int | None) -> int:
+    native = weights.context_length
+    if wanted is not None:
+        # More than the model's own is allowed: engine arguments can stretch it.
+        if not 2 <= wanted < 2**24:
+            raise DomainError("The context length must be a positive number of tokens.")
+        return wanted
+    if native is None:
+        raise DomainError(f"{weights.repository} does not state its context length: give one.")
+    return min(native, DEFAULT_MAX_CONTEXT)
+
+
+def _point_at(model: ServedModel, weights: Snapshot, tokenizer: Snapshot, context: int) -> None:
+    revision, created = ModelRevision.objects.get_or_create(
+        served_model=model,
+        repository=weights.repository,
+        revision=weights.revision,
+        tokenizer_revision=tokenizer.revision,
+        context_length=context,
+    )
+    if created:
+        TokenizerFiles.objects.create(
+            revision=revision,
+            definition=tokenizer.text("tokenizer.json"),
+            chat_templates=tokenizer.chat_templates,
+            special_tokens=tokenizer.special_tokens,
+        )
+    model.revisions.update(is_current=False)
+    model.revisions.filter(pk=revision.pk).update(is_current=True)

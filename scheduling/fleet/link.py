@@ -1,0 +1,152 @@
+"""The control plane's end of the workers' Redis: orders out, reports in."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, cast
+
+import msgspec
+import redis
+from celery import Celery
+from django.conf import settings
+
+from workers import messages
+from workers.messages import Address, Heartbeat, Order, Priority, Result
+
+logger = logging.getLogger(__name__)
+
+_TIMEOUT_SECONDS = 10
+_DRAIN_COUNT = 5000
+_DRAIN_BYTES = 16 * 2**20
+
+# Pops inside Redis, so that an oversized report never reaches this process: it comes back empty.
+# Each list's reply starts with the number of reports that were left in it.
+_DRAIN = """
+local replies = {}
+for index, key in ipairs(KEYS) do
+    local reply, bytes = {0}, 0
+    while #reply <= tonumber(ARGV[1]) and bytes < tonumber(ARGV[2]) do
+        local report = redis.call('RPOP', key)
+        if not report then break end
+        bytes = bytes + #report
+        reply[#reply + 1] = #report <= tonumber(ARGV[3]) and report or ''
+    end
+    reply[1] = redis.call('LLEN', key)
+    replies[index] = reply
+end
+return replies
+"""
+
+_TASKS = {
+    messages.Assignment: messages.ASSIGN_TASK,
+    messages.Dismissal: messages.DISMISS_TASK,
+    messages.Lease: messages.LEASE_TASK,
+    messages.Revocation: messages.REVOKE_TASK,
+}
+
+
+@dataclass(slots=True)
+class Mail:
+    """What one worker has sent since the last pass, oldest first."""
+
+    results: list[Result] = field(default_factory=list)
+    heartbeats: list[Heartbeat] = field(default_factory=list)
+    more_waiting: bool = False
+
+
+class _Headers(msgspec.Struct):
+    id: str
+
+
+class _QueuedTask(msgspec.Struct):
+    headers: _Headers
+
+
+class Link:
+    def __init__(self, url: str) -> None:
+        timeouts = {"socket_timeout": _TIMEOUT_SECONDS, "socket_connect_timeout": _TIMEOUT_SECONDS}
+        self.redis = redis.Redis.from_url(url, **timeouts)
+        self._drain = self.redis.register_script(_DRAIN)
+        self._celery = Celery("orders", broker=url, set_as_current=False, fixups=[])
+        self._celery.conf.update(
+            broker_transport_options={**timeouts, "max_retries": 0}, task_publish_retry=False
+        )
+
+    def wake(self) -> None:
+        self.redis.publish(messages.WAKE_CHANNEL, b"")
+
+    def senders(self) -> set[Address]:
+        """The workers that have reports waiting, known to us or not."""
+        found = set()
+        for key in self.redis.scan_iter(f"{messages.REPORTS_PREFIX}*", count=1000, _type="list"):
+            with suppress(ValueError):
+                found.add(Address.of_reports(key.decode()))
+        return found
+
+    def drain(self, addresses: Sequence[Address]) -> dict[Address, Mail]:
+        keys = [address.reports for address in addresses]
+        limits = [_DRAIN_COUNT, _DRAIN_BYTES, messages.MAX_REPORT_BYTES]
+        replies = cast(list[list[Any]], self._drain(keys, limits)) if keys else []
+        return {
+            address: _sort_mail(address, reply[1:], more_waiting=reply[0] > 0)
+            for address, reply in zip(addresses, replies, strict=True)
+            if len(reply) > 1
+        }
+
+    def send(self, address: Address, order: Order) -> None:
+        lease = order if isinstance(order, messages.Lease) else None
+        summary = f"{len(lease.requests)} requests of {lease.job}" if lease else "..."
+        self._celery.send_task(
+            _TASKS[type(order)],
+            args=[messages.encode(order).decode()],
+            task_id=f"lease-{lease.id}" if lease else None,
+            exchange="",
+            routing_key=address.queue,
+            declare=[],
+            priority=int(lease.priority if lease else Priority.CONTROL),
+            # Events carry these to Flower, and the real argument holds prompts.
+            argsrepr=f"({summary})",
+            kwargsrepr="{}",
+        )
+
+    def queued_lease_ids(self, address: Address) -> set[int]:
+        """The leases that the worker has yet to take."""
+        with self.redis.pipeline() as pipeline:
+            for key in _lease_lists(address):
+                pipeline.lrange(key, 0, -1)
+            queued = [message for queue in pipeline.execute() for message in queue]
+        tasks = (msgspec.json.decode(message, type=_QueuedTask) for message in queued)
+        return {int(task.headers.id.removeprefix("lease-")) for task in tasks}
+
+    def withdraw_leases(self, address: Address) -> None:
+        self.redis.unlink(*_lease_lists(address))
+
+
+def get_link() -> Link:
+    return _link_to(settings.WORKER_REDIS_URL)
+
+
+_link_to = cache(Link)
+
+
+def _lease_lists(address: Address) -> list[str]:
+    return [address.queue_list(priority) for priority in Priority if priority != Priority.CONTROL]
+
+
+def _sort_mail(address: Address, reports: Iterable[bytes], *, more_waiting: bool) -> Mail:
+    mail, dropped = Mail(more_waiting=more_waiting), 0
+    for data in reports:
+        try:
+            report = messages.decode_report(data)
+        except ValueError:
+            dropped += 1
+            continue
+        if isinstance(report, Result):
+            mail.results.append(report)
+        else:
+            mail.heartbeats.append(report)
+    if dropped:
+        logger.warning("dropped %d malformed or oversized reports of %s", dropped, address.worker)
+    return mail

@@ -1,0 +1,132 @@
+"""Where a model comes from, Hugging Face or a folder, pinned to exact revisions."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors
+
+from billing.errors import DomainError
+
+_FILES = (
+    "config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    """A model's small files at one revision. The weights are the workers' to fetch."""
+
+    repository: str
+    revision: str
+    texts: dict[str, str]
+
+    def text(self, filename: str) -> str:
+        if filename not in self.texts:
+            raise DomainError(
+                f"{self.repository} has no {filename}: it must be a model in Hugging Face's "
+                "format, with a fast tokenizer."
+            )
+        return self.texts[filename]
+
+    def fields(self, filename: str) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self.texts.get(filename, "{}")))
+        except (ValueError, TypeError):
+            raise DomainError(f"The {filename} of {self.repository} is not valid JSON.") from None
+
+    @property
+    def context_length(self) -> int | None:
+        self.text("config.json")
+        config = self.fields("config.json")
+        config |= config.get("text_config") or {}
+        names = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+        return next((int(config[name]) for name in names if config.get(name)), None)
+
+    @property
+    def chat_templates(self) -> dict[str, str]:
+        found = (
+            self.texts.get("chat_template.jinja")
+            or self.fields("tokenizer_config.json").get("chat_template")
+            or self.fields("chat_template.json").get("chat_template")
+            or []
+        )
+        if isinstance(found, str):
+            return {"default": found}
+        return {entry["name"]: entry["template"] for entry in found}
+
+    @property
+    def special_tokens(self) -> dict[str, str]:
+        fields = self.fields("special_tokens_map.json") | self.fields("tokenizer_config.json")
+        tokens = {k: v.get("content") if isinstance(v, dict) else v for k, v in fields.items()}
+        return {k: v for k, v in tokens.items() if k.endswith("_token") and isinstance(v, str)}
+
+
+def is_folder(source: str) -> bool:
+    return source.startswith(("/", ".", "~")) or Path(source).is_dir()
+
+
+def fetch_snapshot(source: str, revision: str | None) -> Snapshot:
+    if not is_folder(source):
+        return _from_hub(source, revision)
+    if revision:
+        raise DomainError("A folder has no revisions to choose from: leave the revision out.")
+    return _from_folder(Path(source).expanduser().resolve())
+
+
+def _from_folder(folder: Path) -> Snapshot:
+    try:
+        sizes = {path.name: path.stat().st_size for path in folder.iterdir() if path.is_file()}
+        texts = {name: (folder / name).read_text("utf-8") for name in _FILES if name in sizes}
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or "a file is not text"
+        raise DomainError(f"The model folder {folder} cannot be read ({cause}).") from None
+    digest = hashlib.sha256(json.dumps([texts, sizes], sort_keys=True).encode()).hexdigest()
+    return Snapshot(str(folder), f"local-{digest[:16]}", texts)
+
+
+def _from_hub(repository: str, revision: str | None) -> Snapshot:
+    with _hub_refusals(repository, revision):
+        info = huggingface_hub.model_info(repository, revision=revision, timeout=30)
+        present = {sibling.rfilename for sibling in info.siblings or []}
+        # A gated model shows its info to anyone, so only a download proves access.
+        paths = {
+            name: huggingface_hub.hf_hub_download(repository, name, revision=info.sha)
+            for name in _FILES
+            if name in present
+        }
+    texts = {name: Path(path).read_text("utf-8") for name, path in paths.items()}
+    return Snapshot(repository, str(info.sha), texts)
+
+
+@contextmanager
+def _hub_refusals(repository: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except errors.GatedRepoError:
+        raise DomainError(
+            f"{repository} is gated: accept its terms on Hugging Face, and set HF_TOKEN to a "
+            "token of that account."
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise DomainError(f"{repository} has no revision {revision!r}: check it.") from None
+    except (errors.HfHubHTTPError, errors.HFValidationError):
+        raise DomainError(
+            f"{repository!r} is neither a folder nor a model that Hugging Face will give: check "
+            "the name, and set HF_TOKEN if it is private or gated."
+        ) from None
+    except Exception as error:  # The hub's HTTP client, and so its errors, vary between releases.
+        raise DomainError(
+            f"Hugging Face could not be reached for {repository} ({type(error).__name__}): check "
+            "the network, or give a local folder."
+        ) from error

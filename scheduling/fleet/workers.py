@@ -1,0 +1,30 @@
+"""Which workers can be counted on."""
+
+from datetime import datetime, timedelta
+
+from django.conf import settings
+from django.db.models import QuerySet
+from django.utils import timezone
+
+from scheduling.models import Worker
+from workers.messages import WorkerState
+
+
+def live_workers(now: datetime | None = None) -> QuerySet[Worker]:
+    """Loading or ready, and heard from lately."""
+    return Worker.objects.filter(
+        state__in=[WorkerState.LOADING, WorkerState.READY],
+        last_seen_at__gte=_heard_since(now or timezone.now()),
+    )
+
+
+def ready_workers(now: datetime | None = None) -> QuerySet[Worker]:
+    return live_workers(now).filter(state=WorkerState.READY, paused=False)
+
+
+def is_silent(worker: Worker, now: datetime) -> bool:
+    return worker.last_seen_at is None or worker.last_seen_at < _heard_since(now)
+
+
+def _heard_since(now: datetime) -> datetime:
+    return now - timedelta(seconds=settings.WORKER_SILENT_SECONDS)

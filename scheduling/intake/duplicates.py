@@ -1,0 +1,54 @@
+"""Repeated `custom_id`s among a job's loaded lines. PostgreSQL finds them, in bounded memory."""
+
+import json
+from collections.abc import Iterator
+from itertools import islice
+
+from django.db import connection
+
+from scheduling import bulk
+from scheduling.intake.faults import Fault
+from scheduling.models import Job
+
+# A malformed line does not use up its id: the mended copy of it may follow.
+_REPEATS = """
+    SELECT line, custom_id, first_line
+    FROM (
+        SELECT line, custom_id, min(line) OVER (PARTITION BY custom_id COLLATE "C") AS first_line
+        FROM (
+            SELECT line, custom_id FROM scheduling_request WHERE job_id = %(job)s
+            UNION ALL
+            SELECT line, custom_id FROM scheduling_outcome
+            WHERE job_id = %(job)s AND status_code IS NOT NULL
+        ) AS lines
+    ) AS numbered
+    WHERE line > first_line
+    ORDER BY line
+    LIMIT %(limit)s
+"""
+_CHUNK = 20_000
+
+
+def find(job: Job, limit: int) -> list[Fault]:
+    return list(_repeats(job, limit))
+
+
+def skip(job: Job) -> None:
+    """Keep the first line with each id, and send the others to the error file."""
+    repeats = _repeats(job, None)
+    while chunk := list(islice(repeats, _CHUNK)):
+        lines = [fault.line for fault in chunk]
+        job.requests.filter(line__in=lines).delete()
+        job.outcomes.filter(line__in=lines).delete()
+        bulk.add_outcomes([fault.as_outcome(job.pk) for fault in chunk])
+
+
+def _repeats(job: Job, limit: int | None) -> Iterator[Fault]:
+    with connection.chunked_cursor() as cursor:
+        cursor.execute(_REPEATS, {"job": job.pk, "limit": limit})
+        for line, stored_id, first_line in cursor:
+            custom_id = json.loads(stored_id)
+            message = f"The custom_id {custom_id!r:.80} was already used on line {first_line}."
+            yield Fault(
+                "duplicate_custom_id", message, line=line, param="custom_id", custom_id=custom_id
+            )

@@ -1,0 +1,42 @@
+"""The two ways in which input can be wrong."""
+
+import json
+from typing import Any
+
+from scheduling.bulk import OutcomeRow
+
+
+class Fault(Exception):  # noqa: N818
+    """A malformed line or file. It fails the batch, unless a line's fault may be skipped."""
+
+    def __init__(
+        self,
+        code: str,
+        message: str,
+        *,
+        line: int | None = None,
+        param: str | None = None,
+        custom_id: str | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.code, self.line, self.param, self.custom_id = code, line, param, custom_id
+
+    def as_json(self) -> dict[str, Any]:
+        # The message may quote the file, and PostgreSQL's JSON cannot hold every character.
+        message = "".join(c if c.isprintable() else "\ufffd" for c in str(self))
+        return {"code": self.code, "message": message, "param": self.param, "line": self.line}
+
+    def as_outcome(self, job_id: int) -> OutcomeRow:
+        """The line's entry in the error file, when it is skipped."""
+        error, custom_id = json.dumps(self.as_json()), json.dumps(self.custom_id)
+        return OutcomeRow(job_id, self.line or 0, custom_id, None, self.code, error)
+
+
+class Rejection(Exception):  # noqa: N818
+    """A well-formed request that cannot run. It fails alone, with status 400."""
+
+    def __init__(
+        self, message: str, *, param: str | None = None, code: str = "invalid_parameter"
+    ) -> None:
+        super().__init__(message)
+        self.param, self.code = param, code

@@ -1,0 +1,104 @@
+"""Checks of one request's parameters. Each failure is a Rejection that names the parameter."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import msgspec
+from django.conf import settings
+
+from scheduling.intake.bodies import IGNORED_FIELDS, Body, ChatBody, Message
+from scheduling.intake.faults import Rejection
+
+AnyBody = TypeVar("AnyBody", bound=Body)
+
+
+def check_body(fields: dict[str, Any], body_type: type[AnyBody]) -> AnyBody:
+    given = {k: v for k, v in fields.items() if v is not None and k not in IGNORED_FIELDS}
+    try:
+        msgspec.json.encode(given)
+        body = msgspec.convert(given, body_type, strict=False)
+    except msgspec.ValidationError as error:
+        raise _explain(str(error)) from None
+    except UnicodeError:
+        message = "A string holds half of a surrogate pair, as when an emoji is cut in two."
+        raise Rejection(message, code="invalid_unicode") from None
+    except RecursionError:
+        raise Rejection("The body is nested too deeply.") from None
+    for param in ("response_format", "tools", "tool_choice"):
+        if param in given:
+            _check_schemas(given[param], param)
+    if body.response_format and body.response_format.type == "json_schema":
+        _require(body.response_format.json_schema, "response_format.json_schema")
+    if isinstance(body, ChatBody):
+        _normalise_chat(body)
+    return body
+
+
+def _explain(complaint: str) -> Rejection:
+    cause, _, path = complaint.partition(" - at `$.")
+    path = path.removesuffix("`")
+    if field := re.fullmatch(
+        r"Object (contains unknown|missing required) field `(.*)`", cause, re.S
+    ):
+        param = f"{path}.{field[2][:80]}".lstrip(".")
+        if field[1] == "missing required":
+            return _missing(param)
+        message = f"The parameter `{param}` is not supported: remove it."
+        return Rejection(message, param=param, code="unsupported_parameter")
+    return Rejection(f"The parameter `{path}` is not valid. {cause[:200]}.", param=path or None)
+
+
+def _missing(param: str) -> Rejection:
+    message = f"The parameter `{param}` is required."
+    return Rejection(message, param=param, code="missing_required_parameter")
+
+
+def _require(value: object, param: str) -> None:
+    if value is None:
+        raise _missing(param)
+
+
+def _check_schemas(value: Any, param: str) -> None:
+    if len(msgspec.json.encode(value)) > settings.MAX_SCHEMA_BYTES:
+        message = f"`{param}` is larger than {settings.MAX_SCHEMA_BYTES:,} bytes."
+        raise Rejection(message, param=param)
+    for depth, node in _containers(value):
+        if depth > settings.MAX_JSON_DEPTH:
+            message = f"`{param}` is nested more than {settings.MAX_JSON_DEPTH} levels deep."
+            raise Rejection(message, param=param)
+        reference = node.get("$ref") if isinstance(node, dict) else None
+        if isinstance(reference, str) and not reference.startswith("#"):
+            message = "A schema's `$ref` must point inside the schema, starting with #."
+            raise Rejection(message, param=param)
+
+
+def _containers(value: Any) -> Iterator[tuple[int, dict[str, Any] | list[Any]]]:
+    pending = [(1, value)]
+    while pending:
+        depth, node = pending.pop()
+        if isinstance(node, dict | list):
+            yield depth, node
+            pending += [(depth + 1, c) for c in (node.values() if isinstance(node, dict) else node)]
+
+
+def _normalise_chat(body: ChatBody) -> None:
+    """Leave one way to say each thing, so that the engine renders just what was counted."""
+    body.max_tokens = body.max_completion_tokens or body.max_tokens
+    body.max_completion_tokens = None
+    body.tools = body.tools or None
+    for index, message in enumerate(body.messages):
+        message.content = _text_of(message, f"messages[{index}].content")
+        message.tool_calls = message.tool_calls or None
+
+
+def _text_of(message: Message, param: str) -> str:
+    if message.role != "assistant":
+        _require(message.content, param)
+    if not isinstance(message.content, list):
+        return message.content or ""
+    for part in message.content:
+        if part.type != "text" or part.text is None:
+            cause = f"Only text can be sent, and this content has a part of type {part.type!r:.40}."
+            raise Rejection(cause, param=param, code="unsupported_content")
+    return "\n".join(part.text for part in message.content if part.text)

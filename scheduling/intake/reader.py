@@ -1,0 +1,104 @@
+"""A batch file's bytes as numbered lines of text, however the file was saved."""
+
+import gzip
+import io
+import json
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO, cast
+
+from scheduling.intake.faults import Fault
+
+JSONL_ADVICE = "A batch file is JSON Lines: one whole JSON object on each line."
+
+_OTHER_FORMATS = {
+    b"PK\x03\x04": "a ZIP archive or a spreadsheet",
+    b"PAR1": "a Parquet file",
+    b"%PDF": "a PDF",
+    b"\x28\xb5\x2f\xfd": "compressed with Zstandard (only gzip is read)",
+    b"\xfd7zX": "compressed with xz (only gzip is read)",
+    b"BZh9": "compressed with bzip2 (only gzip is read)",
+}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class FileLimits:
+    file_bytes: int
+    lines: int
+    line_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class TextLine:
+    number: int
+    text: str
+
+
+def read_lines(stream: IO[bytes], limits: FileLimits) -> Iterator[TextLine | Fault]:
+    """Each line that is not blank, or its fault. A fault of the whole file is raised."""
+    count = 0
+    try:
+        for count, line in enumerate(_lines(_decode(stream), limits), start=1):
+            if count > limits.lines:
+                message = f"The file has more than {limits.lines:,} requests: split it."
+                raise Fault("too_many_tasks", message)
+            if count == 1 and isinstance(line, TextLine):
+                _refuse_whole_documents(line)
+            yield line
+    except (gzip.BadGzipFile, EOFError, zlib.error, UnicodeError) as error:
+        message = "The file is damaged or cut short: save it and upload it again."
+        raise Fault("invalid_json_line", message) from error
+    if count == 0:
+        raise Fault("empty_file", f"The file has no requests. {JSONL_ADVICE}")
+
+
+def _decode(stream: IO[bytes]) -> IO[str]:
+    if _peek(stream).startswith(b"\x1f\x8b"):
+        stream = cast(IO[bytes], gzip.GzipFile(fileobj=stream, mode="rb"))
+    start = _peek(stream)
+    if kind := _OTHER_FORMATS.get(start):
+        raise Fault("invalid_json_line", f"The file seems to be {kind}. {JSONL_ADVICE}", line=1)
+    encoding = json.detect_encoding(start)
+    # Bytes that are not text survive as surrogates, and so cost only their own line.
+    errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
+    return io.TextIOWrapper(stream, encoding, errors)
+
+
+def _peek(stream: IO[bytes]) -> bytes:
+    start = stream.read(4)
+    stream.seek(0)
+    return start
+
+
+def _lines(text: IO[str], limits: FileLimits) -> Iterator[TextLine | Fault]:
+    number, total, within_line = 0, 0, False
+    while piece := text.readline(limits.line_bytes + 1):
+        size = len(piece) if piece.isascii() else len(piece.encode(errors="replace"))
+        total += size
+        if total > limits.file_bytes:
+            message = f"Unpacked, the file has more than {limits.file_bytes:,} bytes: split it."
+            raise Fault("file_too_large", message)
+        is_rest_of_long_line, within_line = within_line, not piece.endswith("\n")
+        if is_rest_of_long_line:
+            continue
+        number += 1
+        if size - (not within_line) > limits.line_bytes:
+            yield _too_long(number, piece, limits)
+        elif content := piece.strip("\ufeff\x1a \t\n\u00a0"):  # Joined files keep their marks.
+            yield TextLine(number, content)
+
+
+def _too_long(number: int, start: str, limits: FileLimits) -> Fault:
+    advice = f" It seems to be a JSON array. {JSONL_ADVICE}" if start.startswith("[") else ""
+    message = f"The line is longer than {limits.line_bytes:,} bytes.{advice}"
+    return Fault("line_too_long", message, line=number)
+
+
+def _refuse_whole_documents(first: TextLine) -> None:
+    """Every line of these would be a fault, and none of those would name the cause."""
+    kind = {"[": "a JSON array", "[{": "a JSON array", "{": "pretty-printed JSON"}.get(first.text)
+    if kind:
+        command = "jq -c ." if first.text == "{" else "jq -c '.[]'"
+        message = f"The file seems to be {kind}. {JSONL_ADVICE} Convert it with: {command}"
+        raise Fault("invalid_json_line", message, line=first.number)

@@ -1,0 +1,105 @@
+"""Creating a job, once however often the call is repeated."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+from datetime import timedelta
+
+from django.db import transaction
+from django.utils import timezone
+
+from billing.errors import ConflictError, DomainError
+from billing.models import ApiKey
+from scheduling import nudges
+from scheduling.files.store import get_file
+from scheduling.locks import Lock, lock
+from scheduling.models import Job, StoredFile
+from scheduling.policy.durations import parse_duration
+
+SHORTEST_WINDOW = timedelta(seconds=10)
+LONGEST_WINDOW = timedelta(days=7)
+SHORTEST_LIFE = timedelta(hours=24)
+# The SDK waits ten minutes for a reply before it tries again, and tries three times.
+RETRY_MEMORY = timedelta(minutes=25)
+
+
+@dataclass(frozen=True, slots=True)
+class Submission:
+    input_file_id: str
+    endpoint: str
+    completion_window: str
+    metadata: dict[str, str] | None = None
+    strict: bool = False
+    max_cost_micro_usd: int | None = None
+    skip_invalid_lines: bool = False
+    output_expires_after: timedelta | None = None
+
+    @property
+    def digest(self) -> str:
+        canonical = json.dumps(asdict(self), sort_keys=True, default=str)
+        return hashlib.sha256(canonical.encode()).hexdigest()
+
+
+@transaction.atomic
+def submit_job(
+    api_key: ApiKey, submission: Submission, *, idempotency_key: str = "", is_retry: bool = False
+) -> Job:
+    """`is_retry` marks the SDK's own second or third try, which comes with no idempotency key."""
+    window = parse_window(submission.completion_window)
+    lock(Lock.SUBMISSION, api_key.tenant_id)
+    if earlier := _earlier_job(api_key, submission, idempotency_key, is_retry):
+        return earlier
+    now = timezone.now()
+    job = Job.objects.create(
+        tenant=api_key.tenant,
+        api_key=api_key,
+        input_file=_input_file(api_key, submission.input_file_id),
+        endpoint=submission.endpoint,
+        completion_window=submission.completion_window,
+        metadata=submission.metadata,
+        strict=submission.strict,
+        max_cost_micro_usd=submission.max_cost_micro_usd,
+        skip_invalid_lines=submission.skip_invalid_lines,
+        output_expires_after=submission.output_expires_after,
+        idempotency_key=idempotency_key,
+        submission_digest=submission.digest,
+        created_at=now,
+        deadline_at=now + window,
+        expires_at=now + max(window, SHORTEST_LIFE),
+    )
+    nudges.request_chore_for(job)
+    return job
+
+
+def parse_window(text: str) -> timedelta:
+    window = parse_duration(text, param="completion_window")
+    if not SHORTEST_WINDOW <= window <= LONGEST_WINDOW or len(text) > 20:
+        raise DomainError("The completion window is from 10s to 7d.", param="completion_window")
+    return window
+
+
+def _earlier_job(
+    api_key: ApiKey, submission: Submission, idempotency_key: str, is_retry: bool
+) -> Job | None:
+    jobs = Job.objects.filter(tenant=api_key.tenant)
+    if idempotency_key:
+        job = jobs.filter(idempotency_key=idempotency_key).first()
+        if job and job.submission_digest != submission.digest:
+            raise ConflictError(
+                f"This Idempotency-Key made {job} from another body: use a new key.",
+                code="idempotency_key_reused",
+            )
+        return job
+    if not is_retry:
+        return None
+    recent = jobs.filter(api_key=api_key, created_at__gte=timezone.now() - RETRY_MEMORY)
+    return recent.filter(submission_digest=submission.digest).last()
+
+
+def _input_file(api_key: ApiKey, public_id: str) -> StoredFile:
+    # Locked, so that a delete either comes first or sees this job and keeps the bytes for it.
+    file = get_file(api_key.tenant, public_id, lock=True)
+    if file.purpose != StoredFile.Purpose.BATCH:
+        message = f"{file} is a result: a batch needs a file uploaded with the purpose 'batch'."
+        raise DomainError(message, param="input_file_id")
+    return file

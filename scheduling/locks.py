@@ -1,0 +1,54 @@
+"""Advisory locks, and the one order in which locks are taken.
+
+The order is: served model, then jobs by id, then wallets by id.
+"""
+
+import enum
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+
+from django.db import Error, connection
+
+from scheduling.models import Job
+
+
+class Lock(enum.IntEnum):
+    MODEL = 1
+    SUBMISSION = 2
+    SMALL_CHORES = 3
+    LARGE_CHORES = 4
+    LARGE_LANE = 5
+    PERIODIC = 6
+
+
+def lock(kind: Lock, key: int) -> None:
+    """Wait for a lock, and keep it until the transaction ends."""
+    if not connection.in_atomic_block:
+        raise RuntimeError("outside a transaction, this lock would be released at once")
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT pg_advisory_xact_lock(%s, %s)", [kind.value, key])
+
+
+@contextmanager
+def try_lock(kind: Lock, key: int) -> Iterator[bool]:
+    """Keep a lock across several transactions, or give False if another process has it."""
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT pg_try_advisory_lock(%s, %s)", [kind.value, key])
+        (acquired,) = cursor.fetchone()
+    try:
+        yield acquired
+    finally:
+        if acquired:
+            # A connection that broke has lost its locks already.
+            with suppress(Error), connection.cursor() as cursor:
+                cursor.execute("SELECT pg_advisory_unlock(%s, %s)", [kind.value, key])
+
+
+def lock_job(job_id: int) -> Job:
+    return Job.objects.select_for_update(no_key=True).get(pk=job_id)
+
+
+def lock_running_jobs(job_ids: Collection[int]) -> dict[int, Job]:
+    """Those that are still in progress. A job that was stopped is left out, which fences it."""
+    jobs = Job.objects.filter(pk__in=job_ids, status=Job.Status.IN_PROGRESS)
+    return {job.pk: job for job in jobs.select_for_update(no_key=True).order_by("pk")}

@@ -1,0 +1,23 @@
+"""The control worker's tasks. Each is safe to lose and safe to repeat."""
+
+from celery import shared_task
+
+from scheduling import chores, nudges
+from scheduling.execution.stopping import expire_jobs
+from scheduling.files.store import remove_dead_files
+from scheduling.locks import Lock, try_lock
+
+
+@shared_task(name=nudges.CHORES_TASK)
+def do_chore(tenant_id: int, large: bool) -> None:
+    chores.do_chore(tenant_id, large=large)
+
+
+@shared_task(name="scheduling.sweep")
+def sweep() -> None:
+    """Move on whatever a lost message or a crash left standing."""
+    with try_lock(Lock.PERIODIC, 0) as ours:
+        if ours:
+            expire_jobs()
+            chores.request_due_chores()
+            remove_dead_files()

@@ -1,0 +1,34 @@
+from datetime import timedelta
+
+import pytest
+
+from billing.pricing import Price
+from scheduling.execution.reconciliation import reconcile
+from tests.factories import make_customer, make_model
+from tests.scheduling.plant import Plant
+
+# At 24h a token costs one micro-USD in and two out, so that sums can be checked by eye.
+TIERS = {
+    timedelta(hours=1): Price(3_000_000, 6_000_000),
+    timedelta(hours=24): Price(1_000_000, 2_000_000),
+}
+
+
+@pytest.fixture
+def model(db):
+    return make_model(tiers=TIERS)
+
+
+@pytest.fixture
+def customer(db):
+    return make_customer()
+
+
+@pytest.fixture
+def plant(model, redis_url, settings):
+    """Whatever a test does with it, the books must balance afterwards."""
+    settings.WORKER_REDIS_URL = redis_url
+    plant = Plant()
+    plant.link.redis.flushall()
+    yield plant
+    assert reconcile() == []

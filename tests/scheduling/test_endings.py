@@ -1,0 +1,140 @@
+"""Cancel, expiry, lateness, and the control worker's turns."""
+
+import errno
+from datetime import timedelta
+
+import pytest
+from django.db import connections
+from django.utils import timezone
+
+from billing.errors import ConflictError
+from scheduling import chores, tasks
+from scheduling.execution.stopping import cancel_job
+from scheduling.files import results, store
+from scheduling.locks import Lock
+from scheduling.models import Job, StoredFile
+from tests.factories import make_customer
+from tests.scheduling.plant import fresh, lines_of
+
+
+def change(job, **fields):
+    Job.objects.filter(pk=job.pk).update(**fields)
+
+
+def test_cancel_bills_finished_lines_only_and_revokes_the_rest(plant, customer):
+    job, worker = plant.submit(customer, 20), plant.start_worker()
+    first, late, *running = worker.take()
+    worker.answer(first)
+    plant.dispatch()
+
+    cancel_job(job.pk)
+    worker.answer(late)
+    worker.beat()
+    plant.dispatch()
+    plant.do_chores()
+
+    job = fresh(job)
+    assert (job.status, job.hold.cost_micro_usd) == ("cancelled", 31)
+    assert customer.wallet.held_micro_usd == 0
+    assert [line["custom_id"] for line in lines_of(job.output_file)] == ["r0"]
+    assert [line["error"]["code"] for line in lines_of(job.error_file)] == ["batch_cancelled"] * 19
+    worker.take()
+    assert worker.revoked == [(request.id, request.epoch) for request in running]
+
+
+def test_cancel_during_validation_holds_nothing_and_accounts_for_every_line(plant, customer):
+    job = plant.submit(customer, 3, admit=False)
+    cancel_job(job.pk)
+    plant.do_chores()
+
+    job = fresh(job)
+    assert (job.status, job.hold, len(lines_of(job.error_file))) == ("cancelled", None, 3)
+
+
+def test_a_finished_job_cannot_be_cancelled(plant, customer):
+    job = plant.submit(customer, 1)
+    plant.run(plant.start_worker())
+
+    with pytest.raises(ConflictError):
+        cancel_job(job.pk)
+
+
+@pytest.mark.parametrize(("window", "hours"), [("10s", 24), ("3d", 72)])
+def test_a_job_expires_after_a_day_or_at_its_later_deadline(plant, customer, window, hours):
+    job = plant.submit(customer, 1, window=window)
+
+    assert job.expires_at - job.created_at == timedelta(hours=hours)
+
+
+def test_an_expired_job_delivers_what_it_has_at_the_cheapest_tier(plant, customer):
+    job, worker = plant.submit(customer, 3, window="1h"), plant.start_worker()
+    worker.answer(worker.take()[0])
+    plant.dispatch()
+    assert fresh(job).hold.cost_micro_usd == 93
+
+    change(job, deadline_at=timezone.now(), expires_at=timezone.now())
+    tasks.sweep()
+    plant.do_chores()
+
+    job = fresh(job)
+    assert (job.status, job.hold.cost_micro_usd) == ("expired", 31)
+    assert job.errors_by_code == {"batch_expired": 2}
+
+
+@pytest.mark.parametrize(("waited_for_credit", "cost"), [(False, 31), (True, 93)])
+def test_a_late_job_is_repriced_unless_it_waited_for_credit(
+    plant, customer, waited_for_credit, cost
+):
+    job = plant.submit(customer, 1, window="1h")
+    change(job, deadline_at=timezone.now(), waited_for_credit=waited_for_credit)
+    plant.run(plant.start_worker())
+
+    assert customer.wallet.available_micro_usd == 10_000_000 - cost
+
+
+def test_a_full_disk_delays_the_result_and_loses_nothing(plant, customer, monkeypatch):
+    def no_room(*args, **kwargs):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    job = plant.submit(customer, 3)
+    with monkeypatch.context() as patch:
+        patch.setattr(results, "write_content", no_room)
+        plant.run(plant.start_worker())
+    assert fresh(job).status == "finalizing"
+
+    change(job, retry_at=None)
+    plant.do_chores()
+    assert len(lines_of(fresh(job).output_file)) == 3
+
+
+def test_a_deleted_input_file_lasts_until_it_has_been_read(plant, customer):
+    job = plant.submit(customer, 2, admit=False)
+    store.delete_file(customer.tenant, job.input_file.public_id)
+    plant.do_chores()
+    tasks.sweep()
+
+    assert fresh(job).total_requests == 2
+    assert StoredFile.objects.get().storage_name == ""
+
+
+def test_a_small_file_does_not_wait_for_large_ones(plant, customer, settings):
+    settings.LARGE_FILE_BYTES, settings.CONTROL_CONCURRENCY = 1000, 3
+    other_process = connections.create_connection("default")
+    other_process.cursor().execute("SELECT pg_advisory_lock(%s, 0)", [Lock.LARGE_LANE.value])
+    try:
+        large, small = plant.submit(customer, 50), plant.submit(make_customer("other"), 1)
+    finally:
+        other_process.cursor().execute("SELECT pg_advisory_unlock_all()")
+        other_process.close()
+    assert (large.status, small.status) == ("validating", "in_progress")
+
+    plant.do_chores()
+    assert fresh(large).status == "in_progress"
+
+
+def test_a_file_that_keeps_breaking_validation_is_given_up_on(plant, customer):
+    job = plant.submit(customer, 1, admit=False)
+    change(job, setbacks=chores.MAX_VALIDATION_SETBACKS)
+    plant.do_chores()
+
+    assert fresh(job).errors[0]["code"] == "internal_error"
