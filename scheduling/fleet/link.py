@@ -11,6 +11,7 @@ import msgspec
 import redis
 from celery import Celery
 from django.conf import settings
+from kombu import Queue
 
 from workers import messages
 from workers.messages import Address, Heartbeat, Order, Priority, Result
@@ -102,9 +103,7 @@ class Link:
             _TASKS[type(order)],
             args=[messages.encode(order).decode()],
             task_id=f"lease-{lease.id}" if lease else None,
-            exchange="",
-            routing_key=address.queue,
-            declare=[],
+            queue=Queue(address.queue, no_declare=True),
             priority=int(lease.priority if lease else Priority.CONTROL),
             # Events carry these to Flower, and the real argument holds prompts.
             argsrepr=f"({summary})",
