@@ -9,3 +9,4 @@ __all__ = ["catalog", "jobs", "tenants", "wallets", "workers"]
 admin.site.site_header = admin.site.site_title = "InferenceFlow"
 admin.site.index_title = "Operations"
 admin.site.site_url = None
+admin.site.enable_nav_sidebar = False  # The tables need the width.

@@ -28,10 +28,20 @@ class RevisionInline(TabularInline):
         return False
 
 
+class ServedModelForm(forms.ModelForm):  # type: ignore[type-arg]
+    def clean_default_output_limit(self) -> int:
+        limit: int = self.cleaned_data["default_output_limit"]
+        context = self.instance.current_revision.context_length
+        if limit >= context:
+            raise forms.ValidationError(f"It must be less than the context of {context:,} tokens.")
+        return limit
+
+
 @admin.register(ServedModel)
 class ServedModelAdmin(RecordAdmin):
     """Models are added by `register_model`, which needs the model hub and perhaps a token."""
 
+    form = ServedModelForm
     editable = ("accepts_jobs", "default_output_limit")
     fields = list_display = ("name", "current_revision", "workers_ready", *editable)
     search_fields = ("name",)

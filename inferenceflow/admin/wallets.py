@@ -67,7 +67,7 @@ class WalletAdmin(RecordAdmin):
 
 @admin.register(Posting)
 class PostingAdmin(RecordAdmin):
-    list_display = ("created_at", "wallet", "kind", "amount", "source", "memo")
+    list_display = ("created_at", "wallet", "kind", "amount", "memo", "source")
     fields = (*list_display, "hold", "available", "held", "debt")
     list_select_related = ("wallet__tenant",)
     list_filter = ("kind",)

@@ -11,7 +11,7 @@ from workers.messages import WorkerState
 class WorkerAdmin(RecordAdmin):
     editable = ("paused",)
     list_display = ("name", "served_model", "status", "paused", "slots", "hardware", "last_seen_at")
-    # Never `boot_id`: whoever knows it can report in the worker's name.
+    # Never `boot_id`, by which the worker's reports are recognised.
     fields = (
         *list_display,
         "started_at",

@@ -22,7 +22,7 @@ class TenantView(APIView):
         return self.api_key.tenant
 
     def setup(self, request: HttpRequest, *args: Any, **kwargs: Any) -> None:
-        # Django would decode with any codec that the Content-Type names, "hex" and "zlib" included.
+        # Django would decode the query and the form with any codec that the Content-Type names.
         request.encoding = "utf-8"
         super().setup(request, *args, **kwargs)
 

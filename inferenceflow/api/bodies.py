@@ -13,7 +13,7 @@ from rest_framework.request import Request
 
 from billing.errors import TooLargeError
 
-MAX_JSON_DEPTH = 16
+MAX_BODY_DEPTH = 16
 
 
 class LengthRequired(exceptions.APIException):
@@ -61,7 +61,7 @@ class JSONObjectParser(parsers.JSONParser):
         media_type: str | None = None,
         parser_context: Mapping[str, Any] | None = None,
     ) -> dict[str, Any]:
-        too_deep = f"The body is nested more than {MAX_JSON_DEPTH} levels deep."
+        too_deep = f"The body is nested more than {MAX_BODY_DEPTH} levels deep."
         try:
             body = json.load(stream)
         except RecursionError:
@@ -70,7 +70,7 @@ class JSONObjectParser(parsers.JSONParser):
             raise exceptions.ParseError(f"The body is not valid JSON: {error}.") from None
         if not isinstance(body, dict):
             raise exceptions.ParseError("The body must be a JSON object.")
-        if _is_deeper(body, MAX_JSON_DEPTH):
+        if _is_deeper(body, MAX_BODY_DEPTH):
             raise exceptions.ParseError(too_deep)
         return body
 

@@ -1,0 +1,45 @@
+import re
+
+from billing.models import ApiKey, Posting, Tenant
+from billing.tenants import authenticate
+
+TENANTS, KEYS = "/admin/billing/tenant/", "/admin/billing/apikey/"
+
+
+def test_a_new_tenant_gets_a_wallet_and_a_key(operator):
+    page = operator.post(f"{TENANTS}add/", {"name": "lab", "credit": "12.50"})
+
+    tenant = authenticate(secret_on(page)).tenant
+    assert (tenant.name, tenant.wallet.available_micro_usd) == ("lab", 12_500_000)
+    assert Posting.objects.get().kind == "credit"
+    assert "$12.50" in operator.get(TENANTS).text
+
+
+def test_a_refused_tenant_is_explained_in_the_form(operator, customer):
+    assert "exists already" in operator.post(f"{TENANTS}add/", {"name": "acme"}).text
+    assert "not an amount" in operator.post(f"{TENANTS}add/", {"name": "b", "credit": "-1"}).text
+    assert Tenant.objects.count() == 1
+
+
+def test_a_secret_is_shown_once_and_kept_nowhere(operator, customer):
+    page = operator.post(f"{KEYS}add/", {"tenant": customer.tenant.pk, "name": "ci"})
+
+    secret = secret_on(page)
+    key = authenticate(secret)
+    assert (key.tenant, key.name) == (customer.tenant, "ci")
+    assert "no-store" in page.headers["Cache-Control"]
+    for url in ("/admin/", KEYS, f"{KEYS}{key.pk}/change/", f"{KEYS}{key.pk}/history/"):
+        assert secret not in operator.get(url).text
+
+
+def test_only_the_selected_key_is_revoked(operator, customer):
+    other = secret_on(operator.post(f"{KEYS}add/", {"tenant": customer.tenant.pk}))
+
+    operator.post(KEYS, {"action": "revoke", "_selected_action": customer.key.pk, "index": 0})
+
+    assert authenticate(customer.secret) is None
+    assert authenticate(other) == ApiKey.objects.get(revoked_at=None)
+
+
+def secret_on(page):
+    return re.search(r'id="secret"[^>]*>([^<]+)<', page.text)[1]

@@ -1,0 +1,45 @@
+from unittest import mock
+
+import httpx2
+import openai
+import pytest
+
+from tests.factories import make_customer
+
+
+@pytest.fixture(autouse=True)
+def _no_control_worker():
+    """Each test does the control worker's chores itself, when it wants them done."""
+    with mock.patch.multiple(
+        "scheduling.nudges", request_chore=mock.DEFAULT, wake_dispatcher=mock.DEFAULT
+    ):
+        yield
+
+
+@pytest.fixture
+def customer(transactional_db):
+    return make_customer("acme", 5_000_000)
+
+
+@pytest.fixture
+def stranger(transactional_db):
+    return make_customer("stranger", 1_000_000)
+
+
+@pytest.fixture
+def sdk(live_server, customer):
+    """The official client, which here checks every answer against its own types."""
+    with openai.OpenAI(
+        base_url=f"{live_server.url}/v1",
+        api_key=customer.secret,
+        _strict_response_validation=True,
+    ) as client:
+        yield client
+
+
+@pytest.fixture
+def http(live_server, customer):
+    """For what the SDK would never send."""
+    headers = {"Authorization": f"Bearer {customer.secret}"}
+    with httpx2.Client(base_url=f"{live_server.url}/v1", headers=headers) as client:
+        yield client
