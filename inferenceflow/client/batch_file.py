@@ -94,9 +94,9 @@ def _body(request: dict[str, Any]) -> dict[str, Any]:
 
 def _as_utf8(file: io.BufferedReader) -> Iterator[bytes]:
     stream: Any = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MARK) else file
-    if stream.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return (line.encode() for line in io.TextIOWrapper(stream, "utf-16", newline="\n"))
-    return iter(stream)
+    # Split as the service splits, so that line numbers agree. Bytes that are not text survive.
+    text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), "surrogateescape")
+    return (line.encode(errors="surrogateescape") for line in text)
 
 
 def _copy(lines: Iterator[bytes], copy: IO[bytes], sample: int | None) -> None:

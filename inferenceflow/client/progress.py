@@ -68,11 +68,12 @@ class Speedometer:
 
 def _describe(batch: Batch, speedometer: Speedometer) -> str:
     totals = Totals.of(batch)
+    speed = speedometer.read(time.monotonic(), totals.output_tokens)
     if not totals.lines:
         return batch.status
     facts = [f"{totals.ended:,}/{totals.lines:,} lines"]
     facts += [f"{totals.failed:,} failed"] if totals.failed else []
-    facts.append(f"{speedometer.read(time.monotonic(), totals.output_tokens):,.0f} tokens/s")
+    facts.append(f"{speed:,.0f} tokens/s")
     facts.append(format_usd(totals.cost_micro_usd))
     return ", ".join(facts)
 

@@ -1,13 +1,12 @@
 import contextlib
 import json
+import os
 import re
-import shutil
 import signal
 
 import pytest
 
 from billing.money import format_usd
-from inferenceflow.stack.part import wait_until
 from tests.stacks import SIMULATED, CommandLine, chat_line, client_of, simulated_stack, survivors
 
 
@@ -80,9 +79,11 @@ class TestOnARunningStack:
             first.wait_for("Submitted")
             first.process.send_signal(signal.SIGINT)
             assert first.wait() == 130
+            # From another machine, the digest in its metadata finds the job.
+            afar = cli.start("run", "in.jsonl", INFERENCEFLOW_HOME=os.devnull, **stack.client_env)
+            afar.wait_for(f"Reattached to {batch_id(first)}")
+        assert afar.wait() == 0
         assert "goes on" in first.stderr
-        client = client_of(stack)
-        assert wait_until(lambda: client.batches.retrieve(batch_id(first)).completed_at, 60)
 
         second = cli("run", "in.jsonl")
 
@@ -101,8 +102,6 @@ def test_run_starts_a_stack_and_resumes_its_job_after_ctrl_c(cli, tmp_path):
     assert f"inferenceflow cancel {batch_id(first)}" in first.stderr
     assert not survivors(first.family)
 
-    # Its digest alone finds the job, as it must from another machine.
-    shutil.rmtree(cli.home / "uncollected")
     second = cli("run", "in.jsonl", *SIMULATED)
 
     assert (second.code, batch_id(second)) == (0, batch_id(first)), second.stderr

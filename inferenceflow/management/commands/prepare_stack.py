@@ -17,8 +17,9 @@ from billing.money import MICRO_PER_USD
 from inferenceflow.home import Home, write_private
 from inferenceflow.stack import preparation
 from scheduling.fleet.catalog import register_model
-from scheduling.fleet.workers import ready_workers
+from scheduling.fleet.workers import live_workers
 from scheduling.models import ServedModel, Worker
+from workers.messages import WorkerState
 
 TRIAL_TENANT = "trial"
 TRIAL_CREDIT_MICRO_USD = 100 * MICRO_PER_USD
@@ -105,7 +106,9 @@ def _ensure_accounts(home: Home) -> None:
 
 
 def _newly_ready(model: str | None, generations: Mapping[str, int]) -> list[str]:
-    ready = ready_workers().filter(served_model__name=model, name__in=list(generations))
+    # Paused ones count too: the operator must be able to start the stack to resume them.
+    ready = live_workers().filter(state=WorkerState.READY, served_model__name=model)
+    ready = ready.filter(name__in=list(generations))
     try:
         return [worker.name for worker in ready if worker.generation > generations[worker.name]]
     except OperationalError:  # PostgreSQL is being started again.

@@ -1,0 +1,27 @@
+import gzip
+
+import pytest
+
+from inferenceflow.client.batch_file import BatchFile
+from tests.stacks import chat_line
+
+TEXT = f"{chat_line('a', model='m')}\n{chat_line('b')}{chat_line('c')}"
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        TEXT.encode("utf-8-sig"),
+        TEXT.encode("utf-16"),
+        TEXT.replace("\n", "\r\n").encode(),
+        gzip.compress(TEXT.encode(), mtime=0),
+    ],
+    ids=["mark", "utf-16", "crlf", "gzip"],
+)
+def test_a_sample_is_the_same_however_the_file_was_saved(tmp_path, saved):
+    (tmp_path / "saved").write_bytes(saved)
+
+    file = BatchFile(tmp_path / "saved", tmp_path, sample=2)
+
+    assert {line.number: line.request()["custom_id"] for line in file.lines()} == {1: "a", 3: "b"}
+    assert file.model() == "m"
