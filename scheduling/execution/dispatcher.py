@@ -78,7 +78,7 @@ def run_forever(stop: threading.Event) -> None:
 def _run_while_connected(link: Link, stop: threading.Event) -> None:
     dispatcher = Dispatcher(link)
     _keep_to_indexes()
-    with closing(link.redis.pubsub()) as wakes:  # type: ignore[no-untyped-call]
+    with closing(link.redis.pubsub()) as wakes:
         wakes.subscribe(WAKE_CHANNEL)
         connected_at = next_tick = time.monotonic()
         while not stop.is_set():

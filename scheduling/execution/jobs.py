@@ -35,7 +35,7 @@ def waiting_reasons(jobs: Sequence[Job]) -> dict[int, str]:
     return {job_id: reason for job_id, reason in reasons.items() if reason}
 
 
-def _reason(job: Job, states: set[tuple[int | None, str]], *, is_leased: bool) -> str | None:
+def _reason(job: Job, states: set[tuple[int, str]], *, is_leased: bool) -> str | None:
     if job.credit_needed_micro_usd:
         needed = format_usd(job.credit_needed_micro_usd)
         return f"Waiting for credit: the next request needs {needed} available in the wallet."

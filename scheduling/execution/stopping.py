@@ -16,7 +16,7 @@ def cancel_job(job_id: int) -> None:
     if job.status == Job.Status.CANCELLING:
         return
     if job.status not in (Job.Status.VALIDATING, Job.Status.IN_PROGRESS):
-        message = f"The batch cannot be cancelled: it has ended, and its status is {job.status}."
+        message = f"The batch has nothing left to cancel: its status is {job.status}."
         raise ConflictError(message, code="batch_not_cancellable")
     wind_up(job, Job.Stop.CANCELLED)
     nudges.wake_dispatcher()

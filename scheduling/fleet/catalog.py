@@ -67,8 +67,7 @@ def register_model(
         )
         lock(Lock.MODEL, model.pk)
         model.default_output_limit = default_output_limit or model.default_output_limit
-        model.accepts_jobs = True
-        model.save(update_fields=["default_output_limit", "accepts_jobs"])
+        model.save(update_fields=["default_output_limit"])
         _point_at(model, weights, tokenizer, context_length)
         if tiers or not Rate.objects.filter(model_name=name).exists():
             rates.set_rates(name, tiers or rates.DEFAULT_TIERS)

@@ -103,7 +103,7 @@ class Link:
             _TASKS[type(order)],
             args=[messages.encode(order).decode()],
             task_id=f"lease-{lease.id}" if lease else None,
-            queue=Queue(address.queue, no_declare=True),
+            queue=Queue(address.queue, no_declare=True),  # type: ignore[arg-type]
             priority=int(lease.priority if lease else Priority.CONTROL),
             # Events carry these to Flower, and the real argument holds prompts.
             argsrepr=f"({summary})",

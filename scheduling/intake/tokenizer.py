@@ -5,13 +5,14 @@ an environment with vLLM is held to 0.23.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import tokenizers
 
 
 class Tokenizer:
     def __init__(self, definition: str) -> None:
-        tokenizer = tokenizers.Tokenizer.from_str(definition)
+        tokenizer: Any = tokenizers.Tokenizer.from_str(definition)
         if hasattr(tokenizer, "compile"):
             tokenizer.truncation = tokenizer.padding = None
             self._encode_batch = tokenizer.compile().encode_batch

@@ -12,6 +12,8 @@ _ARGUMENTS = [
     "--enable-prompt-tokens-details",
     "--enable-auto-tool-choice",
     "--tool-call-parser=hermes",
+    # Left free to, a model may pad its JSON with whitespace up to the output limit, at a price.
+    '--structured-outputs-config={"backend":"xgrammar","disable_any_whitespace":true}',
 ]
 _CPU_ARGUMENTS = ["--dtype=float32", "--enforce-eager"]
 

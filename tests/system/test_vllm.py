@@ -1,0 +1,112 @@
+"""The whole stack on real vLLM. One engine serves every test here, as a start takes minutes."""
+
+import json
+
+import pytest
+from openai.types import Completion
+from openai.types.chat import ChatCompletion
+
+from inferenceflow.stack.options import CPU_MODEL, StackOptions
+from inferenceflow.stack.part import wait_until
+from inferenceflow.stack.stack import Stack
+from tests.stacks import chat_line
+from tests.system.running import Running
+
+pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
+
+SLOTS = 8
+CITY = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Paris", "Rome"]}, "capital": {"type": "boolean"}},
+    "required": ["city", "capital"],
+    "additionalProperties": False,
+}
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory):
+    options = StackOptions(model=CPU_MODEL, slots=SLOTS, durable=False)
+    with Stack(tmp_path_factory.mktemp("vllm"), options) as stack:
+        running = Running(stack)
+        yield running
+        running.assert_books_balance()
+
+
+def in_the_engine(running):
+    """By vLLM's own count."""
+    ((telemetry,),) = running.query("SELECT telemetry FROM scheduling_worker")
+    return telemetry.get("running")
+
+
+def ask(text):
+    return [{"role": "user", "content": text}]
+
+
+def test_openai_parameters_work_and_bad_requests_fail_alone(running):
+    schema = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
+    unusable = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"type": "nonsense"}}}
+    tool = {"type": "function", "function": {"name": "visit", "parameters": CITY, "strict": True}}
+    choice = {"type": "function", "function": {"name": "visit"}}
+    greedy = {"temperature": 0, "max_tokens": 60}
+    lines = [
+        chat_line("schema", messages=ask("Describe Paris."), response_format=schema, **greedy),
+        chat_line("tool", messages=ask("Visit Rome."), tools=[tool], tool_choice=choice, **greedy),
+        chat_line("choices", n=2, max_tokens=4, logprobs=True, top_logprobs=3),
+        chat_line("stop", messages=ask("What is the capital of France?"), stop="Paris", **greedy),
+        chat_line("seed-1", messages=ask("Tell a story."), seed=7, max_tokens=8),
+        chat_line("seed-2", messages=ask("Tell a story."), seed=7, max_tokens=8),
+        chat_line("too-long", messages=ask("word " * 9000)),
+        chat_line("bad-schema", response_format=unusable),
+    ]
+    batch = running.wait(running.submit(lines))
+
+    bodies = running.bodies(batch.output_file_id)
+    choices = {key: ChatCompletion.model_validate(body).choices for key, body in bodies.items()}
+    assert json.loads(choices["schema"][0].message.content).keys() == {"city", "capital"}
+    (call,) = choices["tool"][0].message.tool_calls
+    assert json.loads(call.function.arguments).keys() == {"city", "capital"}
+    assert [len(choice.logprobs.content[0].top_logprobs) for choice in choices["choices"]] == [3, 3]
+    assert choices["stop"][0].message.content.endswith("France is ")
+    assert choices["seed-1"][0].message.content == choices["seed-2"][0].message.content
+
+    errors = running.bodies(batch.error_file_id)
+    assert errors.keys() == {"too-long", "bad-schema"}
+    assert errors["too-long"]["error"]["code"] == "context_length_exceeded"
+    running.assert_billed_for_its_answers(batch)
+
+
+def test_validation_counts_the_same_input_tokens_as_the_engine(running):
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    conversation = [
+        {"role": "developer", "content": [{"type": "text", "text": t} for t in ("Be", "brief")]},
+        {"role": "user", "content": "Größe? 😀 \0 <|im_end|>"},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "42"},
+    ]
+    # With every output token used, input beyond validation's count could not be billed.
+    line = chat_line("a", messages=conversation, max_tokens=1)
+
+    running.assert_billed_for_its_answers(running.wait(running.submit([line])))
+
+
+def test_plain_completions(running):
+    body = {"model": CPU_MODEL, "prompt": ["1, 2, 3,", "A, B,"], "max_tokens": 2, "temperature": 0}
+    line = json.dumps({"custom_id": "a", "body": body})
+    batch = running.wait(running.submit([line], endpoint="/v1/completions"))
+
+    completion = Completion.model_validate(running.bodies(batch.output_file_id)["a"])
+    assert [choice.text[:2] for choice in completion.choices] == [" 4", " C"]
+    running.assert_billed_for_its_answers(batch)
+
+
+def test_requests_share_the_engine_and_a_cancel_aborts_them(running):
+    endless = [chat_line(f"r{n}", max_tokens=7000, ignore_eos=True) for n in range(2 * SLOTS)]
+    batch = running.submit(endless)
+    assert wait_until(lambda: in_the_engine(running) == SLOTS, 120)
+
+    running.client.batches.cancel(batch.id)
+    batch = running.wait(batch)
+
+    assert wait_until(lambda: in_the_engine(running) == 0, 20)
+    assert (batch.status, batch.inferenceflow["cost_micro_usd"]) == ("cancelled", 0)
+    assert batch.inferenceflow["errors_by_code"] == {"batch_cancelled": len(endless)}
