@@ -9,6 +9,9 @@ LOCKS := requirements/worker-$(DEVICE).txt requirements/dev.txt
 INSTALL := $(UV) pip install --python $(BIN)/python --no-deps --compile-bytecode
 COMPILE := $(UV) pip compile --quiet --universal --python-version 3.11 --generate-hashes \
 	--custom-compile-command "make lock"
+# It needs no database, and would warn that there is none.
+MAKEMIGRATIONS := $(BIN)/python -W ignore::RuntimeWarning -m django makemigrations \
+	--settings tests.settings
 
 .PHONY: install demo test lint lock migrations
 
@@ -25,7 +28,7 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/django-admin makemigrations --check --dry-run --settings tests.settings --pythonpath .
+	$(MAKEMIGRATIONS) --check --dry-run
 
 lock: | $(UV)
 	$(COMPILE) pyproject.toml -o requirements/control.txt
@@ -37,7 +40,7 @@ lock: | $(UV)
 # Until the first release each app has a single migration, which this writes anew.
 migrations: install
 	rm -f */migrations/0*.py
-	$(BIN)/django-admin makemigrations --no-header --settings tests.settings --pythonpath .
+	$(MAKEMIGRATIONS) --no-header
 	$(BIN)/ruff check --quiet --fix */migrations
 	$(BIN)/ruff format --quiet */migrations
 

@@ -1,0 +1,1 @@
+"""Experiments, drills and the simulator. Nothing imports this package."""

@@ -1,0 +1,9 @@
+"""All settings, a module for each topic."""
+
+from inferenceflow.settings.deadlines import *  # noqa: F403
+from inferenceflow.settings.fleet import *  # noqa: F403
+from inferenceflow.settings.limits import *  # noqa: F403
+from inferenceflow.settings.schedule import *  # noqa: F403
+from inferenceflow.settings.security import *  # noqa: F403
+from inferenceflow.settings.services import *  # noqa: F403
+from inferenceflow.settings.web import *  # noqa: F403

@@ -1,0 +1,11 @@
+"""What beat runs, and every how many seconds."""
+
+_PERIODS = {
+    "scheduling.sweep": 5,
+}
+
+CELERY_BEAT_SCHEDULE = {
+    # A tick that is not taken in time expires, so that missed ones do not pile up.
+    task: {"task": task, "schedule": seconds, "options": {"expires": seconds}}
+    for task, seconds in _PERIODS.items()
+}

@@ -1,0 +1,22 @@
+"""PostgreSQL, Redis, storage and the control worker."""
+
+from inferenceflow.home import home_path
+from inferenceflow.settings.environment import env
+
+DATABASES = {"default": {**env.db("DATABASE_URL"), "CONN_MAX_AGE": 300, "CONN_HEALTH_CHECKS": True}}
+REDIS_URL = env.str("REDIS_URL")
+# GPU hosts are not trusted, so production gives them a Redis of their own.
+WORKER_REDIS_URL = env.str("WORKER_REDIS_URL", default=REDIS_URL)
+MEDIA_ROOT = env.str("STORAGE_ROOT", default=str(home_path() / "files"))
+
+CONTROL_CONCURRENCY = env.int("CONTROL_CONCURRENCY", default=4)
+LARGE_FILE_BYTES = env.int("LARGE_FILE_BYTES", default=2**20)
+
+CELERY_BROKER_URL = REDIS_URL
+CELERY_TASK_DEFAULT_QUEUE = "inferenceflow:control"
+CELERY_TASK_IGNORE_RESULT = True
+CELERY_WORKER_CONCURRENCY = CONTROL_CONCURRENCY
+CELERY_WORKER_HIJACK_ROOT_LOGGER = False
+CELERY_BROKER_CONNECTION_MAX_RETRIES = None
+# Nothing waits for Redis to come back: the sweep repeats whatever was not sent.
+CELERY_TASK_PUBLISH_RETRY = False

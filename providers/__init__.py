@@ -1,0 +1,1 @@
+"""Offers, rented instances, the watchdog and the guard. It knows nothing of jobs."""
