@@ -232,6 +232,7 @@ class Migration(migrations.Migration):
                 ("failed_at", models.DateTimeField(null=True)),
                 ("expired_at", models.DateTimeField(null=True)),
                 ("cancelled_at", models.DateTimeField(null=True)),
+                ("purged_at", models.DateTimeField(null=True)),
                 ("input_rate", models.PositiveBigIntegerField(default=0)),
                 ("output_rate", models.PositiveBigIntegerField(default=0)),
                 ("late_input_rate", models.PositiveBigIntegerField(default=0)),

@@ -90,6 +90,7 @@ class Job(models.Model):
     failed_at = models.DateTimeField(null=True)
     expired_at = models.DateTimeField(null=True)
     cancelled_at = models.DateTimeField(null=True)
+    purged_at = models.DateTimeField(null=True)  # Its lines were deleted; its totals stay.
 
     # Frozen by validation and admission.
     revision = models.ForeignKey(ModelRevision, models.PROTECT, null=True, related_name="jobs")
