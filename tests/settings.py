@@ -16,6 +16,10 @@ for _name in (
     "STORAGE_ROOT",
     "OPENAI_BASE_URL",
     "OPENAI_API_KEY",
+    "RUNPOD_API_KEY",
+    "VAST_API_KEY",
+    "LAMBDA_API_KEY",
+    "GUARD_RUNPOD_API_KEY",
 ):
     os.environ.pop(_name, None)
 
