@@ -11,6 +11,7 @@ from django.db import OperationalError
 
 from inferenceflow.home import Home
 from inferenceflow.stack.errors import StackError
+from inferenceflow.stack.options import SERVICE_SETTINGS
 
 # Enough to load the code. No server is ever at these addresses.
 PLACEHOLDERS = {
@@ -20,6 +21,8 @@ PLACEHOLDERS = {
     "REDIS_URL": "redis://127.0.0.1:0/0",
 }
 _NEED_NO_SETTINGS = {"help", "--help", "-h"}
+_SELF_CONTAINED = {"benchmark", "drill", "simulate"}  # These never touch the operator's service.
+_SERVICE_OPTIONAL = {"compare_costs", "offers"}
 _INTERNAL = {"prepare_stack"}
 _OUR_APPS = {"billing", "experiments", "inferenceflow", "providers", "scheduling"}
 
@@ -30,7 +33,14 @@ def execute(name: str, arguments: list[str]) -> None:
     with contextlib.ExitStack() as cleanup:
         if name in _NEED_NO_SETTINGS or {"--help", "-h"} & set(arguments):
             _use_placeholders()
-        elif home.stack_env.is_file() and not os.environ.get("DATABASE_URL"):
+        elif name in _SELF_CONTAINED:
+            _cut_off_from_the_service()
+        elif os.environ.get("DATABASE_URL"):
+            pass
+        elif not home.stack_env.is_file():
+            if name in _SERVICE_OPTIONAL:
+                _use_placeholders()
+        else:
             from inferenceflow.stack.servers import servers_of
 
             cleanup.enter_context(servers_of(home))
@@ -58,6 +68,17 @@ def summaries() -> dict[str, str]:
 
 def _use_placeholders() -> None:
     os.environ.update(PLACEHOLDERS, DJANGO_SETTINGS_MODULE="inferenceflow.settings")
+
+
+def _cut_off_from_the_service() -> None:
+    """Load the settings on placeholders, and leave no address for a child process to inherit."""
+    for name in SERVICE_SETTINGS:
+        os.environ.pop(name, None)
+    os.environ["INFERENCEFLOW_HOME"] = os.devnull
+    _use_placeholders()
+    settings.INSTALLED_APPS  # noqa: B018 - reading one loads them all.
+    for name in PLACEHOLDERS:
+        del os.environ[name]
 
 
 def _require_settings(name: str, home: Home) -> None:

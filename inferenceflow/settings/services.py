@@ -7,6 +7,9 @@ DATABASES = {"default": {**env.db("DATABASE_URL"), "CONN_MAX_AGE": 300, "CONN_HE
 REDIS_URL = env.str("REDIS_URL")
 # GPU hosts are not trusted, so production gives them a Redis of their own.
 WORKER_REDIS_URL = env.str("WORKER_REDIS_URL", default=REDIS_URL)
+# That same Redis, at the address by which other machines reach it. It needs no password.
+HOST_REDIS_URL = env.str("HOST_REDIS_URL", default="")
+HOST_MAX_SLOTS = env.int("HOST_MAX_SLOTS", default=512)
 MEDIA_ROOT = env.str("STORAGE_ROOT", default=str(home_path() / "files"))
 
 CONTROL_CONCURRENCY = env.int("CONTROL_CONCURRENCY", default=4)

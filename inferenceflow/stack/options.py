@@ -12,6 +12,22 @@ from workers.messages import MAX_SLOTS
 
 CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPU_MODEL = "Qwen/Qwen3-4B"
+# What leads to a real service or real money. A scratch stack inherits none of it.
+SERVICE_SETTINGS = (
+    "DATABASE_URL",
+    "REDIS_URL",
+    "WORKER_REDIS_URL",
+    "HOST_REDIS_URL",
+    "STORAGE_ROOT",
+    "SECRET_KEY",
+    "LOCAL_STACK",
+    "ALLOWED_HOSTS",
+    "OPENAI_BASE_URL",
+    "OPENAI_API_KEY",
+    "PROVISIONING_ENABLED",
+    "RUNPOD_API_KEY",
+    "STRIPE_ENABLED",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +40,8 @@ class StackOptions:
     slots: int | None = None
     engine_args: tuple[str, ...] = ()
     worker_args: tuple[str, ...] = ()  # More options of `inferenceflow worker`.
-    env: Mapping[str, str] = field(default_factory=dict)  # Settings, over the environment's.
+    # Settings, over the environment's. An empty value unsets one.
+    env: Mapping[str, str] = field(default_factory=dict)
     durable: bool = True  # False turns off fsync: only for a stack that will be thrown away.
 
     @classmethod

@@ -11,6 +11,7 @@ from inferenceflow.stack.postgres import Postgres, refusal
 from inferenceflow.stack.redis import Redis
 
 _PASSWORDS = {"DATABASE_URL": "database-password", "REDIS_URL": "redis-password"}
+_SWITCHES = ("SCHEDULER_V2_ENABLED", "ADAPTIVE_DISPATCH_ENABLED", "ESTIMATOR_CALIBRATED")
 _START_SECONDS = 30
 
 
@@ -24,8 +25,9 @@ class Servers:
             "SECRET_KEY": home.secret("django-key"),
             "LOCAL_STACK": "true",
             "STORAGE_ROOT": str(home.path / "files"),
+            **dict.fromkeys(_SWITCHES, "true"),
         }
-        for name in (*self.settings, *_PASSWORDS, "WORKER_REDIS_URL"):
+        for name in (*self.settings, *_PASSWORDS, "WORKER_REDIS_URL", "HOST_REDIS_URL"):
             if configured.get(name):
                 self.settings[name] = configured[name]
         if "DATABASE_URL" not in self.settings:

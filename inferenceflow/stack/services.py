@@ -18,7 +18,7 @@ DRAIN_SECONDS = 10
 PYTHON = (sys.executable, "-P", "-m")
 _CELERY = (*PYTHON, "celery", "--app=inferenceflow.celery", "--skip-checks")
 _NOT_FOR_WORKERS = re.compile(
-    r"SECRET|PASSWORD|_KEY$|^(PG|DATABASE_|DJANGO_|CELERY_|REDIS_URL$|STRIPE_)"
+    r"SECRET|PASSWORD|_KEY$|^(PG|DATABASE_|DJANGO_|CELERY_|REDIS_URL$|STRIPE_|RUNPOD_|VAST_|LAMBDA_|GUARD_)"
 )
 
 

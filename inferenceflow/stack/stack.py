@@ -127,6 +127,7 @@ class Stack:
 
     def _start_servers(self) -> None:
         given = {**os.environ, **self.options.env}
+        given = {name: value for name, value in given.items() if self.options.env.get(name) != ""}
         servers = Servers(self.home, given, durable=self.options.durable)
         for name, setting in (("PostgreSQL", "DATABASE_URL"), ("Redis", "REDIS_URL")):
             self._say(

@@ -4,16 +4,17 @@ import logging
 import threading
 import time
 from collections import defaultdict
-from contextlib import closing
+from contextlib import closing, suppress
 from datetime import datetime
 
 from django.db import InterfaceError, OperationalError, connection
 from kombu.exceptions import OperationalError as BrokerError
-from redis import RedisError
+from redis import RedisError, ResponseError
 from redis.client import PubSub
 
 from scheduling.execution.passes import run_pass
 from scheduling.fleet.catalog import unknown_model_message
+from scheduling.fleet.hosts import align_users, all_hosts
 from scheduling.fleet.link import Link, get_link
 from scheduling.fleet.workers import live_workers
 from scheduling.models import ServedModel
@@ -36,6 +37,10 @@ class Dispatcher:
 
     def survey(self) -> None:
         """Find the served models and their workers, new ones included."""
+        hosts = all_hosts()
+        self._link.distrust({host.address: host.max_slots for host in hosts})
+        with suppress(ResponseError):  # A managed Redis may have no ACL command, and so no hosts.
+            align_users(self._link, hosts)
         known = live_workers().values_list("name", "served_model__name")
         by_model = defaultdict(set)
         for address in self._link.senders() | {Address(*names) for names in known}:

@@ -1,7 +1,7 @@
 """The control plane's end of the workers' Redis: orders out, reports in."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -13,6 +13,7 @@ from celery import Celery
 from django.conf import settings
 from kombu import Queue
 
+from scheduling.fleet.screening import FLOOD_REPORTS, Screen
 from workers import messages
 from workers.messages import Address, Heartbeat, Order, Priority, Result
 
@@ -21,6 +22,7 @@ logger = logging.getLogger(__name__)
 _TIMEOUT_SECONDS = 10
 _DRAIN_COUNT = 5000
 _DRAIN_BYTES = 16 * 2**20
+_CONTROL_ORDERS_KEPT = 20
 
 # Pops inside Redis, so that an oversized report never reaches this process: it comes back empty.
 # Each list's reply starts with the number of reports that were left in it.
@@ -70,6 +72,7 @@ class Link:
         timeouts = {"socket_timeout": _TIMEOUT_SECONDS, "socket_connect_timeout": _TIMEOUT_SECONDS}
         self.redis = redis.Redis.from_url(url, **timeouts)
         self._drain = self.redis.register_script(_DRAIN)
+        self._screens: dict[Address, Screen] = {}
         self._celery = Celery("orders", broker=url, set_as_current=False, fixups=[])
         self._celery.conf.update(
             broker_transport_options={**timeouts, "max_retries": 0}, task_publish_retry=False
@@ -86,15 +89,38 @@ class Link:
                 found.add(Address.of_reports(key.decode()))
         return found
 
+    def distrust(self, max_slots: Mapping[Address, int]) -> None:
+        """From now on, screen the reports of these workers, and of no others."""
+        self._screens = {a: self._screens.get(a) or Screen(n) for a, n in max_slots.items()}
+        for address, screen in self._screens.items():
+            screen.max_slots = max_slots[address]
+
     def drain(self, addresses: Sequence[Address]) -> dict[Address, Mail]:
+        addresses = [address for address in addresses if not self._discard_flood(address)]
         keys = [address.reports for address in addresses]
         limits = [_DRAIN_COUNT, _DRAIN_BYTES, messages.MAX_REPORT_BYTES]
         replies = cast(list[list[Any]], self._drain(keys, limits)) if keys else []
-        return {
+        mails = {
             address: _sort_mail(address, reply[1:], more_waiting=reply[0] > 0)
             for address, reply in zip(addresses, replies, strict=True)
             if len(reply) > 1
         }
+        for address, mail in mails.items():
+            if screen := self._screens.get(address):
+                mail.heartbeats = list(screen.admit(mail.heartbeats))
+        return mails
+
+    def _discard_flood(self, address: Address) -> bool:
+        screen = self._screens.get(address)
+        if screen is None:
+            return False
+        if not screen.is_muted:
+            if self.redis.llen(address.reports) <= FLOOD_REPORTS:
+                return False
+            logger.warning("%s floods its report list, and is ignored for a time", address.worker)
+            screen.mute()
+        self.redis.unlink(address.reports)
+        return True
 
     def send(self, address: Address, order: Order) -> None:
         lease = order if isinstance(order, messages.Lease) else None
@@ -109,6 +135,9 @@ class Link:
             argsrepr=f"({summary})",
             kwargsrepr="{}",
         )
+        if not lease:
+            # Each is repeated for as long as it matters, and a host need never take any.
+            self.redis.ltrim(address.queue, 0, _CONTROL_ORDERS_KEPT - 1)
 
     def queued_lease_ids(self, address: Address) -> set[int]:
         """The leases that the worker has yet to take."""
@@ -121,6 +150,9 @@ class Link:
 
     def withdraw_leases(self, address: Address) -> None:
         self.redis.unlink(*_lease_lists(address))
+
+    def forget(self, address: Address) -> None:
+        self.redis.unlink(address.reports, address.queue, *_lease_lists(address))
 
 
 def get_link() -> Link:

@@ -91,6 +91,29 @@ class Migration(migrations.Migration):
             ),
         ),
         migrations.CreateModel(
+            name="Host",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("name", models.CharField(max_length=63, unique=True)),
+                ("password_digest", models.CharField(max_length=64)),
+                ("max_slots", models.PositiveIntegerField()),
+                ("issued_at", models.DateTimeField(default=django.utils.timezone.now)),
+                (
+                    "served_model",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.PROTECT,
+                        related_name="hosts",
+                        to="scheduling.servedmodel",
+                    ),
+                ),
+            ],
+        ),
+        migrations.CreateModel(
             name="Share",
             fields=[
                 (

@@ -1,11 +1,13 @@
 from scheduling.models.catalog import ModelRevision, ServedModel, Share, TokenizerFiles
 from scheduling.models.files import StoredFile
+from scheduling.models.hosts import Host
 from scheduling.models.jobs import Event, Job
 from scheduling.models.requests import Lease, Outcome, Request
 from scheduling.models.workers import Worker, WorkerStart
 
 __all__ = [
     "Event",
+    "Host",
     "Job",
     "Lease",
     "ModelRevision",

@@ -1,0 +1,111 @@
+"""Confined Redis users for GPU hosts that are not trusted.
+
+PostgreSQL says which users there should be. Redis forgets them when it restarts, and may be down
+when one is revoked, so the dispatcher also makes the two agree on every tick.
+"""
+
+import hashlib
+import logging
+import secrets
+from collections.abc import Collection
+from typing import cast
+from urllib.parse import parse_qsl, urlencode, urlsplit
+
+import redis
+from django.conf import settings
+from django.db import transaction
+from django.utils import timezone
+
+from billing.errors import DomainError
+from scheduling.fleet.link import Link, get_link
+from scheduling.models import Host, ServedModel
+from workers.messages import MAX_SLOTS, WAKE_CHANNEL, Address, Priority
+
+logger = logging.getLogger(__name__)
+
+_USER_PREFIX = "inferenceflow-host-"
+
+
+@transaction.atomic
+def issue_host(name: str, model: ServedModel, *, max_slots: int | None = None) -> str:
+    """The Redis URL for the worker `name`, which is stored nowhere. It replaces any earlier one."""
+    try:
+        Address(name, model.name)
+    except ValueError as error:
+        raise DomainError(f"{error}.", param="name") from error
+    max_slots = settings.HOST_MAX_SLOTS if max_slots is None else max_slots
+    if not 1 <= max_slots <= MAX_SLOTS:
+        raise DomainError(f"A host may have from 1 to {MAX_SLOTS} slots.", param="max_slots")
+    password = secrets.token_hex(32)
+    fields = {
+        "served_model": model,
+        "password_digest": hashlib.sha256(password.encode()).hexdigest(),
+        "max_slots": max_slots,
+        "issued_at": timezone.now(),
+    }
+    host, _ = Host.objects.update_or_create(name=name, defaults=fields)
+    try:
+        align_users(get_link(), all_hosts())
+    except redis.ResponseError as error:
+        raise DomainError(
+            "The workers' Redis will not make a confined user: it must be Redis 7 or later, and "
+            "the user in WORKER_REDIS_URL must be allowed the ACL command."
+        ) from error
+    except redis.RedisError:
+        logger.warning("Redis cannot be reached; %s gets its user when it is back", name)
+    return _url(_user(host), password)
+
+
+def revoke_host(name: str) -> bool:
+    """Cut the host off, live connections included. Returns whether there was such a host."""
+    addresses = [host.address for host in all_hosts() if host.name == name]
+    Host.objects.filter(name=name).delete()
+    link = get_link()
+    try:
+        align_users(link, all_hosts())
+        for address in addresses:
+            link.forget(address)
+    except redis.RedisError:
+        logger.warning("Redis cannot be reached; %s loses its user when it is back", name)
+    return bool(addresses)
+
+
+def all_hosts() -> list[Host]:
+    return list(Host.objects.select_related("served_model"))
+
+
+def align_users(link: Link, hosts: Collection[Host]) -> None:
+    """Give Redis a user for each of these hosts, and for no other."""
+    wanted = {_user(host): host for host in hosts}
+    present = {u for u in cast(list[str], link.redis.acl_users()) if u.startswith(_USER_PREFIX)}
+    if revoked := present - set(wanted):
+        link.redis.acl_deluser(*revoked)  # Closes their connections too.
+    database = link.redis.get_connection_kwargs().get("db") or 0
+    for user in set(wanted) - present:
+        rules = _rules(wanted[user], database)
+        link.redis.execute_command("ACL", "SETUSER", user, *rules)  # type: ignore[no-untyped-call]
+
+
+def _user(host: Host) -> str:
+    """A new password makes a new user, so that names alone tell whether Redis is up to date."""
+    serial = hashlib.sha256(host.password_digest.encode()).hexdigest()[:8]
+    return f"{_USER_PREFIX}{host.name}-{serial}"
+
+
+def _rules(host: Host, database: int) -> list[str]:
+    """Take its own orders, add to its own reports, wake the dispatcher, and tell Flower."""
+    queues = " ".join(f"~{host.address.queue_list(priority)}" for priority in Priority)
+    return [
+        *("reset", "on", f"#{host.password_digest}", "+ping"),
+        *([f"+select|{database}"] if database else []),
+        f"(+brpop {queues})",
+        f"(+lpush %W~{host.address.reports})",
+        f"(+publish &/{database}.celeryev/* &{WAKE_CHANNEL})",
+    ]
+
+
+def _url(user: str, password: str) -> str:
+    url = urlsplit(settings.HOST_REDIS_URL or settings.WORKER_REDIS_URL)
+    query = urlencode([p for p in parse_qsl(url.query) if p[0] not in ("username", "password")])
+    server = url.netloc.rpartition("@")[2]
+    return f"{url.scheme}://{user}:{password}@{server}{url.path}?{query}".removesuffix("?")

@@ -1,0 +1,40 @@
+"""What one untrusted host may claim, however well formed its reports are."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from workers.messages import Heartbeat
+
+# Far above an honest worker's backlog: results for its window, and a heartbeat a second.
+FLOOD_REPORTS = 20_000
+MUTE_SECONDS = 10
+BOOTS_A_MINUTE = 10
+
+
+@dataclass(slots=True)
+class Screen:
+    """Kept in a dispatcher's memory: to forget it only gives the host one more allowance."""
+
+    max_slots: int
+    _muted_until: float = 0
+    _boots: dict[str, float] = field(default_factory=dict)  # When each was last heard.
+
+    @property
+    def is_muted(self) -> bool:
+        return time.monotonic() < self._muted_until
+
+    def mute(self) -> None:
+        self._muted_until = time.monotonic() + MUTE_SECONDS
+
+    def admit(self, heartbeats: Sequence[Heartbeat]) -> Iterator[Heartbeat]:
+        """Each new boot costs a row and a round of requeueing, so they are rationed."""
+        now = time.monotonic()
+        self._boots = {boot: heard for boot, heard in self._boots.items() if heard > now - 60}
+        for heartbeat in heartbeats:
+            if heartbeat.boot_id in self._boots or len(self._boots) < BOOTS_A_MINUTE:
+                self._boots[heartbeat.boot_id] = now
+                slots = min(heartbeat.configured_slots, self.max_slots)
+                yield replace(heartbeat, configured_slots=slots)
