@@ -5,6 +5,7 @@ from celery import shared_task
 from scheduling import chores, nudges
 from scheduling.execution.stopping import expire_jobs
 from scheduling.files.store import remove_dead_files
+from scheduling.fleet import tasks as fleet_tasks  # noqa: F401
 from scheduling.locks import Lock, try_lock
 
 

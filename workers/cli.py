@@ -8,7 +8,7 @@ import os
 import re
 import socket
 import sys
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import redis.connection
 
@@ -16,12 +16,21 @@ from workers import hardware, messages
 from workers.engines import Engine, SetupError
 from workers.engines.simulated import FULL_SPEED_REQUESTS, SimulatedEngine
 from workers.engines.vllm import VllmEngine
-from workers.engines.vllm_setup import check_build
+from workers.engines.vllm_setup import check_build, fingerprint
 from workers.worker import Settings, Worker
 
 GPU_SLOTS = 256
 CPU_SLOTS = 16  # More gives a CPU no more tokens a second.
 INSTANT_SLOTS = 256
+GROWTH = 4  # Without --slots, adaptive slots may reach this many times vLLM's default.
+
+
+class _Choice(NamedTuple):
+    engine: Engine
+    hardware: str
+    slots: int
+    most_slots: int | None = None
+    has_gpu: bool = False
 
 
 class _Parser(argparse.ArgumentParser):
@@ -83,7 +92,8 @@ def _parser() -> argparse.ArgumentParser:
         "--slots",
         type=_slots,
         metavar="N",
-        help=f"requests at once (default: {GPU_SLOTS} on a GPU, {CPU_SLOTS} on a CPU)",
+        help=f"requests at once, which adaptive slots never exceed (default: {GPU_SLOTS} on a "
+        f"GPU and {CPU_SLOTS} on a CPU, which they may)",
     )
     add(
         "--drain-seconds",
@@ -140,20 +150,21 @@ def _check_redis_url(url: str | None) -> None:
         ) from error
 
 
-def _choose_engine(options: argparse.Namespace) -> tuple[Engine, str, int]:
-    """The engine, its hardware's label and its default slots."""
+def _choose_engine(options: argparse.Namespace) -> _Choice:
     if options.engine == "simulated":
         speed = options.simulated_speed
         engine = SimulatedEngine(
             speed=speed, die_on=options.simulated_die_on, hang_on=options.simulated_hang_on
         )
         if speed:
-            return engine, f"simulated, {speed:g} tokens/s", FULL_SPEED_REQUESTS
-        return engine, "simulated, instant", INSTANT_SLOTS
+            return _Choice(engine, f"simulated, {speed:g} tokens/s", FULL_SPEED_REQUESTS)
+        return _Choice(engine, "simulated, instant", INSTANT_SLOTS)
     gpus = hardware.visible_gpus()
     check_build(has_gpu=bool(gpus))
     vllm = VllmEngine(options.vllm_arguments, has_gpu=bool(gpus))
-    return vllm, hardware.describe(gpus), GPU_SLOTS if gpus else CPU_SLOTS
+    label = hardware.describe(gpus, fingerprint(options.vllm_arguments, has_gpu=bool(gpus)))
+    slots = GPU_SLOTS if gpus else CPU_SLOTS
+    return _Choice(vllm, label, slots, GROWTH * slots, has_gpu=bool(gpus))
 
 
 def configure(arguments: list[str]) -> tuple[Settings, Engine]:
@@ -162,19 +173,21 @@ def configure(arguments: list[str]) -> tuple[Settings, Engine]:
         address = messages.Address(options.name, options.model)
     except ValueError as error:
         raise SetupError(str(error)) from error
-    engine, hardware_label, default_slots = _choose_engine(options)
+    choice = _choose_engine(options)
     settings = Settings(
         redis_url=options.redis_url,
         address=address,
         engine=options.engine,
-        hardware=hardware_label,
-        slots=options.slots or default_slots,
+        hardware=choice.hardware,
+        slots=options.slots or choice.slots,
+        most_slots=None if options.slots else choice.most_slots,
+        has_gpu=choice.has_gpu,
         revision=options.revision,
         drain_seconds=options.drain_seconds,
         hang_seconds=options.hang_seconds,
         remote_control=options.remote_control,
     )
-    return settings, engine
+    return settings, choice.engine
 
 
 async def _run(settings: Settings, engine: Engine) -> NoReturn:

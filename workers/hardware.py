@@ -1,12 +1,17 @@
 """What this machine computes with. The answer is needed before torch is loaded."""
 
 import contextlib
+import hashlib
 import os
 import platform
 import re
 import subprocess
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TypeVar
+
+Gpu = TypeVar("Gpu")
 
 
 def visible_gpus() -> list[str]:
@@ -18,22 +23,29 @@ def visible_gpus() -> list[str]:
         return []
     gpus = [line.split(", ", 2) for line in listing.stdout.splitlines() if line.count(", ") >= 2]
     chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if chosen is None:
-        return [name for _, _, name in gpus]
-    if chosen.startswith("MIG-"):
+    if chosen and chosen.startswith("MIG-"):
         return [f"{name} MIG slice" for _, _, name in gpus[:1]]
+    return choose_visible([(index, uuid, name) for index, uuid, name in gpus], chosen)
+
+
+def choose_visible(gpus: Sequence[tuple[str, str, Gpu]], chosen: str | None) -> list[Gpu]:
+    """Applies CUDA_VISIBLE_DEVICES to GPUs that are given with their index and UUID."""
+    if chosen is None:
+        return [gpu for _, _, gpu in gpus]
     return [
-        name
+        gpu
         for choice in map(str.strip, chosen.split(","))
-        for index, uuid, name in gpus
+        for index, uuid, gpu in gpus
         if choice == index or (choice.startswith("GPU-") and uuid.startswith(choice))
     ]
 
 
-def describe(gpus: list[str]) -> str:
-    """A label that is the same for machines of the same speed, and fits in a heartbeat."""
+def describe(gpus: list[str], engine_setup: Sequence[str] = ()) -> str:
+    """A label that is the same only for workers of the same speed, and fits in a heartbeat."""
     text = ", ".join(f"{count} x {name}" for name, count in Counter(gpus).items())
-    return re.sub(r"[^ -~]", "?", text or f"{_processor()}, {os.cpu_count()} cores")[:200]
+    machine = re.sub(r"[^ -~]", "?", text or f"{_processor()}, {os.cpu_count()} cores")[:180]
+    digest = hashlib.sha256(ascii(list(engine_setup)).encode()).hexdigest()[:8]
+    return f"{machine}, setup {digest}" if engine_setup else machine
 
 
 def _processor() -> str:

@@ -23,6 +23,8 @@ OLDEST_VERSION: Final = 1
 HEARTBEAT_SECONDS: Final = 1.0
 MAX_REPORT_BYTES: Final = 32 * 1024 * 1024
 MAX_SLOTS: Final = 4096
+MAX_GPU_BYTES: Final = 2**50
+MAX_GPU_WATTS: Final = 10**6
 
 # Celery task names. Each task takes one argument: its order, as JSON text. Send it with
 # `queue=kombu.Queue(address.queue, no_declare=True)`: given only an empty exchange and a routing
@@ -43,6 +45,10 @@ MODEL_NAME: Final = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:/-]{0,199}")
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]
 Serial = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Slots = Annotated[int, msgspec.Meta(ge=0, le=MAX_SLOTS)]
+Total = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
+Amount = Annotated[float, msgspec.Meta(ge=0, le=1e13)]
+Fraction = Annotated[float, msgspec.Meta(ge=0, le=1)]
+Bytes = Annotated[int, msgspec.Meta(ge=0, le=MAX_GPU_BYTES)]
 Label = Annotated[str, msgspec.Meta(max_length=200, pattern=r"\A[ -~]*\Z")]
 Attempt = tuple[Serial, Count]  # A request's id and epoch.
 
@@ -151,6 +157,14 @@ class Usage(msgspec.Struct, frozen=True, array_like=True):
     reasoning_tokens: Count = 0
 
 
+class Timing(msgspec.Struct, frozen=True, array_like=True):
+    """Seconds on the worker's monotonic clock."""
+
+    taken: Amount  # Its lease left Redis.
+    started: Amount  # It entered the engine.
+    finished: Amount
+
+
 class Report(msgspec.Struct, frozen=True, kw_only=True, tag=str.lower):
     version: Count = VERSION
     boot_id: Label
@@ -164,6 +178,7 @@ class Result(Report, frozen=True, kw_only=True):
     status_code: Annotated[int, msgspec.Meta(ge=200, le=599)]
     body: msgspec.Raw  # OpenAI's response, or its error shape when the status is not 200.
     usage: Usage = Usage()
+    timing: Timing | None = None
 
 
 class WorkerState(enum.StrEnum):
@@ -174,12 +189,32 @@ class WorkerState(enum.StrEnum):
     CRASHED = "crashed"  # The last heartbeat after the engine died or hung.
 
 
+class Counters(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Totals since the engine was ready, so that a lost heartbeat loses nothing."""
+
+    seconds: Amount  # By the worker's monotonic clock.
+    busy_seconds: Amount | None = None  # With at least one request in the engine.
+    overlap_seconds: Amount | None = None  # With at least two.
+    request_seconds: Amount | None = None  # The integral of the requests in the engine.
+    steps: Amount | None = None  # Engine iterations that gave tokens.
+    input_tokens: Total | None = None  # Prompt tokens computed, so without cache hits.
+    cached_tokens: Total | None = None
+    output_tokens: Total | None = None  # Counted as they are generated.
+    preemptions: Total | None = None
+
+
 class Telemetry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What the engine says of itself. A missing measurement is None, never 0."""
 
+    in_flight: Count | None = None  # Requests. The engine counts sequences, `n` to a request.
     running: Count | None = None
     waiting: Count | None = None
-    kv_usage: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
+    kv_usage: Fraction | None = None
+    gpu_utilization: Fraction | None = None
+    gpu_memory_used_bytes: Bytes | None = None
+    gpu_memory_total_bytes: Bytes | None = None
+    gpu_power_watts: Annotated[float, msgspec.Meta(ge=0, le=MAX_GPU_WATTS)] | None = None
+    counters: Counters | None = None
 
 
 class Heartbeat(Report, frozen=True, kw_only=True):
@@ -193,6 +228,7 @@ class Heartbeat(Report, frozen=True, kw_only=True):
     # Every unfinished request that it has taken, in the engine or waiting for a slot.
     held: Annotated[list[Attempt], msgspec.Meta(max_length=4 * MAX_SLOTS)]
     revision: Label | None = None  # Set when the operator asked for one revision of the model.
+    most_slots: Slots | None = None  # How far adaptive slots may go, if past the configured ones.
     telemetry: Telemetry = Telemetry()
 
 

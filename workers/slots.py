@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
+import time
 import traceback
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ import msgspec
 
 from workers import messages
 from workers.engines import Engine, RejectedError
-from workers.messages import Attempt, Lease, LeasedRequest, Priority, Result, Usage
+from workers.messages import Attempt, Lease, LeasedRequest, Priority, Result, Timing, Usage
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +23,7 @@ class _OpenLease:
     lease: Lease
     unfinished: int
     on_end: Callable[[], None]
+    taken: float = field(default_factory=time.monotonic)
 
     def end_one(self) -> None:
         self.unfinished -= 1
@@ -101,7 +103,7 @@ class Slots:
         for waiting in self._waiting.values():
             while waiting and len(self._running) < self.limit:
                 attempt = next(iter(waiting))
-                run = self._run(self._held[attempt].lease, waiting.pop(attempt))
+                run = self._run(self._held[attempt], waiting.pop(attempt))
                 self._running[attempt] = task = asyncio.create_task(run)
                 task.add_done_callback(partial(self._end, attempt))
         self._on_change()
@@ -117,22 +119,29 @@ class Slots:
         self._held.pop(attempt).end_one()
         self._fill()
 
-    async def _run(self, lease: Lease, request: LeasedRequest) -> bytes | None:
+    async def _run(self, open_lease: _OpenLease, request: LeasedRequest) -> bytes | None:
+        lease = open_lease.lease
+        encode = partial(_encode_result, lease, request, (open_lease.taken, time.monotonic()))
         try:
             body, usage = await self._engine.answer(lease, request)
-            return _encode_result(lease, request, 200, body, usage)
+            return encode(200, body, usage)
         except RejectedError as error:
-            return _encode_failure(lease, request, error)
+            return encode(error.status_code, _failure_body(error), Usage())
         except Exception as error:
             if self._engine.is_dead():
                 return None
             _log_failure(lease, request, error)
             failure = RejectedError("The engine failed on this request.", status_code=500)
-            return _encode_failure(lease, request, failure)
+            return encode(failure.status_code, _failure_body(failure), Usage())
 
 
 def _encode_result(
-    lease: Lease, request: LeasedRequest, status_code: int, body: dict[str, Any], usage: Usage
+    lease: Lease,
+    request: LeasedRequest,
+    taken_and_started: tuple[float, float],
+    status_code: int,
+    body: dict[str, Any],
+    usage: Usage,
 ) -> bytes:
     result = messages.encode(
         Result(
@@ -142,6 +151,7 @@ def _encode_result(
             status_code=status_code,
             body=msgspec.Raw(msgspec.json.encode(body)),
             usage=usage,
+            timing=Timing(*taken_and_started, time.monotonic()),
         )
     )
     if len(result) > messages.MAX_REPORT_BYTES:
@@ -152,11 +162,10 @@ def _encode_result(
     return result
 
 
-def _encode_failure(lease: Lease, request: LeasedRequest, error: RejectedError) -> bytes:
+def _failure_body(error: RejectedError) -> dict[str, Any]:
     # The message may quote the request, at any length and with lone surrogates.
     message = str(error)[:2000].encode(errors="replace").decode()
-    body = messages.error_body(message, status_code=error.status_code, param=error.param)
-    return _encode_result(lease, request, error.status_code, body, Usage())
+    return messages.error_body(message, status_code=error.status_code, param=error.param)
 
 
 def _log_failure(lease: Lease, request: LeasedRequest, error: Exception) -> None:

@@ -15,6 +15,7 @@ import msgspec
 
 from workers import consumer, messages
 from workers.engines import Engine, SetupError
+from workers.gpu_sensors import GpuSensors
 from workers.messages import (
     Address,
     Assignment,
@@ -52,6 +53,8 @@ class Settings:
     drain_seconds: float
     hang_seconds: float
     remote_control: bool
+    most_slots: int | None = None
+    has_gpu: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +76,7 @@ class Worker:
         self._model: asyncio.Future[ModelSpec] = self._loop.create_future()
         self._ending: asyncio.Future[Ending] = self._loop.create_future()
         self._after_drain = Ending(os.EX_OK, "Drained.")
+        self._gpu_readings: dict[str, Any] = {}
         self._tasks: list[asyncio.Task[None]] = []
         self._inbox = consumer.Inbox(self._receive)
         self._reporter = Reporter(settings.redis_url, settings.address, self._heartbeat)
@@ -85,6 +89,8 @@ class Worker:
             self._loop.add_signal_handler(number, self._on_signal)
         for job in (self._reporter.run(), self._beat(), self._serve()):
             self._spawn(job)
+        if self._settings.has_gpu:
+            self._spawn(self._watch_gpus())
         self._start_consumer()
         ending = await self._ending
         with contextlib.suppress(TimeoutError):
@@ -139,6 +145,14 @@ class Worker:
         reason = f"The engine made no progress for {limit:g} seconds."
         self._end(Ending(1, reason, WorkerState.CRASHED))
 
+    async def _watch_gpus(self) -> None:
+        sensors = await asyncio.to_thread(GpuSensors)
+        while True:
+            reading = asyncio.ensure_future(asyncio.to_thread(sensors.read))
+            await asyncio.wait([reading], timeout=messages.HEARTBEAT_SECONDS)
+            self._gpu_readings = reading.result() if reading.done() else {}  # Missing, not old.
+            await asyncio.gather(reading, asyncio.sleep(messages.HEARTBEAT_SECONDS))
+
     async def _beat(self) -> None:
         while not self._ending.done():
             self._reporter.send_heartbeat()
@@ -156,7 +170,8 @@ class Worker:
             slots=self._slots.limit,
             held=self._slots.held,
             revision=self._settings.revision,
-            telemetry=self._engine.telemetry(),
+            most_slots=self._settings.most_slots,
+            telemetry=msgspec.structs.replace(self._engine.telemetry(), **self._gpu_readings),
         )
 
     def _receive(self, task: str, text: Any, on_end: Callable[[], None]) -> None:

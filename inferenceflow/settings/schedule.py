@@ -2,6 +2,7 @@
 
 _PERIODS = {
     "scheduling.sweep": 5,
+    "scheduling.prune_telemetry": 600,
 }
 
 CELERY_BEAT_SCHEDULE = {

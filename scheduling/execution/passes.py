@@ -23,7 +23,7 @@ def run_pass(
         mails = link.drain(list(senders))
         if results := {a.worker: mail.results for a, mail in mails.items() if mail.results}:
             workers = model.workers.filter(name__in=results)
-            settle(model, {worker: results[worker.name] for worker in workers})
+            settle(model, {worker: results[worker.name] for worker in workers}, now)
         upkeep.drop_spent_leases(model)
         for address, mail in mails.items():
             for heartbeat in _latest_heartbeats(mail):

@@ -4,9 +4,12 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import NamedTuple
 
+from django.conf import settings
 from django.db import connection, transaction
+from django.utils import timezone
 
 from billing import ledger
 from billing.pricing import Tokens
@@ -14,7 +17,7 @@ from scheduling import bulk
 from scheduling.bulk import OutcomeRow
 from scheduling.execution import transitions
 from scheduling.locks import lock_running_jobs
-from scheduling.models import Job, Lease, ServedModel, Worker
+from scheduling.models import Job, Lease, RequestTrace, ServedModel, Worker
 from scheduling.policy.dispatch import weigh
 from workers.messages import Result
 
@@ -33,7 +36,7 @@ _ACCEPT = """
             SELECT worker_id, generation FROM scheduling_lease WHERE id = request.lease_id
         )
     RETURNING report.position - 1, request.job_id, request.line, request.custom_id,
-        request.input_tokens, request.output_limit
+        request.input_tokens, request.output_limit, request.lease_id
 """
 _ADD_SERVED = """
     UPDATE scheduling_share AS share
@@ -58,9 +61,12 @@ class _Accepted(NamedTuple):
     custom_id: str
     input_tokens: int
     output_limit: int
+    lease_id: int
 
 
-def settle(model: ServedModel, results: Mapping[Worker, Sequence[Result]]) -> int:
+def settle(
+    model: ServedModel, results: Mapping[Worker, Sequence[Result]], now: datetime | None = None
+) -> int:
     """Returns how many were accepted. The caller holds the model's lock."""
     claims = [claim for worker, sent in results.items() for claim in _claims(worker, sent)]
     if not claims:
@@ -69,14 +75,16 @@ def settle(model: ServedModel, results: Mapping[Worker, Sequence[Result]]) -> in
         leases = Lease.objects.filter(worker__in=results)
         jobs = lock_running_jobs(set(leases.values_list("job", flat=True)))
         usage_before = {job.pk: job.usage for job in jobs.values()}
-        rows = [
-            _count(jobs[accepted.job_id], accepted, claims[accepted.position])
-            for accepted in _accept(claims, jobs)
-        ]
+        accepted = _accept(claims, jobs)
+        rows = [_count(jobs[each.job_id], each, claims[each.position]) for each in accepted]
         bulk.add_outcomes(rows)
+        if model.trace_requests or settings.TRACE_REQUESTS:
+            _trace(accepted, rows, claims, now or timezone.now())
         touched = [jobs[job_id] for job_id in {row.job_id for row in rows}]
         _capture(touched)
-        _add_served(model, [(job, job.usage - usage_before[job.pk]) for job in touched])
+        # Promises have their own share. Counted here, they would starve their tenant's other jobs.
+        shared = [job for job in touched if not job.strict]
+        _add_served(model, [(job, job.usage - usage_before[job.pk]) for job in shared])
         for job in touched:
             transitions.save_progress(job)
     return len(rows)
@@ -129,6 +137,37 @@ def _error_code(claim: _Claim) -> str:
         return "server_error"
     too_long = "context_length_exceeded"
     return too_long if f'"{too_long}"' in claim.body else "invalid_parameter"
+
+
+def _trace(
+    accepted: Sequence[_Accepted],
+    rows: Sequence[OutcomeRow],
+    claims: Sequence[_Claim],
+    now: datetime,
+) -> None:
+    leases = Lease.objects.in_bulk({each.lease_id for each in accepted})
+    traces = []
+    for each, row in zip(accepted, rows, strict=True):
+        lease, result = leases[each.lease_id], claims[each.position].result
+        trace = RequestTrace(
+            job_id=row.job_id,
+            line=row.line,
+            worker_id=lease.worker_id,
+            generation=lease.generation,
+            status_code=result.status_code,
+            input_tokens=row.input_tokens,
+            output_tokens=row.output_tokens,
+            leased_at=lease.created_at,
+            settled_at=now,
+        )
+        if timing := result.timing:
+            trace.taken, trace.started, trace.finished = (
+                timing.taken,
+                timing.started,
+                timing.finished,
+            )
+        traces.append(trace)
+    RequestTrace.objects.bulk_create(traces)
 
 
 def _capture(jobs: Sequence[Job]) -> None:

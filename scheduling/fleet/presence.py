@@ -7,6 +7,7 @@ import msgspec
 from django.db import transaction
 from django.db.models import QuerySet
 
+from scheduling.fleet import samples, slots
 from scheduling.fleet.workers import live_workers
 from scheduling.models import Job, ModelRevision, ServedModel, Worker, WorkerStart
 from workers import messages
@@ -64,7 +65,16 @@ def _begin_generation(worker: Worker, heartbeat: Heartbeat, now: datetime) -> No
     worker.boot_id, worker.started_at = heartbeat.boot_id, now
     worker.state = WorkerState.LOADING
     worker.slots = heartbeat.configured_slots
-    fields = ["revision", "generation", "boot_id", "started_at", "state", "slots"]
+    worker.sampled_counters = {}
+    fields = [
+        "revision",
+        "generation",
+        "boot_id",
+        "started_at",
+        "state",
+        "slots",
+        "sampled_counters",
+    ]
     worker.save(update_fields=fields if worker.pk else None)
     WorkerStart.objects.create(
         worker=worker, boot_id=worker.boot_id, generation=worker.generation, started_at=now
@@ -72,6 +82,7 @@ def _begin_generation(worker: Worker, heartbeat: Heartbeat, now: datetime) -> No
     logger.info("worker %s began generation %d on %s", worker, worker.generation, worker.revision)
 
 
+@transaction.atomic
 def _record(worker: Worker, heartbeat: Heartbeat, now: datetime) -> None:
     # A boot from before a restored backup may have loaded anything; it counts once it agrees.
     assigned = heartbeat.generation == worker.generation
@@ -80,18 +91,21 @@ def _record(worker: Worker, heartbeat: Heartbeat, now: datetime) -> None:
         logger.info("worker %s is %s", worker, state)
         if state == WorkerState.READY:
             worker.starts.filter(generation=worker.generation, ready_at=None).update(ready_at=now)
+    samples.record(worker, heartbeat, now)
     changes = {
         "state": state,
         "sequence": heartbeat.sequence,
         "engine": heartbeat.engine,
         "hardware": heartbeat.hardware,
         "configured_slots": heartbeat.configured_slots,
+        "reported_slots": heartbeat.slots,
         "telemetry": msgspec.to_builtins(heartbeat.telemetry),
         "last_seen_at": now,
     }
     for field, value in changes.items():
         setattr(worker, field, value)
-    worker.save(update_fields=list(changes))
+    slots.adjust(worker)
+    worker.save(update_fields=[*changes, "window", "sampled_counters", "slots", "slot_policy"])
 
 
 def _choose_revision(worker: Worker, wanted: str | None, now: datetime) -> ModelRevision:

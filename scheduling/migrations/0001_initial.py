@@ -54,6 +54,24 @@ class Migration(migrations.Migration):
                     "accepts_jobs",
                     models.BooleanField(default=True, help_text="Admitted jobs run on regardless."),
                 ),
+                (
+                    "fixed_slots",
+                    models.PositiveIntegerField(
+                        blank=True,
+                        help_text="For every worker, whatever it was started with.",
+                        null=True,
+                    ),
+                ),
+                (
+                    "adaptive_slots",
+                    models.BooleanField(
+                        blank=True, help_text="Overrides ADAPTIVE_DISPATCH_ENABLED.", null=True
+                    ),
+                ),
+                (
+                    "trace_requests",
+                    models.BooleanField(default=False, help_text="Record each request's timing."),
+                ),
                 ("fair_clock", models.FloatField(default=0, editable=False)),
                 (
                     "created_at",
@@ -371,8 +389,31 @@ class Migration(migrations.Migration):
                 ("engine", models.CharField(blank=True, max_length=200)),
                 ("hardware", models.CharField(blank=True, max_length=200)),
                 ("configured_slots", models.PositiveIntegerField(default=0)),
-                ("slots", models.PositiveIntegerField(default=0)),
+                (
+                    "slots",
+                    models.PositiveIntegerField(
+                        default=0, help_text="In force. At 0 it gets no leases."
+                    ),
+                ),
+                (
+                    "reported_slots",
+                    models.PositiveIntegerField(default=0, help_text="In its last heartbeat."),
+                ),
+                (
+                    "slot_policy",
+                    models.CharField(
+                        choices=[
+                            ("configured", "Configured"),
+                            ("fixed", "Fixed"),
+                            ("adaptive", "Adaptive"),
+                        ],
+                        default="configured",
+                        max_length=20,
+                    ),
+                ),
                 ("telemetry", models.JSONField(default=dict)),
+                ("window", models.PositiveBigIntegerField(default=0)),
+                ("sampled_counters", models.JSONField(default=dict)),
                 ("started_at", models.DateTimeField(null=True)),
                 ("last_seen_at", models.DateTimeField(null=True)),
                 (
@@ -390,6 +431,46 @@ class Migration(migrations.Migration):
                         on_delete=django.db.models.deletion.PROTECT,
                         related_name="workers",
                         to="scheduling.servedmodel",
+                    ),
+                ),
+            ],
+        ),
+        migrations.CreateModel(
+            name="RequestTrace",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("line", models.PositiveIntegerField()),
+                ("generation", models.PositiveIntegerField()),
+                ("status_code", models.PositiveSmallIntegerField()),
+                ("input_tokens", models.PositiveIntegerField()),
+                ("output_tokens", models.PositiveIntegerField()),
+                ("leased_at", models.DateTimeField()),
+                ("settled_at", models.DateTimeField(db_index=True)),
+                ("taken", models.FloatField(null=True)),
+                ("started", models.FloatField(null=True)),
+                ("finished", models.FloatField(null=True)),
+                (
+                    "job",
+                    models.ForeignKey(
+                        db_constraint=False,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="traces",
+                        to="scheduling.job",
+                    ),
+                ),
+                (
+                    "worker",
+                    models.ForeignKey(
+                        db_constraint=False,
+                        db_index=False,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="traces",
+                        to="scheduling.worker",
                     ),
                 ),
             ],
@@ -421,6 +502,64 @@ class Migration(migrations.Migration):
                     models.ForeignKey(
                         on_delete=django.db.models.deletion.PROTECT,
                         related_name="leases",
+                        to="scheduling.worker",
+                    ),
+                ),
+            ],
+        ),
+        migrations.CreateModel(
+            name="WorkerSample",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("generation", models.PositiveIntegerField()),
+                ("window", models.PositiveBigIntegerField()),
+                ("engine", models.CharField(max_length=200)),
+                ("hardware", models.CharField(max_length=200)),
+                ("slots", models.PositiveIntegerField()),
+                ("ended_at", models.DateTimeField()),
+                ("seconds", models.FloatField()),
+                ("busy_seconds", models.FloatField(null=True)),
+                ("overlap_seconds", models.FloatField(null=True)),
+                ("request_seconds", models.FloatField(null=True)),
+                ("steps", models.FloatField(null=True)),
+                ("input_tokens", models.PositiveBigIntegerField(null=True)),
+                ("cached_tokens", models.PositiveBigIntegerField(null=True)),
+                ("output_tokens", models.PositiveBigIntegerField(null=True)),
+                ("preemptions", models.PositiveBigIntegerField(null=True)),
+                ("in_flight", models.PositiveIntegerField(null=True)),
+                ("running", models.PositiveIntegerField(null=True)),
+                ("waiting", models.PositiveIntegerField(null=True)),
+                ("kv_usage", models.FloatField(null=True, verbose_name="KV usage")),
+                ("gpu_utilization", models.FloatField(null=True, verbose_name="GPU utilisation")),
+                (
+                    "gpu_memory_used_bytes",
+                    models.PositiveBigIntegerField(null=True, verbose_name="GPU memory used"),
+                ),
+                (
+                    "gpu_memory_total_bytes",
+                    models.PositiveBigIntegerField(null=True, verbose_name="GPU memory"),
+                ),
+                ("gpu_power_watts", models.FloatField(null=True, verbose_name="GPU watts")),
+                (
+                    "revision",
+                    models.ForeignKey(
+                        db_index=False,
+                        on_delete=django.db.models.deletion.PROTECT,
+                        related_name="samples",
+                        to="scheduling.modelrevision",
+                    ),
+                ),
+                (
+                    "worker",
+                    models.ForeignKey(
+                        db_index=False,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="samples",
                         to="scheduling.worker",
                     ),
                 ),
@@ -624,6 +763,14 @@ class Migration(migrations.Migration):
             constraint=models.UniqueConstraint(
                 fields=("served_model", "name"), name="one_worker_a_name"
             ),
+        ),
+        migrations.AddIndex(
+            model_name="workersample",
+            index=models.Index(fields=["worker", "ended_at"], name="samples_of_a_worker"),
+        ),
+        migrations.AddIndex(
+            model_name="workersample",
+            index=models.Index(fields=["revision", "ended_at"], name="samples_of_a_revision"),
         ),
         migrations.AddConstraint(
             model_name="workerstart",

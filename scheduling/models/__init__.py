@@ -3,6 +3,7 @@ from scheduling.models.files import StoredFile
 from scheduling.models.hosts import Host
 from scheduling.models.jobs import Event, Job
 from scheduling.models.requests import Lease, Outcome, Request
+from scheduling.models.telemetry import RequestTrace, WorkerSample
 from scheduling.models.workers import Worker, WorkerStart
 
 __all__ = [
@@ -13,10 +14,12 @@ __all__ = [
     "ModelRevision",
     "Outcome",
     "Request",
+    "RequestTrace",
     "ServedModel",
     "Share",
     "StoredFile",
     "TokenizerFiles",
     "Worker",
+    "WorkerSample",
     "WorkerStart",
 ]

@@ -15,6 +15,13 @@ class ServedModel(models.Model):
         validators=[MinValueValidator(1)], help_text="For requests that set no limit of their own."
     )
     accepts_jobs = models.BooleanField(default=True, help_text="Admitted jobs run on regardless.")
+    fixed_slots = models.PositiveIntegerField(
+        null=True, blank=True, help_text="For every worker, whatever it was started with."
+    )
+    adaptive_slots = models.BooleanField(
+        null=True, blank=True, help_text="Overrides ADAPTIVE_DISPATCH_ENABLED."
+    )
+    trace_requests = models.BooleanField(default=False, help_text="Record each request's timing.")
     # Where a tenant that was idle joins the race for tokens; see `policy.dispatch`.
     fair_clock = models.FloatField(default=0, editable=False)
     created_at = models.DateTimeField(default=timezone.now, editable=False)

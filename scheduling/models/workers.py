@@ -8,6 +8,11 @@ from workers.messages import Address, WorkerState
 class Worker(models.Model):
     """A GPU worker, as its heartbeats describe it. Its served model's lock guards it."""
 
+    class SlotPolicy(models.TextChoices):
+        CONFIGURED = "configured"  # What the worker was started with.
+        FIXED = "fixed"  # The served model's number.
+        ADAPTIVE = "adaptive"
+
     name = models.CharField(max_length=63)
     served_model = models.ForeignKey(ServedModel, models.PROTECT, related_name="workers")
     revision = models.ForeignKey(ModelRevision, models.PROTECT, null=True, related_name="workers")
@@ -24,8 +29,12 @@ class Worker(models.Model):
     engine = models.CharField(max_length=200, blank=True)
     hardware = models.CharField(max_length=200, blank=True)
     configured_slots = models.PositiveIntegerField(default=0)
-    slots = models.PositiveIntegerField(default=0)
+    slots = models.PositiveIntegerField(default=0, help_text="In force. At 0 it gets no leases.")
+    reported_slots = models.PositiveIntegerField(default=0, help_text="In its last heartbeat.")
+    slot_policy = models.CharField(max_length=20, choices=SlotPolicy, default=SlotPolicy.CONFIGURED)
     telemetry = models.JSONField(default=dict)
+    window = models.PositiveBigIntegerField(default=0)  # See `WorkerSample`.
+    sampled_counters = models.JSONField(default=dict)  # Where its next sample begins.
     started_at = models.DateTimeField(null=True)
     last_seen_at = models.DateTimeField(null=True)
 

@@ -12,6 +12,7 @@ import msgspec
 
 from workers.engines import CHAT, COMPLETIONS, Answer, RejectedError
 from workers.messages import Lease, LeasedRequest, ModelSpec, Telemetry, Usage
+from workers.meter import Meter
 
 LONGEST_DRAW = 256
 FULL_SPEED_REQUESTS = 32
@@ -65,6 +66,8 @@ class _Decoder:
 
     def __init__(self, speed: float) -> None:
         self._speed = speed
+        self._spans: dict[asyncio.Future[None], tuple[float, int]] = {}  # Start and length.
+        self._ended_tokens = 0.0
         self._requests = 0
         self._position = 0.0  # Tokens that a request in flight since the start would have had.
         self._moved_at = 0.0
@@ -74,12 +77,22 @@ class _Decoder:
 
     async def generate(self, tokens: int) -> None:
         end = asyncio.get_running_loop().create_future()
-        heapq.heappush(self._ends, (self.position() + tokens, next(self._order), end))
+        start = self.position()
+        self._spans[end] = (start, tokens)
+        heapq.heappush(self._ends, (start + tokens, next(self._order), end))
         self._step(joined=1)
         try:
             await end
         finally:
             self._step(joined=-1)
+            del self._spans[end]
+            self._ended_tokens += min(self._position - start, tokens)
+
+    def generated(self) -> int:
+        """Output tokens so far, with those of unfinished requests."""
+        position = self.position()
+        unfinished = sum(min(position - start, tokens) for start, tokens in self._spans.values())
+        return round(self._ended_tokens + unfinished)
 
     def position(self) -> float:
         now = asyncio.get_running_loop().time()
@@ -113,14 +126,15 @@ class SimulatedEngine:
         self._hang_on = hang_on
         self._dead = False
         self._hung = False
-        self._running = 0
         self._answered = 0
+        self._meter: Meter | None = None
+        self._metered_position, self._metered_tokens = 0.0, 0
 
     async def prepare(self) -> None:
         pass
 
     async def load(self, model: ModelSpec) -> None:
-        self._model = model
+        self._model, self._meter = model, Meter()
 
     async def answer(self, lease: Lease, request: LeasedRequest) -> Answer:
         body = self._parse(lease.endpoint, request)
@@ -128,7 +142,7 @@ class SimulatedEngine:
         self._inject_faults(prompts)
         texts = [body.draw(prompt, choice) for prompt in prompts for choice in range(body.n or 1)]
         usage = Usage(request.input_tokens, sum(map(len, texts)))
-        await self._generate(usage.output_tokens)
+        await self._generate(usage)
         return self._response(lease.endpoint == CHAT, texts, body.max_tokens, usage), usage
 
     def is_dead(self) -> bool:
@@ -140,7 +154,19 @@ class SimulatedEngine:
         return self._answered
 
     def telemetry(self) -> Telemetry:
-        return Telemetry(running=self._running, waiting=0)
+        if self._meter is None:
+            return Telemetry()
+        if self._decoder:
+            # It has no steps of its own: one is the time in which each request gains a token.
+            position, tokens = self._decoder.position(), self._decoder.generated()
+            gained = max(0, tokens - self._metered_tokens)
+            self._meter.record(steps=position - self._metered_position, output_tokens=gained)
+            self._metered_position = position
+            self._metered_tokens += gained
+        requests = self._meter.in_flight
+        return Telemetry(
+            in_flight=requests, running=requests, waiting=0, counters=self._meter.read()
+        )
 
     def close(self) -> None:
         pass
@@ -165,17 +191,17 @@ class SimulatedEngine:
         if self._hang_on and self._hang_on in str(prompts):
             self._hung = True
 
-    async def _generate(self, tokens: int) -> None:
-        self._running += 1
-        try:
+    async def _generate(self, usage: Usage) -> None:
+        meter, tokens = self._meter or Meter(), usage.output_tokens
+        with meter.request():
+            at_once = 0 if self._decoder else tokens
+            meter.record(steps=at_once, input_tokens=usage.input_tokens, output_tokens=at_once)
             if self._decoder and not self._dead:
                 await self._decoder.generate(tokens)
             if self._hung:
                 await asyncio.Event().wait()
             if self._dead:
                 raise RuntimeError("The simulated engine was told to die.")
-        finally:
-            self._running -= 1
         self._answered += 1
 
     def _response(

@@ -19,8 +19,11 @@ from multiprocessing.process import BaseProcess
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
+import msgspec
+
 from workers.engines import CHAT, COMPLETIONS, Answer, RejectedError, SetupError, vllm_setup
 from workers.messages import Lease, LeasedRequest, ModelSpec, Telemetry, Usage
+from workers.meter import Meter
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +51,7 @@ class VllmEngine:
         self._engine: Any = None
         self._handlers: dict[str, tuple[Any, Callable[[Any], Awaitable[Any]]]] = {}
         self._cores: list[BaseProcess] = []
-        self._in_flight = 0
+        self._meter = Meter()
         self._steps = 0
         self._last_step = Telemetry()
 
@@ -70,7 +73,7 @@ class VllmEngine:
                 f"vLLM cannot load {model.repository} ({_gist(error)}): check the log above, the "
                 "free memory, the engine arguments and, for a gated model, HF_TOKEN."
             ) from error
-        self._engine = engine
+        self._engine, self._meter = engine, Meter()
         self._cores = multiprocessing.active_children()
         for name in _QUOTING_LOGGERS:
             logging.getLogger(f"vllm.{name}").setLevel(logging.CRITICAL)
@@ -80,13 +83,11 @@ class VllmEngine:
             raise RejectedError(f"This model does not serve {lease.endpoint}.")
         request_type, handle = self._handlers[lease.endpoint]
         ours = {"request_id": f"{request.id}-{request.epoch}", "cache_salt": lease.cache_salt}
-        self._in_flight += 1
         try:
-            response = await handle(request_type(**json.loads(bytes(request.body)) | ours))
+            with self._meter.request():
+                response = await handle(request_type(**json.loads(bytes(request.body)) | ours))
         except Exception as error:
             raise _as_rejection(error) or error from None
-        finally:
-            self._in_flight -= 1
         if refusal := getattr(response, "error", None):
             raise RejectedError(refusal.message, status_code=refusal.code, param=refusal.param)
         return _as_answer(response)
@@ -98,10 +99,14 @@ class VllmEngine:
         return self._steps
 
     def telemetry(self) -> Telemetry:
-        if self._engine is not None and not self._in_flight:
+        if self._engine is None:
+            return Telemetry()
+        if not self._meter.in_flight:
             # vLLM takes no step while idle, so its last word may be from before an abort.
-            return Telemetry(running=0, waiting=0, kv_usage=0.0)
-        return self._last_step
+            self._last_step = Telemetry(running=0, waiting=0, kv_usage=0.0)
+        return msgspec.structs.replace(
+            self._last_step, in_flight=self._meter.in_flight, counters=self._meter.read()
+        )
 
     def close(self) -> None:
         # The engine keeps nothing worth an orderly stop, and a hung one would not make it.
@@ -113,8 +118,16 @@ class VllmEngine:
             core.kill()
             core.join(5)
 
-    def _record_step(self, stats: Any) -> None:
+    def _record_step(self, stats: Any, iteration: Any) -> None:
         self._steps += 1
+        # A step with no output is part of a long prompt, whose tokens are counted at its end.
+        if iteration is not None:
+            self._meter.record(
+                input_tokens=iteration.prompt_token_stats.computed,
+                cached_tokens=iteration.prompt_token_stats.cached_tokens,
+                output_tokens=iteration.num_generation_tokens,
+                preemptions=iteration.num_preempted_reqs,
+            )
         if stats is not None:
             self._last_step = Telemetry(
                 running=stats.num_running_reqs,
@@ -144,7 +157,7 @@ def _parse_arguments(arguments: list[str]) -> argparse.Namespace:
     return options
 
 
-def _start_engine(options: argparse.Namespace, on_step: Callable[[Any], None]) -> Any:
+def _start_engine(options: argparse.Namespace, on_step: Callable[[Any, Any], None]) -> Any:
     import vllm.entrypoints.generate.api_router
     import vllm.entrypoints.launchers.api_server.app_state  # noqa: F401
     from vllm.engine.arg_utils import AsyncEngineArgs
@@ -159,8 +172,8 @@ def _start_engine(options: argparse.Namespace, on_step: Callable[[Any], None]) -
         def __init__(self, vllm_config: Any, engine_index: int = 0) -> None:
             pass
 
-        def record(self, scheduler_stats: Any, *args: Any, **kwargs: Any) -> None:
-            on_step(scheduler_stats)
+        def record(self, scheduler_stats: Any, iteration_stats: Any, **kwargs: Any) -> None:
+            on_step(scheduler_stats, iteration_stats)
 
         def log_engine_initialized(self) -> None:
             pass

@@ -18,11 +18,13 @@ _ARGUMENTS = [
 _CPU_ARGUMENTS = ["--dtype=float32", "--enforce-eager"]
 
 _ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1"}
+_GPU_ENVIRONMENT = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}  # Numbers the GPUs as NVML does.
 _CPU_ENVIRONMENT = {
     "VLLM_CPU_KVCACHE_SPACE": "2",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
 }
+_CPU_TUNING = ("VLLM_CPU_KVCACHE_SPACE", "VLLM_CPU_OMP_THREADS_BIND", "OMP_NUM_THREADS")
 
 # Jobs are counted, priced and promised by the served model, so the operator cannot change these.
 PINNED = (
@@ -63,7 +65,7 @@ def _installed_version(distribution: str) -> str:
 
 
 def set_environment(*, has_gpu: bool) -> None:
-    for name, value in (_ENVIRONMENT | ({} if has_gpu else _CPU_ENVIRONMENT)).items():
+    for name, value in (_ENVIRONMENT | (_GPU_ENVIRONMENT if has_gpu else _CPU_ENVIRONMENT)).items():
         os.environ.setdefault(name, value)
     # A fork would copy the locks of Celery's thread.
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
@@ -75,6 +77,14 @@ def set_environment(*, has_gpu: bool) -> None:
 def default_arguments(*, has_gpu: bool) -> list[str]:
     """These go before the operator's own, which therefore win."""
     return _ARGUMENTS + ([] if has_gpu else _CPU_ARGUMENTS)
+
+
+def fingerprint(arguments: list[str], *, has_gpu: bool) -> list[str]:
+    """What decides the engine's speed, besides the machine and the model."""
+    version = _installed_version("vllm") or _installed_version("vllm-cpu")
+    environment = {**_CPU_ENVIRONMENT, **os.environ}
+    tuning = [environment.get(name, "") for name in _CPU_TUNING if not has_gpu]
+    return [version, *tuning, *default_arguments(has_gpu=has_gpu), *arguments]
 
 
 def model_arguments(model: ModelSpec) -> dict[str, object]:

@@ -1,0 +1,80 @@
+"""Turns the cumulative counters of heartbeats into stored samples."""
+
+from datetime import datetime, timedelta
+from typing import Any
+
+import msgspec
+from django.conf import settings
+
+from scheduling.models import RequestTrace, Worker, WorkerSample
+from workers.messages import Heartbeat, WorkerState
+
+BUSY_SAMPLE_SECONDS = 2.5  # So every third heartbeat closes one.
+IDLE_SAMPLE_SECONDS = 60
+_ROUNDING_SECONDS = 1e-3
+
+
+def record(worker: Worker, heartbeat: Heartbeat, now: datetime) -> WorkerSample | None:
+    """Call it while `worker` still describes the heartbeat before. The caller saves `worker`."""
+    if heartbeat.telemetry.counters is None or heartbeat.generation != worker.generation:
+        return None
+    counters = msgspec.to_builtins(heartbeat.telemetry.counters)
+    latest = worker.telemetry.get("counters") or worker.sampled_counters
+    if not (worker.sampled_counters and _continues(worker, heartbeat, latest, counters)):
+        worker.window += 1
+        worker.sampled_counters = counters
+        return None
+    change = _difference(counters, worker.sampled_counters)
+    if not _is_due(change, worker, heartbeat):
+        return None
+    worker.sampled_counters = counters
+    gauges = msgspec.to_builtins(heartbeat.telemetry)
+    del gauges["counters"]
+    return WorkerSample.objects.create(
+        worker=worker,
+        generation=worker.generation,
+        window=worker.window,
+        revision_id=worker.revision_id or 0,
+        engine=worker.engine,
+        hardware=worker.hardware,
+        slots=worker.reported_slots,
+        ended_at=now,
+        **change,
+        **gauges,
+    )
+
+
+def prune(now: datetime) -> None:
+    before = now - timedelta(days=settings.TELEMETRY_RETENTION_DAYS)
+    for worker_id in Worker.objects.values_list("pk", flat=True):
+        WorkerSample.objects.filter(worker=worker_id, ended_at__lt=before).delete()
+    RequestTrace.objects.filter(settled_at__lt=before).delete()
+
+
+def _difference(later: dict[str, Any], earlier: dict[str, Any]) -> dict[str, Any]:
+    return {name: later[name] - earlier[name] for name in later.keys() & earlier.keys()}
+
+
+def _continues(
+    worker: Worker, heartbeat: Heartbeat, latest: dict[str, Any], counters: dict[str, Any]
+) -> bool:
+    """Whether these are the same counters, of the same engine, moved on in a possible way."""
+    if (heartbeat.engine, heartbeat.hardware) != (worker.engine, worker.hardware):
+        return False
+    change = _difference(counters, latest)
+    spans = [change.get(name, 0) for name in ("busy_seconds", "overlap_seconds")]
+    return (
+        counters.keys() == latest.keys()
+        and min(change.values()) >= 0
+        and max(spans) <= change["seconds"] + _ROUNDING_SECONDS
+    )
+
+
+def _is_due(change: dict[str, Any], worker: Worker, heartbeat: Heartbeat) -> bool:
+    if not change["seconds"]:
+        return False
+    if heartbeat.slots != worker.reported_slots or heartbeat.state != WorkerState.READY:
+        return True
+    if not (change.get("busy_seconds") or change.get("output_tokens")):
+        return bool(change["seconds"] >= IDLE_SAMPLE_SECONDS)
+    return heartbeat.telemetry.in_flight == 0 or change["seconds"] >= BUSY_SAMPLE_SECONDS

@@ -1,0 +1,73 @@
+"""Counts an engine's work and its time, so that the two can be compared."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from workers.messages import Counters
+
+
+class Meter:
+    """While the engine is busy, a reading stands at its last step. Otherwise a slow step's time
+    would fall into one heartbeat and its tokens into the next.
+    """
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self.in_flight = 0
+        self._clock = clock
+        self._started_at = self._moved_at = clock()
+        self._busy = self._overlap = self._request_seconds = self._steps = 0.0
+        self._input = self._cached = self._output = self._preemptions = 0
+        self._reading = self._take_reading()
+
+    @contextmanager
+    def request(self) -> Iterator[None]:
+        if not self.in_flight:
+            self._reading = self._take_reading()
+        self._advance()
+        self.in_flight += 1
+        try:
+            yield
+        finally:
+            self._advance()
+            self.in_flight -= 1
+
+    def record(
+        self,
+        *,
+        steps: float = 1,
+        input_tokens: int = 0,
+        cached_tokens: int = 0,
+        output_tokens: int = 0,
+        preemptions: int = 0,
+    ) -> None:
+        self._steps += steps
+        self._input += input_tokens
+        self._cached += cached_tokens
+        self._output += output_tokens
+        self._preemptions += preemptions
+        self._reading = self._take_reading()
+
+    def read(self) -> Counters:
+        return self._reading if self.in_flight else self._take_reading()
+
+    def _advance(self) -> None:
+        now = self._clock()
+        elapsed, self._moved_at = now - self._moved_at, now
+        self._busy += elapsed * (self.in_flight >= 1)
+        self._overlap += elapsed * (self.in_flight >= 2)
+        self._request_seconds += elapsed * self.in_flight
+
+    def _take_reading(self) -> Counters:
+        self._advance()
+        return Counters(
+            seconds=self._moved_at - self._started_at,
+            busy_seconds=self._busy,
+            overlap_seconds=self._overlap,
+            request_seconds=self._request_seconds,
+            steps=self._steps,
+            input_tokens=self._input,
+            cached_tokens=self._cached,
+            output_tokens=self._output,
+            preemptions=self._preemptions,
+        )
