@@ -1,6 +1,8 @@
 """What beat runs, and every how many seconds."""
 
 _PERIODS = {
+    "renting.refresh_offers": 60,
+    "renting.watchdog": 30,
     "scheduling.sweep": 5,
     "scheduling.prune_telemetry": 600,
 }

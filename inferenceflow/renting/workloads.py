@@ -1,0 +1,126 @@
+"""The model and the tokens that `compare_costs` prices. It works without a database too."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from django.conf import settings
+from django.db import OperationalError
+
+from billing.errors import DomainError
+from inferenceflow.renting.catalog import size_of, snapshot_of
+from providers import shopping
+from providers.costs import Measurement
+from providers.fit import ModelSize
+from scheduling.fleet.catalog import DEFAULT_MAX_CONTEXT, DEFAULT_MAX_OUTPUT
+from scheduling.fleet.sources import Snapshot, fetch_snapshot
+from scheduling.intake.bodies import ChatBody, CompletionBody
+from scheduling.intake.chat_template import ChatTemplate
+from scheduling.intake.faults import Fault, Rejection
+from scheduling.intake.parameters import check_body
+from scheduling.intake.reader import FileLimits, read_lines
+from scheduling.intake.tokenizer import Tokenizer
+from scheduling.models import ModelRevision
+
+_LINES_AT_ONCE = 1000
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Model:
+    snapshot: Snapshot
+    size: ModelSize
+    context_length: int
+    default_output_limit: int
+    measurements: list[Measurement]
+
+
+@dataclass(slots=True)
+class Counts:
+    requests: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0  # At each request's limit.
+
+
+def find_model(name: str) -> Model:
+    """A served model, else a Hugging Face name or a folder, as `register_model` would serve it."""
+    served, measurements = None, []
+    with contextlib.suppress(OperationalError):
+        served = ModelRevision.objects.filter(served_model__name=name, is_current=True).first()
+    snapshot = snapshot_of(served) if served else fetch_snapshot(name, None)
+    with contextlib.suppress(OperationalError):
+        measurements = shopping.measurements_of(snapshot.repository, snapshot.revision)
+    context = min(snapshot.context_length or DEFAULT_MAX_CONTEXT, DEFAULT_MAX_CONTEXT)
+    limit = min(DEFAULT_MAX_OUTPUT, context // 4)
+    return Model(
+        snapshot=snapshot,
+        size=size_of(snapshot),
+        context_length=served.context_length if served else context,
+        default_output_limit=served.served_model.default_output_limit if served else limit,
+        measurements=measurements,
+    )
+
+
+def model_named_in(path: Path) -> str:
+    _, body = next(_bodies(path))
+    if not isinstance(name := body.get("model"), str) or not name.isprintable():
+        raise DomainError(f"The first request of {path} names no model: give --model.")
+    return name
+
+
+def count_tokens(path: Path, model: Model) -> Counts:
+    tokenizer = Tokenizer(model.snapshot.text("tokenizer.json"))
+    template = ChatTemplate(model.snapshot.chat_templates, model.snapshot.special_tokens)
+    counts, bodies = Counts(), _bodies(path)
+    while group := list(itertools.islice(bodies, _LINES_AT_ONCE)):
+        texts: list[str] = []
+        for number, fields in group:
+            try:
+                prompts, choices, limit = _request(fields, template)
+            except Rejection as rejection:
+                raise DomainError(f"Line {number} of {path}: {rejection}") from None
+            texts += [prompt for prompt in prompts if isinstance(prompt, str)]
+            counts.input_tokens += sum(len(p) for p in prompts if not isinstance(p, str))
+            counts.output_tokens += len(prompts) * choices * (limit or model.default_output_limit)
+        counts.requests += len(group)
+        counts.input_tokens += sum(map(len, tokenizer.encode(texts, add_special_tokens=False)))
+    return counts
+
+
+def _request(fields: dict[str, Any], template: ChatTemplate) -> tuple[list[Any], int, int | None]:
+    """Its prompts, each a text or token ids, the choices for each, and their limit."""
+    if "prompt" not in fields:
+        chat = check_body(fields, ChatBody)
+        return [template.render(chat)], chat.n, chat.max_tokens
+    body = check_body(fields, CompletionBody)
+    is_one = isinstance(body.prompt, str) or any(isinstance(item, int) for item in body.prompt)
+    return [body.prompt] if is_one else list(body.prompt), body.n, body.max_tokens
+
+
+def _bodies(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    limits = FileLimits(
+        file_bytes=settings.MAX_FILE_BYTES,
+        lines=settings.MAX_FILE_LINES,
+        line_bytes=settings.MAX_LINE_BYTES,
+    )
+    try:
+        with path.open("rb") as file:
+            for line in read_lines(file, limits):
+                if isinstance(line, Fault):
+                    raise line
+                yield line.number, _body(line.text, f"Line {line.number} of {path}")
+    except OSError as error:
+        raise DomainError(f"{path} cannot be read ({error.strerror or error}).") from None
+    except Fault as fault:
+        raise DomainError(f"{path}: {fault}") from None
+
+
+def _body(text: str, where: str) -> dict[str, Any]:
+    with contextlib.suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+        line = msgspec.json.decode(text)
+        if isinstance(line, dict) and isinstance(body := line.get("body"), dict):
+            return body
+    raise DomainError(f"{where} is not a batch request: a JSON object with a `body`.")

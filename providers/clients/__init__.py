@@ -1,0 +1,1 @@
+"""One HTTP client for each provider. None needs Django."""

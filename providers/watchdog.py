@@ -1,0 +1,158 @@
+"""Deletes our pods that should no longer run, and reports whatever it may not touch."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from django.conf import settings
+from django.db.models import Q
+from django.utils import timezone
+
+from providers import rentals
+from providers.clients.runpod import RunPod
+from providers.discovery import configured, runpod
+from providers.errors import ProviderError
+from providers.models import Finding, Instance
+from providers.offers import Lifecycle, Machine
+
+logger = logging.getLogger(__name__)
+
+# For this long, a pod that RunPod does not show may still be on its way.
+CREATE_GRACE = timedelta(minutes=10)
+
+Kind, State = Finding.Kind, Instance.State
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Activity:
+    """What the layer above knows of an instance's worker."""
+
+    ready_at: datetime | None = None
+    busy_at: datetime | None = None
+
+
+def reason_to_end(instance: Instance, pod: Machine | None, now: datetime) -> str | None:
+    """Does no I/O. Without `pod`, which could not be read, the limits still hold."""
+    if instance.state == State.DELETING:
+        return instance.end_reason
+    if now >= instance.expires_at:
+        return "Its time was up."
+    if instance.spend_micro_usd(now) >= instance.budget_micro_usd:
+        return "Its budget was spent."
+    if instance.drain_until:
+        return "It was released." if now >= instance.drain_until else None
+    if pod and pod.state == Lifecycle.FAILED:
+        return "RunPod reported that it had failed."
+    if pod and _has_other_hardware(instance, pod):
+        return "RunPod gave other hardware than was asked for."
+    if instance.ready_at is None:
+        is_late = (now - instance.created_at).total_seconds() >= settings.RENTAL_START_SECONDS
+        return "Its worker never became ready." if is_late else None
+    idle = now - max(instance.ready_at, instance.busy_at or instance.ready_at)
+    return "It was idle too long." if idle.total_seconds() >= settings.RENTAL_IDLE_SECONDS else None
+
+
+def _has_other_hardware(instance: Instance, pod: Machine) -> bool:
+    is_same_gpu = pod.gpu_name in (None, instance.gpu_name)
+    return not is_same_gpu or pod.gpu_count not in (None, instance.gpu_count)
+
+
+def patrol(activity_of: Callable[[Instance], Activity]) -> list[Finding]:
+    """Runs whether or not renting is switched on: turning that off must not leak a pod."""
+    started_at = timezone.now()
+    if RunPod.name not in configured() and not Instance.objects.open().exists():
+        return []
+    try:
+        # The list is read before the rows, so any pod of ours in it already has its intent.
+        _sort_out(runpod().machines())
+        is_listed = True
+    except ProviderError as error:
+        _report(Kind.UNREACHABLE, RunPod.name, f"The pods could not be listed. {error}")
+        is_listed = False
+    for instance in Instance.objects.open():
+        try:
+            if instance.provider_id:
+                _inspect(instance, activity_of(instance))
+            elif is_listed:
+                _give_up_if_overdue(instance, started_at)
+        except ProviderError as error:
+            _report(Kind.UNCONFIRMED, instance.name, f"{instance} may still be running. {error}")
+    return list(Finding.objects.filter(last_seen_at__gte=started_at))
+
+
+def _sort_out(pods: Sequence[Machine]) -> None:
+    ids, names = {pod.id for pod in pods}, {pod.name for pod in pods if pod.name}
+    ours = Instance.objects.filter(Q(provider_id__in=ids) | Q(provider_id="", name__in=names))
+    known = set()
+    for instance in ours:
+        if not instance.provider_id and (pod := rentals.pod_of_intent(instance, pods)):
+            rentals.recognise(instance, pod)
+        elif not instance.is_open:
+            _reopen_if_alive(instance)
+        known.add(instance.provider_id)
+    for pod in pods:
+        looks_ours = (pod.name or "").startswith(rentals.NAME_PREFIX)
+        if looks_ours and pod.id not in known and pod.state != Lifecycle.GONE:
+            message = f"Pod {pod.id} is named {pod.name}, but this service did not rent it."
+            _report(Kind.STRANGER, pod.id, f"{message} It is left running.")
+
+
+def _reopen_if_alive(instance: Instance) -> None:
+    """A list can be stale, so only the pod's own record counts."""
+    if pod := runpod().machine(instance.provider_id):
+        rentals.recognise(instance, pod)
+
+
+def _give_up_if_overdue(instance: Instance, listed_at: datetime) -> None:
+    if listed_at - instance.created_at < CREATE_GRACE:
+        return
+    if runpod().fingerprint != instance.key_fingerprint:
+        raise ProviderError(
+            "It was asked for with another key: restore that, or look in RunPod's console and "
+            f"run `release {instance} --attest-gone`."
+        )
+    rentals.close_intent(instance, "No pod of its name ever showed up.")
+    if not instance.is_open:
+        _report(Kind.NEVER_CREATED, instance.name, f"RunPod never created {instance}.")
+
+
+def _inspect(instance: Instance, activity: Activity) -> None:
+    if activity.ready_at:
+        rentals.note_activity(instance, ready_at=activity.ready_at, busy_at=activity.busy_at)
+    try:
+        pod = rentals.fresh_pod(instance)
+    except ProviderError:
+        if not _end_if_due(instance, None):
+            raise
+        return
+    if pod:
+        rentals.recognise(instance, pod)
+    if not pod and instance.state == State.ACTIVE and not _may_be_on_its_way(instance):
+        rentals.mark_gone(instance, "It was deleted from elsewhere.")
+        _report(Kind.VANISHED, instance.name, f"{instance} is gone: {instance.end_reason}")
+    else:
+        _end_if_due(instance, pod)
+
+
+def _may_be_on_its_way(instance: Instance) -> bool:
+    return not instance.ready_at and timezone.now() - instance.created_at < CREATE_GRACE
+
+
+def _end_if_due(instance: Instance, pod: Machine | None) -> bool:
+    reason = reason_to_end(instance, pod, timezone.now())
+    if reason is not None:
+        rentals.end(instance, reason, waits=[0])
+        _report(Kind.DELETED, instance.name, f"{instance} is deleted and confirmed gone. {reason}")
+    return reason is not None
+
+
+def _report(kind: Finding.Kind, subject: str, message: str) -> None:
+    now = timezone.now()
+    seen = {"message": message, "last_seen_at": now}
+    earlier = Finding.objects.filter(kind=kind, subject=subject, message=message)
+    if not earlier.filter(last_seen_at__gte=now - timedelta(hours=1)).exists():
+        logger.warning("%s", message)
+    Finding.objects.update_or_create(
+        kind=kind, subject=subject, defaults=seen, create_defaults={**seen, "first_seen_at": now}
+    )

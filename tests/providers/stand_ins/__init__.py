@@ -1,0 +1,1 @@
+"""Stateful servers on loopback that play the providers, faults included."""
