@@ -1,0 +1,5 @@
+"""Ends one pod at a budget or a time. It needs no Django, database or Celery."""
+
+from providers.guard.cli import main
+
+__all__ = ["main"]
