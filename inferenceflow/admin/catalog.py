@@ -3,13 +3,16 @@ from typing import Any
 from django import forms
 from django.contrib import admin
 from django.http import HttpRequest
+from django.utils.timesince import timesince
 
+from billing.errors import DomainError
 from billing.models import Rate
 from billing.money import format_usd
 from inferenceflow.admin.base import ModelAdmin, RecordAdmin, TabularInline, usd
 from inferenceflow.admin.fields import UsdField, WindowField
+from scheduling.fleet.slots import check_override
 from scheduling.fleet.workers import ready_workers
-from scheduling.models import ModelRevision, ServedModel
+from scheduling.models import ModelRevision, Recommendation, ServedModel
 from scheduling.policy.durations import format_duration
 
 
@@ -36,19 +39,49 @@ class ServedModelForm(forms.ModelForm):  # type: ignore[type-arg]
             raise forms.ValidationError(f"It must be less than the context of {context:,} tokens.")
         return limit
 
+    def clean(self) -> None:
+        super().clean()
+        fields = self.cleaned_data
+        try:
+            check_override(fixed=fields.get("fixed_slots"), adaptive=fields.get("adaptive_slots"))
+        except DomainError as error:
+            raise forms.ValidationError({"fixed_slots": str(error)}) from error
+
 
 @admin.register(ServedModel)
 class ServedModelAdmin(RecordAdmin):
     """Models are added by `register_model`, which needs the model hub and perhaps a token."""
 
     form = ServedModelForm
-    editable = ("accepts_jobs", "default_output_limit")
-    fields = list_display = ("name", "current_revision", "workers_ready", *editable)
+    editable = (
+        "accepts_jobs",
+        "default_output_limit",
+        "fixed_slots",
+        "adaptive_slots",
+        "trace_requests",
+    )
+    list_display = (
+        "name",
+        "current_revision",
+        "workers_ready",
+        "accepts_jobs",
+        "default_output_limit",
+        "capacity",
+    )
+    fields = ("name", "current_revision", "workers_ready", "capacity", "planned", *editable)
     search_fields = ("name",)
     inlines = (RevisionInline,)
 
     def workers_ready(self, model: ServedModel) -> int:
         return ready_workers().filter(served_model=model).count()
+
+    def capacity(self, model: ServedModel) -> str | None:
+        advice = Recommendation.objects.filter(served_model=model).first()
+        return str(advice) if advice else None
+
+    def planned(self, model: ServedModel) -> str | None:
+        advice = Recommendation.objects.filter(served_model=model).first()
+        return f"{timesince(advice.made_at)} ago" if advice else None
 
 
 def _model_names() -> list[tuple[str, str]]:

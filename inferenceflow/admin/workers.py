@@ -1,4 +1,5 @@
 from django.contrib import admin
+from django.template.loader import render_to_string
 from django.utils import timezone
 
 from inferenceflow.admin.base import RecordAdmin
@@ -18,8 +19,10 @@ class WorkerAdmin(RecordAdmin):
         "generation",
         "revision",
         "engine",
+        "slot_policy",
         "configured_slots",
-        "telemetry",
+        "reported_slots",
+        "latest_samples",
     )
     list_filter = ("served_model", "paused")
     search_fields = ("name",)
@@ -28,3 +31,7 @@ class WorkerAdmin(RecordAdmin):
     def status(self, worker: Worker) -> str:
         stopped = worker.state == WorkerState.STOPPED.value
         return "silent" if not stopped and is_silent(worker, timezone.now()) else worker.state
+
+    def latest_samples(self, worker: Worker) -> str:
+        samples = worker.samples.order_by("-ended_at")[:20]
+        return render_to_string("admin/inferenceflow/samples.html", {"samples": samples})

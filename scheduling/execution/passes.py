@@ -1,7 +1,12 @@
 """One pass of the dispatcher over one served model: drain, settle, expire, dispatch."""
 
+import logging
 from collections.abc import Collection
 from datetime import datetime
+
+from django.db import InterfaceError, OperationalError
+from kombu.exceptions import OperationalError as BrokerError
+from redis import RedisError
 
 from scheduling.execution import leasing, upkeep
 from scheduling.execution.settlement import settle
@@ -10,6 +15,10 @@ from scheduling.fleet.link import Link, Mail
 from scheduling.locks import Lock, try_lock
 from scheduling.models import ServedModel
 from workers.messages import Address, Dismissal, Heartbeat, Revocation
+
+logger = logging.getLogger(__name__)
+
+OUTAGES = (RedisError, BrokerError, OperationalError, InterfaceError)
 
 
 def run_pass(
@@ -26,8 +35,13 @@ def run_pass(
             settle(model, {worker: results[worker.name] for worker in workers}, now)
         upkeep.drop_spent_leases(model)
         for address, mail in mails.items():
-            for heartbeat in _latest_heartbeats(mail):
-                _answer(model, address, heartbeat, mail, link, now)
+            try:
+                for heartbeat in _latest_heartbeats(mail):
+                    _answer(model, address, heartbeat, mail, link, now)
+            except OUTAGES:
+                raise
+            except Exception:  # One worker's heartbeat must not stop the others' leases.
+                logger.exception("a heartbeat of %s could not be answered", address.worker)
         unread = [address.worker for address, mail in mails.items() if mail.more_waiting]
         if expire:
             upkeep.expire_leases(model, now, link, unread=unread)

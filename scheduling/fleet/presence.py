@@ -16,6 +16,8 @@ from workers.messages import Assignment, Dismissal, Heartbeat, Order, WorkerStat
 logger = logging.getLogger(__name__)
 
 _GONE = (WorkerState.STOPPED, WorkerState.CRASHED)
+# What `samples` and `slots` keep on a worker.
+_TRACKED = ("window", "sampled_counters", "slots", "slot_policy", "slot_state", "measured_at")
 
 
 class RefusedWorkerError(Exception):
@@ -65,19 +67,15 @@ def _begin_generation(worker: Worker, heartbeat: Heartbeat, now: datetime) -> No
     worker.boot_id, worker.started_at = heartbeat.boot_id, now
     worker.state = WorkerState.LOADING
     worker.slots = heartbeat.configured_slots
-    worker.sampled_counters = {}
-    fields = [
-        "revision",
-        "generation",
-        "boot_id",
-        "started_at",
-        "state",
-        "slots",
-        "sampled_counters",
-    ]
+    worker.sampled_counters, worker.slot_state = {}, None
+    fields = ["revision", "generation", "boot_id", "started_at", "state", *_TRACKED]
     worker.save(update_fields=fields if worker.pk else None)
     WorkerStart.objects.create(
-        worker=worker, boot_id=worker.boot_id, generation=worker.generation, started_at=now
+        worker=worker,
+        boot_id=worker.boot_id,
+        generation=worker.generation,
+        engine=heartbeat.engine,
+        started_at=now,
     )
     logger.info("worker %s began generation %d on %s", worker, worker.generation, worker.revision)
 
@@ -92,6 +90,7 @@ def _record(worker: Worker, heartbeat: Heartbeat, now: datetime) -> None:
         if state == WorkerState.READY:
             worker.starts.filter(generation=worker.generation, ready_at=None).update(ready_at=now)
     samples.record(worker, heartbeat, now)
+    slots.adjust(worker, heartbeat, now)
     changes = {
         "state": state,
         "sequence": heartbeat.sequence,
@@ -104,8 +103,7 @@ def _record(worker: Worker, heartbeat: Heartbeat, now: datetime) -> None:
     }
     for field, value in changes.items():
         setattr(worker, field, value)
-    slots.adjust(worker)
-    worker.save(update_fields=[*changes, "window", "sampled_counters", "slots", "slot_policy"])
+    worker.save(update_fields=[*changes, *_TRACKED])
 
 
 def _choose_revision(worker: Worker, wanted: str | None, now: datetime) -> ModelRevision:

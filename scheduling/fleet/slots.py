@@ -1,13 +1,16 @@
 """How many requests each worker may run at once."""
 
+from datetime import datetime
 from typing import TypedDict
 
+import msgspec
 from django.conf import settings
 from django.db import transaction
 
 from billing.errors import DomainError
-from scheduling.models import ServedModel, Worker
-from workers.messages import MAX_SLOTS
+from scheduling.models import Host, ServedModel, Worker
+from scheduling.policy.adaptive import AdaptiveDispatch, Reading, SlotState
+from workers.messages import MAX_SLOTS, Heartbeat, WorkerState
 
 
 class SlotOverride(TypedDict):
@@ -45,7 +48,42 @@ def policy_of(model: ServedModel) -> Worker.SlotPolicy:
     return Worker.SlotPolicy.ADAPTIVE if adaptive else Worker.SlotPolicy.CONFIGURED
 
 
-def adjust(worker: Worker) -> None:
-    """Sets the slots in force after a heartbeat. The caller saves `worker`."""
+def adjust(worker: Worker, heartbeat: Heartbeat, now: datetime) -> None:
+    """Call it while `worker` still describes the heartbeat before. The caller saves `worker`."""
     worker.slot_policy = policy_of(worker.served_model)
-    worker.slots = worker.served_model.fixed_slots or worker.configured_slots
+    reading = _read(worker, heartbeat, now)
+    if worker.slot_policy != Worker.SlotPolicy.ADAPTIVE or heartbeat.state != WorkerState.READY:
+        worker.slots = _allowed(worker, heartbeat, worker.served_model.fixed_slots)
+        worker.slot_state = None
+        return
+    ceiling = _allowed(worker, heartbeat, heartbeat.most_slots)
+    policy = AdaptiveDispatch(initial=heartbeat.configured_slots, ceiling=ceiling)
+    state = policy.decide(msgspec.convert(worker.slot_state, SlotState | None), reading, now)
+    worker.slots, worker.slot_state = state.slots, msgspec.to_builtins(state)
+
+
+def _allowed(worker: Worker, heartbeat: Heartbeat, wanted: int | None) -> int:
+    """An untrusted host's configured slots were screened, but it could ask for more this way."""
+    if not wanted:
+        return heartbeat.configured_slots
+    hosts = Host.objects.filter(name=worker.name, served_model=worker.served_model)
+    return min([wanted, *hosts.values_list("max_slots", flat=True)])
+
+
+def _read(worker: Worker, heartbeat: Heartbeat, now: datetime) -> Reading | None:
+    telemetry, before = heartbeat.telemetry, worker.telemetry.get("counters", {})
+    counters = telemetry.counters
+    # The counters' clock stands still only while a busy engine takes no step.
+    if not (worker.measured_at and counters and counters.seconds == before.get("seconds")):
+        worker.measured_at = now
+    if telemetry.running is None or telemetry.waiting is None or telemetry.kv_usage is None:
+        return None
+    preemptions = (counters.preemptions if counters else None) or 0
+    return Reading(
+        measured_at=worker.measured_at,
+        in_flight=telemetry.in_flight or telemetry.running + telemetry.waiting,
+        running=telemetry.running,
+        waiting=telemetry.waiting,
+        kv_usage=telemetry.kv_usage,
+        preempted=preemptions > before.get("preemptions", preemptions),
+    )

@@ -83,121 +83,6 @@ class Migration(migrations.Migration):
             },
         ),
         migrations.CreateModel(
-            name="TokenizerFiles",
-            fields=[
-                (
-                    "revision",
-                    models.OneToOneField(
-                        on_delete=django.db.models.deletion.CASCADE,
-                        primary_key=True,
-                        serialize=False,
-                        to="scheduling.modelrevision",
-                    ),
-                ),
-                ("definition", models.TextField()),
-                ("chat_templates", models.JSONField()),
-                ("special_tokens", models.JSONField()),
-            ],
-        ),
-        migrations.AddField(
-            model_name="modelrevision",
-            name="served_model",
-            field=models.ForeignKey(
-                on_delete=django.db.models.deletion.PROTECT,
-                related_name="revisions",
-                to="scheduling.servedmodel",
-            ),
-        ),
-        migrations.CreateModel(
-            name="Host",
-            fields=[
-                (
-                    "id",
-                    models.BigAutoField(
-                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
-                    ),
-                ),
-                ("name", models.CharField(max_length=63, unique=True)),
-                ("password_digest", models.CharField(max_length=64)),
-                ("max_slots", models.PositiveIntegerField()),
-                ("issued_at", models.DateTimeField(default=django.utils.timezone.now)),
-                (
-                    "served_model",
-                    models.ForeignKey(
-                        on_delete=django.db.models.deletion.PROTECT,
-                        related_name="hosts",
-                        to="scheduling.servedmodel",
-                    ),
-                ),
-            ],
-        ),
-        migrations.CreateModel(
-            name="Share",
-            fields=[
-                (
-                    "id",
-                    models.BigAutoField(
-                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
-                    ),
-                ),
-                ("served", models.FloatField(default=0)),
-                (
-                    "served_model",
-                    models.ForeignKey(
-                        on_delete=django.db.models.deletion.CASCADE,
-                        related_name="+",
-                        to="scheduling.servedmodel",
-                    ),
-                ),
-                (
-                    "tenant",
-                    models.ForeignKey(
-                        on_delete=django.db.models.deletion.CASCADE,
-                        related_name="+",
-                        to="billing.tenant",
-                    ),
-                ),
-            ],
-        ),
-        migrations.CreateModel(
-            name="StoredFile",
-            fields=[
-                (
-                    "id",
-                    models.BigAutoField(
-                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
-                    ),
-                ),
-                (
-                    "public_id",
-                    models.CharField(
-                        default=scheduling.models.files.new_file_id, max_length=40, unique=True
-                    ),
-                ),
-                (
-                    "purpose",
-                    models.CharField(
-                        choices=[("batch", "Batch"), ("batch_output", "Batch Output")],
-                        max_length=20,
-                    ),
-                ),
-                ("filename", models.CharField(max_length=255)),
-                ("size_bytes", models.PositiveBigIntegerField()),
-                ("storage_name", models.CharField(blank=True, max_length=255)),
-                ("created_at", models.DateTimeField(default=django.utils.timezone.now)),
-                ("expires_at", models.DateTimeField(null=True)),
-                ("deleted_at", models.DateTimeField(null=True)),
-                (
-                    "tenant",
-                    models.ForeignKey(
-                        on_delete=django.db.models.deletion.PROTECT,
-                        related_name="files",
-                        to="billing.tenant",
-                    ),
-                ),
-            ],
-        ),
-        migrations.CreateModel(
             name="Job",
             fields=[
                 (
@@ -325,33 +210,245 @@ class Migration(migrations.Migration):
                         to="scheduling.modelrevision",
                     ),
                 ),
+            ],
+        ),
+        migrations.CreateModel(
+            name="Lease",
+            fields=[
                 (
-                    "error_file",
-                    models.ForeignKey(
-                        null=True,
-                        on_delete=django.db.models.deletion.PROTECT,
-                        related_name="+",
-                        to="scheduling.storedfile",
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
                     ),
                 ),
+                ("generation", models.PositiveIntegerField()),
+                ("priority", models.PositiveSmallIntegerField()),
+                ("started", models.BooleanField(default=False)),
+                ("created_at", models.DateTimeField()),
+                ("expires_at", models.DateTimeField()),
                 (
-                    "input_file",
+                    "job",
                     models.ForeignKey(
                         on_delete=django.db.models.deletion.PROTECT,
-                        related_name="jobs",
-                        to="scheduling.storedfile",
-                    ),
-                ),
-                (
-                    "output_file",
-                    models.ForeignKey(
-                        null=True,
-                        on_delete=django.db.models.deletion.PROTECT,
-                        related_name="+",
-                        to="scheduling.storedfile",
+                        related_name="leases",
+                        to="scheduling.job",
                     ),
                 ),
             ],
+        ),
+        migrations.CreateModel(
+            name="TokenizerFiles",
+            fields=[
+                (
+                    "revision",
+                    models.OneToOneField(
+                        on_delete=django.db.models.deletion.CASCADE,
+                        primary_key=True,
+                        serialize=False,
+                        to="scheduling.modelrevision",
+                    ),
+                ),
+                ("definition", models.TextField()),
+                ("chat_templates", models.JSONField()),
+                ("special_tokens", models.JSONField()),
+            ],
+        ),
+        migrations.CreateModel(
+            name="Recommendation",
+            fields=[
+                (
+                    "served_model",
+                    models.OneToOneField(
+                        on_delete=django.db.models.deletion.CASCADE,
+                        primary_key=True,
+                        serialize=False,
+                        to="scheduling.servedmodel",
+                    ),
+                ),
+                (
+                    "action",
+                    models.CharField(
+                        choices=[("add", "add"), ("keep", "keep"), ("release", "release")],
+                        max_length=10,
+                    ),
+                ),
+                ("count", models.PositiveIntegerField()),
+                ("reason", models.TextField()),
+                ("too_late", models.BooleanField()),
+                ("offer_id", models.CharField(blank=True, max_length=300)),
+                ("workers", models.PositiveIntegerField()),
+                ("startup_seconds", models.FloatField()),
+                ("startups_measured", models.PositiveIntegerField()),
+                ("made_at", models.DateTimeField()),
+            ],
+        ),
+        migrations.AddField(
+            model_name="modelrevision",
+            name="served_model",
+            field=models.ForeignKey(
+                on_delete=django.db.models.deletion.PROTECT,
+                related_name="revisions",
+                to="scheduling.servedmodel",
+            ),
+        ),
+        migrations.CreateModel(
+            name="Host",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("name", models.CharField(max_length=63, unique=True)),
+                ("password_digest", models.CharField(max_length=64)),
+                ("max_slots", models.PositiveIntegerField()),
+                ("issued_at", models.DateTimeField(default=django.utils.timezone.now)),
+                (
+                    "served_model",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.PROTECT,
+                        related_name="hosts",
+                        to="scheduling.servedmodel",
+                    ),
+                ),
+            ],
+        ),
+        migrations.CreateModel(
+            name="Request",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("line", models.PositiveIntegerField()),
+                ("custom_id", models.TextField()),
+                ("body", models.TextField()),
+                ("input_tokens", models.PositiveIntegerField()),
+                ("output_limit", models.PositiveIntegerField()),
+                ("rank", models.BigIntegerField()),
+                ("epoch", models.PositiveIntegerField(db_default=0)),
+                ("crowd_limit", models.PositiveIntegerField(null=True)),
+                ("losses_alone", models.PositiveSmallIntegerField(db_default=0)),
+                (
+                    "job",
+                    models.ForeignKey(
+                        db_constraint=False,
+                        db_index=False,
+                        on_delete=django.db.models.deletion.DO_NOTHING,
+                        related_name="requests",
+                        to="scheduling.job",
+                    ),
+                ),
+                (
+                    "lease",
+                    models.ForeignKey(
+                        db_constraint=False,
+                        db_index=False,
+                        null=True,
+                        on_delete=django.db.models.deletion.DO_NOTHING,
+                        related_name="requests",
+                        to="scheduling.lease",
+                    ),
+                ),
+            ],
+        ),
+        migrations.CreateModel(
+            name="Share",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("served", models.FloatField(default=0)),
+                (
+                    "served_model",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="+",
+                        to="scheduling.servedmodel",
+                    ),
+                ),
+                (
+                    "tenant",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="+",
+                        to="billing.tenant",
+                    ),
+                ),
+            ],
+        ),
+        migrations.CreateModel(
+            name="StoredFile",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                (
+                    "public_id",
+                    models.CharField(
+                        default=scheduling.models.files.new_file_id, max_length=40, unique=True
+                    ),
+                ),
+                (
+                    "purpose",
+                    models.CharField(
+                        choices=[("batch", "Batch"), ("batch_output", "Batch Output")],
+                        max_length=20,
+                    ),
+                ),
+                ("filename", models.CharField(max_length=255)),
+                ("size_bytes", models.PositiveBigIntegerField()),
+                ("storage_name", models.CharField(blank=True, max_length=255)),
+                ("created_at", models.DateTimeField(default=django.utils.timezone.now)),
+                ("expires_at", models.DateTimeField(null=True)),
+                ("deleted_at", models.DateTimeField(null=True)),
+                (
+                    "tenant",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.PROTECT,
+                        related_name="files",
+                        to="billing.tenant",
+                    ),
+                ),
+            ],
+        ),
+        migrations.AddField(
+            model_name="job",
+            name="error_file",
+            field=models.ForeignKey(
+                null=True,
+                on_delete=django.db.models.deletion.PROTECT,
+                related_name="+",
+                to="scheduling.storedfile",
+            ),
+        ),
+        migrations.AddField(
+            model_name="job",
+            name="input_file",
+            field=models.ForeignKey(
+                on_delete=django.db.models.deletion.PROTECT,
+                related_name="jobs",
+                to="scheduling.storedfile",
+            ),
+        ),
+        migrations.AddField(
+            model_name="job",
+            name="output_file",
+            field=models.ForeignKey(
+                null=True,
+                on_delete=django.db.models.deletion.PROTECT,
+                related_name="+",
+                to="scheduling.storedfile",
+            ),
         ),
         migrations.CreateModel(
             name="Worker",
@@ -411,7 +508,9 @@ class Migration(migrations.Migration):
                         max_length=20,
                     ),
                 ),
+                ("slot_state", models.JSONField(null=True)),
                 ("telemetry", models.JSONField(default=dict)),
+                ("measured_at", models.DateTimeField(null=True)),
                 ("window", models.PositiveBigIntegerField(default=0)),
                 ("sampled_counters", models.JSONField(default=dict)),
                 ("started_at", models.DateTimeField(null=True)),
@@ -475,37 +574,14 @@ class Migration(migrations.Migration):
                 ),
             ],
         ),
-        migrations.CreateModel(
-            name="Lease",
-            fields=[
-                (
-                    "id",
-                    models.BigAutoField(
-                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
-                    ),
-                ),
-                ("generation", models.PositiveIntegerField()),
-                ("priority", models.PositiveSmallIntegerField()),
-                ("started", models.BooleanField(default=False)),
-                ("created_at", models.DateTimeField()),
-                ("expires_at", models.DateTimeField()),
-                (
-                    "job",
-                    models.ForeignKey(
-                        on_delete=django.db.models.deletion.PROTECT,
-                        related_name="leases",
-                        to="scheduling.job",
-                    ),
-                ),
-                (
-                    "worker",
-                    models.ForeignKey(
-                        on_delete=django.db.models.deletion.PROTECT,
-                        related_name="leases",
-                        to="scheduling.worker",
-                    ),
-                ),
-            ],
+        migrations.AddField(
+            model_name="lease",
+            name="worker",
+            field=models.ForeignKey(
+                on_delete=django.db.models.deletion.PROTECT,
+                related_name="leases",
+                to="scheduling.worker",
+            ),
         ),
         migrations.CreateModel(
             name="WorkerSample",
@@ -576,6 +652,7 @@ class Migration(migrations.Migration):
                 ),
                 ("boot_id", models.CharField(max_length=200)),
                 ("generation", models.PositiveIntegerField()),
+                ("engine", models.CharField(blank=True, max_length=200)),
                 ("started_at", models.DateTimeField(default=django.utils.timezone.now)),
                 ("ready_at", models.DateTimeField(null=True)),
                 (
@@ -647,66 +724,26 @@ class Migration(migrations.Migration):
                 ],
             },
         ),
-        migrations.CreateModel(
-            name="Request",
-            fields=[
-                (
-                    "id",
-                    models.BigAutoField(
-                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
-                    ),
-                ),
-                ("line", models.PositiveIntegerField()),
-                ("custom_id", models.TextField()),
-                ("body", models.TextField()),
-                ("input_tokens", models.PositiveIntegerField()),
-                ("output_limit", models.PositiveIntegerField()),
-                ("rank", models.BigIntegerField()),
-                ("epoch", models.PositiveIntegerField(db_default=0)),
-                ("crowd_limit", models.PositiveIntegerField(null=True)),
-                ("losses_alone", models.PositiveSmallIntegerField(db_default=0)),
-                (
-                    "job",
-                    models.ForeignKey(
-                        db_constraint=False,
-                        db_index=False,
-                        on_delete=django.db.models.deletion.DO_NOTHING,
-                        related_name="requests",
-                        to="scheduling.job",
-                    ),
-                ),
-                (
-                    "lease",
-                    models.ForeignKey(
-                        db_constraint=False,
-                        db_index=False,
-                        null=True,
-                        on_delete=django.db.models.deletion.DO_NOTHING,
-                        related_name="requests",
-                        to="scheduling.lease",
-                    ),
-                ),
-            ],
-            options={
-                "indexes": [
-                    models.Index(
-                        fields=["job", "lease", "crowd_limit", "rank", "line"],
-                        name="requests_in_order",
-                    ),
-                    models.Index(
-                        condition=models.Q(("crowd_limit__isnull", False), ("lease", None)),
-                        fields=["job", "crowd_limit"],
-                        name="queued_suspects",
-                    ),
-                ],
-            },
-        ),
         migrations.AddConstraint(
             model_name="modelrevision",
             constraint=models.UniqueConstraint(
                 condition=models.Q(("is_current", True)),
                 fields=("served_model",),
                 name="one_current_revision",
+            ),
+        ),
+        migrations.AddIndex(
+            model_name="request",
+            index=models.Index(
+                fields=["job", "lease", "crowd_limit", "rank", "line"], name="requests_in_order"
+            ),
+        ),
+        migrations.AddIndex(
+            model_name="request",
+            index=models.Index(
+                condition=models.Q(("crowd_limit__isnull", False), ("lease", None)),
+                fields=["job", "crowd_limit"],
+                name="queued_suspects",
             ),
         ),
         migrations.AddConstraint(

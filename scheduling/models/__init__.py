@@ -2,6 +2,7 @@ from scheduling.models.catalog import ModelRevision, ServedModel, Share, Tokeniz
 from scheduling.models.files import StoredFile
 from scheduling.models.hosts import Host
 from scheduling.models.jobs import Event, Job
+from scheduling.models.plans import Recommendation
 from scheduling.models.requests import Lease, Outcome, Request
 from scheduling.models.telemetry import RequestTrace, WorkerSample
 from scheduling.models.workers import Worker, WorkerStart
@@ -13,6 +14,7 @@ __all__ = [
     "Lease",
     "ModelRevision",
     "Outcome",
+    "Recommendation",
     "Request",
     "RequestTrace",
     "ServedModel",

@@ -32,7 +32,9 @@ class Worker(models.Model):
     slots = models.PositiveIntegerField(default=0, help_text="In force. At 0 it gets no leases.")
     reported_slots = models.PositiveIntegerField(default=0, help_text="In its last heartbeat.")
     slot_policy = models.CharField(max_length=20, choices=SlotPolicy, default=SlotPolicy.CONFIGURED)
+    slot_state = models.JSONField(null=True)  # Of `policy.adaptive`, while that decides.
     telemetry = models.JSONField(default=dict)
+    measured_at = models.DateTimeField(null=True)  # When its telemetry last moved on.
     window = models.PositiveBigIntegerField(default=0)  # See `WorkerSample`.
     sampled_counters = models.JSONField(default=dict)  # Where its next sample begins.
     started_at = models.DateTimeField(null=True)
@@ -57,6 +59,7 @@ class WorkerStart(models.Model):
     worker = models.ForeignKey(Worker, models.CASCADE, related_name="starts")
     boot_id = models.CharField(max_length=200)
     generation = models.PositiveIntegerField()
+    engine = models.CharField(max_length=200, blank=True)
     started_at = models.DateTimeField(default=timezone.now)
     ready_at = models.DateTimeField(null=True)
 

@@ -1,0 +1,192 @@
+"""From heartbeats to samples, slots and traces."""
+
+import json
+from datetime import timedelta
+
+import pytest
+from django.core.management import CommandError, call_command
+from django.utils import timezone
+
+from billing.errors import DomainError
+from scheduling.fleet import samples
+from scheduling.fleet.slots import set_slot_policy
+from scheduling.models import Host, RequestTrace, Worker, WorkerSample
+from workers import messages
+from workers.messages import Counters, Telemetry, Timing
+
+
+def report(plant, worker, seconds, busy=None, tokens=None, *, after=0, preemptions=None, **gauges):
+    counters = Counters(
+        seconds=seconds, busy_seconds=busy, output_tokens=tokens, preemptions=preemptions
+    )
+    worker.extra["telemetry"] = Telemetry(counters=counters, **gauges)
+    worker.beat()
+    plant.dispatch(after=after)
+    worker.take()
+    return worker.assignment.slots
+
+
+def stored(*fields):
+    return list(WorkerSample.objects.order_by("pk").values_list(*fields))
+
+
+def test_a_sample_closes_every_third_heartbeat_and_when_the_worker_goes_idle(plant):
+    worker = plant.start_worker()
+    for second in range(5):
+        report(plant, worker, second, second, 100 * second, in_flight=2, kv_usage=0.5)
+    for second in (5, 6, 30, 70):
+        report(plant, worker, second, 4.5, 450, in_flight=0)
+
+    assert stored("seconds", "busy_seconds", "output_tokens", "kv_usage") == [
+        (3, 3, 300, 0.5),
+        (2, 1.5, 150, None),
+        (65, 0, 0, None),
+    ]
+    missing = stored("steps", "preemptions", "gpu_utilization", "gpu_power_watts")
+    assert set(missing) == {(None, None, None, None)}
+
+
+def test_no_sample_spans_a_reset_an_impossible_step_or_a_restart(plant):
+    worker = plant.start_worker()
+    for counters in [(0, 0, 0), (3, 3, 30), (4, 4, 90), (6, 6, 40), (9, 9, 47), (12, 99, 50)]:
+        report(plant, worker, *counters)
+    worker = plant.start_worker()
+    for counters in [(100, 100, 1000), (103, 103, 1005)]:
+        report(plant, worker, *counters)
+
+    assert stored("generation", "window", "output_tokens") == [(1, 1, 30), (1, 2, 7), (2, 4, 5)]
+
+
+@pytest.mark.parametrize("seconds", ["NaN", "1e999", "1e14", "-1", "null"])
+def test_a_heartbeat_with_a_wild_counter_is_no_report(plant, seconds):
+    worker = plant.start_worker(telemetry=Telemetry(counters=Counters(seconds=7.5)))
+    wild = messages.encode(worker.heartbeat()).replace(b":7.5", f":{seconds}".encode())
+
+    with pytest.raises(ValueError, match="not a report"):
+        messages.decode_report(wild)
+
+
+def test_one_workers_trouble_does_not_stop_the_others_leases(plant, customer):
+    broken, sound = plant.start_worker("broken"), plant.start_worker("sound")
+    Worker.objects.filter(name="broken").update(telemetry={"counters": 1})
+    plant.submit(customer, 100)
+
+    report(plant, broken, 1)
+
+    assert sound.take()
+
+
+def test_an_override_reaches_a_running_worker_and_can_be_undone(plant, model, customer):
+    worker = plant.start_worker(slots=8)
+    plant.submit(customer, 100)
+
+    previous = set_slot_policy(model, fixed=20)
+    assert report(plant, worker, 0) == 20
+    report(plant, worker, 1)
+    assert Worker.objects.values_list("slot_policy", "reported_slots").get() == ("fixed", 20)
+    assert len(worker.held) == 30
+
+    assert set_slot_policy(model, **previous) == {"fixed": 20, "adaptive": None}
+    assert report(plant, worker, 2) == 8
+    for wrong in ({"fixed": 0}, {"fixed": 5000}, {"fixed": 4, "adaptive": True}):
+        with pytest.raises(DomainError):
+            set_slot_policy(model, **wrong)
+
+
+FULL = {"in_flight": 8, "running": 8, "waiting": 0}
+
+
+@pytest.mark.parametrize(
+    ("setting", "override", "most_slots", "slots"),
+    [
+        (True, None, 32, 12),
+        (False, True, 32, 12),
+        (False, None, 32, 8),
+        (True, False, 32, 8),
+        (True, None, None, 8),  # Started with --slots.
+    ],
+)
+def test_slots_rise_only_where_allowed(
+    plant, model, settings, setting, override, most_slots, slots
+):
+    settings.ADAPTIVE_DISPATCH_ENABLED = setting
+    set_slot_policy(model, adaptive=override)
+    worker = plant.start_worker(slots=8, most_slots=most_slots)
+
+    assert report(plant, worker, 1, kv_usage=0.1, **FULL) == slots
+
+
+def test_an_untrusted_host_cannot_raise_its_own_ceiling(plant, model):
+    set_slot_policy(model, adaptive=True)
+    worker = plant.start_worker(slots=8, most_slots=4096)
+    Host.objects.create(name="w1", served_model=model, password_digest="0" * 64, max_slots=10)
+
+    assert report(plant, worker, 1, kv_usage=0.1, **FULL) == 10
+
+
+def test_a_paused_worker_gets_no_leases_until_its_cache_has_room(plant, model, customer):
+    set_slot_policy(model, adaptive=True)
+    worker = plant.start_worker(slots=8)
+    assert report(plant, worker, 1, kv_usage=1, **FULL) == 0
+    plant.submit(customer, 100)
+
+    report(plant, worker, 2, kv_usage=1, after=1, **FULL)
+    assert not worker.held
+    assert report(plant, worker, 3, kv_usage=0.8, after=1, **FULL) == 7
+    assert worker.held
+
+
+def test_new_preemptions_lower_the_slots_and_only_a_stuck_engine_is_stale(plant, model):
+    set_slot_policy(model, adaptive=True)
+    worker = plant.start_worker(slots=8)
+    tight, idle = FULL | {"kv_usage": 0.95}, {"running": 0, "waiting": 0, "kv_usage": 0}
+
+    assert [report(plant, worker, s, preemptions=5, **tight) for s in (1, 2)] == [8, 8]
+    assert report(plant, worker, 3, preemptions=6, **tight) == 7
+    assert report(plant, worker, 99, preemptions=6, after=96, **idle) == 7
+    assert report(plant, worker, 99, preemptions=6, after=30, **tight) == 8
+
+
+def test_traces_are_optional_and_hold_only_timing(plant, model, customer, capsys):
+    worker = plant.start_worker()
+    untraced = plant.submit(customer, 1)
+    plant.run(worker)
+    with pytest.raises(CommandError, match="TRACE_REQUESTS"):
+        call_command("traces", untraced.public_id)
+
+    model.trace_requests = True
+    model.save(update_fields=["trace_requests"])
+    job = plant.submit(customer, 1)
+    plant.dispatch()
+    (request,) = worker.take()
+    for _ in range(2):
+        worker.answer(request, timing=Timing(1, 2, 4))
+    plant.dispatch(after=5)
+    call_command("traces", job.public_id)
+
+    trace = json.loads(capsys.readouterr().out)
+    assert trace.pop("settled_at") > trace.pop("leased_at")
+    assert trace == {
+        "line": 1,
+        "worker": "w1",
+        "generation": 1,
+        "status_code": 200,
+        "input_tokens": request.input_tokens,
+        "output_tokens": 10,
+        "taken": 1,
+        "started": 2,
+        "finished": 4,
+    }
+
+
+def test_old_samples_and_traces_are_pruned(plant, customer, settings):
+    settings.TRACE_REQUESTS = True
+    worker = plant.start_worker()
+    plant.submit(customer, 1)
+    plant.run(worker)
+    for second in (0, 3):
+        report(plant, worker, second, second)
+
+    for days, left in [(13, 1), (15, 0)]:
+        samples.prune(timezone.now() + timedelta(days=days))
+        assert (WorkerSample.objects.count(), RequestTrace.objects.count()) == (left, left)
