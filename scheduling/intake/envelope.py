@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import msgspec
+from django.conf import settings
 
 from scheduling.intake.faults import Fault
+from scheduling.intake.nesting import is_deeper
 from scheduling.intake.reader import JSONL_ADVICE, TextLine
 
 MAX_CUSTOM_ID_LENGTH = 1024
@@ -26,10 +28,12 @@ def open_envelope(line: TextLine, endpoint: str) -> Envelope:
     fields = _parse(line)
     custom_id = _custom_id(fields.get("custom_id"), line.number)
 
-    def refuse(param: str, message: str, code: str = "invalid_request") -> NoReturn:
+    def refuse(param: str | None, message: str, code: str = "invalid_request") -> NoReturn:
         raise Fault(code, message, line=line.number, param=param, custom_id=custom_id)
 
-    method, url, body = fields.get("method"), fields.get("url"), fields.get("body")
+    method, url, body = fields.get("method"), fields.get("url"), fields.pop("body", None)
+    if is_deeper(fields, settings.MAX_JSON_DEPTH):  # The body is checked with its parameters.
+        refuse(None, _too_deep(), "invalid_json_line")
     if method is not None and str(method).upper() != "POST":
         refuse("method", f"The method is {method!r:.40}, but only POST is allowed.")
     if url is not None and url != endpoint:
@@ -55,20 +59,17 @@ def _parse(line: TextLine) -> dict[str, Any]:
 
 
 def _parse_slowly(line: TextLine) -> Any:
-    """The standard parser explains faults better, and lets half a surrogate pair through, which
-    the body's check then rejects under the line's own `custom_id`."""
+    """The standard parser explains faults better, and takes raw control characters in strings.
+
+    It also lets half a surrogate pair through, which the body's check then rejects under the
+    line's own `custom_id`.
+    """
     try:
-        line.text.encode()
-        return json.loads(line.text, parse_constant=_refuse_constant)
-    except UnicodeEncodeError:
-        cause = (
-            "The line is not UTF-8. The file seems to be in a legacy encoding such as "
-            "Windows-1252: save it as UTF-8."
-        )
+        return json.loads(line.text, parse_constant=_refuse_constant, strict=False)
     except RecursionError:
-        cause = "The line's JSON is nested too deeply."
+        cause = _too_deep()
     except json.JSONDecodeError as error:
-        cause = _resemblance(line.text) or (
+        cause = _resemblance(line.text, error.pos) or (
             f"The line is not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}."
         )
     except ValueError:
@@ -80,7 +81,13 @@ def _refuse_constant(name: str) -> NoReturn:
     raise ValueError(name)
 
 
-def _resemblance(text: str) -> str | None:
+def _too_deep() -> str:
+    return f"The line is nested more than {settings.MAX_JSON_DEPTH} levels deep."
+
+
+def _resemblance(text: str, fault_at: int) -> str | None:
+    if text[:fault_at].endswith("}") and text[fault_at:].lstrip("\ufeff").startswith("{"):
+        return "The line seems to hold several JSON objects, as joined files do: give each a line."
     if text.startswith("[") or (text.startswith("{") and text.endswith("},")):
         return f"The line is not valid JSON, and seems to be part of a JSON array. {JSONL_ADVICE}"
     if text.startswith("{'"):

@@ -9,11 +9,14 @@ from django.conf import settings
 
 from scheduling.intake.bodies import IGNORED_FIELDS, Body, ChatBody, Message
 from scheduling.intake.faults import Rejection
+from scheduling.intake.nesting import is_deeper
 
 AnyBody = TypeVar("AnyBody", bound=Body)
 
 
 def check_body(fields: dict[str, Any], body_type: type[AnyBody]) -> AnyBody:
+    if is_deeper(fields, settings.MAX_JSON_DEPTH - 1):  # The line itself is the first level.
+        raise _too_deep(fields)
     given = {k: v for k, v in fields.items() if v is not None and k not in IGNORED_FIELDS}
     try:
         msgspec.json.encode(given)
@@ -23,8 +26,6 @@ def check_body(fields: dict[str, Any], body_type: type[AnyBody]) -> AnyBody:
     except UnicodeError:
         message = "A string holds half of a surrogate pair, as when an emoji is cut in two."
         raise Rejection(message, code="invalid_unicode") from None
-    except RecursionError:
-        raise Rejection("The body is nested too deeply.") from None
     for param in ("response_format", "tools", "tool_choice"):
         if param in given:
             _check_schemas(given[param], param)
@@ -33,6 +34,12 @@ def check_body(fields: dict[str, Any], body_type: type[AnyBody]) -> AnyBody:
     if isinstance(body, ChatBody):
         _normalise_chat(body)
     return body
+
+
+def _too_deep(fields: dict[str, Any]) -> Rejection:
+    limit = settings.MAX_JSON_DEPTH
+    param = next((name[:80] for name, v in fields.items() if is_deeper(v, limit - 2)), None)
+    return Rejection(f"The line is nested more than {limit} levels deep.", param=param)
 
 
 def _explain(complaint: str) -> Rejection:
@@ -63,23 +70,22 @@ def _check_schemas(value: Any, param: str) -> None:
     if len(msgspec.json.encode(value)) > settings.MAX_SCHEMA_BYTES:
         message = f"`{param}` is larger than {settings.MAX_SCHEMA_BYTES:,} bytes."
         raise Rejection(message, param=param)
-    for depth, node in _containers(value):
-        if depth > settings.MAX_JSON_DEPTH:
-            message = f"`{param}` is nested more than {settings.MAX_JSON_DEPTH} levels deep."
-            raise Rejection(message, param=param)
-        reference = node.get("$ref") if isinstance(node, dict) else None
+    for node in _objects(value):
+        reference = node.get("$ref")
         if isinstance(reference, str) and not reference.startswith("#"):
             message = "A schema's `$ref` must point inside the schema, starting with #."
             raise Rejection(message, param=param)
 
 
-def _containers(value: Any) -> Iterator[tuple[int, dict[str, Any] | list[Any]]]:
-    pending = [(1, value)]
+def _objects(value: Any) -> Iterator[dict[str, Any]]:
+    pending = [value]
     while pending:
-        depth, node = pending.pop()
-        if isinstance(node, dict | list):
-            yield depth, node
-            pending += [(depth + 1, c) for c in (node.values() if isinstance(node, dict) else node)]
+        node = pending.pop()
+        if isinstance(node, dict):
+            yield node
+            pending += node.values()
+        elif isinstance(node, list):
+            pending += node
 
 
 def _normalise_chat(body: ChatBody) -> None:

@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import zlib
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, cast
@@ -12,6 +13,8 @@ from scheduling.intake.faults import Fault
 
 JSONL_ADVICE = "A batch file is JSON Lines: one whole JSON object on each line."
 
+_SURVEY_BYTES = 2**20
+_BLANKS_A_REQUEST = 4  # Far more would only keep the reader busy.
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a ZIP archive or a spreadsheet",
     b"PAR1": "a Parquet file",
@@ -35,14 +38,19 @@ class TextLine:
     text: str
 
 
-def read_lines(stream: IO[bytes], limits: FileLimits) -> Iterator[TextLine | Fault]:
-    """Each line that is not blank, or its fault. A fault of the whole file is raised."""
+def read_lines(
+    stream: IO[bytes], limits: FileLimits, *, survey: bool = True
+) -> Iterator[TextLine | Fault]:
+    """Each line that is not blank, or its fault. A fault of the whole file is raised.
+
+    With `survey`, a file that is over a limit is refused before any line is given.
+    """
     count = 0
     try:
-        for count, line in enumerate(_lines(_decode(stream), limits), start=1):
-            if count > limits.lines:
-                message = f"The file has more than {limits.lines:,} requests: split it."
-                raise Fault("too_many_tasks", message)
+        text = _decode(stream)
+        if survey:
+            _survey(text, limits)
+        for count, line in enumerate(_lines(text, limits), start=1):
             if count == 1 and isinstance(line, TextLine):
                 _refuse_whole_documents(line)
             yield line
@@ -53,7 +61,7 @@ def read_lines(stream: IO[bytes], limits: FileLimits) -> Iterator[TextLine | Fau
         raise Fault("empty_file", f"The file has no requests. {JSONL_ADVICE}")
 
 
-def _decode(stream: IO[bytes]) -> IO[str]:
+def _decode(stream: IO[bytes]) -> io.TextIOWrapper:
     if _peek(stream).startswith(b"\x1f\x8b"):
         stream = cast(IO[bytes], gzip.GzipFile(fileobj=stream, mode="rb"))
     start = _peek(stream)
@@ -71,22 +79,69 @@ def _peek(stream: IO[bytes]) -> bytes:
     return start
 
 
-def _lines(text: IO[str], limits: FileLimits) -> Iterator[TextLine | Fault]:
+def _survey(text: io.TextIOWrapper, limits: FileLimits) -> None:
+    """Counting bytes is quick. Only a file that may be over a limit is then read as lines."""
+    size = feeds = returns = 0
+    while block := text.buffer.read(_SURVEY_BYTES):
+        size += len(block)
+        feeds, returns = feeds + block.count(b"\n"), returns + block.count(b"\r")
+        if size > limits.file_bytes:
+            raise _too_large(limits)
+    text.seek(0)
+    if max(feeds, returns) >= limits.lines:
+        deque(_lines(text, limits), maxlen=0)
+        text.seek(0)
+
+
+def _lines(text: io.TextIOWrapper, limits: FileLimits) -> Iterator[TextLine | Fault]:
+    requests = 0
+    for number, start, is_too_long in _starts_of_lines(text, limits):
+        content = start.strip("\ufeff\x1a \t\n\u00a0")  # Joined files keep their marks.
+        if content or is_too_long:
+            requests += 1
+            if requests > limits.lines:
+                message = f"The file has more than {limits.lines:,} requests: split it."
+                raise Fault("too_many_tasks", message)
+            if is_too_long:
+                yield _too_long(number, content, limits)
+            else:
+                yield _text_line(number, content, text.encoding)
+        elif number - requests > limits.lines * _BLANKS_A_REQUEST:
+            raise Fault("too_many_tasks", "The file has too many blank lines: remove them.")
+
+
+def _starts_of_lines(text: IO[str], limits: FileLimits) -> Iterator[tuple[int, str, bool]]:
+    """Each line's number, as much of it as the limit allows, and whether it is over the limit."""
     number, total, within_line = 0, 0, False
     while piece := text.readline(limits.line_bytes + 1):
         size = len(piece) if piece.isascii() else len(piece.encode(errors="replace"))
         total += size
         if total > limits.file_bytes:
-            message = f"Unpacked, the file has more than {limits.file_bytes:,} bytes: split it."
-            raise Fault("file_too_large", message)
+            raise _too_large(limits)
         is_rest_of_long_line, within_line = within_line, not piece.endswith("\n")
-        if is_rest_of_long_line:
-            continue
-        number += 1
-        if size - (not within_line) > limits.line_bytes:
-            yield _too_long(number, piece, limits)
-        elif content := piece.strip("\ufeff\x1a \t\n\u00a0"):  # Joined files keep their marks.
-            yield TextLine(number, content)
+        if not is_rest_of_long_line:
+            number += 1
+            yield number, piece, size - (not within_line) > limits.line_bytes
+
+
+def _text_line(number: int, content: str, encoding: str) -> TextLine | Fault:
+    if content.isascii() or not encoding.startswith("utf-8"):
+        return TextLine(number, content)
+    try:
+        # Half an emoji, as Java and JavaScript may write it, is no sign of another encoding.
+        raw = content.encode(errors="surrogateescape")
+        return TextLine(number, raw.decode(errors="surrogatepass"))
+    except UnicodeError:
+        message = (
+            "The line is not UTF-8. The file seems to be in a legacy encoding such as "
+            "Windows-1252: save it as UTF-8."
+        )
+        return Fault("invalid_json_line", message, line=number)
+
+
+def _too_large(limits: FileLimits) -> Fault:
+    message = f"Unpacked, the file has more than {limits.file_bytes:,} bytes: split it."
+    return Fault("file_too_large", message)
 
 
 def _too_long(number: int, start: str, limits: FileLimits) -> Fault:

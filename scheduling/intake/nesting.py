@@ -1,0 +1,16 @@
+"""How deeply JSON is nested, found without recursion."""
+
+
+def is_deeper(value: object, levels: int) -> bool:
+    """A flat object or array has one level."""
+    containers = [value] if isinstance(value, dict | list) else []
+    for _ in range(levels):
+        if not containers:
+            break
+        containers = [
+            child
+            for node in containers
+            for child in (node.values() if isinstance(node, dict) else node)
+            if type(child) in (dict, list)
+        ]
+    return bool(containers)
