@@ -26,3 +26,15 @@ class TooLargeError(DomainError):
 
 class InsufficientCreditError(DomainError):
     code = "insufficient_credit"
+
+
+class LimitReachedError(DomainError):
+    """The tenant has as many of something as it may. Trying again at once will not help."""
+
+    code = "limit_reached"
+
+
+class UpstreamError(DomainError):
+    """An outside service failed."""
+
+    code = "upstream_error"

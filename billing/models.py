@@ -177,3 +177,47 @@ class Rate(models.Model):
     @property
     def price(self) -> Price:
         return Price(self.input_rate, self.output_rate)
+
+
+def new_top_up_id() -> str:
+    return f"topup_{secrets.token_hex(12)}"
+
+
+class TopUp(models.Model):
+    """One Stripe Checkout session, and what we asked it to collect."""
+
+    class Status(models.TextChoices):
+        OPEN = "open"
+        PAID = "paid"
+        FAILED = "failed"
+        EXPIRED = "expired"
+        MISMATCHED = "mismatched"  # Paid, but not as asked. The operator decides.
+
+    public_id = models.CharField(max_length=40, unique=True, default=new_top_up_id)
+    tenant = models.ForeignKey(Tenant, models.PROTECT, related_name="+")
+    amount_micro_usd = models.PositiveBigIntegerField()
+    status = models.CharField(max_length=20, choices=Status, default=Status.OPEN)
+    session_id = models.CharField(max_length=255, unique=True)
+    url = models.TextField()
+    livemode = models.BooleanField()
+    payment_intent = models.CharField(max_length=255, blank=True, db_index=True)  # Once paid.
+    created_at = models.DateTimeField(default=timezone.now)
+
+    class Meta:
+        verbose_name = "top-up"
+
+    def __str__(self) -> str:
+        return self.public_id
+
+
+class Clawback(models.Model):
+    """A refund or a dispute. It has no foreign key, since it may be heard of before its payment."""
+
+    stripe_id = models.CharField(max_length=255, unique=True)
+    payment_intent = models.CharField(max_length=255, db_index=True)
+    amount_micro_usd = models.PositiveBigIntegerField()
+    undone = models.BooleanField(default=False)  # The refund failed, or the dispute was won.
+    created_at = models.DateTimeField(default=timezone.now)
+
+    def __str__(self) -> str:
+        return self.stripe_id

@@ -5,6 +5,7 @@ from decimal import Decimal, InvalidOperation
 from billing.errors import DomainError
 
 MICRO_PER_USD = 1_000_000
+MICRO_PER_CENT = 10_000
 MAX_USD = 10**9  # Far inside a bigint, even when added up.
 
 

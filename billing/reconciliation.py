@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from django.db.models import F, OuterRef, Q, QuerySet, Subquery, Sum
-from django.db.models.functions import Coalesce
+from django.db.models import Exists, F, OuterRef, Q, QuerySet, Subquery, Sum, Value
+from django.db.models.functions import Coalesce, Concat
 
-from billing.models import Hold, Posting, Wallet
+from billing.models import Hold, Posting, TopUp, Wallet
 
 Kind = Posting.Kind
 
@@ -23,6 +23,7 @@ def mismatches() -> Iterator[str]:
     for field, kind in (("captured_micro_usd", Kind.CAPTURE), ("refunded_micro_usd", Kind.REFUND)):
         yield from unequal(holds, field, postings.filter(kind=kind), "hold", "amount_micro_usd")
     yield from _unbalanced_postings()
+    yield from _uncredited_top_ups()
 
 
 def unequal(
@@ -36,6 +37,16 @@ def unequal(
             f"{owner}: {field} is {getattr(owner, field)}, but its "
             f"{records.model._meta.verbose_name_plural} add up to {owner.total}."
         )
+
+
+def _uncredited_top_ups() -> Iterator[str]:
+    credit = Posting.objects.filter(
+        source=Concat(Value("stripe:"), OuterRef("session_id")),
+        wallet=OuterRef("tenant"),
+        amount_micro_usd=OuterRef("amount_micro_usd"),
+    )
+    for top_up in TopUp.objects.filter(~Exists(credit), status=TopUp.Status.PAID):
+        yield f"{top_up}: it was paid, but its wallet has no such credit."
 
 
 def _unbalanced_postings() -> Iterator[str]:

@@ -6,7 +6,7 @@ from celery import Celery
 
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "inferenceflow.settings")
 
-app = Celery("inferenceflow")
+app = Celery("inferenceflow", task_cls="inferenceflow.logs:DiscreetTask")
 app.config_from_object("django.conf:settings", namespace="CELERY")
 app.set_default()
 app.autodiscover_tasks()

@@ -4,9 +4,11 @@ from celery import shared_task
 
 from scheduling import chores, nudges
 from scheduling.execution.stopping import expire_jobs
+from scheduling.files.retention import purge_jobs
 from scheduling.files.store import remove_dead_files
 from scheduling.fleet import tasks as fleet_tasks  # noqa: F401
 from scheduling.locks import Lock, try_lock
+from scheduling.periodic import alone
 
 
 @shared_task(name=nudges.CHORES_TASK)
@@ -22,3 +24,10 @@ def sweep() -> None:
             expire_jobs()
             chores.request_due_chores()
             remove_dead_files()
+
+
+@shared_task(name="scheduling.purge")
+def purge() -> None:
+    with alone("purge") as ours:
+        if ours:
+            purge_jobs()

@@ -39,6 +39,22 @@ class Migration(migrations.Migration):
             },
         ),
         migrations.CreateModel(
+            name="Clawback",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("stripe_id", models.CharField(max_length=255, unique=True)),
+                ("payment_intent", models.CharField(db_index=True, max_length=255)),
+                ("amount_micro_usd", models.PositiveBigIntegerField()),
+                ("undone", models.BooleanField(default=False)),
+                ("created_at", models.DateTimeField(default=django.utils.timezone.now)),
+            ],
+        ),
+        migrations.CreateModel(
             name="Hold",
             fields=[
                 (
@@ -90,6 +106,46 @@ class Migration(migrations.Migration):
                     models.DateTimeField(default=django.utils.timezone.now, editable=False),
                 ),
             ],
+        ),
+        migrations.CreateModel(
+            name="TopUp",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                (
+                    "public_id",
+                    models.CharField(
+                        default=billing.models.new_top_up_id, max_length=40, unique=True
+                    ),
+                ),
+                ("amount_micro_usd", models.PositiveBigIntegerField()),
+                (
+                    "status",
+                    models.CharField(
+                        choices=[
+                            ("open", "Open"),
+                            ("paid", "Paid"),
+                            ("failed", "Failed"),
+                            ("expired", "Expired"),
+                            ("mismatched", "Mismatched"),
+                        ],
+                        default="open",
+                        max_length=20,
+                    ),
+                ),
+                ("session_id", models.CharField(max_length=255, unique=True)),
+                ("url", models.TextField()),
+                ("livemode", models.BooleanField()),
+                ("payment_intent", models.CharField(blank=True, db_index=True, max_length=255)),
+                ("created_at", models.DateTimeField(default=django.utils.timezone.now)),
+            ],
+            options={
+                "verbose_name": "top-up",
+            },
         ),
         migrations.CreateModel(
             name="Posting",
@@ -203,6 +259,13 @@ class Migration(migrations.Migration):
                 on_delete=django.db.models.deletion.PROTECT,
                 related_name="keys",
                 to="billing.tenant",
+            ),
+        ),
+        migrations.AddField(
+            model_name="topup",
+            name="tenant",
+            field=models.ForeignKey(
+                on_delete=django.db.models.deletion.PROTECT, related_name="+", to="billing.tenant"
             ),
         ),
         migrations.AddConstraint(

@@ -2,9 +2,9 @@
 
 from django.contrib import admin
 
-from inferenceflow.admin import catalog, instances, jobs, tenants, wallets, workers
+from inferenceflow.admin import books, catalog, instances, jobs, tenants, wallets, webhooks, workers
 
-__all__ = ["catalog", "instances", "jobs", "tenants", "wallets", "workers"]
+__all__ = ["books", "catalog", "instances", "jobs", "tenants", "wallets", "webhooks", "workers"]
 
 admin.site.site_header = admin.site.site_title = "InferenceFlow"
 admin.site.index_title = "Operations"

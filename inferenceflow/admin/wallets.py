@@ -8,7 +8,7 @@ from django.http import HttpRequest, HttpResponse
 
 from billing import ledger
 from billing.errors import ConflictError, DomainError
-from billing.models import Hold, Posting, Wallet
+from billing.models import Hold, Posting, TopUp, Wallet
 from billing.money import format_usd
 from inferenceflow.admin.base import RecordAdmin, usd
 from inferenceflow.admin.fields import UsdField
@@ -90,3 +90,13 @@ class HoldAdmin(RecordAdmin):
     held = usd("held_micro_usd", "held")
     captured = usd("captured_micro_usd", "captured")
     refunded = usd("refunded_micro_usd", "refunded")
+
+
+@admin.register(TopUp)
+class TopUpAdmin(RecordAdmin):
+    list_display = ("public_id", "tenant", "amount", "status", "created_at")
+    fields = (*list_display, "session_id", "payment_intent", "livemode")
+    list_filter = ("status",)
+    search_fields = ("public_id", "tenant__name", "session_id", "payment_intent")
+
+    amount = usd("amount_micro_usd", "amount")

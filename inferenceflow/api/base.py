@@ -8,9 +8,22 @@ from rest_framework.views import APIView
 from billing.errors import TooLargeError
 from billing.models import ApiKey, Tenant
 from inferenceflow.api.bodies import limit_body
+from inferenceflow.api.throttling import limit_rate
 
 
-class TenantView(APIView):
+class BoundedView(APIView):
+    """A route that reads no more than its limit."""
+
+    def initial(self, request: Request, *args: Any, **kwargs: Any) -> None:
+        super().initial(request, *args, **kwargs)
+        self.limit_body(request._request)
+
+    def limit_body(self, request: HttpRequest) -> None:
+        limit = settings.DATA_UPLOAD_MAX_MEMORY_SIZE
+        limit_body(request, limit, TooLargeError(f"A request's body is at most {limit:,} bytes."))
+
+
+class TenantView(BoundedView):
     """A route that acts for the tenant whose key was sent."""
 
     @property
@@ -26,10 +39,5 @@ class TenantView(APIView):
         request.encoding = "utf-8"
         super().setup(request, *args, **kwargs)
 
-    def initial(self, request: Request, *args: Any, **kwargs: Any) -> None:
-        super().initial(request, *args, **kwargs)
-        self.limit_body(request._request)
-
-    def limit_body(self, request: HttpRequest) -> None:
-        limit = settings.DATA_UPLOAD_MAX_MEMORY_SIZE
-        limit_body(request, limit, TooLargeError(f"A request's body is at most {limit:,} bytes."))
+    def check_throttles(self, request: Request) -> None:
+        limit_rate(self.tenant.pk)

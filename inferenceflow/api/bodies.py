@@ -12,6 +12,7 @@ from rest_framework.renderers import BaseRenderer
 from rest_framework.request import Request
 
 from billing.errors import TooLargeError
+from scheduling.intake.nesting import is_deeper
 
 MAX_BODY_DEPTH = 16
 
@@ -70,16 +71,9 @@ class JSONObjectParser(parsers.JSONParser):
             raise exceptions.ParseError(f"The body is not valid JSON: {error}.") from None
         if not isinstance(body, dict):
             raise exceptions.ParseError("The body must be a JSON object.")
-        if _is_deeper(body, MAX_BODY_DEPTH):
+        if is_deeper(body, MAX_BODY_DEPTH):
             raise exceptions.ParseError(too_deep)
         return body
-
-
-def _is_deeper(value: object, levels: int) -> bool:
-    if not isinstance(value, dict | list):
-        return False
-    children = value.values() if isinstance(value, dict) else value
-    return levels == 0 or any(_is_deeper(child, levels - 1) for child in children)
 
 
 class OneFormat(DefaultContentNegotiation):

@@ -15,8 +15,10 @@ from billing.errors import (
     ConflictError,
     DomainError,
     InsufficientCreditError,
+    LimitReachedError,
     NotFoundError,
     TooLargeError,
+    UpstreamError,
 )
 from workers.messages import error_body
 
@@ -25,6 +27,8 @@ _STATUSES = {
     NotFoundError: 404,
     ConflictError: 409,
     TooLargeError: 413,
+    LimitReachedError: 429,
+    UpstreamError: 502,
     DomainError: 400,
 }
 
@@ -48,16 +52,17 @@ def handle_exception(error: Exception, context: dict[str, Any]) -> Response | No
 def _refusal(error: DomainError) -> Response:
     status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
     body = error_body(str(error), status_code=status, code=error.code, param=error.param)
-    # The SDK would otherwise send a conflicting call twice more.
-    return Response(body, status, headers={"x-should-retry": "false"} if status == 409 else None)
+    # The SDK would otherwise send these calls twice more.
+    headers = {"x-should-retry": "false"} if status in (409, 429) else None
+    return Response(body, status, headers=headers)
 
 
 def _first_fault(detail: Any, path: tuple[str, ...] = ()) -> DomainError:
     """OpenAI's shape has room for one fault, with a dotted path to its field."""
     if isinstance(detail, Mapping):
         field, inner = next(iter(detail.items()))
-        whole = field == api_settings.NON_FIELD_ERRORS_KEY
-        return _first_fault(inner, path if whole else (*path, field))
+        is_named = isinstance(field, str) and field != api_settings.NON_FIELD_ERRORS_KEY
+        return _first_fault(inner, (*path, field) if is_named else path)
     if isinstance(detail, list):
         return _first_fault(detail[0], path)
     param = ".".join(path) or None

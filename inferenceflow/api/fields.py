@@ -79,7 +79,9 @@ class ExpiresAfter(serializers.Serializer[Any]):
         return timedelta(seconds=attrs["seconds"])
 
 
-def validated(serializer: type[serializers.Serializer[Any]], data: object) -> dict[str, Any]:
-    parsed = serializer(data=data)
+def validated(
+    serializer: type[serializers.Serializer[Any]], data: object, *, partial: bool = False
+) -> dict[str, Any]:
+    parsed = serializer(data=data, partial=partial)
     parsed.is_valid(raise_exception=True)
     return dict(parsed.validated_data)

@@ -61,6 +61,9 @@ class FilesView(TenantView):
         message = f"A file is at most {limit:,} bytes: split it into several batches."
         refusal = TooLargeError(message, code="file_too_large", param="file")
         limit_body(request, limit + FORM_BYTES, refusal)
+        length = request.META.get("CONTENT_LENGTH", "")
+        if length.isdecimal() and "Transfer-Encoding" not in request.headers:
+            store.require_room(self.tenant, int(length) - FORM_BYTES)  # Before it is read.
 
     def get(self, request: Request) -> Response:
         query = validated(FileQuery, request.query_params)

@@ -7,10 +7,11 @@ from rest_framework import serializers
 from rest_framework.response import Response
 
 from billing.errors import DomainError
-from billing.models import Tenant
+from billing.models import Tenant, TopUp
+from inferenceflow.webhooks.models import WebhookEndpoint
 from scheduling.models import Job, StoredFile
 
-Row = TypeVar("Row", Job, StoredFile)
+Row = TypeVar("Row", Job, StoredFile, TopUp, WebhookEndpoint)
 
 
 class PageQuery(serializers.Serializer[Any]):

@@ -1,6 +1,8 @@
 from django.urls import path
 
-from inferenceflow.api import batches, files, served_models, wallet
+from inferenceflow.api import batches, files, served_models, top_ups, wallet, webhooks
+
+_WEBHOOK = "webhook_endpoints/<str:endpoint_id>"
 
 app_name = "api"
 urlpatterns = [
@@ -13,4 +15,11 @@ urlpatterns = [
     path("models", served_models.ModelsView.as_view(), name="models"),
     path("models/<path:model_id>", served_models.ModelView.as_view(), name="model"),
     path("wallet", wallet.WalletView.as_view(), name="wallet"),
+    path("wallet/top_ups", top_ups.TopUpsView.as_view(), name="top-ups"),
+    path("wallet/top_ups/<str:top_up_id>", top_ups.TopUpView.as_view(), name="top-up"),
+    path("webhook_event_types", webhooks.EventTypesView.as_view(), name="webhook-event-types"),
+    path("webhook_endpoints", webhooks.EndpointsView.as_view(), name="webhooks"),
+    path(_WEBHOOK, webhooks.EndpointView.as_view(), name="webhook"),
+    path(f"{_WEBHOOK}/rotate_secret", webhooks.RotateSecretView.as_view(), name="webhook-rotate"),
+    path(f"{_WEBHOOK}/test", webhooks.SampleView.as_view(), name="webhook-test"),
 ]

@@ -8,3 +8,11 @@ MAX_LINE_BYTES = env.int("MAX_LINE_BYTES", default=8 * 2**20)
 MAX_CHOICES = env.int("MAX_CHOICES", default=128)
 MAX_JSON_DEPTH = env.int("MAX_JSON_DEPTH", default=64)
 MAX_SCHEMA_BYTES = env.int("MAX_SCHEMA_BYTES", default=256 * 2**10)
+
+# For each tenant.
+MAX_ACTIVE_JOBS = env.int("MAX_ACTIVE_JOBS", default=1000)
+MAX_STORED_BYTES = env.int("MAX_STORED_BYTES", default=100 * 2**30)
+MAX_REQUESTS_PER_MINUTE = env.int("MAX_REQUESTS_PER_MINUTE", default=60_000)
+MAX_WEBHOOK_ENDPOINTS = env.int("MAX_WEBHOOK_ENDPOINTS", default=16)
+
+RETENTION_DAYS = env.float("RETENTION_DAYS", default=30)

@@ -3,6 +3,10 @@
 _PERIODS = {
     "renting.refresh_offers": 60,
     "renting.watchdog": 30,
+    "inferenceflow.check_books": 30,  # It does nothing until RECONCILE_SECONDS have passed.
+    "inferenceflow.forget_deliveries": 3600,
+    "inferenceflow.send_webhooks": 2,
+    "scheduling.purge": 15,
     "scheduling.sweep": 5,
     "scheduling.prune_telemetry": 600,
 }

@@ -3,6 +3,7 @@
 from inferenceflow.settings.environment import env
 
 INSTALLED_APPS = [
+    "inferenceflow",  # First, so that its templates extend the admin's.
     "django.contrib.admin",
     "django.contrib.auth",
     "django.contrib.contenttypes",
@@ -14,7 +15,6 @@ INSTALLED_APPS = [
     "billing",
     "providers",
     "scheduling",
-    "inferenceflow",
     "experiments",
 ]
 MIDDLEWARE = [
@@ -36,6 +36,7 @@ TEMPLATES = [
                 "django.template.context_processors.request",
                 "django.contrib.auth.context_processors.auth",
                 "django.contrib.messages.context_processors.messages",
+                "inferenceflow.books.admin_alarm",
             ]
         },
     }
@@ -52,7 +53,12 @@ FILE_UPLOAD_DIRECTORY_PERMISSIONS = 0o700
 LOGGING = {
     "version": 1,
     "disable_existing_loggers": False,
-    "formatters": {"plain": {"format": "%(asctime)s %(levelname)s %(name)s %(message)s"}},
+    "formatters": {
+        "plain": {
+            "class": "inferenceflow.logs.DiscreetFormatter",
+            "format": "%(asctime)s %(levelname)s %(name)s %(message)s",
+        }
+    },
     "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain"}},
     "root": {"handlers": ["stderr"], "level": "WARNING"},
     "loggers": {

@@ -19,8 +19,9 @@ def reconcile() -> list[str]:
 
 
 def _usage_mismatches() -> Iterator[str]:
+    jobs = Job.objects.filter(purged_at=None)  # A purged job's totals are all that is left of it.
     for field in ("input_tokens", "output_tokens"):
-        yield from unequal(Job.objects.all(), field, Outcome.objects.all(), "job", field)
+        yield from unequal(jobs, field, Outcome.objects.all(), "job", field)
 
 
 def _charge_mismatches() -> Iterator[str]:

@@ -6,11 +6,13 @@ from typing import IO, Any
 from django.conf import settings
 from django.core.files import File
 from django.core.files.storage import default_storage
-from django.db.models import Exists, OuterRef, Q, QuerySet
+from django.db import transaction
+from django.db.models import Exists, OuterRef, Q, QuerySet, Sum
 from django.utils import timezone
 
 from billing.errors import NotFoundError, TooLargeError
 from billing.models import Tenant
+from scheduling.locks import Lock, lock
 from scheduling.models import Job, StoredFile
 
 
@@ -26,8 +28,28 @@ def save_upload(
         )
     file = StoredFile(tenant=tenant, purpose=StoredFile.Purpose.BATCH, filename=_clean(filename))
     write_content(file, content, name=file.public_id, expires_after=expires_after)
-    file.save()
+    try:
+        with transaction.atomic():
+            lock(Lock.SUBMISSION, tenant.pk)  # Or uploads that end together could all fit.
+            require_room(tenant, file.size_bytes)
+            file.save()
+    except TooLargeError:
+        default_storage.delete(file.storage_name)
+        raise
     return file
+
+
+def require_room(tenant: Tenant, size_bytes: int) -> None:
+    """Result files count too, but are never refused: they have been paid for."""
+    files = StoredFile.objects.filter(tenant=tenant).exclude(storage_name="")
+    stored = files.aggregate(total=Sum("size_bytes", default=0))["total"]
+    if stored + size_bytes > settings.MAX_STORED_BYTES:
+        raise TooLargeError(
+            f"Your files take {stored:,} of the {settings.MAX_STORED_BYTES:,} bytes that a tenant "
+            "may store, which leaves no room for this one: delete some.",
+            code="storage_limit_reached",
+            param="file",
+        )
 
 
 def write_content(
@@ -42,23 +64,33 @@ def write_content(
     except OSError:
         default_storage.delete(path)
         raise
-    file.expires_at = file.created_at + expires_after if expires_after else None
+    retention = timedelta(days=settings.RETENTION_DAYS)
+    file.expires_at = file.created_at + min(expires_after or retention, retention)
 
 
 def files_of(tenant: Tenant) -> QuerySet[StoredFile]:
-    return StoredFile.objects.filter(tenant=tenant).exclude(_dead())
+    return StoredFile.objects.filter(tenant=tenant).exclude(dead())
 
 
-def get_file(tenant: Tenant, public_id: str, *, lock: bool = False) -> StoredFile:
+def get_file(
+    tenant: Tenant, public_id: str, *, lock: bool = False, param: str | None = None
+) -> StoredFile:
+    """`param` names the field of a request's body that held the id."""
     files = files_of(tenant).select_for_update(no_key=True) if lock else files_of(tenant)
     file = files.filter(public_id=public_id).first() if public_id.isprintable() else None
     if file is None:
-        raise NotFoundError(f"There is no file {public_id[:80]!r}.", code="file_not_found")
+        message = f"There is no file {public_id[:80]!r}."
+        raise NotFoundError(message, code="file_not_found", param=param)
     return file
 
 
 def open_file(file: StoredFile) -> IO[bytes]:
-    return default_storage.open(file.storage_name, "rb")
+    """Once it is open, a file can be read to its end even if it is deleted."""
+    try:
+        return default_storage.open(file.storage_name, "rb")
+    except FileNotFoundError:
+        get_file(file.tenant, file.public_id)  # Refuses one that has just been deleted.
+        raise
 
 
 def delete_file(tenant: Tenant, public_id: str) -> None:
@@ -68,11 +100,13 @@ def delete_file(tenant: Tenant, public_id: str) -> None:
 
 
 def remove_dead_files() -> None:
-    _remove_bytes(StoredFile.objects.filter(_dead()))
+    _remove_bytes(StoredFile.objects.filter(dead()))
 
 
-def _dead() -> Q:
-    return Q(deleted_at__isnull=False) | Q(expires_at__lte=timezone.now())
+def dead(path: str = "") -> Q:
+    """Deleted or expired. `path` leads to the file from another model, as "output_file__"."""
+    deleted = Q((f"{path}deleted_at__isnull", False))
+    return deleted | Q((f"{path}expires_at__lte", timezone.now()))
 
 
 def _remove_bytes(files: QuerySet[StoredFile]) -> None:
@@ -80,9 +114,15 @@ def _remove_bytes(files: QuerySet[StoredFile]) -> None:
     readers = Job.objects.filter(
         input_file=OuterRef("pk"), status__in=Job.ACTIVE, validated_at=None
     )
-    for file in files.exclude(storage_name="").exclude(Exists(readers))[:1000]:
-        default_storage.delete(file.storage_name)
-        StoredFile.objects.filter(pk=file.pk).update(storage_name="")
+    unread = files.exclude(storage_name="").exclude(Exists(readers))
+    for file in unread[:1000]:
+        with transaction.atomic():
+            # A create holds this lock until its job can be seen, so look again once we have it.
+            row = StoredFile.objects.filter(pk=file.pk)
+            row.select_for_update(no_key=True).get()
+            if unread.filter(pk=file.pk).exists():
+                default_storage.delete(file.storage_name)
+                row.update(storage_name="")
 
 
 def _clean(filename: str) -> str:

@@ -5,10 +5,11 @@ import json
 from dataclasses import asdict, dataclass
 from datetime import timedelta
 
+from django.conf import settings
 from django.db import transaction
 from django.utils import timezone
 
-from billing.errors import ConflictError, DomainError
+from billing.errors import ConflictError, DomainError, LimitReachedError
 from billing.models import ApiKey
 from scheduling import nudges
 from scheduling.files.store import get_file
@@ -49,6 +50,7 @@ def submit_job(
     lock(Lock.SUBMISSION, api_key.tenant_id)
     if earlier := _earlier_job(api_key, submission, idempotency_key, is_retry):
         return earlier
+    _require_room(api_key.tenant_id)
     now = timezone.now()
     job = Job.objects.create(
         tenant=api_key.tenant,
@@ -96,9 +98,18 @@ def _earlier_job(
     return recent.filter(submission_digest=submission.digest).last()
 
 
+def _require_room(tenant_id: int) -> None:
+    limit = settings.MAX_ACTIVE_JOBS
+    if Job.objects.filter(tenant=tenant_id, status__in=Job.ACTIVE).count() >= limit:
+        raise LimitReachedError(
+            f"A tenant has at most {limit:,} unfinished batches: wait for one, or cancel one.",
+            code="too_many_active_batches",
+        )
+
+
 def _input_file(api_key: ApiKey, public_id: str) -> StoredFile:
     # Locked, so that a delete either comes first or sees this job and keeps the bytes for it.
-    file = get_file(api_key.tenant, public_id, lock=True)
+    file = get_file(api_key.tenant, public_id, lock=True, param="input_file_id")
     if file.purpose != StoredFile.Purpose.BATCH:
         message = f"{file} is a result: a batch needs a file uploaded with the purpose 'batch'."
         raise DomainError(message, param="input_file_id")

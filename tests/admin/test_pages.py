@@ -3,12 +3,14 @@ from django.contrib import admin
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 from django.urls import reverse
+from django.utils import timezone
 
-from billing.models import Hold, Posting, Rate, Wallet
+from billing.models import Hold, Posting, Rate, Tenant, TopUp, Wallet
+from inferenceflow.models import BookCheck, Delivery, WebhookEndpoint
 from scheduling.chores import do_chore
-from scheduling.models import Job, ServedModel, Worker
-from tests.admin.jobs import admitted_job
+from scheduling.models import Job, ServedModel, StoredFile, Worker
 from tests.factories import make_model
+from tests.jobs import admitted_job
 
 OUR_MODELS = [model for model in admin.site._registry if model._meta.app_label != "auth"]
 
@@ -36,21 +38,31 @@ def url(page, model, *args):
 
 
 def test_every_page_opens_and_shows_no_secret_or_markup(operator, customer, worker):
-    Job.objects.update(metadata={"a": "<i>"}, errors=[{"code": "x", "message": "<i>", "line": 1}])
-    hidden = ("boot-marker", customer.tenant.cache_salt, customer.key.digest, "<i>")
+    Job.objects.update(metadata={"<i>": "<i>"}, errors=[{"code": "x", "message": "<i>", "line": 1}])
+    StoredFile.objects.update(filename="<i>")
+    Tenant.objects.update(name="<i>")
+    endpoint = WebhookEndpoint.objects.create(
+        tenant=customer.tenant, name="<i>", url="https://a.test/<i>", event_types=[]
+    )
+    Delivery.objects.create(endpoint=endpoint)
+    TopUp.objects.create(tenant=customer.tenant, amount_micro_usd=1, livemode=False)
+    BookCheck.objects.create(checked_at=timezone.now(), mismatch_count=1, mismatches=["<i>"])
+    secrets = ("boot-marker", customer.tenant.cache_salt, customer.key.digest, endpoint.secret)
 
-    assert len(OUR_MODELS) >= 9
+    assert len([model for model in OUR_MODELS if model.objects.exists()]) >= 13
     for model in OUR_MODELS:
         listing = url("changelist", model)
-        for address in (listing, f"{listing}?q=a", url("change", model, model.objects.last().pk)):
+        rows = [url("change", model, row.pk) for row in model.objects.all()[:1]]
+        for address in (listing, f"{listing}?q=a", *rows):
             page = operator.get(address)
             assert page.status_code == 200, address
-            assert not [text for text in hidden if text in page.text], address
+            assert not [text for text in (*secrets, "<i>") if text in page.text], address
 
 
 def test_records_cannot_be_deleted_nor_money_and_jobs_edited(operator, worker):
     for model in set(OUR_MODELS) - {Rate}:
-        assert operator.post(url("delete", model, model.objects.last().pk)).status_code == 403
+        for row in model.objects.all()[:1]:
+            assert operator.post(url("delete", model, row.pk)).status_code == 403
     for model in (Wallet, Posting, Hold, Job):
         assert operator.post(url("add", model)).status_code == 403
         assert operator.post(url("change", model, model.objects.last().pk)).status_code == 403
@@ -90,6 +102,6 @@ def test_a_job_is_cancelled_and_an_ended_one_is_explained(operator, job):
     assert f"Cancelled {job}" in cancel()
     do_chore(job.tenant_id, large=False)
 
-    assert "cannot be cancelled" in cancel()
+    assert "nothing left to cancel" in cancel()
     assert Job.objects.get().status == "cancelled"
     assert Wallet.objects.get().held_micro_usd == 0

@@ -1,35 +1,82 @@
-"""Every route, taken from the URL configuration so that a new one cannot be forgotten."""
+"""Every route, taken from the URL configuration so that a new one cannot be forgotten.
+
+A route's body is learnt from its own complaints. A new id or required field needs a value below.
+"""
+
+import json
+import re
 
 import pytest
-from django.urls import reverse
+from django.urls import URLResolver, get_resolver
 
+from billing.models import TopUp
 from billing.tenants import revoke_key
-from inferenceflow.api.urls import urlpatterns
-from scheduling.models import Job
-from tests.api.calls import batch_request, create_batch, error_of
+from inferenceflow.models import WebhookEndpoint
+from scheduling.models import Job, StoredFile
+from tests.api.calls import create_batch, error_of
+from tests.factories import make_model
 
-SHARED_IDS = {"model_id"}
-ROUTES = [
-    (method.upper(), route)
-    for route in urlpatterns
-    for method in route.callback.view_class.http_method_names
-    if method != "options" and hasattr(route.callback.view_class, method)
-]
+# The admin has its own sign-in, and Stripe signs its calls. Both have tests of their own.
+KEYLESS = ("admin/", "stripe/events", "stripe/return")
+SHARED_VALUES = {
+    "model_id": "tiny",
+    "endpoint": "/v1/chat/completions",
+    "completion_window": "1h",
+    "amount_usd": "5",
+    "name": "ours",
+    "url": "http://127.0.0.1:9/",  # Refused before any connection, as it is not listed.
+    "event_types": ["batch.completed"],
+    "event_type": "batch.completed",
+}
+
+
+def routes(patterns, prefix=""):
+    for pattern in patterns:
+        path = prefix + str(pattern.pattern)
+        if path in KEYLESS:
+            continue
+        if isinstance(pattern, URLResolver):
+            yield from routes(pattern.url_patterns, path)
+            continue
+        view = getattr(pattern.callback, "view_class", None)
+        for method in ("get", "post", "put", "patch", "delete"):
+            if hasattr(view, method) or (view is None and method == "get"):
+                yield method.upper(), path
+
+
+ROUTES = sorted(routes(get_resolver().url_patterns), key=lambda route: route[0] == "DELETE")
 
 
 @pytest.fixture
-def batch(sdk):
-    return create_batch(sdk)
+def ids(sdk, customer):
+    make_model()
+    batch, tenant = create_batch(sdk), customer.tenant
+    top_up = TopUp.objects.create(tenant=tenant, amount_micro_usd=10**6, livemode=False)
+    hook = WebhookEndpoint.objects.create(tenant=tenant, url=SHARED_VALUES["url"], event_types=[])
+    return {
+        "batch_id": batch.id,
+        "endpoint_id": hook.public_id,
+        "file_id": batch.input_file_id,
+        "input_file_id": batch.input_file_id,
+        "top_up_id": top_up.public_id,
+    }
 
 
 @pytest.fixture
-def call(client, batch):
-    ids = {"file_id": batch.input_file_id, "batch_id": batch.id, "model_id": "tiny"}
-
+def call(client, ids):
     def call(method, route, authorization):
-        url = reverse(f"api:{route.name}", kwargs={n: ids[n] for n in route.pattern.converters})
+        """Gives the response, and the names of the values that were sent."""
+        values, names, body = SHARED_VALUES | ids, re.findall(r"<(?:\w+:)?(\w+)>", route), {}
+        url = re.sub(r"<(?:\w+:)?(\w+)>", lambda name: values[name[1]], f"/{route}")
         headers = {"Authorization": authorization} if authorization else {}
-        return client.generic(method, url, headers=headers)
+        while True:
+            response = client.generic(
+                method, url, json.dumps(body), "application/json", headers=headers
+            )
+            error = response.json()["error"] if response.status_code == 400 else {}
+            if error.get("code") != "missing_required_parameter" or error["param"] in body:
+                return response, {*names, *body}
+            body[error["param"]] = values[error["param"]]
 
     return call
 
@@ -37,34 +84,45 @@ def call(client, batch):
 def test_every_route_refuses_a_missing_wrong_or_revoked_key(call, customer):
     revoke_key(customer.key)
 
-    assert len(ROUTES) >= 12
+    assert len(ROUTES) >= 23
     for method, route in ROUTES:
         for header in (None, "Bearer", "Bearer \xff", "Basic YTpi", f"Bearer {customer.secret}"):
-            response = call(method, route, header)
+            response, _ = call(method, route, header)
             error_of(response, 401)
             assert response.headers["WWW-Authenticate"] == "Bearer"
 
 
-def test_every_route_hides_another_tenants_ids(call, customer, stranger):
-    owned = [(m, route) for m, route in ROUTES if route.pattern.converters.keys() - SHARED_IDS]
+def test_every_route_hides_another_tenants_ids(call, ids, customer, stranger):
+    def records():
+        return [list(model.objects.values()) for model in (Job, StoredFile, TopUp, WebhookEndpoint)]
 
-    assert len(owned) >= 5
-    for method, route in owned:
-        error_of(call(method, route, f"Bearer {stranger.secret}"), 404)
-    assert Job.objects.get().status == "validating"
-    for method, route in sorted(owned, key=lambda pair: pair[0] == "DELETE"):
-        response = call(method, route, f"Bearer {customer.secret}")
-        assert response.status_code == 200
+    before, with_ids = records(), []
+    for method, route in ROUTES:
+        response, sent = call(method, route, f"Bearer {stranger.secret}")
+        if sent & ids.keys():
+            error_of(response, 404)
+            with_ids.append((method, route))
+        else:
+            assert not [own for own in ids.values() if own.encode() in response.getvalue()], route
+
+    assert records() == before
+    assert ("POST", "v1/batches") in with_ids
+    for method, route in with_ids:  # Or the refusals above would prove nothing.
+        response, _ = call(method, route, f"Bearer {customer.secret}")
+        assert response.status_code in (200, 400, 409), route
         response.getvalue()  # Closes a download.
 
 
-def test_another_tenant_cannot_list_page_from_or_run_what_is_not_theirs(http, batch, stranger):
+def test_another_tenant_cannot_page_from_or_see_what_is_not_theirs(http, ids, stranger):
     http.headers["Authorization"] = f"Bearer {stranger.secret}"
 
-    for path, foreign_id in (("/files", batch.input_file_id), ("/batches", batch.id)):
-        assert http.get(path).json()["data"] == []
-        assert error_of(http.get(path, params={"after": foreign_id}), 400)["param"] == "after"
-    error_of(http.post("/batches", json=batch_request(batch.input_file_id)), 404)
+    for path, name in [
+        ("/files", "file_id"),
+        ("/batches", "batch_id"),
+        ("/wallet/top_ups", "top_up_id"),
+        ("/webhook_endpoints", "endpoint_id"),
+    ]:
+        assert error_of(http.get(path, params={"after": ids[name]}), 400)["param"] == "after"
     assert http.get("/wallet").json()["available_micro_usd"] == 1_000_000
 
 

@@ -6,8 +6,8 @@ from django.core.management import CommandError, call_command
 from billing.pricing import Price
 from billing.rates import tiers_of
 from scheduling.models import ServedModel
-from tests.admin.jobs import admitted_job
 from tests.factories import make_customer, make_model
+from tests.jobs import admitted_job
 
 
 @pytest.fixture

@@ -2,15 +2,15 @@ from typing import Any
 
 from django.core.management.base import CommandError
 
+from inferenceflow.books import check_books
 from inferenceflow.management.base import OperatorCommand
-from scheduling.execution.reconciliation import reconcile
 
 
 class Command(OperatorCommand):
     help = "Check wallets, holds and usage against the ledger. Exits 0 only if the books balance."
 
     def handle(self, **options: Any) -> None:
-        mismatches = reconcile()
+        mismatches = check_books()
         for mismatch in mismatches:
             self.stdout.write(mismatch)
         if mismatches:

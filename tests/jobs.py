@@ -1,3 +1,5 @@
+"""A job without a running control plane."""
+
 from django.core.files.base import ContentFile
 
 from scheduling.chores import do_chore

@@ -1,0 +1,1 @@
+"""Card top-ups, through Stripe Checkout."""

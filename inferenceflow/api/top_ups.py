@@ -1,0 +1,66 @@
+from typing import Any
+
+from django.http import HttpRequest, HttpResponse
+from django.urls import reverse
+from django.views.decorators.http import require_safe
+from rest_framework import serializers
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from billing.cards import checkout, events
+from billing.models import TopUp
+from inferenceflow.api.base import BoundedView, TenantView
+from inferenceflow.api.fields import Constant, UnixTime, Usd, validated
+from inferenceflow.api.paging import PageQuery, list_response, page_of
+
+
+class TopUpSerializer(serializers.Serializer[Any]):
+    id = serializers.CharField(source="public_id")
+    object = Constant("top_up")
+    amount_micro_usd = serializers.IntegerField()
+    status = serializers.ChoiceField(TopUp.Status.values)
+    url = serializers.CharField()
+    created_at = UnixTime()
+
+
+class TopUpRequest(serializers.Serializer[Any]):
+    amount_usd = Usd()
+    success_url = serializers.URLField(default=None, allow_null=True)
+    cancel_url = serializers.URLField(default=None, allow_null=True)
+
+
+class TopUpsView(TenantView):
+    def get(self, request: Request) -> Response:
+        query = validated(PageQuery, request.query_params)
+        page, has_more = page_of(checkout.top_ups_of(self.tenant), self.tenant, **query)
+        return list_response(TopUpSerializer(page, many=True).data, has_more=has_more)
+
+    def post(self, request: Request) -> Response:
+        body = validated(TopUpRequest, request.data)
+        our_page = request.build_absolute_uri(reverse("stripe-return"))
+        top_up = checkout.open_top_up(
+            self.tenant,
+            body["amount_usd"],
+            success_url=body["success_url"] or our_page,
+            cancel_url=body["cancel_url"] or our_page,
+        )
+        return Response(TopUpSerializer(top_up).data)
+
+
+class TopUpView(TenantView):
+    def get(self, request: Request, top_up_id: str) -> Response:
+        return Response(TopUpSerializer(checkout.get_top_up(self.tenant, top_up_id)).data)
+
+
+class StripeEventsView(BoundedView):
+    authentication_classes = []  # The signature stands in for a key.
+
+    def post(self, request: Request) -> Response:
+        events.receive_event(request.body, request.headers.get("Stripe-Signature", ""))
+        return Response({"received": True})
+
+
+@require_safe
+def return_page(request: HttpRequest) -> HttpResponse:
+    text = "You may close this page. If you paid, the credit appears once Stripe confirms it.\n"
+    return HttpResponse(text, content_type="text/plain; charset=utf-8")

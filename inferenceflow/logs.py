@@ -1,0 +1,83 @@
+"""Errors in logs and task events tell where and of what kind, but do not quote.
+
+An exception's message may hold anything that its code handled: PostgreSQL quotes rows, parsers
+quote their input. Only kinds whose messages are known to hold no customer's text keep them.
+"""
+
+import logging
+import traceback
+from typing import TYPE_CHECKING, Any
+
+import celery
+import psycopg
+import redis
+from celery.exceptions import TaskPredicate
+from django.conf import settings
+from django.core.exceptions import ImproperlyConfigured
+
+if TYPE_CHECKING:
+    Task = celery.Task[Any, Any]
+else:  # Only the stubs make it generic.
+    Task = celery.Task
+
+logger = logging.getLogger(__name__)
+
+
+class TaskFailedError(Exception):
+    """Stands in for a task's own exception, which Celery would put in its events and its log."""
+
+
+_MAY_SPEAK = (
+    ImportError,
+    ImproperlyConfigured,
+    NameError,
+    TaskFailedError,
+    psycopg.OperationalError,
+    redis.ConnectionError,
+    redis.TimeoutError,
+)
+
+
+def describe(error: BaseException) -> str:
+    kind = f"{type(error).__module__}.{type(error).__qualname__}".removeprefix("builtins.")
+    if settings.LOG_ERROR_MESSAGES:
+        return f"{kind}: {error}"
+    if isinstance(error, _MAY_SPEAK):
+        return kind + ": " + str(error).partition("\n")[0]
+    if isinstance(error, OSError) and error.strerror:
+        return f"{kind}: {error.strerror}"
+    if isinstance(error, psycopg.Error):
+        names = (error.diag.table_name, error.diag.column_name, error.diag.constraint_name)
+        return " ".join([kind, *filter(None, names)])
+    return kind
+
+
+class DiscreetFormatter(logging.Formatter):
+    def formatException(self, ei: Any) -> str:  # noqa: N802
+        chain: list[BaseException] = []
+        error = ei[1]
+        while error is not None and error not in chain:
+            chain.append(error)
+            error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+        return "\n\nThat led to:\n\n".join(map(_trace, reversed(chain)))
+
+    def format(self, record: logging.LogRecord) -> str:
+        record.exc_text = None  # Another handler's formatter may have left its own text here.
+        return super().format(record)
+
+
+def _trace(error: BaseException) -> str:
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    return f"Traceback (most recent call last):\n{frames}{describe(error)}"
+
+
+class DiscreetTask(Task):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self.run(*args, **kwargs)
+        except Exception as error:
+            if self.request.called_directly or isinstance(error, TaskPredicate):
+                raise
+            logger.exception("%s failed", self.name)
+            failure = TaskFailedError(describe(error))
+        raise failure  # Out here, so that it carries no link to the original.

@@ -1,0 +1,26 @@
+"""The control worker's tasks above `scheduling`. Each is safe to lose and safe to repeat."""
+
+from celery import shared_task
+
+from inferenceflow import books
+from inferenceflow.webhooks import courier, outbox
+from scheduling.periodic import alone
+
+
+@shared_task(name="inferenceflow.check_books")
+def check_books() -> None:
+    with alone("reconciliation") as ours:
+        if ours:
+            books.check_books_if_due()
+
+
+@shared_task(name="inferenceflow.send_webhooks")
+def send_webhooks() -> None:
+    outbox.relay_events()
+    if outbox.due().exists():
+        courier.start()
+
+
+@shared_task(name="inferenceflow.forget_deliveries")
+def forget_deliveries() -> None:
+    outbox.forget_old_deliveries()

@@ -1,0 +1,1 @@
+"""Tells customers that a batch has ended, in the Standard Webhooks form."""

@@ -1,0 +1,93 @@
+"""From a job's events to deliveries, and what each attempt leaves behind."""
+
+from collections.abc import Collection
+from datetime import timedelta
+
+from django.conf import settings
+from django.db import transaction
+from django.db.models import QuerySet
+from django.utils import timezone
+
+from inferenceflow.webhooks.models import Delivery, WebhookEndpoint, new_event_id
+from inferenceflow.webhooks.sending import Reply
+from scheduling.models import Event
+
+# The schedule that Standard Webhooks recommends: ten attempts over about three days.
+RETRY_PAUSES = [
+    timedelta(seconds=5),
+    *(timedelta(minutes=minutes) for minutes in (5, 30)),
+    *(timedelta(hours=hours) for hours in (2, 5, 10, 14, 20, 24)),
+]
+# An attempt whose process died is made again after this long.
+CLAIM = timedelta(seconds=45)
+_GONE = 410
+
+
+@transaction.atomic
+def relay_events() -> None:
+    """Replace each recorded event with a delivery to each endpoint that asked for it."""
+    waiting = Event.objects.select_for_update(skip_locked=True, of=["self"])
+    events = list(waiting.select_related("job").order_by("pk")[:1000])
+    endpoints = list(_listening().filter(tenant__in={event.job.tenant_id for event in events}))
+    Delivery.objects.bulk_create(row for event in events for row in _deliveries(event, endpoints))
+    Event.objects.filter(pk__in=[event.pk for event in events]).delete()
+
+
+def _listening() -> QuerySet[WebhookEndpoint]:
+    return WebhookEndpoint.objects.filter(deleted_at=None, disabled_at=None)
+
+
+def _deliveries(event: Event, endpoints: list[WebhookEndpoint]) -> list[Delivery]:
+    event_id = new_event_id()
+    return [
+        Delivery(
+            endpoint=endpoint,
+            event_id=event_id,
+            event_type=event.kind,
+            batch_id=event.job.public_id,
+            created_at=event.created_at,
+        )
+        for endpoint in endpoints
+        if endpoint.tenant_id == event.job.tenant_id and event.kind in endpoint.event_types
+    ]
+
+
+def due() -> QuerySet[Delivery]:
+    return Delivery.objects.filter(next_attempt_at__lte=timezone.now(), endpoint__in=_listening())
+
+
+def claim(count: int, *, busy_endpoints: Collection[int]) -> list[Delivery]:
+    """The longest-waiting deliveries, one for each endpoint. Only one courier may be calling."""
+    free = due().exclude(endpoint__in=busy_endpoints)
+    heads = free.order_by("endpoint", "next_attempt_at").distinct("endpoint").values("pk")
+    oldest = Delivery.objects.filter(pk__in=heads).order_by("next_attempt_at")
+    claimed = list(oldest.select_related("endpoint")[:count])
+    rows = Delivery.objects.filter(pk__in=[delivery.pk for delivery in claimed])
+    rows.update(next_attempt_at=timezone.now() + CLAIM)
+    return claimed
+
+
+@transaction.atomic
+def record(delivery: Delivery, reply: Reply) -> None:
+    now = timezone.now()
+    # What an earlier URL answered says nothing of the endpoint as it is now.
+    endpoint = WebhookEndpoint.objects.filter(pk=delivery.endpoint_id, url=delivery.endpoint.url)
+    endpoint.update(last_error=reply.error)
+    is_retried = reply.error and delivery.attempts < len(RETRY_PAUSES)
+    Delivery.objects.filter(pk=delivery.pk).update(
+        attempts=delivery.attempts + 1,
+        last_error=reply.error,
+        delivered_at=None if reply.error else now,
+        next_attempt_at=now + RETRY_PAUSES[delivery.attempts] if is_retried else None,
+    )
+    if reply.status_code == _GONE and endpoint.update(disabled_at=now):
+        abandon(delivery.endpoint)
+
+
+def abandon(endpoint: WebhookEndpoint) -> None:
+    endpoint.deliveries.exclude(next_attempt_at=None).update(next_attempt_at=None)
+
+
+def forget_old_deliveries() -> None:
+    old = timezone.now() - max(timedelta(days=settings.RETENTION_DAYS), timedelta(days=7))
+    Delivery.objects.filter(created_at__lt=old).delete()

@@ -1,0 +1,88 @@
+import threading
+from datetime import timedelta
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from django.core.files.base import ContentFile
+from django.db import connection, transaction
+from django.utils import timezone
+
+from billing.models import Posting
+from inferenceflow.stack.part import wait_until
+from scheduling.files import store
+from scheduling.files.retention import purge_jobs
+from scheduling.intake.submission import Submission, submit_job
+from scheduling.models import Outcome, Request, StoredFile
+from tests.factories import CHAT, chat_line, make_customer
+from tests.scheduling.plant import fresh, lines_of
+
+
+def clean_up(*, days_later=0):
+    with mock.patch.object(timezone, "now", return_value=timezone.now() + timedelta(days_later)):
+        store.remove_dead_files()
+        purge_jobs()
+
+
+def finished(plant, customer, **options):
+    job = plant.submit(customer, [chat_line("a"), chat_line("b", n=0)], **options)
+    plant.run(plant.start_worker(f"w{job.pk}"))
+    return fresh(job)
+
+
+def test_after_thirty_days_only_the_totals_and_the_ledger_are_left(plant, customer, settings):
+    job, postings = finished(plant, customer), list(Posting.objects.values())
+
+    clean_up(days_later=29.9)
+    assert (store.files_of(customer.tenant).count(), Outcome.objects.count()) == (3, 2)
+    clean_up(days_later=30.1)
+
+    assert not [path for path in Path(settings.MEDIA_ROOT).rglob("*") if path.is_file()]
+    assert (Outcome.objects.count(), Request.objects.count()) == (0, 0)
+    assert fresh(job).purged_at
+    assert (fresh(job).usage, list(Posting.objects.values())) == (job.usage, postings)
+
+
+def test_deleting_a_result_file_deletes_its_rows_and_no_others(plant, customer):
+    job = finished(plant, customer)
+    other = plant.submit(customer, [chat_line("a", n=0)])
+    store.delete_file(customer.tenant, job.output_file.public_id)
+    store.delete_file(customer.tenant, other.input_file.public_id)
+
+    clean_up()
+
+    assert list(Outcome.objects.values_list("job", flat=True)) == [other.pk]
+    assert [line["custom_id"] for line in lines_of(fresh(job).error_file)] == ["b"]
+
+
+def test_a_shorter_expiry_is_kept_and_a_longer_one_is_cut(plant, customer, settings):
+    settings.RETENTION_DAYS = 2
+    short = finished(plant, customer, output_expires_after=timedelta(hours=1))
+    long = plant.submit(customer, [chat_line("a", n=0)], output_expires_after=timedelta(days=9))
+
+    clean_up(days_later=1)
+    assert (bool(fresh(short).purged_at), fresh(long).purged_at) == (True, None)
+    clean_up(days_later=3)
+    assert fresh(long).purged_at
+
+
+@pytest.mark.django_db(transaction=True)
+def test_a_file_that_expires_during_a_create_keeps_its_bytes_for_that_job():
+    def sweep():
+        clean_up(days_later=31)
+        connection.close()
+
+    def sweep_is_waiting():
+        with connection.cursor() as cursor:
+            cursor.execute("SELECT FROM pg_locks WHERE NOT granted")
+            return cursor.rowcount or not sweeper.is_alive()
+
+    customer, sweeper = make_customer(), threading.Thread(target=sweep)
+    file = store.save_upload(customer.tenant, ContentFile(b"{}"), filename="a")
+    with mock.patch("scheduling.nudges.request_chore"), transaction.atomic():
+        submit_job(customer.key, Submission(file.public_id, CHAT, "1h"))
+        sweeper.start()
+        assert wait_until(sweep_is_waiting, 30)
+    sweeper.join()
+
+    assert lines_of(StoredFile.objects.get()) == [{}]
