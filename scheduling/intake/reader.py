@@ -82,7 +82,7 @@ def _peek(stream: IO[bytes]) -> bytes:
 def _survey(text: io.TextIOWrapper, limits: FileLimits) -> None:
     """Counting bytes is quick. Only a file that may be over a limit is then read as lines."""
     size = feeds = returns = 0
-    while block := text.buffer.read(_SURVEY_BYTES):
+    while block := cast(IO[bytes], text.buffer).read(_SURVEY_BYTES):
         size += len(block)
         feeds, returns = feeds + block.count(b"\n"), returns + block.count(b"\r")
         if size > limits.file_bytes:

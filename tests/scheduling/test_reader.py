@@ -87,6 +87,8 @@ def test_what_has_one_meaning_is_understood(line):
             json.dumps(chat_line("a", "café"), ensure_ascii=False).encode("cp1252"),
             "legacy encoding",
         ),
+        (f"{LINE}\ufeff{LINE}".encode(), "joined files"),
+        (LINE.replace('"POST"', "[" * 64 + "]" * 64).encode(), "more than 64 levels"),
         (b"PK\x03\x04rest", "ZIP"),
         (gzip.compress(LINE.encode())[:-12], "cut short"),
         (b"\n \n", "no requests"),
@@ -95,6 +97,13 @@ def test_what_has_one_meaning_is_understood(line):
 )
 def test_another_kind_of_file_is_named(data, seems):
     assert seems in str(read(data)[0])
+
+
+@pytest.mark.parametrize("text", ["a\0b", "a\tb", "a\u2028\x85\x0cb", "\U0001f600"])
+def test_characters_written_raw_in_a_string_are_kept(text):
+    ((_, body),) = read(LINE.replace("Hello", text).encode())
+
+    assert body["messages"][0]["content"] == text
 
 
 def test_a_long_line_costs_only_itself_and_numbers_count_blank_lines():
@@ -107,8 +116,14 @@ def test_a_long_line_costs_only_itself_and_numbers_count_blank_lines():
     ("data", "code"),
     [
         (f"{LINE}\n".encode() * 51, "too_many_tasks"),
+        (f"{LINE}\r".encode("utf-16-le") * 51, "too_many_tasks"),
         (gzip.compress(b" " * 10**6), "file_too_large"),
+        (b"\n" * 10_000, "too_many_tasks"),
     ],
 )
-def test_limits_count_what_is_unpacked(data, code):
-    assert read(data)[-1].code == code
+def test_a_file_over_a_limit_is_refused_before_any_line_is_given(data, code):
+    assert [fault.code for fault in read(data)] == [code]
+
+
+def test_a_file_at_the_limit_is_read_whole_despite_blank_lines():
+    assert len(read(f"{LINE}\r\n\r\n".encode("utf-16") * 50)) == 50
