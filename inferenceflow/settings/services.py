@@ -4,6 +4,15 @@ from inferenceflow.home import home_path
 from inferenceflow.settings.environment import env
 
 DATABASES = {"default": {**env.db("DATABASE_URL"), "CONN_MAX_AGE": 300, "CONN_HEALTH_CHECKS": True}}
+DATABASES["default"]["OPTIONS"] = {
+    "connect_timeout": 10,
+    # A process that froze, or whose machine vanished, must not keep its locks for hours.
+    "options": "-c idle_in_transaction_session_timeout=120s -c tcp_keepalives_idle=30"
+    " -c tcp_keepalives_interval=10 -c tcp_keepalives_count=3",
+    **DATABASES["default"].get("OPTIONS", {}),
+}
+# PostgreSQL hangs up on a dispatcher that says nothing for this long, which frees its lock.
+DISPATCHER_STALL_SECONDS = max(2, env.float("DISPATCHER_STALL_SECONDS", default=20))
 REDIS_URL = env.str("REDIS_URL")
 # GPU hosts are not trusted, so production gives them a Redis of their own.
 WORKER_REDIS_URL = env.str("WORKER_REDIS_URL", default=REDIS_URL)
@@ -23,3 +32,8 @@ CELERY_WORKER_HIJACK_ROOT_LOGGER = False
 CELERY_BROKER_CONNECTION_MAX_RETRIES = None
 # Nothing waits for Redis to come back: the sweep repeats whatever was not sent.
 CELERY_TASK_PUBLISH_RETRY = False
+CELERY_BROKER_TRANSPORT_OPTIONS = {
+    "max_retries": 0,
+    "socket_connect_timeout": 2,
+    "socket_timeout": 5,
+}

@@ -7,12 +7,13 @@ from collections import defaultdict
 from contextlib import closing, suppress
 from datetime import datetime
 
-from django.db import InterfaceError, OperationalError, connection
+from django.db import InterfaceError, InternalError, OperationalError, connection
 from kombu.exceptions import OperationalError as BrokerError
 from redis import RedisError, ResponseError
 from redis.client import PubSub
 
 from scheduling.execution.passes import run_pass
+from scheduling.execution.session import one_session
 from scheduling.fleet.catalog import unknown_model_message
 from scheduling.fleet.hosts import align_users, all_hosts
 from scheduling.fleet.link import Link, get_link
@@ -27,7 +28,8 @@ RETRY_SECONDS = 0.005
 # After an outage, workers get this long to be heard again before any of their leases expires.
 GRACE_SECONDS = 5 * HEARTBEAT_SECONDS
 
-_OUTAGES = (RedisError, BrokerError, OperationalError, InterfaceError)
+# psycopg counts a transaction that timed out, and a standby's refusal to write, as internal errors.
+_OUTAGES = (RedisError, BrokerError, OperationalError, InterfaceError, InternalError)
 
 
 class Dispatcher:
@@ -82,9 +84,7 @@ def run_forever(stop: threading.Event) -> None:
 
 def _run_while_connected(link: Link, stop: threading.Event) -> None:
     dispatcher = Dispatcher(link)
-    _keep_to_indexes()
-    with closing(link.redis.pubsub()) as wakes:
-        wakes.subscribe(WAKE_CHANNEL)
+    with one_session(), closing(link.redis.pubsub()) as wakes:
         connected_at = next_tick = time.monotonic()
         while not stop.is_set():
             if is_tick := time.monotonic() >= next_tick:
@@ -97,20 +97,17 @@ def _run_while_connected(link: Link, stop: threading.Event) -> None:
 
 def _wait(wakes: PubSub, seconds: float) -> None:
     """Until the first wake; those that came with it are answered by the same pass."""
-    if wakes.get_message(timeout=seconds):
-        for _ in range(10_000):
-            if not wakes.get_message():
-                break
-
-
-def _keep_to_indexes() -> None:
-    # Statistics lag far behind a queue, and a plan made for an empty table would scan a million
-    # rows. A forbidden scan's cost would in turn set off the JIT compiler.
-    with connection.cursor() as cursor:
-        cursor.execute(
-            "SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_hashjoin = off;"
-            "SET enable_mergejoin = off; SET jit = off"
-        )
+    try:
+        if not wakes.subscribed:
+            wakes.subscribe(WAKE_CHANNEL)
+        if wakes.get_message(timeout=seconds):
+            until = time.monotonic() + RETRY_SECONDS
+            while wakes.get_message() and time.monotonic() < until:
+                pass
+    except RedisError:
+        # Not an outage, with its grace: Redis also hangs up when a host floods the channel.
+        wakes.reset()
+        time.sleep(seconds)
 
 
 def _database_time() -> datetime:

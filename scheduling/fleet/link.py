@@ -1,6 +1,7 @@
 """The control plane's end of the workers' Redis: orders out, reports in."""
 
 import logging
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -19,7 +20,7 @@ from workers.messages import Address, Heartbeat, Order, Priority, Result
 
 logger = logging.getLogger(__name__)
 
-_TIMEOUT_SECONDS = 10
+_TIMEOUT_SECONDS = 5
 _DRAIN_COUNT = 5000
 _DRAIN_BYTES = 16 * 2**20
 _CONTROL_ORDERS_KEPT = 20
@@ -124,17 +125,20 @@ class Link:
 
     def send(self, address: Address, order: Order) -> None:
         lease = order if isinstance(order, messages.Lease) else None
+        priority = lease.priority if lease else Priority.CONTROL
         summary = f"{len(lease.requests)} requests of {lease.job}" if lease else "..."
         self._celery.send_task(
             _TASKS[type(order)],
             args=[messages.encode(order).decode()],
             task_id=f"lease-{lease.id}" if lease else None,
             queue=Queue(address.queue, no_declare=True),  # type: ignore[arg-type]
-            priority=int(lease.priority if lease else Priority.CONTROL),
+            priority=int(priority),
             # Events carry these to Flower, and the real argument holds prompts.
             argsrepr=f"({summary})",
             kwargsrepr="{}",
         )
+        # Or prompts for a worker that never came back would stay in Redis for ever.
+        self.redis.expire(address.queue_list(priority), math.ceil(settings.LEASE_CEILING_SECONDS))
         if not lease:
             # Each is repeated for as long as it matters, and a host need never take any.
             self.redis.ltrim(address.queue, 0, _CONTROL_ORDERS_KEPT - 1)

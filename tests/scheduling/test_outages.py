@@ -1,0 +1,73 @@
+"""The control plane's own processes, when a server or a peer fails."""
+
+import socket
+import threading
+from contextlib import closing
+
+import psycopg
+import pytest
+from django.db import InterfaceError, connection
+
+from inferenceflow.stack.part import wait_until
+from scheduling.execution import dispatcher
+from scheduling.execution.session import one_session
+from scheduling.fleet.link import Link
+from scheduling.locks import Lock, try_lock
+from scheduling.models import Job
+from workers.messages import WAKE_CHANNEL, Priority
+
+
+def test_a_dispatcher_that_stalls_loses_its_lock_and_does_no_more(transactional_db, settings):
+    settings.DISPATCHER_STALL_SECONDS = 1
+    with psycopg.connect(**connection.get_connection_params(), autocommit=True) as rival:
+
+        def rival_gets_the_lock():
+            sql = "SELECT pg_try_advisory_lock(%s, 1)"
+            return rival.execute(sql, [Lock.MODEL.value]).fetchone()[0]
+
+        with one_session(), try_lock(Lock.MODEL, 1) as ours:
+            assert ours
+            assert wait_until(rival_gets_the_lock, 30)
+
+            connection.close()  # As Django does after a failed transaction.
+            with pytest.raises(InterfaceError, match="lock"):
+                Job.objects.count()
+
+
+def test_losing_the_wake_channel_is_no_outage(redis_url):
+    link = Link(redis_url)
+    with closing(link.redis.pubsub()) as wakes:
+        dispatcher._wait(wakes, 0)
+        assert wait_until(lambda: link.redis.pubsub_numsub(WAKE_CHANNEL)[0][1], 30)
+        link.redis.publish(WAKE_CHANNEL, b"x" * 40 * 2**20)  # Redis hangs up on the reader.
+
+        for _ in range(5):
+            dispatcher._wait(wakes, 0.01)
+
+        assert wait_until(lambda: link.redis.pubsub_numsub(WAKE_CHANNEL)[0][1], 30)
+
+
+def test_a_nudge_is_not_tried_again_when_redis_hangs_up(settings):
+    from inferenceflow.celery import app
+
+    calls = []
+    with socket.create_server(("127.0.0.1", 0)) as server:
+
+        def hang_up():
+            while len(calls) < 50:
+                calls.append(server.accept()[0].close())
+
+        threading.Thread(target=hang_up, daemon=True).start()
+        broker = app.connection_for_write(f"redis://127.0.0.1:{server.getsockname()[1]}")
+        with pytest.raises(dispatcher.BrokerError):
+            app.send_task("scheduling.do_chore", args=[1, False], connection=broker)
+    assert len(calls) == 1
+
+
+def test_prompts_for_a_worker_that_never_returns_leave_redis(plant, customer, settings):
+    worker = plant.start_worker()
+    plant.submit(customer, 2)
+    plant.dispatch()
+
+    lasts = plant.link.redis.ttl(worker.address.queue_list(Priority.NORMAL))
+    assert 0 < lasts <= settings.LEASE_CEILING_SECONDS
