@@ -23,6 +23,7 @@ PLACEHOLDERS = {
 _NEED_NO_SETTINGS = {"help", "--help", "-h"}
 _SELF_CONTAINED = {"benchmark", "drill", "simulate"}  # These never touch the operator's service.
 _SERVICE_OPTIONAL = {"compare_costs", "offers"}
+_MAY_BEGIN_A_HOME = {"restore"}
 _INTERNAL = {"prepare_stack"}
 _OUR_APPS = {"billing", "experiments", "inferenceflow", "providers", "scheduling"}
 
@@ -35,15 +36,13 @@ def execute(name: str, arguments: list[str]) -> None:
             _use_placeholders()
         elif name in _SELF_CONTAINED:
             _cut_off_from_the_service()
-        elif os.environ.get("DATABASE_URL"):
-            pass
-        elif not home.stack_env.is_file():
-            if name in _SERVICE_OPTIONAL:
-                _use_placeholders()
-        else:
-            from inferenceflow.stack.servers import servers_of
+        elif not os.environ.get("DATABASE_URL"):
+            if home.stack_env.is_file() or name in _MAY_BEGIN_A_HOME:
+                from inferenceflow.stack.servers import servers_of
 
-            cleanup.enter_context(servers_of(home))
+                cleanup.enter_context(servers_of(home))
+            elif name in _SERVICE_OPTIONAL:
+                _use_placeholders()
         if not any(argument.startswith("--settings") for argument in arguments):
             _require_settings(name, home)
         try:

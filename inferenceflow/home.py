@@ -50,8 +50,12 @@ class Home:
         """Shared by the client commands that use a stack which they did not start."""
         return self.path / "guests.lock"
 
+    @property
+    def secrets(self) -> Path:
+        return self.path / "secrets"
+
     def secret_path(self, name: str) -> Path:
-        return self.path / "secrets" / name
+        return self.secrets / name
 
     def secret(self, name: str) -> str:
         """Made when it is first asked for, and the same ever after."""

@@ -84,6 +84,7 @@ class Postgres(Part):
             "max_connections": 200,
             "jit": "off",  # Compiling takes longer than any of our queries.
             "log_min_error_statement": "panic",  # Statements hold customers' text.
+            "log_error_verbosity": "terse",  # And so do an error's details.
             "fsync": "on" if self.durable else "off",
         }
 
@@ -158,7 +159,7 @@ def refusal(url: str) -> str | None:
 def find_programs(major: int | None = None) -> Path:
     """The folder with the server's programs: of the given major version, else of any that fits."""
     for folder in _folders_on_this_machine():
-        found = _major(folder)
+        found = major_of(folder / "postgres")
         if found == major or (major is None and found >= OLDEST_MAJOR):
             return folder
     major = major or INSTALLED_MAJOR
@@ -173,10 +174,10 @@ def _folders_on_this_machine() -> Iterator[Path]:
         yield from sorted(Path("/usr").glob(pattern), reverse=True)
 
 
-def _major(folder: Path) -> int:
+def major_of(program: Path) -> int:
     """0 if the server's user cannot run it."""
     try:
-        banner = subprocess.check_output([folder / "postgres", "-V"], text=True, **_account())
+        banner = subprocess.check_output([program, "-V"], text=True, **_account())
     except (OSError, subprocess.CalledProcessError):
         return 0
     return int(match[1]) if (match := re.search(r"\) (\d+)", banner)) else 0

@@ -10,7 +10,8 @@ from inferenceflow.stack.part import Part, stop_together, wait_until
 from inferenceflow.stack.postgres import Postgres, refusal
 from inferenceflow.stack.redis import Redis
 
-_PASSWORDS = {"DATABASE_URL": "database-password", "REDIS_URL": "redis-password"}
+DJANGO_KEY = "django-key"  # The names of secrets in the home.
+SERVER_PASSWORDS = {"DATABASE_URL": "database-password", "REDIS_URL": "redis-password"}
 _SWITCHES = ("SCHEDULER_V2_ENABLED", "ADAPTIVE_DISPATCH_ENABLED", "ESTIMATOR_CALIBRATED")
 _START_SECONDS = 30
 
@@ -22,12 +23,12 @@ class Servers:
         self.home = home
         self.parts: list[Part] = []
         self.settings = {
-            "SECRET_KEY": home.secret("django-key"),
+            "SECRET_KEY": home.secret(DJANGO_KEY),
             "LOCAL_STACK": "true",
             "STORAGE_ROOT": str(home.path / "files"),
             **dict.fromkeys(_SWITCHES, "true"),
         }
-        for name in (*self.settings, *_PASSWORDS, "WORKER_REDIS_URL", "HOST_REDIS_URL"):
+        for name in (*self.settings, *SERVER_PASSWORDS, "WORKER_REDIS_URL", "HOST_REDIS_URL"):
             if configured.get(name):
                 self.settings[name] = configured[name]
         if "DATABASE_URL" not in self.settings:
@@ -59,7 +60,7 @@ class Servers:
 
     def _address(self, setting: str) -> tuple[int | None, str]:
         """Last time's port if possible, so that a worker started by hand finds Redis again."""
-        password = self.home.secret(_PASSWORDS[setting])
+        password = self.home.secret(SERVER_PASSWORDS[setting])
         last = read_env(self.home.stack_env).get(setting, "")
         return (urlsplit(last).port if password in last else None), password
 
@@ -67,6 +68,7 @@ class Servers:
 @contextlib.contextmanager
 def servers_of(home: Home) -> Iterator[None]:
     """For a management command: if the home's stack is stopped, run its servers meanwhile."""
+    home.path.mkdir(parents=True, exist_ok=True, mode=0o700)
     with contextlib.ExitStack() as cleanup:
         while not stack_is_running(home):
             if held := try_lock(home.servers_lock):
@@ -84,7 +86,7 @@ def servers_of(home: Home) -> Iterator[None]:
 def _outside_settings(home: Home) -> dict[str, str]:
     """What the stack last ran with, less the URLs of its own servers."""
     settings = read_env(home.stack_env)
-    for name, secret in _PASSWORDS.items():
+    for name, secret in SERVER_PASSWORDS.items():
         if home.secret(secret) in settings.get(name, ""):
             del settings[name]
     return settings

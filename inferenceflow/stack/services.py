@@ -27,7 +27,7 @@ class Web(Part):
         # With threads, gunicorn's timeout watches the process and never cuts a long transfer.
         command = [*PYTHON, "gunicorn", "inferenceflow.wsgi", f"--bind={LOOPBACK}:{port}"]
         command += ["--worker-class=gthread", "--workers=2", "--threads=8", "--timeout=120"]
-        command += ["--keep-alive=30", "--graceful-timeout=2", "--preload", "--no-control-socket"]
+        command += ["--keep-alive=30", "--graceful-timeout=1", "--preload", "--no-control-socket"]
         super().__init__("web", command, logs=home.logs, env=env, cwd=home.path)
         self.port = port
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -95,11 +96,22 @@ class Stack:
         self._supervisor.kill(name)
 
     @contextlib.contextmanager
-    def outage(self, name: str) -> Iterator[None]:
-        """Kill a part, and keep it down for the length of the block."""
+    def outage(self, name: str, *, orderly: bool = False) -> Iterator[None]:
+        """Kill or stop a part, and keep it down for the length of the block."""
         with self._supervisor.suspended(name):
+            if orderly:
+                self.parts[name].stop()
             self.kill(name)
             yield
+
+    def crash(self) -> None:
+        """SIGKILL every part at once, for good. Only a new `Stack` starts in this home again."""
+        self._supervisor.stop()
+        for part in self.parts.values():
+            part.send(signal.SIGKILL)
+        for part in self.parts.values():
+            part.kill()
+        self.stop()
 
     def stop(self) -> None:
         self._cleanup.close()
