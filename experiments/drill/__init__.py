@@ -1,0 +1,1 @@
+"""The fault drill: break a scratch stack in mid-batch, and audit what comes out."""

@@ -1,0 +1,137 @@
+"""The drill's tenants, who use only the public API."""
+
+import contextlib
+import json
+import random
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import httpx
+
+from experiments.drill import tiny_model
+from experiments.drill.errors import DrillError
+from experiments.drill.site import Site
+
+CHAT = "/v1/chat/completions"
+FINAL = ("completed", "failed", "expired", "cancelled")
+
+
+@dataclass(frozen=True, slots=True)
+class Line:
+    custom_id: str
+    prompt: str
+    max_tokens: int
+    choices: int = 1
+
+    def as_json(self) -> str:
+        messages = [{"role": "user", "content": self.prompt}]
+        body = {"model": tiny_model.NAME, "messages": messages, "max_tokens": self.max_tokens}
+        line = {"custom_id": self.custom_id, "method": "POST", "url": CHAT}
+        return json.dumps(line | {"body": body | {"n": self.choices}})
+
+
+Lines = tuple[Line, ...]
+
+
+def make_lines(chance: random.Random, count: int) -> Lines:
+    return tuple(
+        Line(
+            f"line-{number}",
+            f"Question {chance.getrandbits(64):x}" + " and more" * chance.randrange(10),
+            max_tokens=chance.randint(16, 48),
+            choices=chance.choice([1, 1, 1, 2]),
+        )
+        for number in range(1, count + 1)
+    )
+
+
+@dataclass(slots=True)
+class Batch:
+    id: str
+    customer: "Customer"
+    lines: Lines
+    poison: str | None = None  # The custom id of a line that is meant to fail.
+    answered_when_cancelled: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Delivery:
+    """All that a customer is given for a batch that has ended."""
+
+    batch: dict[str, Any]
+    answers: list[dict[str, Any]]
+    errors: list[dict[str, Any]]
+
+
+@dataclass
+class Customer:
+    site: Site
+    name: str
+    key: str
+    batches: list[Batch] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        # No connection is kept open: the server would wait for it whenever it stops.
+        headers = {"Authorization": f"Bearer {self.key}", "Connection": "close"}
+        self._http = httpx.Client(
+            base_url=self.site.stack.base_url, headers=headers, timeout=60, trust_env=False
+        )
+        self.opening_micro_usd: int = self.wallet()["available_micro_usd"]
+
+    def submit(self, lines: Lines, *, poison: str | None = None) -> Batch:
+        content = "".join(f"{line.as_json()}\n" for line in lines).encode()
+        file = self._call("POST", "files", files={"file": content}, data={"purpose": "batch"})
+        order = {"input_file_id": file.json()["id"], "endpoint": CHAT, "completion_window": "24h"}
+        headers = {"Idempotency-Key": uuid.uuid4().hex}
+        created = self._call("POST", "batches", json=order, headers=headers)
+        self.batches.append(Batch(created.json()["id"], self, lines, poison))
+        return self.batches[-1]
+
+    def cancel(self, batch: Batch) -> None:
+        """It may lose the race, to the batch's last answer."""
+        response = self._call("POST", f"batches/{batch.id}/cancel", allowed=[409])
+        if response.is_success:
+            batch.answered_when_cancelled = response.json()["request_counts"]["completed"]
+
+    def collect(self, batch: Batch) -> Delivery:
+        found = self._call("GET", f"batches/{batch.id}").json()
+        return Delivery(found, *(self._lines(found[f"{k}_file_id"]) for k in ("output", "error")))
+
+    def wallet(self) -> dict[str, int]:
+        return dict(self._call("GET", "wallet").json())
+
+    def _lines(self, file_id: str | None) -> list[dict[str, Any]]:
+        text = self._call("GET", f"files/{file_id}/content").text if file_id else ""
+        return [json.loads(line) for line in text.splitlines()]
+
+    def _call(
+        self, method: str, path: str, *, allowed: Sequence[int] = (), **content: Any
+    ) -> httpx.Response:
+        """Tries again where the OpenAI SDK would, but for longer."""
+
+        def attempt() -> httpx.Response | None:
+            with contextlib.suppress(httpx.TransportError):
+                response = self._http.request(method, path, **content)
+                if not response.is_server_error and response.status_code != 429:
+                    return response
+            return None
+
+        response = self.site.wait(f"the API to answer {method} {path}", attempt)
+        if response.is_error and response.status_code not in allowed:
+            raise DrillError(f"{method} {path} gave {response.status_code}: {response.text}")
+        return response
+
+
+def create_customer(site: Site, name: str) -> Customer:
+    created = site.manage("create_tenant", name, "--credit", "1")
+    if created.returncode:
+        raise DrillError(f"The tenant {name} could not be created: {created.stderr.strip()}")
+    return Customer(site, name, created.stdout.split()[-1])
+
+
+def wait_for_end(site: Site, batches: Sequence[Batch]) -> None:
+    sql = "SELECT 1 FROM scheduling_job WHERE public_id = ANY(%s) AND status <> ALL(%s)"
+    ids = [batch.id for batch in batches]
+    site.wait(f"{len(ids)} batches to end", lambda: not site.query(sql, ids, list(FINAL)))

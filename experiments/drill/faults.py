@@ -1,0 +1,187 @@
+"""Every fault. Each waits for proof that it has bitten, and returns once it is lifted."""
+
+import contextlib
+import signal
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+
+import psutil
+
+from experiments.drill import meddling
+from experiments.drill.customers import wait_for_end
+from experiments.drill.scene import Scene
+from experiments.drill.site import HANGS_THE_ENGINE, KILLS_THE_ENGINE, TIMERS, Site
+from inferenceflow.stack.part import Part, wait_until
+from scheduling.locks import Lock
+
+_ROOM_ON_A_FULL_DISK = 100  # Bytes, so that a write fails half done.
+
+
+def kill(name: str, scene: Scene) -> None:
+    scene.site.stack.kill(name)
+
+
+def kill_worker(scene: Scene) -> None:
+    kill(_busy_worker(scene), scene)
+
+
+def kill_beat(scene: Scene) -> None:
+    kill("beat", scene)
+    _wait_for_sweeps(scene.site, 1)
+
+
+def kill_everything(scene: Scene) -> None:
+    scene.site.stack.crash()
+    scene.site.up()
+
+
+def freeze_worker(scene: Scene) -> None:
+    site, name, lease = scene.site, _busy_worker(scene), TIMERS["LEASE_SECONDS"]
+    sql = """SELECT 1 FROM scheduling_worker AS worker WHERE name = %s
+        AND last_seen_at < now() - make_interval(secs => %s)
+        AND NOT EXISTS (SELECT FROM scheduling_lease WHERE worker_id = worker.id)"""
+    with _frozen(site.stack.parts[name]):
+        site.wait("a frozen worker to lose its leases", lambda: site.query(sql, name, lease))
+
+
+def freeze_dispatcher(scene: Scene) -> None:
+    """While it holds the model's lock. A second one must take over, and the first then thaws."""
+    site, dispatcher = scene.site, scene.site.stack.parts["dispatcher"]
+    sql = """SELECT pid FROM pg_locks JOIN pg_stat_activity USING (pid)
+        WHERE locktype = 'advisory' AND classid = %s AND granted AND state LIKE 'idle%%'
+        AND state_change < clock_timestamp() - interval '0.2 s'"""
+
+    def freeze_if_it_has_the_lock() -> bool:
+        dispatcher.send(signal.SIGSTOP)
+        if not (caught := wait_until(lambda: site.query(sql, Lock.MODEL.value), 0.3)):
+            dispatcher.send(signal.SIGCONT)
+            scene.reach_mid_run()
+        return caught
+
+    site.wait("the dispatcher to hold the lock", freeze_if_it_has_the_lock)
+    with _frozen(dispatcher), site.extra("dispatcher-2", dispatcher.command):
+        wait_for_end(site, [scene.submit_probe()])
+
+
+def flush_redis(scene: Scene) -> None:
+    with scene.site.connect_to_redis() as client:
+        client.flushall()
+
+
+def restart(name: str, scene: Scene) -> None:
+    """An orderly stop, and some seconds in which the other parts find it missing."""
+    with scene.site.stack.outage(name, orderly=True):
+        time.sleep(scene.chance.uniform(1, 5))
+
+
+def poison(marker: str, scene: Scene) -> None:
+    lines = list(scene.files[0][:6])
+    number = scene.chance.randrange(len(lines))
+    lines[number] = replace(lines[number], prompt=f"{lines[number].prompt} {marker}")
+    batch = scene.submit(scene.customers[0], tuple(lines), poison=lines[number].custom_id)
+    wait_for_end(scene.site, [batch])
+
+
+def double_dispatcher_and_beat(scene: Scene) -> None:
+    site, parts = scene.site, scene.site.stack.parts
+    with (
+        site.extra("dispatcher-2", parts["dispatcher"].command),
+        site.extra("beat-2", parts["beat"].command),
+    ):
+        site.wait("two dispatchers", lambda: site.count_dispatchers() == 2)
+        scene.reach_mid_run()
+        _wait_for_sweeps(site, 2)
+
+
+def race_cancel_and_settlement(scene: Scene) -> None:
+    """Both queue for the job's lock, which the drill holds, and are let go together."""
+    site = scene.site
+    waiting = "SELECT 1 FROM pg_locks WHERE NOT granted AND locktype IN ('tuple', 'transactionid')"
+
+    def race() -> bool:
+        scene.reach_mid_run()
+        batch = next(iter(scene.batches_in_mid_run()), None)
+        if batch is None:
+            return False
+        with ThreadPoolExecutor() as pool, site.connect() as database, database.transaction():
+            lock = "SELECT FROM scheduling_job WHERE public_id = %s FOR NO KEY UPDATE"
+            database.execute(lock, [batch.id])
+            if scene.chance.random() < 0.5:  # Otherwise the cancel is usually first in the queue.
+                wait_until(lambda: site.query(waiting), 5)
+            cancelling = pool.submit(batch.customer.cancel, batch)
+            raced = wait_until(lambda: len(site.query(waiting)) > 1, 5)
+        cancelling.result()
+        return raced
+
+    site.wait("a cancel to race the dispatcher", race)
+
+
+def fill_disk(scene: Scene) -> None:
+    """The kernel refuses the control worker's writes, by its limit on the size of a file."""
+    site = scene.site
+    control = psutil.Process(site.stack.parts["control"].pid)
+    soft, hard = control.rlimit(psutil.RLIMIT_FSIZE)
+    sql = "SELECT 1 FROM scheduling_job WHERE status = 'finalizing' AND setbacks > 1"
+    for process in [control, *control.children(recursive=True)]:
+        process.rlimit(psutil.RLIMIT_FSIZE, (_ROOM_ON_A_FULL_DISK, hard))
+    scene.submit_probe()
+    site.wait("the writing of a result file to fail", lambda: site.query(sql))
+    for process in [control, *control.children(recursive=True)]:
+        process.rlimit(psutil.RLIMIT_FSIZE, (soft, hard))
+
+
+def _busy_worker(scene: Scene) -> str:
+    return scene.chance.choice(scene.site.wait("a busy worker", scene.site.busy_workers))
+
+
+@contextlib.contextmanager
+def _frozen(part: Part) -> Iterator[None]:
+    part.send(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        part.send(signal.SIGCONT)
+
+
+def _wait_for_sweeps(site: Site, beats: int) -> None:
+    """Until that many beats, told apart by their connections, have each asked for a sweep."""
+    senders = set()
+    with site.connect_to_redis() as client, client.monitor() as monitor:
+
+        def heard_them_all() -> bool:
+            while monitor.connection.can_read():
+                seen = monitor.next_command()
+                if seen["command"].startswith("LPUSH") and "scheduling.sweep" in seen["command"]:
+                    senders.add(seen["client_port"])
+            return len(senders) >= beats
+
+        site.wait(f"a sweep from each of {beats} beats", heard_them_all)
+
+
+# Slow and quick ones alternate, since each seed takes a run of them.
+FAULTS: dict[str, Callable[[Scene], None]] = {
+    "kill-everything": kill_everything,
+    "kill-web": partial(kill, "web"),
+    "kill-dispatcher": partial(kill, "dispatcher"),
+    "poison-request": partial(poison, KILLS_THE_ENGINE),
+    "kill-postgres": partial(kill, "postgres"),
+    "doubled-reports": meddling.double_reports,
+    "frozen-worker": freeze_worker,
+    "flush-redis": flush_redis,
+    "kill-beat": kill_beat,
+    "restart-redis": partial(restart, "redis"),
+    "kill-control": partial(kill, "control"),
+    "hung-engine": partial(poison, HANGS_THE_ENGINE),
+    "kill-worker": kill_worker,
+    "lost-reports": meddling.lose_reports,
+    "frozen-dispatcher": freeze_dispatcher,
+    "kill-redis": partial(kill, "redis"),
+    "cancel-race": race_cancel_and_settlement,
+    "full-disk": fill_disk,
+    "late-reports": meddling.delay_reports,
+    "two-dispatchers-and-beats": double_dispatcher_and_beat,
+    "restart-postgres": partial(restart, "postgres"),
+}

@@ -1,0 +1,138 @@
+"""A drill from start to end: stacks, an undisturbed run, faults, and an audit after each seed."""
+
+import contextlib
+import os
+import random
+import shutil
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from threading import Event
+
+from experiments.drill import audit, tiny_model
+from experiments.drill.customers import Batch, Customer, Delivery, create_customer, wait_for_end
+from experiments.drill.errors import DrillError
+from experiments.drill.faults import FAULTS
+from experiments.drill.report import Injection, Report, SeedReport
+from experiments.drill.scene import Scene
+from experiments.drill.site import Site
+from inferenceflow.stack.services import PYTHON
+
+TENANTS = ("alder", "birch", "cedar")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    seeds: Sequence[int]
+    faults: int  # For each seed.
+    kinds: Sequence[str] = tuple(FAULTS)
+    stacks: int = 1
+    fenced: bool = True
+
+    def faults_of(self, seed: int) -> list[str]:
+        """Each seed takes the next run of kinds, so that a few in a row cover them all."""
+        numbers = range(seed * self.faults, (seed + 1) * self.faults)
+        kinds = [self.kinds[number % len(self.kinds)] for number in numbers]
+        random.Random(seed).shuffle(kinds)
+        return kinds
+
+
+def run_drill(plan: Plan, say: Callable[[str], None]) -> Report:
+    began, stop = time.monotonic(), Event()
+    shares = [plan.seeds[n :: plan.stacks] for n in range(min(plan.stacks, len(plan.seeds)))]
+    with ThreadPoolExecutor(len(shares)) as pool:
+        try:
+            done = list(pool.map(partial(_run_on_one_stack, plan, say=say, stop=stop), shares))
+        finally:
+            stop.set()
+    seeds = sorted((seed for share in done for seed in share), key=lambda seed: seed.seed)
+    return Report(seeds, seconds=round(time.monotonic() - began), cores=os.cpu_count())
+
+
+def _run_on_one_stack(
+    plan: Plan, seeds: Sequence[int], *, say: Callable[[str], None], stop: Event
+) -> list[SeedReport]:
+    reports = [SeedReport(seed) for seed in seeds]
+    folder = Path(tempfile.mkdtemp(prefix="inferenceflow-drill-"))
+    try:
+        with contextlib.closing(Site(folder, fenced=plan.fenced, stop=stop)) as site:
+            say(f"Starting a scratch stack in {folder}")
+            _Drill(plan, site, say).run(reports)
+    finally:
+        if any(report.findings for report in reports) and not stop.is_set():
+            say(f"The stack's data and logs are kept in {folder}")
+        else:
+            shutil.rmtree(folder)
+    return reports
+
+
+class _Drill:
+    def __init__(self, plan: Plan, site: Site, say: Callable[[str], None]) -> None:
+        self._plan, self._site, self._say = plan, site, say
+        self._reference = audit.Reference()
+        self._spent = Counter[str]()
+        self._customers: list[Customer] = []
+
+    def run(self, reports: Sequence[SeedReport]) -> None:
+        """After a finding, the seeds that are left do not run: the stack is evidence."""
+        self._site.up()
+        with ThreadPoolExecutor() as pool:
+            others = pool.map(partial(create_customer, self._site), TENANTS)
+        self._customers = [Customer(self._site, "trial", self._site.stack.api_key), *others]
+        scenes = [Scene(report.seed, self._site, self._customers) for report in reports]
+        self._run_undisturbed(scenes)
+        for scene, report in zip(scenes, reports, strict=True):
+            try:
+                for kind in self._plan.faults_of(report.seed):
+                    report.faults.append(self._inject(kind, scene))
+                    self._say(f"Seed {report.seed}: {report.faults[-1]}")
+                self._audit(scene, report)
+            except DrillError as error:
+                report.findings.append(str(error))
+            self._say(f"Seed {report.seed}: the audit {'FAILS' if report.findings else 'passes'}")
+            if report.findings:
+                return
+
+    def _run_undisturbed(self, scenes: Sequence[Scene]) -> None:
+        """With one more worker, whose answers are instant."""
+        instant = [*PYTHON, "workers", f"--model={tiny_model.NAME}", "--engine=simulated"]
+        files = [lines for scene in scenes for lines in (*scene.files, scene.probe)]
+        with self._site.extra("instant-worker", instant):
+            batches = [self._customers[0].submit(lines) for lines in files]
+            wait_for_end(self._site, batches)
+        for batch in batches:
+            self._reference.learn(batch.lines, self._collect(batch))
+        self._site.wait_for_workers()
+
+    def _inject(self, kind: str, scene: Scene) -> Injection:
+        in_flight = scene.reach_mid_run()
+        began = time.monotonic()
+        try:
+            FAULTS[kind](scene)
+            wait_for_end(self._site, [scene.submit_probe()])
+            self._site.wait("the requests in flight", lambda: self._site.have_ended(in_flight))
+            self._site.wait_for_workers()
+        except DrillError as error:
+            raise DrillError(f"{kind}: {error}") from error
+        seconds = round(time.monotonic() - began, 1)
+        return Injection(kind, len(in_flight), seconds, load=round(os.getloadavg()[0], 1))
+
+    def _audit(self, scene: Scene, report: SeedReport) -> None:
+        wait_for_end(self._site, scene.batches)
+        for batch in scene.batches:
+            delivery = self._collect(batch)
+            report.findings += audit.audit_batch(batch, delivery, self._reference)
+            report.batches += 1
+            report.lines += len(batch.lines)
+            report.billed_micro_usd += delivery.batch["inferenceflow"]["cost_micro_usd"]
+        report.findings += audit.audit_books(self._site, self._customers, self._spent)
+
+    def _collect(self, batch: Batch) -> Delivery:
+        delivery = batch.customer.collect(batch)
+        self._spent[batch.customer.name] += delivery.batch["inferenceflow"]["cost_micro_usd"]
+        return delivery

@@ -1,0 +1,32 @@
+"""A dispatcher with its fence cut out, to prove that the audit can fail. Never run it elsewhere."""
+
+import os
+import re
+import sys
+import threading
+
+import django
+
+CUT = "The fence is cut."
+_FENCE = (
+    r"AND request\.epoch = report\.epoch",
+    r"AND \(report\.worker_id, report\.generation\) = \([^)]*\)",
+)
+
+
+def main() -> None:
+    if not os.environ.get("INFERENCEFLOW_DRILL"):
+        sys.exit("Only `inferenceflow drill --without-fencing` starts this, on its scratch stack.")
+    django.setup()
+    from scheduling.execution import dispatcher, settlement
+
+    for condition in _FENCE:
+        settlement._ACCEPT, count = re.subn(condition, "", settlement._ACCEPT)
+        if count != 1:
+            sys.exit(f"Settlement no longer has the condition {condition}")
+    print(CUT, flush=True)
+    dispatcher.run_forever(threading.Event())
+
+
+if __name__ == "__main__":
+    main()

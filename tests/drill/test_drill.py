@@ -1,0 +1,37 @@
+import json
+
+import pytest
+
+from experiments.drill.faults import FAULTS
+from experiments.drill.running import Plan
+from inferenceflow.stack.ports import free_port
+
+
+@pytest.mark.timeout(900)
+def test_one_fault_of_each_kind_loses_nothing_and_charges_once(cli):
+    unused = {"DATABASE_URL": f"postgres://127.0.0.1:{free_port()}/the-operators-own"}
+    faults = -(-len(FAULTS) // 3)
+
+    drill = cli.start("drill", "--seeds", 3, "--stacks", 3, "--faults", faults, "--json", **unused)
+    drill.process.wait()
+
+    report = json.loads(drill.stdout)
+    assert (drill.code, report["findings"]) == (0, []), drill.stderr
+    assert set(report["recovery_seconds"]) == set(FAULTS)
+    assert all(fault["requests_in_flight"] for seed in report["seeds"] for fault in seed["faults"])
+    assert all(seed["lines"] > 100 for seed in report["seeds"])
+    assert not cli.home.exists()
+
+
+def test_the_audit_fails_without_fencing(cli, tmp_path):
+    drill = cli("drill", "--only", "late-reports", "--without-fencing", TMPDIR=str(tmp_path))
+
+    assert drill.code == 1
+    assert "is not that of the undisturbed run" in drill.stdout
+    assert "undisturbed." in drill.stdout  # The bill differs too.
+
+
+def test_a_seed_alone_decides_its_faults():
+    alone, among_others = Plan(seeds=[5], faults=10), Plan(seeds=range(20), faults=10, stacks=3)
+
+    assert alone.faults_of(5) == among_others.faults_of(5) != among_others.faults_of(6)
