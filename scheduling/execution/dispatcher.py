@@ -7,12 +7,11 @@ from collections import defaultdict
 from contextlib import closing, suppress
 from datetime import datetime
 
-from django.db import InterfaceError, InternalError, OperationalError, connection
-from kombu.exceptions import OperationalError as BrokerError
+from django.db import InternalError, connection
 from redis import RedisError, ResponseError
 from redis.client import PubSub
 
-from scheduling.execution.passes import run_pass
+from scheduling.execution.passes import OUTAGES, run_pass
 from scheduling.execution.session import one_session
 from scheduling.fleet.catalog import unknown_model_message
 from scheduling.fleet.hosts import align_users, all_hosts
@@ -29,7 +28,7 @@ RETRY_SECONDS = 0.005
 GRACE_SECONDS = 5 * HEARTBEAT_SECONDS
 
 # psycopg counts a transaction that timed out, and a standby's refusal to write, as internal errors.
-_OUTAGES = (RedisError, BrokerError, OperationalError, InterfaceError, InternalError)
+_OUTAGES = (*OUTAGES, InternalError)
 
 
 class Dispatcher:

@@ -7,6 +7,7 @@ from contextlib import closing
 import psycopg
 import pytest
 from django.db import InterfaceError, connection
+from kombu.exceptions import OperationalError as BrokerError
 
 from inferenceflow.stack.part import wait_until
 from scheduling.execution import dispatcher
@@ -59,7 +60,7 @@ def test_a_nudge_is_not_tried_again_when_redis_hangs_up(settings):
 
         threading.Thread(target=hang_up, daemon=True).start()
         broker = app.connection_for_write(f"redis://127.0.0.1:{server.getsockname()[1]}")
-        with pytest.raises(dispatcher.BrokerError):
+        with pytest.raises(BrokerError):
             app.send_task("scheduling.do_chore", args=[1, False], connection=broker)
     assert len(calls) == 1
 
