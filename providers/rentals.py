@@ -164,10 +164,11 @@ def recognise(instance: Instance, pod: Machine) -> None:
     instance.refresh_from_db()
 
 
-def close_intent(instance: Instance, reason: str) -> None:
-    """Frees the key. The name stays, so a pod that shows up late is still known to be ours."""
+def close_intent(instance: Instance, reason: str, *, is_certain: bool = True) -> None:
+    """Only certainty frees the key. A pod that shows up late is still known by its name."""
+    key = "" if is_certain else instance.key
     unconfirmed = Instance.objects.open().filter(pk=instance.pk, provider_id="")
-    unconfirmed.update(state=State.NEVER_CREATED, key="", end_reason=reason)
+    unconfirmed.update(state=State.NEVER_CREATED, key=key, end_reason=reason)
     instance.refresh_from_db()
 
 

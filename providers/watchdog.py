@@ -112,9 +112,9 @@ def _give_up_if_overdue(instance: Instance, listed_at: datetime) -> None:
             "It was asked for with another key: restore that, or look in RunPod's console and "
             f"run `release {instance} --attest-gone`."
         )
-    rentals.close_intent(instance, "No pod of its name ever showed up.")
+    rentals.close_intent(instance, "No pod of its name ever showed up.", is_certain=False)
     if not instance.is_open:
-        _report(Kind.NEVER_CREATED, instance.name, f"RunPod never created {instance}.")
+        _report(Kind.NEVER_CREATED, instance.name, f"No pod showed up for {instance}.")
 
 
 def _inspect(instance: Instance, activity: Activity) -> None:

@@ -92,6 +92,7 @@ def count_tokens(path: Path, model: Model) -> Counts:
 
 def _request(fields: dict[str, Any], template: ChatTemplate) -> tuple[list[Any], int, int | None]:
     """Its prompts, each a text or token ids, the choices for each, and their limit."""
+    fields.pop("model", None)
     if "prompt" not in fields:
         chat = check_body(fields, ChatBody)
         return [template.render(chat)], chat.n, chat.max_tokens

@@ -1,6 +1,7 @@
 from datetime import timedelta
 
 import pytest
+from django.utils import timezone
 
 from inferenceflow.renting import service
 from tests.providers.fixtures import lambda_cloud, runpod, vast  # noqa: F401
@@ -32,3 +33,11 @@ def rent(runpod, plant, model, settings):  # noqa: F811
         return service.rent(**terms | changes)
 
     return rent
+
+
+@pytest.fixture
+def wait(monkeypatch):
+    """Moves Django's clock on."""
+    now, ahead = timezone.now, []
+    monkeypatch.setattr(timezone, "now", lambda: now() + sum(ahead, timedelta()))
+    return lambda **duration: ahead.append(timedelta(**duration))

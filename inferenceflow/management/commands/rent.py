@@ -57,7 +57,7 @@ class Command(OperatorCommand):
                 "watchdog goes on looking, and `inferenceflow instances` shows what it finds."
             )
         if instance.state != Instance.State.ACTIVE:
-            raise CommandError(f"This key has rented {instance}, which is now {instance.state}.")
+            raise CommandError(f"This key is used up by {instance}. {instance.end_reason}".strip())
         self.stdout.write(
             f"Rented {instance} as pod {instance.provider_id}: {hardware(instance)}, at "
             f"{usd(instance.all_in_hourly_micro_usd)} an hour with its disk.\n"

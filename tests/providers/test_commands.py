@@ -1,0 +1,160 @@
+import io
+import json
+
+import pytest
+from django.core import management
+from django.core.management import CommandError
+
+from inferenceflow.celery import app
+from inferenceflow.renting import catalog
+from providers import guard, shopping
+from scheduling.fleet.catalog import register_model
+from tests.factories import chat_line, jsonl, write_model_folder
+from tests.providers.stand_ins.runpod import RTX_4090
+from tests.providers.test_costs import QWEN3_4B
+
+RENT = ("rent", RTX_4090, "--model", "tiny", "--image", "worker", "--for", "1h", "--budget", "2")
+TOKENS = ("--input-tokens", "8000000", "--output-tokens", "2000000")
+
+
+def run(*arguments):
+    out = io.StringIO()
+    management.call_command(*map(str, arguments), stdout=out)
+    return out.getvalue()
+
+
+@pytest.fixture
+def everyone(runpod, vast, lambda_cloud):
+    return runpod, vast, lambda_cloud
+
+
+@pytest.fixture
+def qwen(db, tmp_path):
+    folder = write_model_folder(tmp_path / "qwen")
+    (folder / "config.json").write_text(json.dumps(QWEN3_4B | {"max_position_embeddings": 40_960}))
+    return register_model(str(folder), context_length=10_240).current_revision
+
+
+def test_with_default_settings_every_command_and_task_sends_only_reads(
+    everyone, runpod, plant, qwen, monkeypatch
+):
+    pod = runpod.add_pod("inferenceflow-0123456789abcdef", createdAt="2020-01-01T00:00:00Z")
+    for arguments in (
+        ["offers"],
+        ["compare_costs", "--model", "qwen", *TOKENS],
+        ["instances"],
+        ["watchdog"],
+    ):
+        assert run(*arguments)
+    for arguments in (RENT, ["release", pod["id"]], ["release", pod["name"], "--attest-gone"]):
+        with pytest.raises(CommandError):
+            run(*arguments)
+    app.loader.import_default_modules()
+    for entry in app.conf.beat_schedule.values():
+        app.tasks[entry["task"]].run()
+    for name, value in runpod.env.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    assert guard.main([pod["id"], "--budget-usd", "0.01"]) == 1
+
+    for stand_in in everyone:
+        assert stand_in.calls
+        assert stand_in.writes == []
+
+
+def test_an_operator_rents_lists_and_releases(rent, runpod):
+    assert "$0.3811 an hour" in run(*RENT, "--key", "monday")
+    run(*RENT, "--key", "monday")
+    listed = json.loads(run("instances", "--json"))
+    (rented,), (pod,) = listed["rented"], listed["at_providers"]
+    assert (rented["name"], rented["provider_id"]) == (pod["name"], pod["id"])
+    assert "redis" not in json.dumps(listed)
+
+    assert "is gone" in run("release", pod["id"])
+    assert run("instances") == "Nothing is rented.\n"
+    with pytest.raises(CommandError, match="used up"):
+        run(*RENT, "--key", "monday")
+
+
+def test_complete_leaves_out_unknown_fees(everyone):
+    def ids(*flags):
+        return {offer["id"] for offer in json.loads(run("offers", "--json", *flags))["offers"]}
+
+    assert ids() - ids("--complete") == {
+        "vast:7100043",
+        "lambda:gpu_1x_a10",
+        "lambda:gpu_8x_h100_sxm5",
+    }
+
+
+def test_offers_fails_only_if_no_provider_answers(runpod, vast, settings, capsys):
+    settings.RUNPOD_API_KEY = "wrong"
+    assert "vast:7100042" in run("offers")
+    assert "RunPod refused the API key" in capsys.readouterr().err
+    settings.VAST_API_KEY = "wrong"
+    with pytest.raises(CommandError, match=r"Vast\.ai refused the API key"):
+        run("offers")
+
+
+def test_a_batch_file_is_counted_and_every_offer_accounted_for(everyone, qwen, tmp_path):
+    lines = [chat_line(f"r{n}", model="qwen", max_tokens=50, n=2) for n in range(3)]
+    lines.append({"body": {"model": "qwen", "prompt": ["ab", "cde"], "max_tokens": 10}})
+    (tmp_path / "batch.jsonl").write_bytes(jsonl(lines))
+    shopping.record_throughput(
+        gpu_name="NVIDIA GeForce RTX 4090",
+        gpu_count=1,
+        repository=qwen.repository,
+        revision=qwen.revision,
+        input_tokens=800,
+        output_tokens=200,
+        seconds=1,
+        source="trial",
+    )
+
+    report = json.loads(run("compare_costs", tmp_path / "batch.jsonl", "--json"))
+
+    assert report["workload"]["input_tokens"] == 3 * len("user:Hello\n") + 5
+    assert report["workload"]["output_tokens"] == 3 * 100 + 20
+    assert report["ranked"][0]["offer"]["id"] == RTX_4090
+    assert report["ranked"][0]["throughput_basis"] == "measured (trial)"
+    assert len(report["ranked"]) + len(report["excluded"]) == 8
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "cause"),
+    [
+        (b"", [], "no requests"),
+        (b"[1]\n", [], "Line 1"),
+        (jsonl([chat_line("a", model="qwen", messages=3)]), [], "Line 1.*messages"),
+        (b"{", [*TOKENS, "--model", "qwen", "--from"], "offers --json"),
+        (b'[{"id": 3}]', [*TOKENS, "--model", "qwen", "--from"], r"\$\[0\]\.id"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_cause(qwen, tmp_path, content, flags, cause):
+    (tmp_path / "file").write_bytes(content)
+    with pytest.raises(CommandError, match=cause):
+        run("compare_costs", *flags, tmp_path / "file")
+
+
+def test_saved_offers_are_compared_with_no_stack_and_no_key(runpod, cli, tmp_path):
+    (tmp_path / "offers.json").write_text(run("offers", "--json"))
+    command = cli("compare_costs", "--from", "offers.json", "--billion-parameters", 4, *TOKENS)
+    assert command.code == 0, command.stderr
+    assert command.stdout.index(RTX_4090) < command.stdout.index("does not fit")
+
+
+def test_the_planner_gets_the_cheapest_fitting_offer_from_the_cache(everyone, vast, qwen, wait):
+    def cheapest():
+        offer = shopping.cheapest_fitting_offer(qwen.repository, qwen.revision, 10_240)
+        return offer and offer.id
+
+    assert cheapest() is None
+    catalog.refresh()
+    catalog.refresh()
+    # Cheaper ones are too small, or have unknown fees.
+    assert (cheapest(), len(vast.calls)) == ("vast:7100042", 1)
+
+    vast.fail("POST", "/api/v0/bundles/", 503, times=100)
+    wait(minutes=61)
+    catalog.refresh()
+    assert cheapest() == RTX_4090

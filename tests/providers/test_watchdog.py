@@ -1,0 +1,161 @@
+from datetime import timedelta
+
+import pytest
+from django.core.management import CommandError, call_command
+from django.urls import reverse
+
+from inferenceflow.renting import service
+from inferenceflow.renting.supervision import supervise
+from providers.models import Finding, Instance
+from scheduling.models import Host
+
+State, Kind = Instance.State, Finding.Kind
+
+
+def patrol(instance=None):
+    kinds = [finding.kind for finding in supervise()]
+    if instance:
+        instance.refresh_from_db()
+    return kinds
+
+
+@pytest.fixture
+def patient(settings):
+    settings.RENTAL_START_SECONDS = settings.RENTAL_IDLE_SECONDS = 10**6
+
+
+def test_a_pod_is_deleted_at_its_time_even_once_renting_is_off(
+    rent, runpod, wait, patient, settings
+):
+    instance = rent()
+    settings.PROVISIONING_ENABLED = False
+    wait(minutes=119)
+    assert patrol() == []
+
+    wait(minutes=1)
+    assert patrol(instance) == [Kind.DELETED]
+    assert (instance.state, instance.end_reason) == (State.GONE, "Its time was up.")
+    assert (runpod.pods, Host.objects.count()) == ({}, 0)
+
+
+def test_the_budget_is_spent_at_the_pods_real_rate(rent, runpod, wait, patient):
+    instance = rent(budget_micro_usd=500_000)
+    wait(minutes=31)
+    assert patrol() == []
+
+    runpod.pods[instance.provider_id]["cost"] = 0.99
+    patrol(instance)
+    assert (instance.end_reason, runpod.pods) == ("Its budget was spent.", {})
+
+
+def test_a_cold_start_is_waited_for_but_not_for_ever(rent, runpod, wait):
+    instance = rent()
+    wait(minutes=19)
+    assert patrol() == []
+    wait(minutes=1)
+    patrol(instance)
+    assert (instance.end_reason, runpod.pods) == ("Its worker never became ready.", {})
+
+
+def test_work_puts_off_the_idle_limit(rent, runpod, wait, plant, customer, settings):
+    settings.WORKER_SILENT_SECONDS = 10**6
+    instance = rent()
+    worker = plant.start_worker(instance.name)
+    wait(minutes=14)
+    plant.submit(customer, 3)
+    plant.run(worker)  # Begins and ends between two patrols.
+    wait(minutes=14)
+    assert patrol() == []
+
+    plant.submit(customer, 3)
+    plant.dispatch()
+    wait(minutes=14)
+    assert patrol() == []  # It holds a lease.
+
+    plant.run(worker)
+    wait(minutes=15)
+    patrol(instance)
+    assert (instance.end_reason, runpod.pods) == ("It was idle too long.", {})
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [({"status": "ERROR"}, "failed"), ({"gpu": {"id": "NVIDIA L4", "count": 1}}, "other hardware")],
+)
+def test_a_failed_or_substituted_pod_is_deleted_at_once(rent, runpod, change, reason):
+    instance = rent()
+    runpod.pods[instance.provider_id] |= change
+    patrol(instance)
+    assert reason in instance.end_reason
+    assert runpod.pods == {}
+
+
+def test_a_pod_that_only_shares_our_prefix_is_reported_once_and_left(rent, runpod, wait):
+    runpod.add_pod("inferenceflow-0123456789abcdef")
+    runpod.add_pod("a-notebook")
+    for _ in range(2):
+        wait(days=1)
+        assert patrol() == [Kind.STRANGER]
+    assert (runpod.writes, Finding.objects.count()) == ([], 1)
+
+
+def test_a_pod_being_created_is_left_alone_and_one_that_comes_late_is_deleted(rent, runpod, wait):
+    runpod.freeze_list()
+    runpod.fail("POST", "/pods", "drop", after=True)
+    instance = rent()
+    wait(minutes=9)
+    assert (patrol(instance), instance.state) == ([], State.CREATING)
+
+    wait(minutes=1)
+    assert (patrol(instance), instance.state) == ([Kind.NEVER_CREATED], State.NEVER_CREATED)
+
+    runpod.stale_list = None
+    assert (patrol(instance), instance.state, runpod.pods) == ([Kind.DELETED], State.GONE, {})
+
+
+def test_a_pod_is_deleted_though_no_read_works_but_is_not_called_gone(rent, runpod, wait):
+    instance = rent()
+    runpod.fail("GET", "/pods*", 503, times=1000)
+    wait(hours=3)
+    with pytest.raises(CommandError, match="could not account"):
+        call_command("watchdog")
+    instance.refresh_from_db()
+    assert (instance.state, runpod.pods, Host.objects.count()) == (State.DELETING, {}, 0)
+
+
+def test_a_pod_deleted_from_elsewhere_stops_counting(rent, runpod, wait):
+    instance = rent()
+    runpod.pods.clear()
+    wait(minutes=11)
+    assert (patrol(instance), instance.state) == ([Kind.VANISHED], State.GONE)
+
+
+def test_a_release_that_was_interrupted_is_finished(rent, runpod, wait, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    instance = rent()
+    monkeypatch.setattr(service, "_drain", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        service.release(instance, drain=timedelta(minutes=2))
+    assert patrol() == []
+    wait(minutes=2)
+    assert (patrol(), runpod.pods) == ([Kind.DELETED], {})
+
+
+def test_a_missing_key_is_reported_while_something_is_rented(rent, settings):
+    rent()
+    settings.RUNPOD_API_KEY = ""
+    assert set(patrol()) == {Kind.UNREACHABLE, Kind.UNCONFIRMED}
+
+
+def test_the_admin_shows_instances_and_findings_and_changes_neither(rent, wait, admin_client):
+    instance = rent()
+    wait(hours=3)
+    patrol()
+    for row in (instance, Finding.objects.get()):
+        page = f"admin:providers_{row._meta.model_name}"
+        for url in (reverse(f"{page}_changelist"), reverse(f"{page}_change", args=[row.pk])):
+            assert "Its time was up." in admin_client.get(url).text
+        for action in ("change", "delete"):
+            assert admin_client.post(reverse(f"{page}_{action}", args=[row.pk])).status_code == 403
