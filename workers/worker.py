@@ -198,6 +198,9 @@ class Worker:
     def _assign(self, assignment: Assignment) -> None:
         if not self._model.done():
             self._model.set_result(assignment.model)
+        elif assignment.model != self._model.result():  # As after a restored backup.
+            self._end(Ending(1, "Another revision is wanted now: start the worker again."))
+            return
         if (assignment.generation, assignment.slots) != (self._generation, self._slots.limit):
             self._generation = assignment.generation
             self._slots.resize(assignment.slots)

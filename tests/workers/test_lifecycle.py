@@ -3,9 +3,10 @@
 import json
 import signal
 
+import msgspec
 import pytest
 
-from tests.workers.control_plane import chat, lasting, wait_until
+from tests.workers.control_plane import MODEL, chat, lasting, wait_until
 from workers import messages
 
 FOREVER = 10**5
@@ -98,6 +99,15 @@ def test_dismissal_ends_the_worker_with_the_reason_as_its_last_line(
 
     assert plane.await_exit() == exit_code
     assert plane.log.splitlines()[-1] == "No such model."
+
+
+def test_a_worker_never_answers_for_a_revision_that_it_has_not_loaded(start_worker):
+    plane = start_worker()
+
+    plane.assign(model=msgspec.structs.replace(MODEL, revision="b2"))
+
+    assert plane.await_exit() == 1
+    assert "Another revision" in plane.log.splitlines()[-1]
 
 
 def test_result_comes_before_any_heartbeat_that_leaves_its_request_out(start_worker):
