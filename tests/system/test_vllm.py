@@ -42,6 +42,27 @@ def ask(text):
     return [{"role": "user", "content": text}]
 
 
+def test_the_engines_counters_add_up_to_the_usage(running):
+    def totals():
+        sums = (
+            "sum(input_tokens + cached_tokens), sum(output_tokens), sum(cached_tokens), sum(steps)"
+        )
+        return [n or 0 for n in running.query(f"SELECT {sums} FROM scheduling_workersample")[0]]
+
+    counted = "SELECT (telemetry->'counters'->>'output_tokens')::int FROM scheduling_worker"
+    assert wait_until(lambda: running.query(counted) == [(totals()[1],)], 20)
+    before = totals()
+    # Longer than a step's budget, and than a block of the prefix cache.
+    body = {"messages": ask("word " * 400), "max_tokens": 10, "ignore_eos": True}
+    usage = running.wait(running.submit([chat_line(f"r{n}", **body) for n in range(4)])).usage
+    assert wait_until(lambda: totals()[1] >= before[1] + usage.output_tokens, 20)
+
+    prompt, output, cached, steps = (now - then for now, then in zip(totals(), before, strict=True))
+    assert (prompt, output) == (usage.input_tokens, usage.output_tokens)
+    assert cached == usage.input_tokens_details.cached_tokens > 0
+    assert 10 <= steps < output
+
+
 def test_openai_parameters_work_and_bad_requests_fail_alone(running):
     schema = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
     unusable = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"type": "nonsense"}}}
