@@ -14,6 +14,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 
+from billing.errors import DomainError
+from billing.money import parse_usd
 from inferenceflow.client.errors import ClientError
 from inferenceflow.home import Home, read_env
 from inferenceflow.stack.errors import StackError
@@ -24,9 +26,11 @@ INTERRUPTED = 130
 COMMANDS = {
     "up": "Run the whole service on this machine.",
     "run": "Run a batch file, and write each line's outcome in input order.",
+    "quote": "Show what a batch file would cost and when it would finish.",
     "jobs": "List your batches.",
     "cancel": "Cancel a batch.",
     "worker": "Run one GPU worker.",
+    "guard": "End one rented pod at a budget or a time, whatever else has failed.",
 }
 
 
@@ -41,6 +45,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(version("inferenceflow"))
         elif name == "worker":
             _become_worker(rest)
+        elif name == "guard":
+            return int(pkgutil.resolve_name("providers.guard:main")(rest))
         elif name in COMMANDS:
             return _run_own_command(name, rest)
         else:
@@ -77,8 +83,8 @@ def _become_worker(arguments: list[str]) -> NoReturn:
 
 def _run_own_command(name: str, words: list[str]) -> int:
     parser = argparse.ArgumentParser(f"inferenceflow {name}", description=COMMANDS[name])
-    {"up": _up, "run": _run, "jobs": _jobs, "cancel": _cancel}[name](parser)
-    end = words.index("--") if "--" in words and name in ("up", "run") else len(words)
+    {"up": _up, "run": _run, "quote": _quote, "jobs": _jobs, "cancel": _cancel}[name](parser)
+    end = words.index("--") if "--" in words and name in ("up", "run", "quote") else len(words)
     arguments = parser.parse_args(words[:end], argparse.Namespace(engine_args=words[end + 1 :]))
     if getattr(arguments, "simulated_speed", None) and arguments.engine != "simulated":
         parser.error("--simulated-speed needs --engine simulated")
@@ -101,7 +107,7 @@ def _up(parser: argparse.ArgumentParser) -> None:
 
 def _run(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(handler="inferenceflow.client.run:run")
-    parser.add_argument("file", type=Path, metavar="FILE", help="requests, one JSON object a line")
+    _add_file_arguments(parser)
     parser.add_argument(
         "-o", "--output", type=Path, metavar="OUT", help="default: NAME.results.jsonl, beside FILE"
     )
@@ -111,13 +117,35 @@ def _run(parser: argparse.ArgumentParser) -> None:
         help="the deadline, from 10s to 7d; longer costs less (default: 1h)",
     )
     parser.add_argument(
-        "--sample", type=Between(1, 10**9), metavar="N", help="try only the first N lines"
+        "--strict", action="store_true", help="run only if the deadline can be promised"
     )
+    parser.add_argument("--max-cost", type=_usd, metavar="USD", help="never spend more than this")
     parser.add_argument(
         "--skip-invalid-lines", action="store_true", help="run the other lines of a faulty file"
     )
     parser.add_argument("--show", action="store_true", help="print the answers too")
+
+
+def _quote(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(handler="inferenceflow.client.quote:quote")
+    _add_file_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print the API's objects, as JSON")
+
+
+def _add_file_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, metavar="FILE", help="requests, one JSON object a line")
+    parser.add_argument(
+        "--sample", type=Between(1, 10**9), metavar="N", help="take only the first N lines"
+    )
     add_stack_arguments(parser, port=None)
+
+
+def _usd(text: str) -> str:
+    try:
+        parse_usd(text)
+    except DomainError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text
 
 
 def _jobs(parser: argparse.ArgumentParser) -> None:

@@ -7,6 +7,7 @@ from scheduling.execution.stopping import expire_jobs
 from scheduling.files.retention import purge_jobs
 from scheduling.files.store import remove_dead_files
 from scheduling.fleet import tasks as fleet_tasks  # noqa: F401
+from scheduling.forecasting import tasks as forecasting_tasks  # noqa: F401
 from scheduling.locks import Lock, try_lock
 from scheduling.periodic import alone
 

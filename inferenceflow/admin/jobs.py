@@ -39,7 +39,7 @@ _SECTIONS = {
         "output_price",
         "hold",
     ),
-    "Times": ("deadline_at", "expires_at", "timeline"),
+    "Times": ("deadline_at", "expires_at", "timeline", "predicted"),
     "Files": ("input_file", "output_file", "error_file"),
 }
 
@@ -95,6 +95,17 @@ class JobAdmin(RecordAdmin):
         reached = sorted((at, step) for step in steps if (at := getattr(job, f"{step}_at")))
         rows = ((f"{at:%Y-%m-%d %H:%M:%S}", step.replace("_", " ")) for at, step in reached)
         return format_html_join("", "{} {}<br>", rows)
+
+    def predicted(self, job: Job) -> str:
+        rows = (
+            (
+                "First" if each.is_first else "Latest",
+                *(f"{at:%Y-%m-%d %H:%M:%S}" for at in (each.finish_at, each.finish_by)),
+                each.source,
+            )
+            for each in job.predictions.order_by("-is_first")
+        )
+        return format_html_join("", "{}: at {}, and by {} ({})<br>", rows) or "-"
 
     @admin.action(description="Cancel the selected jobs", permissions=["act"])
     def cancel(self, request: HttpRequest, jobs: QuerySet[Job]) -> None:

@@ -1,3 +1,4 @@
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from inferenceflow.api.submissions import idempotency_key_of, is_retry, submissi
 from scheduling.execution.jobs import get_job, jobs_of, waiting_reasons
 from scheduling.execution.stopping import cancel_job
 from scheduling.intake.submission import submit_job
-from scheduling.models import Job
+from scheduling.models import Job, Prediction
 
 
 class RequestCounts(serializers.Serializer[Job]):
@@ -40,14 +41,38 @@ class Usage(serializers.Serializer[Job]):
         return job.input_tokens + job.output_tokens
 
 
+class PredictionSerializer(serializers.Serializer[Prediction]):
+    finish_at = serializers.SerializerMethodField()
+    finish_by = serializers.SerializerMethodField()
+    calibrated = serializers.BooleanField()
+    source = serializers.CharField()  # type: ignore[assignment]
+
+    def get_finish_at(self, prediction: Prediction) -> int:
+        return int(prediction.finish_at.timestamp())
+
+    def get_finish_by(self, prediction: Prediction) -> int:
+        return math.ceil(prediction.finish_by.timestamp())
+
+
 class BatchExtension(serializers.Serializer[Job]):
     cost_micro_usd = serializers.IntegerField(source="hold.cost_micro_usd", default=0)
     held_micro_usd = serializers.IntegerField(source="hold.held_micro_usd", default=0)
     deadline_at = UnixTime()
     waiting_reason = serializers.SerializerMethodField()
     errors_by_code = serializers.DictField(child=serializers.IntegerField())
-    prediction = serializers.DictField(default=None)
-    counter_offer = serializers.CharField(default=None)
+    prediction = serializers.SerializerMethodField()
+    first_prediction = serializers.SerializerMethodField()
+    counter_offer = serializers.SerializerMethodField()
+
+    def get_prediction(self, job: Job) -> Any:
+        """The latest while the job runs; afterwards the first, to hold against what happened."""
+        return _prediction(job, is_first=job.status not in Job.ACTIVE)
+
+    def get_first_prediction(self, job: Job) -> Any:
+        return _prediction(job, is_first=True)
+
+    def get_counter_offer(self, job: Job) -> str | None:
+        return job.counter_offer or None
 
     def get_waiting_reason(self, job: Job) -> str | None:
         reasons: dict[int, str] = self.context["waiting_reasons"]
@@ -108,6 +133,11 @@ class BatchCancelView(TenantView):
     def post(self, request: Request, batch_id: str) -> Response:
         cancel_job(get_job(self.tenant, batch_id).pk)
         return _batch_response(get_job(self.tenant, batch_id))
+
+
+def _prediction(job: Job, *, is_first: bool) -> Any:
+    found = [each for each in job.predictions.all() if each.is_first == is_first]
+    return PredictionSerializer(found[0]).data if found else None
 
 
 def _batches(jobs: Sequence[Job]) -> Any:

@@ -1,6 +1,6 @@
 from django.urls import path
 
-from inferenceflow.api import batches, files, served_models, top_ups, wallet, webhooks
+from inferenceflow.api import batches, files, quotes, served_models, top_ups, wallet, webhooks
 
 _WEBHOOK = "webhook_endpoints/<str:endpoint_id>"
 
@@ -14,6 +14,7 @@ urlpatterns = [
     path("batches/<str:batch_id>/cancel", batches.BatchCancelView.as_view(), name="batch-cancel"),
     path("models", served_models.ModelsView.as_view(), name="models"),
     path("models/<path:model_id>", served_models.ModelView.as_view(), name="model"),
+    path("quotes", quotes.QuotesView.as_view(), name="quotes"),
     path("wallet", wallet.WalletView.as_view(), name="wallet"),
     path("wallet/top_ups", top_ups.TopUpsView.as_view(), name="top-ups"),
     path("wallet/top_ups/<str:top_up_id>", top_ups.TopUpView.as_view(), name="top-up"),

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import msgspec
+import openai
 
 from inferenceflow.client.errors import ClientError
 
@@ -72,6 +73,10 @@ class BatchFile:
                     raw = json.dumps({**request, "body": {"model": name, **body}}).encode() + b"\n"
                 new.write(raw)
         filled.replace(self.path)
+
+    def upload(self, client: openai.OpenAI) -> str:
+        with self.path.open("rb") as content:
+            return client.files.create(file=(self.name, content), purpose="batch").id
 
     def digest(self) -> str:
         with self.path.open("rb") as file:

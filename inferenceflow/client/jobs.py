@@ -8,14 +8,13 @@ import time
 from datetime import datetime
 
 from openai.types import Batch
-from rich.console import Console
-from rich.table import Table
 
 from billing.money import format_usd
 from inferenceflow.client import report
 from inferenceflow.client.batches import FINAL, Totals, extension
 from inferenceflow.client.connection import Connection, any_service_is_known, connect
 from inferenceflow.client.errors import ClientError
+from inferenceflow.client.tables import print_table
 from inferenceflow.home import Home
 from inferenceflow.stack.options import StackOptions
 
@@ -30,7 +29,7 @@ def list_jobs(arguments: argparse.Namespace) -> int:
         if arguments.json:
             print(json.dumps([batch.to_dict() for batch in batches], indent=2), flush=True)
         elif batches:
-            _print_table([_row(batch) for batch in batches])
+            print_table(_COLUMNS, [_row(batch) for batch in batches])
         else:
             print("No batches yet.", flush=True)
     return 0
@@ -71,11 +70,3 @@ def _row(batch: Batch) -> tuple[str, ...]:
         batch.model or "",
         extension(batch).get("waiting_reason") or "",
     )
-
-
-def _print_table(rows: list[tuple[str, ...]]) -> None:
-    table = Table(*_COLUMNS, box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*row)
-    # Wider than any row: an id that is folded or cut cannot be copied.
-    Console(width=10_000, markup=False, highlight=False).print(table)

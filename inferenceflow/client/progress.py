@@ -75,7 +75,15 @@ def _describe(batch: Batch, speedometer: Speedometer) -> str:
     facts += [f"{totals.failed:,} failed"] if totals.failed else []
     facts.append(f"{speed:,.0f} tokens/s")
     facts.append(format_usd(totals.cost_micro_usd))
+    if batch.status == "in_progress" and (prediction := extension(batch).get("prediction")):
+        facts.append(f"predicted to finish at {_clock(prediction['finish_at'])}")
+        facts.append(f"by {_clock(prediction['finish_by'])}")
     return ", ".join(facts)
+
+
+def _clock(unix_time: int) -> str:
+    day = "%b %d " if unix_time > time.time() + 12 * 3600 else ""
+    return time.strftime(f"{day}%H:%M:%S", time.localtime(unix_time))
 
 
 @contextlib.contextmanager
@@ -112,12 +120,16 @@ def _bar(console: Console) -> Iterator[Callable[[Batch, str], None]]:
 
 
 def _plain_lines() -> Callable[[Batch, str], None]:
-    last_text, due_at = "", 0.0
+    last_text, last_status, due_at = "", "", 0.0
 
     def draw(batch: Batch, text: str) -> None:
-        nonlocal last_text, due_at
-        if text != last_text and (batch.status in FINAL or time.monotonic() >= due_at):
+        nonlocal last_text, last_status, due_at
+        if text != last_text and (batch.status != last_status or time.monotonic() >= due_at):
             say(text)
-            last_text, due_at = text, time.monotonic() + PLAIN_LINE_SECONDS
+            last_text, last_status, due_at = (
+                text,
+                batch.status,
+                time.monotonic() + PLAIN_LINE_SECONDS,
+            )
 
     return draw

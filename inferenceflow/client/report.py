@@ -39,6 +39,8 @@ def refusal(batch: Batch) -> str:
     for error in errors:
         place = f"line {error.line}: " if error.line else ""
         lines.append(f"  {place}{error.message} ({error.code})")
+    if offer := extension(batch).get("counter_offer"):
+        lines.append(f"To take the offer, run it again with --window {offer}")
     return printable("\n".join(lines))
 
 

@@ -1,44 +1,33 @@
 """`inferenceflow run`."""
 
 import argparse
-import dataclasses
 import os
-import tempfile
 from pathlib import Path
+from typing import Any
 
 from openai.types import Batch
 
 from inferenceflow.client import outcomes, report
 from inferenceflow.client.batch_file import BatchFile, parse_object
 from inferenceflow.client.batches import Totals
-from inferenceflow.client.connection import Connection, connect
+from inferenceflow.client.connection import Connection
 from inferenceflow.client.errors import ClientError
+from inferenceflow.client.opening import file_and_service
 from inferenceflow.client.progress import follow
 from inferenceflow.client.submission import Submission
-from inferenceflow.stack.options import Model, StackOptions
 from inferenceflow.terminal import say
 
 
 def run(arguments: argparse.Namespace) -> int:
-    with tempfile.TemporaryDirectory(prefix="inferenceflow-") as folder:
-        file = BatchFile(arguments.file, Path(folder), sample=arguments.sample)
-        output = _output_path(arguments.file, arguments.output)
-        asked = StackOptions.from_arguments(arguments)
-        with connect(_serving(file, asked)) as connection:
-            if (
-                not connection.own_stack
-                and dataclasses.replace(asked, model=None) != StackOptions()
-            ):
-                say("A service is running already, so the options for a new stack do not apply")
-            if asked.model or not file.model():
-                file.fill_in_model(_model_name(asked, connection))
-            return _run_batch(connection, file, output, arguments)
+    output = _output_path(arguments.file, arguments.output)
+    with file_and_service(arguments) as (file, connection):
+        return _run_batch(connection, file, output, arguments)
 
 
 def _output_path(source: Path, given: Path | None) -> Path:
     """Checked now, and not after the job has been paid for."""
     output = given or source.with_name(f"{source.stem}.results.jsonl")
-    if output.exists() and output.samefile(source):
+    if output.exists() and source.exists() and output.samefile(source):
         raise ClientError(f"The results would overwrite {source}; choose another file with -o.")
     target = output if output.exists() else output.parent
     if output.is_dir() or not os.access(target, os.W_OK):
@@ -46,33 +35,19 @@ def _output_path(source: Path, given: Path | None) -> Path:
     return output
 
 
-def _serving(file: BatchFile, asked: StackOptions) -> StackOptions:
-    named = file.model()
-    if asked.model and named and named != Model.of(asked.model).name:
-        raise ClientError(
-            f"{file.name} names the model {named}, but --model gives {Model.of(asked.model).name};"
-            " drop --model, or take the model out of the file's lines."
-        )
-    return dataclasses.replace(asked, model=asked.model or named)
-
-
-def _model_name(asked: StackOptions, connection: Connection) -> str:
-    if asked.model:
-        return Model.of(asked.model).name
-    if connection.own_stack and connection.own_stack.model:
-        return connection.own_stack.model.name
-    served = [model.id for model in connection.client.models.list()]
-    if len(served) != 1:
-        raise ClientError(
-            f"The file names no model; choose one with --model (served: {', '.join(served)})."
-        )
-    return served[0]
+def _options(arguments: argparse.Namespace) -> dict[str, Any]:
+    options = {
+        "skip_invalid_lines": arguments.skip_invalid_lines or None,
+        "admission": "strict" if arguments.strict else None,
+        "max_cost_usd": arguments.max_cost,
+    }
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def _run_batch(
     connection: Connection, file: BatchFile, output: Path, arguments: argparse.Namespace
 ) -> int:
-    options = {"skip_invalid_lines": True} if arguments.skip_invalid_lines else {}
+    options = _options(arguments)
     submission = Submission(connection.client, file, window=arguments.window, options=options)
     found = submission.find()
     batch = found or submission.create()

@@ -48,12 +48,11 @@ class Submission:
         return None
 
     def create(self) -> Batch:
-        with self._file.path.open("rb") as content:
-            upload = self._client.files.create(file=(self._file.name, content), purpose="batch")
+        upload_id = self._file.upload(self._client)
         endpoint: Any = self._file.endpoint()
         try:
             batch = self._client.batches.create(
-                input_file_id=upload.id,
+                input_file_id=upload_id,
                 endpoint=endpoint,
                 completion_window=self._window,
                 metadata={_DIGEST_KEY: self._digest},
@@ -61,7 +60,7 @@ class Submission:
                 extra_headers={"Idempotency-Key": uuid.uuid4().hex},
             )
         except openai.BadRequestError:
-            self._client.files.delete(upload.id)
+            self._client.files.delete(upload_id)
             raise
         with contextlib.suppress(OSError):  # A client needs no home.
             Home().path.mkdir(parents=True, exist_ok=True, mode=0o700)

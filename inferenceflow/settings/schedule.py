@@ -7,6 +7,7 @@ _PERIODS = {
     "inferenceflow.forget_deliveries": 3600,
     "inferenceflow.send_webhooks": 2,
     "scheduling.purge": 15,
+    "scheduling.refresh_forecasts": 5,
     "scheduling.sweep": 5,
     "scheduling.prune_telemetry": 600,
 }

@@ -1,109 +1,109 @@
-"""A served model's state, read into the frozen values that the dispatch policies take."""
+"""The database's state, read into the frozen values that the policies take."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from datetime import datetime
 from typing import NamedTuple
 
-from django.db.models import Count, F, Q
+from django.conf import settings
+from django.db.models import Count, F
 
-from billing.pricing import Tokens
 from scheduling.execution.flight import Flight
 from scheduling.models import Job, Request, ServedModel, Share, Worker
-from scheduling.policy import funding
-from scheduling.policy.dispatch import JobDemand, TenantStanding, WorkerLoad, weigh
+from scheduling.policy.backlog import OpenJob, Rules, TenantStanding
+from scheduling.policy.dispatch import WorkerLoad
 from scheduling.policy.isolation import Suspects
+from scheduling.policy.lengths import Lengths
 
 
-class Demand(NamedTuple):
-    jobs: list[JobDemand]
-    suspects: list[Suspects]
+class Backlog(NamedTuple):
+    jobs: list[OpenJob]
     tenants: dict[int, TenantStanding]
+
+
+def scheduling_rules() -> Rules:
+    return Rules(
+        deadline_aware=settings.SCHEDULER_V2_ENABLED,
+        reserved_share=settings.PROMISE_SHARE,
+        tenant_share=settings.PROMISE_TENANT_SHARE,
+    )
 
 
 def worker_loads(workers: Sequence[Worker], flight: Flight) -> list[WorkerLoad]:
     return [
         WorkerLoad(
             id=worker.pk,
-            revision_id=worker.revision_id,
             slots=worker.slots,
             leased=flight.by_worker[worker.pk],
             crowd_limit=flight.crowd_limits.get(worker.pk),
         )
         for worker in workers
-        if worker.revision_id
     ]
 
 
-def read_demand(model: ServedModel, flight: Flight, *, unfunded: Collection[int]) -> Demand:
-    """Jobs in `unfunded` ask for nothing, though what they have in flight still counts."""
-    jobs = _running_jobs(model, flight)
-    tenants = _standings(model, jobs, flight) if jobs else {}
-    asking = {job.id: job for job in jobs if job.id not in unfunded}
+def read_backlog(model: ServedModel, revision_id: int, flight: Flight, now: datetime) -> Backlog:
+    """One revision's running jobs, but for those that wait for credit."""
+    rows = Job.objects.filter(
+        status=Job.Status.IN_PROGRESS,
+        revision_id=revision_id,
+        credit_needed_micro_usd__lte=F("tenant__wallet__available_micro_usd"),
+    ).values_list(
+        "id",
+        "tenant_id",
+        "created_at",
+        "deadline_at",
+        "strict",
+        F("total_requests") - F("answered_requests") - F("failed_requests"),
+        "open_input_tokens",
+        "lengths",
+    )
+    jobs = []
+    for job_id, tenant_id, created, deadline, strict, left, input_tokens, lengths in rows:
+        leased = min(left, flight.by_job[job_id])  # Without the model's lock, the flight is older.
+        jobs.append(
+            OpenJob(
+                id=job_id,
+                tenant_id=tenant_id,
+                time_left=(deadline - now).total_seconds(),
+                age=(now - created).total_seconds(),
+                promised=strict,
+                queued=left - leased,
+                leased=leased,
+                mean_input=input_tokens / left,
+                lengths=Lengths(**lengths),
+            )
+        )
+    return Backlog(jobs, _standings(model, jobs, flight) if jobs else {})
+
+
+def split_off_suspects(backlog: Backlog) -> tuple[list[OpenJob], list[Suspects]]:
+    """The jobs without their suspects, and as many suspects as their tenants may have leased."""
+    asking = {job.id: job for job in backlog.jobs if job.queued}
     waiting = Request.objects.filter(lease=None, crowd_limit__isnull=False)
     suspects, suspected = [], Counter[int]()
     for job_id, limit, count in waiting.values_list("job", "crowd_limit").annotate(n=Count("*")):
         if job := asking.get(job_id):
             suspected[job_id] += count
-            room = tenants[job.tenant_id].room
-            if (count := count if room is None else min(count, room)) > 0:
-                suspects.append(
-                    Suspects(
-                        job_id=job_id, revision_id=job.revision_id, crowd_limit=limit, count=count
-                    )
-                )
-    queued = [replace(job, queued=job.queued - suspected[job.id]) for job in asking.values()]
-    return Demand([job for job in queued if job.queued > 0], suspects, tenants)
-
-
-def _running_jobs(model: ServedModel, flight: Flight) -> list[JobDemand]:
-    affordable = Q(credit_needed_micro_usd__lte=F("tenant__wallet__available_micro_usd"))
-    rows = Job.objects.filter(
-        affordable, status=Job.Status.IN_PROGRESS, revision__served_model=model
-    ).values_list(
-        "id",
-        "tenant_id",
-        "revision_id",
-        "deadline_at",
-        F("total_requests") - F("answered_requests") - F("failed_requests"),
-        "open_input_tokens",
-        "open_output_limit",
-        "answered_requests",
-        "output_tokens",
-    )
-    jobs = []
-    for job_id, tenant_id, revision_id, deadline, left, *worst, answered, output in rows:
-        likely = funding.likely_usage(Tokens(*worst), left, output / answered if answered else None)
-        jobs.append(
-            JobDemand(
-                id=job_id,
-                tenant_id=tenant_id,
-                revision_id=revision_id,
-                deadline=deadline,
-                queued=left - flight.by_job[job_id],
-                request_weight=weigh(likely) / left,
-            )
-        )
-    return jobs
+            tenant = backlog.tenants[job.tenant_id]
+            allowed = count if tenant.limit is None else min(count, tenant.limit - tenant.leased)
+            if allowed > 0:
+                suspects.append(Suspects(job_id=job_id, crowd_limit=limit, count=allowed))
+    jobs = [
+        replace(job, queued=job.queued - suspected[job.id]) if job.id in suspected else job
+        for job in backlog.jobs
+    ]
+    return jobs, suspects
 
 
 def _standings(
-    model: ServedModel, jobs: Sequence[JobDemand], flight: Flight
+    model: ServedModel, jobs: Sequence[OpenJob], flight: Flight
 ) -> dict[int, TenantStanding]:
-    leased = Counter[int]()
-    expected = dict.fromkeys((job.tenant_id for job in jobs), 0.0)
-    for job in jobs:
-        leased[job.tenant_id] += flight.by_job[job.id]
-        expected[job.tenant_id] += flight.by_job[job.id] * job.request_weight
-    shares = Share.objects.filter(served_model=model, tenant__in=expected).values_list(
+    shares = Share.objects.filter(served_model=model, tenant__in={job.tenant_id for job in jobs})
+    rows = shares.values_list(
         "tenant_id", "served", "tenant__weight", "tenant__max_concurrent_requests"
     )
     return {
-        tenant_id: TenantStanding(
-            served=served,
-            in_flight=expected[tenant_id] / weight,
-            weight=weight,
-            room=None if limit is None else limit - leased[tenant_id],
-        )
-        for tenant_id, served, weight, limit in shares
+        key: TenantStanding(served=served, weight=weight, limit=limit, leased=flight.by_tenant[key])
+        for key, served, weight, limit in rows
     }

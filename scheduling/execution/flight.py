@@ -13,8 +13,9 @@ from scheduling.models import ServedModel
 # LATERAL keeps to the index however stale the statistics are: the request table swings between
 # empty and millions of rows within seconds.
 _TOTALS = """
-    SELECT lease.worker_id, lease.job_id, held.*
+    SELECT lease.worker_id, lease.job_id, job.tenant_id, held.*
     FROM scheduling_lease AS lease
+    JOIN scheduling_job AS job ON job.id = lease.job_id
     JOIN scheduling_worker AS worker ON worker.id = lease.worker_id
     CROSS JOIN LATERAL (
         SELECT count(*), sum(input_tokens), sum(output_limit), min(crowd_limit)
@@ -37,6 +38,7 @@ _REQUESTS = """
 class Flight:
     by_worker: Counter[int] = field(default_factory=Counter)
     by_job: Counter[int] = field(default_factory=Counter)
+    by_tenant: Counter[int] = field(default_factory=Counter)
     worst_by_job: dict[int, Tokens] = field(default_factory=lambda: defaultdict(Tokens))
     crowd_limits: dict[int, int] = field(default_factory=dict)  # The lowest, by worker.
 
@@ -52,10 +54,11 @@ def in_flight(model: ServedModel) -> Flight:
     flight = Flight()
     with connection.cursor() as cursor:
         cursor.execute(_TOTALS, [model.pk])
-        for worker_id, job_id, count, input_tokens, output_limit, crowd_limit in cursor:
+        for worker_id, job_id, tenant_id, count, *worst, crowd_limit in cursor:
             flight.by_worker[worker_id] += count
             flight.by_job[job_id] += count
-            flight.worst_by_job[job_id] += Tokens(input_tokens, output_limit)
+            flight.by_tenant[tenant_id] += count
+            flight.worst_by_job[job_id] += Tokens(*worst)
             if crowd_limit is not None:
                 lowest = flight.crowd_limits.get(worker_id, crowd_limit)
                 flight.crowd_limits[worker_id] = min(lowest, crowd_limit)

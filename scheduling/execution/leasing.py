@@ -12,14 +12,14 @@ from billing import ledger
 from billing.models import Hold, Tenant
 from billing.pricing import Tokens
 from scheduling.execution import transitions
-from scheduling.execution.demand import read_demand, worker_loads
 from scheduling.execution.flight import Flight, in_flight
+from scheduling.execution.granting import decide
 from scheduling.execution.upkeep import lease_duration
 from scheduling.fleet.link import Link
 from scheduling.fleet.workers import ready_workers
 from scheduling.locks import lock_running_jobs
 from scheduling.models import Job, Lease, Request, ServedModel, Worker
-from scheduling.policy import dispatch, funding, isolation
+from scheduling.policy import funding
 from scheduling.policy.dispatch import Grant
 from workers import messages
 
@@ -38,11 +38,18 @@ Batch = tuple[Grant, list[int]]  # A grant, and the ids of the requests that fil
 
 
 def hand_out(model: ServedModel, now: datetime, link: Link) -> None:
-    workers = {worker.pk: worker for worker in ready_workers(now).filter(served_model=model)}
+    by_revision: dict[int | None, dict[int, Worker]] = defaultdict(dict)
+    for worker in ready_workers(now).filter(served_model=model):
+        by_revision[worker.revision_id][worker.pk] = worker
+    for workers in by_revision.values():
+        _fill(model, workers, now, link)
+
+
+def _fill(model: ServedModel, workers: Mapping[int, Worker], now: datetime, link: Link) -> None:
     unfunded: set[int] = set()
-    for _ in range(_MAX_ROUNDS if workers else 0):
+    for _ in range(_MAX_ROUNDS):
         flight = in_flight(model)
-        grants = _decide(model, list(workers.values()), flight, unfunded)
+        grants = decide(model, list(workers.values()), flight, now, unfunded=unfunded)
         if not grants:
             return
         with transaction.atomic():
@@ -55,24 +62,6 @@ def hand_out(model: ServedModel, now: datetime, link: Link) -> None:
         if not short and all(grant.crowd_limit is None for grant in grants):
             return
         unfunded |= short
-
-
-def _decide(
-    model: ServedModel, workers: Sequence[Worker], flight: Flight, unfunded: set[int]
-) -> list[Grant]:
-    loads = worker_loads(workers, flight)
-    if all(load.leased >= load.window for load in loads):
-        return []
-    demand = read_demand(model, flight, unfunded=unfunded)
-    quarantine = isolation.quarantine(loads, demand.suspects)
-    if quarantine.grants:
-        return quarantine.grants  # In a round of their own, so that tenants' limits hold.
-    free = [load for load in loads if load.id not in quarantine.worker_ids]
-    plan = dispatch.plan(free, demand.jobs, demand.tenants, model.fair_clock)
-    if plan.fair_clock != model.fair_clock:
-        model.fair_clock = plan.fair_clock
-        model.save(update_fields=["fair_clock"])
-    return plan.grants
 
 
 def _fund(

@@ -18,7 +18,7 @@ from scheduling.bulk import OutcomeRow
 from scheduling.execution import transitions
 from scheduling.locks import lock_running_jobs
 from scheduling.models import Job, Lease, RequestTrace, ServedModel, Worker
-from scheduling.policy.dispatch import weigh
+from scheduling.policy.backlog import weigh
 from workers.messages import Result
 
 logger = logging.getLogger(__name__)

@@ -2,18 +2,26 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import asdict
 
+from django.conf import settings
 from django.db import transaction
 from django.utils import timezone
 
 from billing import ledger, rates
-from billing.errors import DomainError
+from billing.errors import DomainError, InsufficientCreditError
+from billing.money import format_usd
 from scheduling import bulk, nudges
 from scheduling.execution import transitions
+from scheduling.forecasting import predictions
+from scheduling.forecasting.history import lengths_for
+from scheduling.forecasting.promises import PromiseRefusedError, check_promise
+from scheduling.forecasting.situation import Situation
 from scheduling.intake.faults import Fault
 from scheduling.locks import Lock, lock, lock_job
-from scheduling.models import Job, ServedModel, Share
+from scheduling.models import Job, ModelRevision, Share
 from scheduling.policy import funding
+from scheduling.policy.lengths import Lengths
 
 logger = logging.getLogger(__name__)
 
@@ -22,14 +30,15 @@ def admit_job(job_id: int) -> None:
     try:
         _admit(job_id)
     except DomainError as refusal:
-        fail_job(job_id, [Fault(refusal.code, str(refusal), param=refusal.param)])
+        offer = refusal.counter_offer if isinstance(refusal, PromiseRefusedError) else ""
+        fail_job(job_id, [Fault(refusal.code, str(refusal), param=refusal.param)], offer)
 
 
 @transaction.atomic
-def fail_job(job_id: int, faults: Sequence[Fault]) -> None:
+def fail_job(job_id: int, faults: Sequence[Fault], counter_offer: str = "") -> None:
     job = lock_job(job_id)
     bulk.discard_lines(job)
-    job.errors = [fault.as_json() for fault in faults]
+    job.errors, job.counter_offer = [fault.as_json() for fault in faults], counter_offer
     job.total_requests = job.failed_requests = job.open_input_tokens = job.open_output_limit = 0
     job.errors_by_code = {}
     was_cancelled = job.status == Job.Status.CANCELLING
@@ -38,19 +47,18 @@ def fail_job(job_id: int, faults: Sequence[Fault]) -> None:
 
 @transaction.atomic
 def _admit(job_id: int) -> None:
-    model = ServedModel.objects.get(revisions__jobs=job_id)
-    lock(Lock.MODEL, model.pk)
+    revision = ModelRevision.objects.select_related("served_model").get(jobs=job_id)
+    lock(Lock.MODEL, revision.served_model_id)
     job = lock_job(job_id)
     if job.status != Job.Status.VALIDATING:
         return
-    if job.strict:
-        message = "This service makes no promises yet: submit the batch as best_effort."
-        raise DomainError(message, code="estimator_uncalibrated", param="admission")
-    _freeze_rates(job, model)
+    if job.open_requests:
+        _forecast(job, revision)
+    _freeze_rates(job, revision.served_model.name)
     job.hold = ledger.open_hold(job.tenant_id, _opening_hold(job), reference=job.public_id)
     job.status, job.in_progress_at = Job.Status.IN_PROGRESS, timezone.now()
     job.save()
-    Share.objects.get_or_create(served_model=model, tenant_id=job.tenant_id)
+    Share.objects.get_or_create(served_model=revision.served_model, tenant_id=job.tenant_id)
     logger.info("%s admitted with %d requests", job, job.open_requests)
     if job.open_requests:
         nudges.wake_dispatcher()
@@ -58,15 +66,38 @@ def _admit(job_id: int) -> None:
         transitions.wind_up(job)
 
 
-def _freeze_rates(job: Job, model: ServedModel) -> None:
-    tiers = rates.tiers_of(model.name)
+def _forecast(job: Job, revision: ModelRevision) -> None:
+    """Raises if the job is strict and cannot be promised."""
+    job.lengths = asdict(lengths_for(job))
+    if not (job.strict or settings.SCHEDULER_V2_ENABLED):
+        return
+    situation = Situation.read(revision, timezone.now())
+    if job.strict:
+        check_promise(job, situation)
+    if prediction := predictions.predict_new(job, situation):
+        predictions.keep([prediction])
+
+
+def _freeze_rates(job: Job, model_name: str) -> None:
+    tiers = rates.tiers_of(model_name)
     own = rates.tier_for(job.deadline_at - job.created_at, tiers)
-    cheapest = min(tiers, key=lambda tier: tier.input_rate + tier.output_rate)
+    cheapest = min(tiers, key=lambda tier: tier.price.cost(job.open_worst_case))
     job.input_rate, job.output_rate = own.input_rate, own.output_rate
     job.late_input_rate, job.late_output_rate = cheapest.input_rate, cheapest.output_rate
 
 
 def _opening_hold(job: Job) -> int:
-    worst = job.open_worst_case
-    likely = funding.likely_usage(worst, job.open_requests)
-    return funding.opening_hold(job.price, likely=likely, worst=worst, cap=job.max_cost_micro_usd)
+    worst, cap = job.open_worst_case, job.max_cost_micro_usd
+    if not job.open_requests:
+        return 0
+    if not job.strict:
+        likely = funding.likely_usage(worst, job.open_requests, Lengths(**job.lengths))
+        return funding.opening_hold(job.price, likely=likely, worst=worst, cap=cap)
+    # A promise must not be able to run dry.
+    if cap is not None and cap < job.price.cost(worst):
+        raise InsufficientCreditError(
+            f"A strict batch holds its worst case, {format_usd(job.price.cost(worst))}, which is "
+            "more than max_cost_usd: raise that, or lower max_tokens.",
+            param="max_cost_usd",
+        )
+    return job.price.cost(worst)

@@ -8,7 +8,7 @@ import json
 from collections.abc import Iterable
 
 from django.conf import settings
-from django.db.models import Count, Sum
+from django.db.models import Count, Max, Sum
 from django.utils import timezone
 
 from billing.errors import NotFoundError
@@ -148,6 +148,7 @@ def _mark_validated(job: Job, revision: ModelRevision) -> None:
         count=Count("*"),
         input=Sum("input_tokens", default=0),
         output=Sum("output_limit", default=0),
+        highest=Max("output_limit", default=0),
     )
     Job.objects.filter(pk=job.pk).update(
         validated_at=timezone.now(),
@@ -157,4 +158,5 @@ def _mark_validated(job: Job, revision: ModelRevision) -> None:
         errors_by_code=errors,
         open_input_tokens=runnable["input"],
         open_output_limit=runnable["output"],
+        highest_limit=runnable["highest"],
     )

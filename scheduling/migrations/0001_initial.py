@@ -145,6 +145,7 @@ class Migration(migrations.Migration):
                     ),
                 ),
                 ("errors", models.JSONField(default=list)),
+                ("counter_offer", models.CharField(blank=True, max_length=20)),
                 ("setbacks", models.PositiveIntegerField(default=0)),
                 ("retry_at", models.DateTimeField(null=True)),
                 ("created_at", models.DateTimeField(default=django.utils.timezone.now)),
@@ -175,6 +176,11 @@ class Migration(migrations.Migration):
                 ("reasoning_tokens", models.PositiveBigIntegerField(default=0)),
                 ("open_input_tokens", models.PositiveBigIntegerField(default=0)),
                 ("open_output_limit", models.PositiveBigIntegerField(default=0)),
+                ("output_squares", models.FloatField(default=0)),
+                ("longest_output", models.PositiveIntegerField(default=0)),
+                ("answered_limit", models.PositiveBigIntegerField(default=0)),
+                ("highest_limit", models.PositiveIntegerField(default=0)),
+                ("lengths", models.JSONField(default=dict)),
                 (
                     "api_key",
                     models.ForeignKey(
@@ -251,6 +257,21 @@ class Migration(migrations.Migration):
                 ("definition", models.TextField()),
                 ("chat_templates", models.JSONField()),
                 ("special_tokens", models.JSONField()),
+            ],
+        ),
+        migrations.CreateModel(
+            name="PromiseShare",
+            fields=[
+                (
+                    "served_model",
+                    models.OneToOneField(
+                        on_delete=django.db.models.deletion.CASCADE,
+                        primary_key=True,
+                        serialize=False,
+                        to="scheduling.servedmodel",
+                    ),
+                ),
+                ("owed_seconds", models.FloatField(default=0)),
             ],
         ),
         migrations.CreateModel(
@@ -379,6 +400,32 @@ class Migration(migrations.Migration):
                         on_delete=django.db.models.deletion.CASCADE,
                         related_name="+",
                         to="billing.tenant",
+                    ),
+                ),
+            ],
+        ),
+        migrations.CreateModel(
+            name="SpeedFit",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("engine", models.CharField(max_length=200)),
+                ("hardware", models.CharField(max_length=200)),
+                ("speed", models.JSONField()),
+                ("samples", models.PositiveIntegerField()),
+                ("busy_seconds", models.FloatField()),
+                ("output_tokens", models.PositiveBigIntegerField()),
+                ("newest_sample_at", models.DateTimeField()),
+                (
+                    "revision",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="+",
+                        to="scheduling.modelrevision",
                     ),
                 ),
             ],
@@ -724,6 +771,45 @@ class Migration(migrations.Migration):
                 ],
             },
         ),
+        migrations.CreateModel(
+            name="Prediction",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("is_first", models.BooleanField()),
+                ("made_at", models.DateTimeField()),
+                ("finish_at", models.DateTimeField()),
+                ("finish_by", models.DateTimeField()),
+                ("calibrated", models.BooleanField()),
+                ("source", models.TextField()),
+                ("provenance", models.JSONField()),
+                ("basis", models.CharField(blank=True, max_length=64)),
+                (
+                    "job",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="predictions",
+                        to="scheduling.job",
+                    ),
+                ),
+            ],
+            options={
+                "indexes": [
+                    models.Index(
+                        condition=models.Q(("is_first", True)),
+                        fields=["basis", "id"],
+                        name="first_predictions",
+                    )
+                ],
+                "constraints": [
+                    models.UniqueConstraint(fields=("job", "is_first"), name="first_and_latest")
+                ],
+            },
+        ),
         migrations.AddConstraint(
             model_name="modelrevision",
             constraint=models.UniqueConstraint(
@@ -749,6 +835,12 @@ class Migration(migrations.Migration):
         migrations.AddConstraint(
             model_name="share",
             constraint=models.UniqueConstraint(fields=("served_model", "tenant"), name="one_share"),
+        ),
+        migrations.AddConstraint(
+            model_name="speedfit",
+            constraint=models.UniqueConstraint(
+                fields=("revision", "engine", "hardware"), name="one_fit"
+            ),
         ),
         migrations.AddIndex(
             model_name="storedfile",

@@ -3,6 +3,7 @@ from scheduling.models.files import StoredFile
 from scheduling.models.hosts import Host
 from scheduling.models.jobs import Event, Job
 from scheduling.models.plans import Recommendation
+from scheduling.models.predictions import Prediction, PromiseShare, SpeedFit
 from scheduling.models.requests import Lease, Outcome, Request
 from scheduling.models.telemetry import RequestTrace, WorkerSample
 from scheduling.models.workers import Worker, WorkerStart
@@ -14,11 +15,14 @@ __all__ = [
     "Lease",
     "ModelRevision",
     "Outcome",
+    "Prediction",
+    "PromiseShare",
     "Recommendation",
     "Request",
     "RequestTrace",
     "ServedModel",
     "Share",
+    "SpeedFit",
     "StoredFile",
     "TokenizerFiles",
     "Worker",

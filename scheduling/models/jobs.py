@@ -51,6 +51,9 @@ class Job(models.Model):
         "reasoning_tokens",
         "open_input_tokens",
         "open_output_limit",
+        "output_squares",
+        "longest_output",
+        "answered_limit",
     )
 
     # What was asked for.
@@ -73,6 +76,7 @@ class Job(models.Model):
     status = models.CharField(max_length=20, choices=Status, default=Status.VALIDATING)
     stop = models.CharField(max_length=20, choices=Stop, blank=True)
     errors = models.JSONField(default=list)  # Why it failed: code, message, param and line.
+    counter_offer = models.CharField(max_length=20, blank=True)  # A window that could be promised.
     output_file = models.ForeignKey(StoredFile, models.PROTECT, null=True, related_name="+")
     error_file = models.ForeignKey(StoredFile, models.PROTECT, null=True, related_name="+")
     # Failed tries at its present step in the control worker, and when to try again.
@@ -115,6 +119,13 @@ class Job(models.Model):
     reasoning_tokens = models.PositiveBigIntegerField(default=0)
     open_input_tokens = models.PositiveBigIntegerField(default=0)
     open_output_limit = models.PositiveBigIntegerField(default=0)
+
+    # What output lengths are learnt from, and what is expected of the unfinished requests.
+    output_squares = models.FloatField(default=0)
+    longest_output = models.PositiveIntegerField(default=0)
+    answered_limit = models.PositiveBigIntegerField(default=0)
+    highest_limit = models.PositiveIntegerField(default=0)
+    lengths = models.JSONField(default=dict)  # A `policy.lengths.Lengths`.
 
     class Meta:
         indexes = [models.Index(name="jobs_by_status", fields=["status", "tenant"])]
@@ -162,6 +173,9 @@ class Job(models.Model):
         self.answered_requests += 1
         self.input_tokens += billed.input
         self.output_tokens += billed.output
+        self.output_squares += billed.output**2
+        self.longest_output = max(self.longest_output, billed.output)
+        self.answered_limit += worst.output
         self.cached_tokens += min(cached, billed.input)
         self.reasoning_tokens += min(reasoning, billed.output)
         self._close(worst)

@@ -1,31 +1,29 @@
-"""Who gets a served model's free room.
+"""Who gets the free room on one revision's workers.
 
-The tenant that has been served the fewest weighted tokens goes next, with its job of the earliest
-deadline (after VTC: Sheng et al., OSDI 2024). A tenant's count never lags behind the model's fair
-clock, so being idle banks no credit, and having many jobs gains nothing.
+Promises get their reserved share, or everything when at risk. The rest goes to the tenant that has
+been served the fewest weighted tokens (after VTC: Sheng et al., OSDI 2024). A tenant's count never
+lags behind the fair clock, so being idle banks no credit, and having many jobs gains nothing.
 """
 
 import heapq
-from collections import defaultdict, deque
+from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime
 
-from billing.pricing import Tokens
+from scheduling.policy.backlog import OpenJob, Rules, TenantStanding
+from scheduling.policy.speed import Capacity
+from scheduling.policy.triage import Triage, triage
 from workers.messages import Priority
 
-OUTPUT_WEIGHT = 2  # An output token costs the engine more than an input token.
 MAX_LEASE_SIZE = 64
-
-
-def weigh(tokens: Tokens) -> int:
-    return tokens.input + OUTPUT_WEIGHT * tokens.output
+# A tenant's oldest job, once it is this old or late, gets this much of the tenant's turns.
+AGING_SECONDS = 600
+AGING_SHARE = 1 / 8
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class WorkerLoad:
     id: int
-    revision_id: int
     slots: int
     leased: int
     crowd_limit: int | None = None  # The lowest among the requests that it has.
@@ -41,24 +39,6 @@ class WorkerLoad:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class JobDemand:
-    id: int
-    tenant_id: int
-    revision_id: int
-    deadline: datetime
-    queued: int
-    request_weight: float  # The expected weighted tokens of one request.
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class TenantStanding:
-    served: float  # Weighted tokens that are settled, over the tenant's weight.
-    in_flight: float = 0  # The same, as expected of its leased requests.
-    weight: int = 1
-    room: int | None = None  # Left under its concurrency limit.
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
 class Grant:
     worker_id: int
     job_id: int
@@ -68,69 +48,152 @@ class Grant:
 
 
 @dataclass(frozen=True, slots=True)
+class Turns:
+    """What one plan hands on to the next."""
+
+    fair_clock: float = 0
+    owed_to_promises: float = 0  # Seconds, against their share.
+
+
+@dataclass(frozen=True, slots=True)
 class Plan:
     grants: list[Grant]
-    fair_clock: float
+    turns: Turns
+
+
+def plan(
+    workers: Sequence[WorkerLoad],
+    jobs: Sequence[OpenJob],
+    tenants: Mapping[int, TenantStanding],
+    turns: Turns,
+    capacity: Capacity | None,
+    rules: Rules,
+) -> Plan:
+    order = triage(jobs, tenants, capacity, rules)
+    room = _Room(workers, tenants)
+    promises, fair = (
+        deque(order.promises),
+        _FairQueue(order, tenants, turns.fair_clock, room, rules),
+    )
+    owed = turns.owed_to_promises
+    while room.is_left():
+        promise, other = room.first_wanting(promises), fair.peek()
+        is_contest = promise and other and promise.id not in order.at_risk
+        if promise and (owed >= 0 or not is_contest):
+            job, count, gain = (
+                promise,
+                room.take(promise, Priority.PROMISE),
+                rules.reserved_share - 1,
+            )
+        elif other:
+            job, count, gain = other, fair.take(other), rules.reserved_share
+        else:
+            break
+        owed = owed + gain * count * job.request_seconds(capacity) if is_contest and capacity else 0
+    return Plan(room.grants, Turns(fair.clock(), owed))
 
 
 class _Room:
     """What is still free while a plan is made."""
 
     def __init__(
-        self,
-        workers: Sequence[WorkerLoad],
-        jobs: Sequence[JobDemand],
-        tenants: Mapping[int, TenantStanding],
+        self, workers: Sequence[WorkerLoad], tenants: Mapping[int, TenantStanding]
     ) -> None:
-        self.workers = workers
-        self.free = {worker.id: worker.window - worker.leased for worker in workers}
-        self.queued = {job.id: job.queued for job in jobs}
-        self.allowed = {key: t.room for key, t in tenants.items() if t.room is not None}
+        self.grants: list[Grant] = []
+        self.by_job = Counter[int]()
+        self.by_tenant = Counter[int]()
+        self._tenants = tenants
+        self._free = {w: w.window - w.leased for w in workers if w.leased < w.window}
 
-    def wanted(self, job: JobDemand) -> int:
-        return min(self.queued[job.id], self.allowed.get(job.tenant_id, job.queued))
+    def is_left(self) -> bool:
+        return bool(self._free)
 
-    def take(self, job: JobDemand) -> Grant | None:
-        """One lease for the job, on the emptiest worker that serves its revision."""
-        fit = [w for w in self.workers if w.revision_id == job.revision_id and self.free[w.id] > 0]
-        if not fit or self.wanted(job) <= 0:
-            return None
-        worker = max(fit, key=lambda w: self.free[w.id] / w.window)
-        count = min(self.wanted(job), self.free[worker.id], worker.lease_size)
-        self.free[worker.id] -= count
-        self.queued[job.id] -= count
-        if job.tenant_id in self.allowed:
-            self.allowed[job.tenant_id] -= count
-        return Grant(worker_id=worker.id, job_id=job.id, count=count)
+    def wanted(self, job: OpenJob) -> int:
+        tenant, queued = self._tenants[job.tenant_id], job.queued - self.by_job[job.id]
+        if tenant.limit is None:
+            return queued
+        return max(0, min(queued, tenant.limit - tenant.leased - self.by_tenant[job.tenant_id]))
+
+    def first_wanting(self, jobs: deque[OpenJob]) -> OpenJob | None:
+        while jobs and not self.wanted(jobs[0]):
+            jobs.popleft()
+        return jobs[0] if jobs else None
+
+    def take(self, job: OpenJob, priority: Priority) -> int:
+        """One lease for the job, on the emptiest worker."""
+        worker = max(self._free, key=lambda w: self._free[w] / w.window)
+        count = min(self.wanted(job), self._free[worker], worker.lease_size)
+        self._free[worker] -= count
+        if not self._free[worker]:
+            del self._free[worker]
+        self.by_job[job.id] += count
+        self.by_tenant[job.tenant_id] += count
+        self.grants.append(
+            Grant(worker_id=worker.id, job_id=job.id, count=count, priority=priority)
+        )
+        return count
 
 
-def plan(
-    workers: Sequence[WorkerLoad],
-    jobs: Sequence[JobDemand],
-    tenants: Mapping[int, TenantStanding],
-    fair_clock: float,
-) -> Plan:
-    revisions = {worker.revision_id for worker in workers}
-    jobs = [job for job in jobs if job.revision_id in revisions]
-    room = _Room(workers, jobs, tenants)
-    queues: dict[int, deque[JobDemand]] = defaultdict(deque)
-    for job in sorted(jobs, key=lambda job: (job.deadline, job.id)):
-        queues[job.tenant_id].append(job)
-    served = {key: max(tenants[key].served, fair_clock) for key in queues}
+class _FairQueue:
+    """The jobs that are not promises, in their tenants' turns."""
 
-    grants = []
-    turns = sorted((served[key] + tenants[key].in_flight, key) for key in queues)
-    while turns:
-        count, key = heapq.heappop(turns)
-        job = queues[key][0]
-        if grant := room.take(job):
-            grants.append(grant)
-            count += grant.count * job.request_weight / tenants[key].weight
-        else:
-            queues[key].popleft()
-        if queues[key]:
-            heapq.heappush(turns, (count, key))
+    def __init__(
+        self,
+        order: Triage,
+        tenants: Mapping[int, TenantStanding],
+        clock: float,
+        room: _Room,
+        rules: Rules,
+    ) -> None:
+        self._tenants, self._room, self._clock = tenants, room, clock
+        self._head_starts = order.head_starts
+        self._queues = {key: deque(jobs) for key, jobs in order.queues.items()}
+        self._aged = _aged_jobs(order) if rules.deadline_aware else {}
+        self._settled = {key: max(tenants[key].served, clock) for key in order.queues}
+        self._in_flight = {
+            key: sum(job.leased * job.request_weight for job in jobs) / tenants[key].weight
+            for key, jobs in order.queues.items()
+        }
+        self._turns: list[tuple[float, int]] = []
+        for key in self._queues:
+            self._line_up(key)
 
-    # The clock follows the least served of those left wanting. If nobody is, nobody is owed.
-    wanting = [served[job.tenant_id] for job in jobs if room.wanted(job) > 0]
-    return Plan(grants, min(wanting) if wanting else max(served.values(), default=fair_clock))
+    def peek(self) -> OpenJob | None:
+        while self._turns:
+            if job := self._next_of(self._turns[0][1]):
+                return job
+            heapq.heappop(self._turns)
+        return None
+
+    def take(self, job: OpenJob) -> int:
+        _, key = heapq.heappop(self._turns)
+        is_urgent = job.id in self._head_starts
+        count = self._room.take(job, Priority.URGENT if is_urgent else Priority.NORMAL)
+        self._in_flight[key] += count * job.request_weight / self._tenants[key].weight
+        self._line_up(key)
+        return count
+
+    def clock(self) -> float:
+        """It follows the least served of those left wanting. If nobody is, nobody is owed."""
+        wanting = [served for key, served in self._settled.items() if self._next_of(key)]
+        return min(wanting) if wanting else max(self._settled.values(), default=self._clock)
+
+    def _line_up(self, key: int) -> None:
+        if job := self._room.first_wanting(self._queues[key]):
+            count = self._settled[key] + self._in_flight[key] - self._head_starts.get(job.id, 0)
+            heapq.heappush(self._turns, (count, key))
+
+    def _next_of(self, key: int) -> OpenJob | None:
+        aged, room = self._aged.get(key), self._room
+        if aged and room.wanted(aged):
+            of_tenant = self._tenants[key].leased + room.by_tenant[key]
+            if aged.leased + room.by_job[aged.id] <= AGING_SHARE * of_tenant:
+                return aged
+        return room.first_wanting(self._queues[key])
+
+
+def _aged_jobs(order: Triage) -> dict[int, OpenJob]:
+    oldest = (
+        max(jobs, key=lambda job: (job.queued > 0, job.age)) for jobs in order.queues.values()
+    )
+    return {job.tenant_id: job for job in oldest if job.age > AGING_SECONDS or job.time_left < 0}

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from billing.pricing import Price, Tokens
+from scheduling.policy.lengths import Lengths
 
-# Holding every output limit would lock tens of times the real cost.
+# Until some answers are known. Holding every output limit would lock tens of times the real cost.
 GUESSED_OUTPUT_TOKENS = 256
 
 
-def likely_usage(worst: Tokens, requests: int, mean_output: float | None = None) -> Tokens:
-    mean = GUESSED_OUTPUT_TOKENS if mean_output is None else mean_output
+def likely_usage(worst: Tokens, requests: int, lengths: Lengths) -> Tokens:
+    mean = lengths.mean if lengths.evidence else GUESSED_OUTPUT_TOKENS
     return Tokens(worst.input, min(worst.output, round(requests * mean)))
 
 

@@ -1,0 +1,90 @@
+import json
+from argparse import ArgumentParser
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from billing.errors import DomainError
+from experiments.simulation import comparison, plot
+from experiments.simulation.traces import TracedRequest, read_trace
+from inferenceflow.management.base import OperatorCommand
+from inferenceflow.stack.options import Between
+
+_LOADS = (0.01, 10)
+
+
+class Command(OperatorCommand):
+    help = "Simulate the scheduling policies on a request trace, with synthetic jobs and deadlines."
+    requires_system_checks = []
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("trace", type=Path, help="in Azure's or Mooncake's format")
+        parser.add_argument(
+            "--load",
+            type=float,
+            action="append",
+            help="offered work over capacity; may be repeated (default: 1)",
+        )
+        parser.add_argument("--seed", type=int, default=0, help="the first seed (default: 0)")
+        parser.add_argument(
+            "--seeds", type=Between(1, 1000), default=1, help="how many to pool (default: 1)"
+        )
+        parser.add_argument(
+            "--scenario",
+            choices=["deadlines", "worker-loss", "fairness"],
+            default="deadlines",
+            help="compare policies (the default), lose one of four workers, or race two tenants",
+        )
+        parser.add_argument(
+            "--plot", type=Path, default=Path("simulation.png"), help="default: simulation.png"
+        )
+        parser.add_argument("--json", action="store_true", help="an object, or a list for loads")
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        loads = options["load"] or [1.0]
+        if not all(_LOADS[0] <= load <= _LOADS[1] for load in loads):
+            raise DomainError(f"A load is from {_LOADS[0]} to {_LOADS[1]}.")
+        seeds = range(options["seed"], options["seed"] + options["seeds"])
+        trace = read_trace(options["trace"])
+        if options["scenario"] == "fairness":
+            rows = [dict(comparison.fairness(trace, seeds=seeds))]
+        elif options["scenario"] == "worker-loss":
+            rows = [
+                {"load": x, **comparison.lose_a_worker(trace, load=x, seeds=seeds)} for x in loads
+            ]
+        else:
+            rows = self._compare(trace, loads, seeds, options["trace"].name, options["plot"])
+        self._print(rows, as_json=options["json"])
+
+    def _compare(
+        self,
+        trace: Sequence[TracedRequest],
+        loads: list[float],
+        seeds: range,
+        name: str,
+        path: Path,
+    ) -> list[dict[str, Any]]:
+        by_load = {load: comparison.compare(trace, load=load, seeds=seeds) for load in loads}
+        which = f"{len(seeds)} seeds" if len(seeds) > 1 else f"seed {seeds[0]}"
+        try:
+            plot.draw(by_load, path, title=f"Simulated: {name}, {which}, synthetic deadlines")
+            note = f"The plot is in {path}"
+        except (OSError, ValueError) as error:  # The figures took minutes: they are still given.
+            note = f"The plot could not be written to {path}: {error}"
+        self.stderr.write(note, style_func=str)
+        return [{"load": load, **each.figures()} for load, each in by_load.items()]
+
+    def _print(self, rows: Sequence[dict[str, Any]], *, as_json: bool) -> None:
+        if as_json:
+            marked = [{"simulated": True, **row} for row in rows]
+            self.stdout.write(json.dumps(marked if len(rows) > 1 else marked[0], indent=2))
+            return
+        self.stdout.write("All figures are simulated.")
+        for key in rows[0]:
+            self.stdout.write(f"{key:<28}" + "".join(f"{_cell(row[key]):>12}" for row in rows))
+
+
+def _cell(value: float | None) -> str:
+    if value is None:
+        return "none"
+    return f"{value:,}" if isinstance(value, int) else f"{value:.3f}"

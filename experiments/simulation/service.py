@@ -1,0 +1,238 @@
+"""The control plane in SimPy: it keeps the books in memory, and asks the same policies."""
+
+import enum
+import random
+from collections import Counter, defaultdict, deque
+from collections.abc import Generator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import simpy
+
+from billing.pricing import Tokens
+from experiments.simulation.engine import SLOTS, Engine, Task
+from experiments.simulation.workload import TRUE_CAPACITY, WORKERS, OfferedJob, Workload
+from scheduling.policy import dispatch
+from scheduling.policy.admission import PromiseBook
+from scheduling.policy.backlog import OpenJob, Rules, TenantStanding, weigh
+from scheduling.policy.lengths import HISTORY_JOBS, Answers, Asked, Lengths, expect_lengths
+from scheduling.policy.speed import Capacity, Sample, Speed, fit_speed
+
+Process = Generator[simpy.Event, Any, None]
+
+BEAT_SECONDS = 5
+LEASE_SECONDS = 30  # Until a lost worker's requests are given to others.
+_SAMPLES = 400
+_REPORTS_A_PASS = 4  # On average. Reports that arrive during a pass wait for the next.
+
+
+class Policy(enum.StrEnum):
+    INFERENCEFLOW = "inferenceflow"
+    FIFO = "fifo"
+    FAIR = "fair"  # The service with its deadline switch off.
+    CLAIRVOYANT = "clairvoyant"  # Admission knows every length and the true speed.
+
+
+@dataclass(slots=True)
+class Run:
+    """One job's progress."""
+
+    job: OfferedJob
+    queue: deque[Task]
+    open_input: int
+    open_output: int  # The truth, which only the clairvoyant may see.
+    lengths: Lengths
+    promised: bool = False
+    leased: int = 0
+    answers: list[Task] = field(default_factory=list)
+    finished_at: float = float("inf")
+
+    @property
+    def on_time(self) -> bool:
+        return self.finished_at <= self.job.deadline
+
+
+class Service:
+    def __init__(self, workload: Workload, policy: Policy, *, seed: int) -> None:
+        self.env = simpy.Environment()
+        self.runs: list[Run] = []
+        self.served_log: list[tuple[int, int]] = []  # A tenant and weighted tokens, as settled.
+        self.settled_when_a_tenant_ran_out: int | None = None
+        self._workload, self._policy = workload, policy
+        self._rules = Rules(deadline_aware=policy in (Policy.INFERENCEFLOW, Policy.CLAIRVOYANT))
+        self._open: dict[int, Run] = {}
+        self._history: dict[int, deque[Answers]] = defaultdict(partial(deque, maxlen=HISTORY_JOBS))
+        self._served: dict[int, float] = defaultdict(float)
+        self._turns = dispatch.Turns()
+        self._samples: deque[Sample] = deque(maxlen=_SAMPLES)
+        self._speed: Speed | None = None
+        self._wake = self.env.event()
+        self._engines = {
+            n: Engine(
+                self.env, random.Random(f"{seed}/{n}"), self._settle, self._samples.appendleft
+            )
+            for n in range(WORKERS)
+        }
+
+    def run(self, *, lose_worker_at: float | None = None) -> list[Run]:
+        for process in (self._arrive(), self._dispatch(), self._beat()):
+            self.env.process(process)
+        if lose_worker_at is not None:
+            self.env.process(self._lose_worker(lose_worker_at))
+        self.env.run()
+        return self.runs
+
+    def _arrive(self) -> Process:
+        for job in self._workload.jobs:
+            yield self.env.timeout(max(0, job.arrival - self.env.now))
+            totals = sum(task.input for task in job.tasks), sum(task.output for task in job.tasks)
+            asked = self._asked(len(job.tasks), totals[0])
+            lengths = expect_lengths(asked, self._history[job.tenant_id])
+            run = Run(job, deque(job.tasks), *totals, lengths)
+            self._learn_lengths(run)
+            # A job that is refused comes straight back as best-effort.
+            run.promised = job.strict and self._can_promise(run)
+            self._open[job.id] = run
+            self.runs.append(run)
+            self._nudge()
+
+    def _can_promise(self, run: Run) -> bool:
+        if not self._rules.deadline_aware or not (capacity := self._capacity()):
+            return False
+        jobs, tenants = self._backlog()
+        tenants.setdefault(run.job.tenant_id, TenantStanding())
+        if self._policy == Policy.CLAIRVOYANT:  # The plain test, with no allowance for others.
+            jobs = [replace(j, queued=j.requests, leased=0) for j in jobs]
+        return PromiseBook(jobs, tenants, capacity, self._rules).can_promise(self._view(run))
+
+    def _beat(self) -> Process:
+        while self._rules.deadline_aware and self._is_work_to_come():
+            yield self.env.timeout(BEAT_SECONDS)
+            if self._policy == Policy.INFERENCEFLOW and any(
+                e.leased for e in self._engines.values()
+            ):
+                self._speed = fit_speed(self._samples)
+            for run in self._open.values():
+                if run.leased:
+                    self._learn_lengths(run)
+
+    def _dispatch(self) -> Process:
+        tasks = [task for job in self._workload.jobs for task in job.tasks]
+        mean_seconds = sum(TRUE_CAPACITY.seconds(t.input, t.output) for t in tasks) / len(tasks)
+        while self._is_work_to_come():
+            yield self._wake
+            self._wake = self.env.event()
+            if any(run.queue for run in self._open.values()):
+                self._hand_out()
+                if all(engine.leased > SLOTS for engine in self._engines.values()):
+                    yield self.env.timeout(_REPORTS_A_PASS * mean_seconds)
+
+    def _hand_out(self) -> None:
+        workers = [
+            dispatch.WorkerLoad(id=n, slots=SLOTS, leased=engine.leased)
+            for n, engine in self._engines.items()
+        ]
+        jobs, tenants = self._backlog()
+        if self._policy == Policy.FIFO:
+            jobs = [replace(job, tenant_id=0, time_left=job.id) for job in jobs]
+            tenants = {0: TenantStanding()}
+        plan = dispatch.plan(workers, jobs, tenants, self._turns, self._capacity(), self._rules)
+        self._turns = plan.turns
+        for grant in plan.grants:
+            run = self._open[grant.job_id]
+            run.leased += grant.count
+            for _ in range(grant.count):
+                self._engines[grant.worker_id].take(run.queue.popleft(), grant.priority)
+            if not run.queue:
+                self._note_if_out_of_work(run.job.tenant_id)
+
+    def _note_if_out_of_work(self, tenant_id: int) -> None:
+        has_more = any(run.queue for run in self._open.values() if run.job.tenant_id == tenant_id)
+        if not has_more and self.settled_when_a_tenant_ran_out is None:
+            self.settled_when_a_tenant_ran_out = len(self.served_log)
+
+    def _settle(self, task: Task) -> None:
+        run = self._open[task.job_id]
+        run.leased -= 1
+        run.open_input -= task.input
+        run.open_output -= task.output
+        run.answers.append(task)
+        tenant, tokens = run.job.tenant_id, weigh(Tokens(task.input, task.output))
+        if not run.promised:
+            self._served[tenant] = max(self._served[tenant], self._turns.fair_clock) + tokens
+            self.served_log.append((tenant, tokens))
+        if not run.queue and not run.leased:
+            run.finished_at = self.env.now
+            self._history[tenant].appendleft(self._answers(run))
+            del self._open[task.job_id]
+        self._nudge()
+
+    def _lose_worker(self, at: float) -> Process:
+        yield self.env.timeout(at)
+        tasks = self._engines.pop(0).lose()
+        yield self.env.timeout(LEASE_SECONDS)
+        for task in tasks:
+            self._open[task.job_id].queue.appendleft(task)
+            self._open[task.job_id].leased -= 1
+        self._nudge()
+
+    def _is_work_to_come(self) -> bool:
+        return bool(self._open) or len(self.runs) < len(self._workload.jobs)
+
+    def _nudge(self) -> None:
+        if not self._wake.triggered:
+            self._wake.succeed()
+
+    def _capacity(self) -> Capacity | None:
+        if self._policy == Policy.CLAIRVOYANT:
+            return TRUE_CAPACITY
+        return Capacity.of([(self._speed, SLOTS)] * len(self._engines)) if self._speed else None
+
+    def _backlog(self) -> tuple[list[OpenJob], dict[int, TenantStanding]]:
+        jobs, leased = [self._view(run) for run in self._open.values()], Counter[int]()
+        for job in jobs:
+            leased[job.tenant_id] += job.leased
+        return jobs, {
+            k: TenantStanding(served=self._served[k], leased=n) for k, n in leased.items()
+        }
+
+    def _view(self, run: Run) -> OpenJob:
+        return OpenJob(
+            id=run.job.id,
+            tenant_id=run.job.tenant_id,
+            time_left=run.job.deadline - self.env.now,
+            age=self.env.now - run.job.arrival,
+            promised=run.promised,
+            queued=len(run.queue),
+            leased=run.leased,
+            mean_input=run.open_input / (len(run.queue) + run.leased),
+            lengths=run.lengths,
+        )
+
+    def _learn_lengths(self, run: Run) -> None:
+        count = len(run.queue) + run.leased
+        if self._policy == Policy.CLAIRVOYANT:
+            mean, longest = run.open_output / count, max(task.output for task in run.job.tasks)
+            run.lengths = replace(
+                run.lengths, mean=mean, mean_bound=mean, longest=longest, longest_bound=longest
+            )
+            return
+        own = self._answers(run) if run.answers else None
+        asked = self._asked(count, run.open_input)
+        run.lengths = expect_lengths(asked, self._history[run.job.tenant_id], own, run.leased)
+
+    def _asked(self, count: int, input_tokens: int) -> Asked:
+        limit = self._workload.output_limit
+        return Asked(count=count, limit=limit, highest_limit=limit, input=input_tokens / count)
+
+    def _answers(self, run: Run) -> Answers:
+        outputs = [task.output for task in run.answers]
+        return Answers.of_totals(
+            count=len(outputs),
+            inputs=sum(task.input for task in run.answers),
+            outputs=sum(outputs),
+            squares=sum(output**2 for output in outputs),
+            limits=len(outputs) * self._workload.output_limit,
+            longest=max(outputs),
+        )

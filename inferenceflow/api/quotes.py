@@ -1,0 +1,33 @@
+from typing import Any
+
+from rest_framework import serializers
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from inferenceflow.api.base import TenantView
+from inferenceflow.api.batches import PredictionSerializer
+from inferenceflow.api.fields import Constant, OneOf, validated
+from inferenceflow.api.paging import list_response
+from scheduling.intake.quotes import quote
+from scheduling.models import Job
+
+
+class QuoteRequest(serializers.Serializer[Any]):
+    input_file_id = serializers.CharField(max_length=100)
+    endpoint = OneOf(Job.Endpoint.values)
+
+
+class QuoteSerializer(serializers.Serializer[Any]):
+    id = serializers.CharField(source="completion_window")
+    object = Constant("quote")
+    completion_window = serializers.CharField()
+    likely_cost_micro_usd = serializers.IntegerField()
+    worst_cost_micro_usd = serializers.IntegerField()
+    prediction = PredictionSerializer(allow_null=True)
+    strict_available = serializers.BooleanField()
+
+
+class QuotesView(TenantView):
+    def post(self, request: Request) -> Response:
+        quotes = quote(self.tenant, **validated(QuoteRequest, request.data))
+        return list_response(QuoteSerializer(quotes, many=True).data)

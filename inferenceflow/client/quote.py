@@ -1,0 +1,54 @@
+"""`inferenceflow quote`."""
+
+import argparse
+import json
+import time
+from datetime import timedelta
+from typing import Any, cast
+
+from billing.money import format_usd
+from inferenceflow.client.opening import file_and_service
+from inferenceflow.client.tables import print_table
+from scheduling.policy.durations import format_duration
+
+_COLUMNS = ("WINDOW", "LIKELY COST", "WORST COST", "DONE IN", "AT LATEST", "CAN BE PROMISED")
+
+
+def quote(arguments: argparse.Namespace) -> int:
+    with file_and_service(arguments) as (file, connection):
+        client, upload_id = connection.client, file.upload(connection.client)
+        try:
+            body = {"input_file_id": upload_id, "endpoint": file.endpoint()}
+            reply = cast(dict[str, Any], client.post("/quotes", body=body, cast_to=object))
+        finally:
+            client.files.delete(upload_id)
+        if arguments.json:
+            print(json.dumps(reply["data"], indent=2), flush=True)
+        else:
+            print_table(_COLUMNS, [_row(each) for each in reply["data"]])
+            print(_basis(reply["data"][0]["prediction"]), flush=True)
+    return 0
+
+
+def _row(quote: dict[str, Any]) -> tuple[str, ...]:
+    prediction = quote["prediction"]
+    return (
+        quote["completion_window"],
+        format_usd(quote["likely_cost_micro_usd"]),
+        format_usd(quote["worst_cost_micro_usd"]),
+        _from_now(prediction["finish_at"]) if prediction else "unknown",
+        _from_now(prediction["finish_by"]) if prediction else "unknown",
+        "yes" if quote["strict_available"] else "no",
+    )
+
+
+def _from_now(unix_time: int) -> str:
+    return format_duration(timedelta(seconds=max(1, unix_time - time.time())))
+
+
+def _basis(prediction: dict[str, Any] | None) -> str:
+    if prediction is None:
+        return "No time can be given until a worker is ready and its speed has been measured."
+    return (
+        f"{'Calibrated' if prediction['calibrated'] else 'Not calibrated'}: {prediction['source']}."
+    )

@@ -1,0 +1,42 @@
+from argparse import ArgumentParser
+from typing import Any
+
+from django.conf import settings
+
+from billing.errors import DomainError
+from inferenceflow.calibration import Calibration
+from inferenceflow.management.base import OperatorCommand
+from inferenceflow.stack.options import Between
+from scheduling.fleet.catalog import get_model, offered_models
+from scheduling.fleet.workers import ready_workers
+from scheduling.forecasting.speeds import Evidence
+
+
+class Command(OperatorCommand):
+    help = "Measure the workers' speed with a short workload, so that deadlines can be promised."
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("--model", help="default: each model that has a ready worker")
+        parser.add_argument(
+            "--seconds", type=Between(4, 3600), default=60, help="for each model (default: 60)"
+        )
+
+    def handle(self, *args: Any, model: str | None, seconds: int, **options: Any) -> None:
+        ready = offered_models().filter(pk__in=ready_workers().values("served_model"))
+        models = [get_model(model)] if model else list(ready)
+        if not models:
+            raise DomainError("No worker is ready: run `inferenceflow up`, then calibrate.")
+        for each in models:
+            evidence = Calibration(each, seconds=seconds, say=self.stdout.write).run()
+            self.stdout.write(f"{each} is calibrated. {_summary(evidence)}")
+        if not (settings.SCHEDULER_V2_ENABLED and settings.ESTIMATOR_CALIBRATED):
+            self.stdout.write("Promises also need SCHEDULER_V2_ENABLED and ESTIMATOR_CALIBRATED.")
+
+
+def _summary(evidence: Evidence) -> str:
+    capacity, kinds = evidence.capacity, " and ".join(map(str, evidence.fits))
+    reading = f"{1 / capacity.input:,.0f}" if capacity.input > 1e-7 else "over 10,000,000"
+    return (
+        f"With {capacity.batch:.0f} requests at once, its workers ({kinds}) read {reading} or "
+        f"write {1 / capacity.output:,.0f} tokens a second."
+    )

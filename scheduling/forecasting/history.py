@@ -1,0 +1,35 @@
+"""What a tenant's answers say of a job's output lengths. Only jobs' totals are read."""
+
+from scheduling.models import Job
+from scheduling.policy.lengths import HISTORY_JOBS, Answers, Asked, Lengths, expect_lengths
+
+
+def lengths_for(job: Job, leased: int = 0) -> Lengths:
+    """The job needs its revision and an unfinished request. It need not be saved."""
+    # A running job has had only its short answers so far.
+    earlier = Job.objects.filter(
+        tenant_id=job.tenant_id,
+        revision_id=job.revision_id,
+        endpoint=job.endpoint,
+        answered_requests__gt=0,
+        status__in=[Job.Status.FINALIZING, Job.Status.COMPLETED],
+    )
+    history = [_answers(each) for each in earlier.order_by("-pk")[:HISTORY_JOBS]]
+    asked = Asked(
+        count=job.open_requests,
+        limit=job.open_output_limit / job.open_requests,
+        input=job.open_input_tokens / job.open_requests,
+        highest_limit=job.highest_limit,
+    )
+    return expect_lengths(asked, history, _answers(job) if job.answered_requests else None, leased)
+
+
+def _answers(job: Job) -> Answers:
+    return Answers.of_totals(
+        count=job.answered_requests,
+        inputs=job.input_tokens,
+        outputs=job.output_tokens,
+        squares=job.output_squares,
+        limits=job.answered_limit,
+        longest=job.longest_output,
+    )

@@ -1,0 +1,123 @@
+"""Making, keeping and refreshing jobs' predictions."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from datetime import timedelta
+
+from django.conf import settings
+from django.utils import timezone
+
+from scheduling.forecasting.history import lengths_for
+from scheduling.forecasting.situation import Situation
+from scheduling.forecasting.speeds import Evidence
+from scheduling.models import Job, ModelRevision, Prediction
+from scheduling.policy.estimator import error_of, upper_bound
+
+_ERRORS = 200
+_FURTHEST_SECONDS = 10 * 365 * 86400  # A host may report any speed.
+_UPDATED = ["made_at", "finish_at", "finish_by", "calibrated", "source", "provenance", "basis"]
+
+
+def predict_new(job: Job, situation: Situation) -> Prediction | None:
+    """For a job that is not in the backlog yet. Nothing is saved."""
+    evidence = situation.evidence
+    if not settings.SCHEDULER_V2_ENABLED or evidence is None:
+        return None
+    median = situation.medians(evidence, job).get(job.pk or 0)
+    if median is None:
+        return None
+    return _prediction(job, median, situation, evidence, measured_errors(evidence))
+
+
+def keep(predictions: Sequence[Prediction]) -> None:
+    """Each becomes its job's latest, and its first if it has none."""
+    firsts = [
+        Prediction(job_id=p.job_id, is_first=True, **{name: getattr(p, name) for name in _UPDATED})
+        for p in predictions
+    ]
+    Prediction.objects.bulk_create(firsts, ignore_conflicts=True)
+    Prediction.objects.bulk_create(
+        predictions,
+        update_conflicts=True,
+        unique_fields=["job", "is_first"],
+        update_fields=_UPDATED,
+    )
+
+
+def refresh_forecasts() -> None:
+    """Lengths and speeds are learnt even with predictions off: promises outlive the switch."""
+    running = Job.objects.filter(status=Job.Status.IN_PROGRESS)
+    for revision in ModelRevision.objects.filter(pk__in=running.values("revision")):
+        jobs = running.filter(revision=revision).in_bulk()
+        situation = Situation.read(revision, timezone.now())
+        if _relearn_lengths(jobs, situation):
+            situation = Situation.read(revision, timezone.now())
+        made = _predict_running(jobs, situation)
+        keep(made)
+        baseless = jobs.keys() - {prediction.job_id for prediction in made}
+        Prediction.objects.filter(job__in=baseless, is_first=False).delete()
+
+
+def measured_errors(evidence: Evidence) -> list[float]:
+    """Of recent first predictions, leaving out jobs that their own money cut short or held up."""
+    if not evidence.basis:
+        return []
+    judged = Prediction.objects.filter(
+        is_first=True,
+        basis=evidence.basis,
+        job__status=Job.Status.COMPLETED,
+        job__stop="",
+        job__waited_for_credit=False,
+    ).order_by("-pk")
+    times = judged.values_list("made_at", "finish_at", "job__completed_at")[:_ERRORS]
+    return [
+        error_of((predicted - made).total_seconds(), (real - made).total_seconds())
+        for made, predicted, real in times
+        if real
+    ]
+
+
+def _relearn_lengths(jobs: dict[int, Job], situation: Situation) -> bool:
+    changed = False
+    for view in situation.backlog.jobs:
+        if (job := jobs.get(view.id)) and job.open_requests:
+            lengths = asdict(lengths_for(job, view.leased))
+            if lengths != job.lengths:
+                job.lengths, changed = lengths, True
+                Job.objects.filter(pk=job.pk).update(lengths=lengths)
+    return changed
+
+
+def _predict_running(jobs: dict[int, Job], situation: Situation) -> list[Prediction]:
+    evidence = situation.evidence
+    if not settings.SCHEDULER_V2_ENABLED or evidence is None:
+        return []
+    errors = measured_errors(evidence)
+    return [
+        _prediction(jobs[job_id], median, situation, evidence, errors)
+        for job_id, median in situation.medians(evidence).items()
+        if job_id in jobs
+    ]
+
+
+def _prediction(
+    job: Job, median: float, situation: Situation, evidence: Evidence, errors: Sequence[float]
+) -> Prediction:
+    now, kinds = situation.now, " and ".join(map(str, evidence.fits))
+    return Prediction(
+        job_id=job.pk,
+        is_first=False,
+        made_at=now,
+        finish_at=now + timedelta(seconds=min(median, _FURTHEST_SECONDS)),
+        finish_by=now + timedelta(seconds=min(upper_bound(median, errors), _FURTHEST_SECONDS)),
+        calibrated=evidence.calibrated,
+        source=f"speed of {kinds}; output lengths from {job.lengths['source']}",
+        basis=evidence.basis,
+        provenance={
+            "workers": evidence.workers,
+            "speeds": evidence.provenance(now),
+            "lengths": job.lengths,
+            "other_jobs": sum(other.id != job.pk for other in situation.backlog.jobs),
+            "measured_errors": len(errors),
+        },
+    )

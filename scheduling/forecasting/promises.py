@@ -1,0 +1,62 @@
+"""Whether a strict job can be promised, and if not, why and what could be."""
+
+import math
+from datetime import timedelta
+
+from django.conf import settings
+
+from billing.errors import DomainError
+from scheduling.forecasting.situation import Situation
+from scheduling.intake.submission import LONGEST_WINDOW, SHORTEST_WINDOW
+from scheduling.models import Job
+from scheduling.policy.durations import format_duration
+
+# An offer is of no use if it lapses on its way back, or with the next sample of the workers' speed.
+_OFFER_MARGIN = 1.03
+_OFFER_SPARE_SECONDS = 2
+
+
+class PromiseRefusedError(DomainError):
+    def __init__(self, message: str, *, code: str, counter_offer: str = "") -> None:
+        super().__init__(message, code=code, param="admission")
+        self.counter_offer = counter_offer
+
+
+def check_promise(job: Job, situation: Situation) -> None:
+    """To act on the answer, hold the served model's lock from before the situation was read."""
+    evidence = situation.evidence
+    if not settings.SCHEDULER_V2_ENABLED or not settings.ESTIMATOR_CALIBRATED:
+        raise _uncalibrated("This service has promises switched off")
+    if not situation.has_workers:
+        raise _unachievable("No worker is ready for this model, so no deadline can be promised.")
+    if evidence is None or not evidence.calibrated:
+        raise _uncalibrated(
+            "Too little is known of this model's speed until the operator runs "
+            "`inferenceflow calibrate`"
+        )
+    book, view = situation.promise_book(evidence, job), situation.view_of(job)
+    if book.can_promise(view):
+        return
+    refusal = f"A window of {job.completion_window} cannot be promised"
+    longest = int(LONGEST_WINDOW.total_seconds())
+    seconds = book.shortest_window(view, range(1, longest + 1))
+    if seconds is None:
+        raise _unachievable(
+            f"{refusal}, nor any other: split the batch, or send it as best_effort."
+        )
+    # A window starts at the create call, so it must hold the validation too.
+    validating = (situation.now - job.created_at).total_seconds()
+    window = timedelta(
+        seconds=math.ceil(seconds * _OFFER_MARGIN + validating + _OFFER_SPARE_SECONDS)
+    )
+    offer = format_duration(min(max(window, SHORTEST_WINDOW), LONGEST_WINDOW))
+    raise _unachievable(f"{refusal}; {offer} could be, just now.", offer)
+
+
+def _uncalibrated(cause: str) -> PromiseRefusedError:
+    message = f"{cause}: send the batch as best_effort."
+    return PromiseRefusedError(message, code="estimator_uncalibrated")
+
+
+def _unachievable(message: str, offer: str = "") -> PromiseRefusedError:
+    return PromiseRefusedError(message, code="deadline_unachievable", counter_offer=offer)

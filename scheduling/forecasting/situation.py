@@ -1,0 +1,64 @@
+"""One revision's workers and backlog at one moment, with the policies that judge them."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Self
+
+from scheduling.execution.demand import Backlog, read_backlog, scheduling_rules
+from scheduling.execution.flight import in_flight
+from scheduling.fleet.workers import ready_workers
+from scheduling.forecasting.speeds import Evidence, evidence_of, learn_speeds
+from scheduling.models import Job, ModelRevision, ServedModel
+from scheduling.policy.admission import PromiseBook
+from scheduling.policy.backlog import OpenJob, TenantStanding
+from scheduling.policy.estimator import DeadlineEstimator
+from scheduling.policy.lengths import Lengths
+
+
+@dataclass(frozen=True, slots=True)
+class Situation:
+    now: datetime
+    model: ServedModel
+    backlog: Backlog
+    has_workers: bool
+    evidence: Evidence | None
+
+    @classmethod
+    def read(cls, revision: ModelRevision, now: datetime) -> Self:
+        model = ServedModel.objects.get(pk=revision.served_model_id)
+        workers = list(ready_workers(now).filter(revision=revision))
+        learn_speeds(workers)
+        backlog = read_backlog(model, revision.pk, in_flight(model), now)
+        return cls(now, model, backlog, bool(workers), evidence_of(workers, now))
+
+    def view_of(self, new: Job) -> OpenJob:
+        """A job that is not running yet, as the policies would see it."""
+        return OpenJob(
+            id=new.pk or 0,
+            tenant_id=new.tenant_id,
+            time_left=(new.deadline_at - self.now).total_seconds(),
+            promised=new.strict,
+            queued=new.open_requests,
+            mean_input=new.open_input_tokens / new.open_requests,
+            lengths=Lengths(**new.lengths),
+        )
+
+    def medians(self, evidence: Evidence, new: Job | None = None) -> dict[int, float]:
+        """Seconds from now. A job whose tenant may have nothing in flight gets none."""
+        tenants = self._tenants(new)
+        jobs = [*self.backlog.jobs, *([self.view_of(new)] if new else [])]
+        moving = [job for job in jobs if tenants[job.tenant_id].limit != 0]
+        estimator = DeadlineEstimator(evidence.capacity, scheduling_rules())
+        return estimator.medians(moving, tenants, self.model.fair_clock)
+
+    def promise_book(self, evidence: Evidence, new: Job) -> PromiseBook:
+        tenants = self._tenants(new)
+        return PromiseBook(self.backlog.jobs, tenants, evidence.capacity, scheduling_rules())
+
+    def _tenants(self, new: Job | None) -> dict[int, TenantStanding]:
+        if new is None:
+            return self.backlog.tenants
+        newcomer = TenantStanding(
+            weight=new.tenant.weight, limit=new.tenant.max_concurrent_requests
+        )
+        return {new.tenant_id: newcomer} | self.backlog.tenants

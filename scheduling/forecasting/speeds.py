@@ -1,0 +1,105 @@
+"""What the workers' samples say of their speed."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from datetime import datetime, timedelta
+from typing import Any
+
+from django.conf import settings
+
+from scheduling.models import SpeedFit, Worker, WorkerSample
+from scheduling.policy.speed import Capacity, Sample, Speed, fit_speed
+
+_SAMPLES = 1000
+# Enough to calibrate on: this much time or, from a very quick engine, this much work.
+ENOUGH_BUSY_SECONDS = 10
+ENOUGH_OUTPUT_TOKENS = 100_000
+ENOUGH_SAMPLES = 3
+OLDEST_EVIDENCE = timedelta(days=7)
+
+
+@dataclass(frozen=True, slots=True)
+class Evidence:
+    """Of one revision's ready workers. One whose kind has never been measured is not counted."""
+
+    capacity: Capacity
+    workers: int
+    fits: list[SpeedFit]
+    is_enough: bool
+
+    @property
+    def calibrated(self) -> bool:
+        return bool(settings.ESTIMATOR_CALIBRATED) and self.is_enough
+
+    @property
+    def basis(self) -> str:
+        ids = sorted(fit.pk for fit in self.fits)
+        return hashlib.sha256(str(ids).encode()).hexdigest() if self.is_enough else ""
+
+    def provenance(self, now: datetime) -> list[dict[str, Any]]:
+        return [
+            {
+                "engine": fit.engine,
+                "hardware": fit.hardware,
+                "samples": fit.samples,
+                "busy_seconds": round(fit.busy_seconds, 1),
+                "age_seconds": round((now - fit.newest_sample_at).total_seconds()),
+                "speed": fit.speed,
+            }
+            for fit in self.fits
+        ]
+
+
+def evidence_of(workers: Sequence[Worker], now: datetime) -> Evidence | None:
+    """From the stored fits. The workers serve one revision."""
+    stored = SpeedFit.objects.filter(revision__in={worker.revision_id for worker in workers})
+    fits = {(fit.engine, fit.hardware): fit for fit in stored}
+    measured = [(w, fit) for w in workers if (fit := fits.get((w.engine, w.hardware)))]
+    # A new kind of worker must not take away the calibration of the others.
+    proven = [(worker, fit) for worker, fit in measured if _is_enough(fit, now)]
+    if not (counted := proven or measured):
+        return None
+    # A pause for KV pressure ends by itself, so it does not count as having no slots.
+    speeds = [(Speed(**fit.speed), w.slots or w.configured_slots or 1) for w, fit in counted]
+    used = sorted({fit for _, fit in counted}, key=lambda fit: fit.pk)
+    return Evidence(Capacity.of(speeds), len(counted), used, is_enough=bool(proven))
+
+
+def learn_speeds(workers: Sequence[Worker]) -> None:
+    """Fit each of their kinds again, if it has new samples."""
+    for revision_id, engine, hardware in {(w.revision_id, w.engine, w.hardware) for w in workers}:
+        _learn({"revision_id": revision_id, "engine": engine, "hardware": hardware})
+
+
+def _learn(kind: dict[str, Any]) -> None:
+    samples = WorkerSample.objects.filter(
+        **kind, busy_seconds__gt=0, steps__gt=0, input_tokens__gte=0, output_tokens__gte=0
+    ).order_by("-ended_at")
+    newest = samples.values_list("ended_at", flat=True).first()
+    if newest is None or SpeedFit.objects.filter(**kind, newest_sample_at=newest).exists():
+        return
+    rows = [Sample(*row) for row in samples.values_list(*Sample._fields)[:_SAMPLES]]
+    if speed := fit_speed(rows):
+        fit = SpeedFit(
+            **kind,
+            speed=asdict(speed),
+            samples=len(rows),
+            busy_seconds=sum(row.busy_seconds for row in rows),
+            output_tokens=int(sum(row.output_tokens for row in rows)),
+            newest_sample_at=newest,
+        )
+        SpeedFit.objects.bulk_create(
+            [fit],
+            update_conflicts=True,
+            unique_fields=["revision", "engine", "hardware"],
+            update_fields=["speed", "samples", "busy_seconds", "output_tokens", "newest_sample_at"],
+        )
+
+
+def _is_enough(fit: SpeedFit, now: datetime) -> bool:
+    return (
+        (fit.busy_seconds >= ENOUGH_BUSY_SECONDS or fit.output_tokens >= ENOUGH_OUTPUT_TOKENS)
+        and fit.samples >= ENOUGH_SAMPLES
+        and now - fit.newest_sample_at <= OLDEST_EVIDENCE
+    )

@@ -1,0 +1,67 @@
+"""A file's cost and finish in each tier, before any commitment. Nothing is held or stored."""
+
+from dataclasses import asdict, dataclass
+
+from django.utils import timezone
+
+from billing import rates
+from billing.models import Rate, Tenant
+from scheduling.files.store import get_file
+from scheduling.forecasting.history import lengths_for
+from scheduling.forecasting.predictions import predict_new
+from scheduling.forecasting.promises import PromiseRefusedError, check_promise
+from scheduling.forecasting.situation import Situation
+from scheduling.intake.sampling import estimate_file
+from scheduling.models import Job, Prediction
+from scheduling.policy.durations import format_duration
+from scheduling.policy.funding import likely_usage
+from scheduling.policy.lengths import Lengths
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Quote:
+    completion_window: str
+    likely_cost_micro_usd: int
+    worst_cost_micro_usd: int
+    prediction: Prediction | None  # As a best-effort job.
+    strict_available: bool
+
+
+def quote(tenant: Tenant, input_file_id: str, endpoint: str) -> list[Quote]:
+    estimate = estimate_file(get_file(tenant, input_file_id, param="input_file_id"), endpoint)
+    situation = Situation.read(estimate.revision, timezone.now())
+    job = Job(
+        tenant=tenant,
+        endpoint=endpoint,
+        revision=estimate.revision,
+        created_at=situation.now,
+        total_requests=estimate.requests,
+        open_input_tokens=estimate.worst.input,
+        open_output_limit=estimate.worst.output,
+        highest_limit=estimate.highest_limit,
+    )
+    job.lengths = asdict(lengths_for(job))
+    return [_in_tier(job, tier, situation) for tier in rates.tiers_of(situation.model.name)]
+
+
+def _in_tier(job: Job, tier: Rate, situation: Situation) -> Quote:
+    job.completion_window, job.deadline_at = (
+        format_duration(tier.window),
+        situation.now + tier.window,
+    )
+    likely = likely_usage(job.open_worst_case, job.open_requests, Lengths(**job.lengths))
+    return Quote(
+        completion_window=job.completion_window,
+        likely_cost_micro_usd=tier.price.cost(likely),
+        worst_cost_micro_usd=tier.price.cost(job.open_worst_case),
+        prediction=predict_new(job, situation),
+        strict_available=_can_promise(job, situation),
+    )
+
+
+def _can_promise(job: Job, situation: Situation) -> bool:
+    try:
+        check_promise(job, situation)
+    except PromiseRefusedError:
+        return False
+    return True

@@ -1,0 +1,88 @@
+"""What a file asks for, judged from a sample of its lines, quickly whatever its size."""
+
+import random
+from dataclasses import dataclass
+from itertools import accumulate
+
+from billing.errors import DomainError
+from billing.pricing import Tokens
+from scheduling.files.store import open_file
+from scheduling.fleet.catalog import get_model
+from scheduling.intake.envelope import Envelope, open_envelope
+from scheduling.intake.faults import Fault
+from scheduling.intake.measuring import Measured, Measurer
+from scheduling.intake.reader import TextLine, read_lines
+from scheduling.intake.validation import file_limits
+from scheduling.models import ModelRevision, StoredFile
+
+_READ_CHARACTERS = 32 * 2**20  # The rest of a larger file is taken to be like its start.
+_SAMPLE_LINES = 500
+_SAMPLE_CHARACTERS = 2**20
+
+
+@dataclass(frozen=True, slots=True)
+class FileEstimate:
+    revision: ModelRevision
+    requests: int
+    worst: Tokens
+    highest_limit: int
+
+
+def estimate_file(file: StoredFile, endpoint: str) -> FileEstimate:
+    try:
+        lines, count = _sample(file)
+        envelopes = _envelopes(lines, endpoint)
+    except Fault as fault:
+        place = f"Line {fault.line}: " if fault.line else ""
+        raise DomainError(f"{place}{fault}", code=fault.code, param="input_file_id") from None
+    revision = get_model(envelopes[0].model).current_revision
+    bodies = [envelope.body for envelope in envelopes if envelope.model == envelopes[0].model]
+    verdicts = Measurer(revision, endpoint).measure(bodies)
+    worst = [verdict.worst for verdict in verdicts if isinstance(verdict, Measured)]
+    if not worst:
+        raise DomainError(f"No sampled request can run. {verdicts[0]}", param="input_file_id")
+    scale, total = count / len(lines), sum(worst, Tokens())
+    return FileEstimate(
+        revision=revision,
+        requests=round(scale * len(worst)),
+        worst=Tokens(round(scale * total.input), round(scale * total.output)),
+        highest_limit=max(each.output for each in worst),
+    )
+
+
+def _sample(file: StoredFile) -> tuple[list[TextLine | Fault], float]:
+    """Lines drawn evenly (a reservoir), in the file's order, and how many the file has."""
+    draw, characters, share_read = random.Random(0), 0, 1.0
+    kept: list[tuple[int, TextLine | Fault]] = []
+    with open_file(file) as stream:
+        for count, line in enumerate(read_lines(stream, file_limits(), survey=False), start=1):
+            if count <= _SAMPLE_LINES:
+                kept.append((count, line))
+            elif (place := draw.randrange(count)) < _SAMPLE_LINES:
+                kept[place] = (count, line)
+            characters += _size(line)
+            if characters > _READ_CHARACTERS:
+                share_read = stream.tell() / file.size_bytes
+                break
+    draw.shuffle(kept)
+    fitting = sum(size <= _SAMPLE_CHARACTERS for size in accumulate(_size(k[1]) for k in kept))
+    return [line for _, line in sorted(kept[: max(1, fitting)])], count / share_read
+
+
+def _size(line: TextLine | Fault) -> int:
+    return len(line.text) if isinstance(line, TextLine) else 0
+
+
+def _envelopes(lines: list[TextLine | Fault], endpoint: str) -> list[Envelope]:
+    """Of the lines that are well formed. If none is, the first one's fault is raised."""
+    envelopes, faults = [], []
+    for line in lines:
+        try:
+            if isinstance(line, Fault):
+                raise line
+            envelopes.append(open_envelope(line, endpoint))
+        except Fault as fault:
+            faults.append(fault)
+    if not envelopes:
+        raise faults[0]
+    return envelopes

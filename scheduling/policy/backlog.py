@@ -1,0 +1,67 @@
+"""The work that waits for one revision's workers, as every scheduling policy sees it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from billing.pricing import Tokens
+from scheduling.policy.lengths import Lengths
+from scheduling.policy.speed import Capacity
+
+OUTPUT_WEIGHT = 2  # In tenants' shares, an output token counts as this many input tokens.
+
+
+def weigh(tokens: Tokens) -> int:
+    return tokens.input + OUTPUT_WEIGHT * tokens.output
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Rules:
+    deadline_aware: bool = True  # Urgency and aging. Promises are kept either way.
+    reserved_share: float = 0.7
+    tenant_share: float = 1.0  # Of the reserved share, what one tenant may book.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class OpenJob:
+    """Times are seconds from now."""
+
+    id: int
+    tenant_id: int
+    time_left: float
+    age: float = 0
+    promised: bool = False
+    queued: int  # What could be leased now.
+    leased: int = 0
+    mean_input: float
+    lengths: Lengths
+
+    @property
+    def requests(self) -> int:
+        return self.queued + self.leased
+
+    @property
+    def request_weight(self) -> float:
+        return self.mean_input + OUTPUT_WEIGHT * self.lengths.mean
+
+    def request_seconds(self, capacity: Capacity) -> float:
+        return capacity.seconds(self.mean_input, self.lengths.mean)
+
+    def request_seconds_bound(self, capacity: Capacity) -> float:
+        return capacity.margin * capacity.seconds(self.mean_input, self.lengths.mean_bound)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TenantStanding:
+    served: float = 0  # Weighted tokens that are settled, over the tenant's weight.
+    weight: int = 1
+    limit: int | None = None  # Of requests in flight.
+    leased: int = 0
+
+
+def token_seconds(jobs: Sequence[OpenJob], capacity: Capacity) -> float:
+    """How long one request waits for each of its tokens while these jobs run."""
+    seconds = sum(job.requests * job.request_seconds(capacity) for job in jobs)
+    output = sum(job.requests * job.lengths.mean for job in jobs)
+    fill = min(1, sum(job.requests for job in jobs) / capacity.batch)
+    when_full = capacity.batch * seconds / output if output else 0
+    return capacity.step + fill * max(0, when_full - capacity.step)

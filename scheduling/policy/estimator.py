@@ -1,0 +1,123 @@
+"""When jobs will finish, if dispatch goes on as it does and nothing else arrives."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from scheduling.policy.backlog import OpenJob, Rules, TenantStanding, token_seconds
+from scheduling.policy.speed import Capacity
+from scheduling.policy.triage import Triage, triage
+
+FINISHING_SECONDS = 0.3  # The first lease's way out, and the result files.
+CONFIDENCE = 0.95
+_LEAST_FACTOR = 1.15
+_UNPROVEN_FACTOR = 1.35  # Until there are enough errors to have a 95th percentile.
+
+
+@dataclass(frozen=True, slots=True)
+class DeadlineEstimator:
+    capacity: Capacity
+    rules: Rules
+
+    def medians(
+        self, jobs: Sequence[OpenJob], tenants: Mapping[int, TenantStanding], fair_clock: float
+    ) -> dict[int, float]:
+        """Seconds from now, by job id."""
+        order = triage(jobs, tenants, self.capacity, self.rules)
+        queue_ends = self._queue_ends(order, tenants, fair_clock)
+        leased = self._leased_seconds(jobs)
+        idle_at = leased + sum(map(self._queued_seconds, jobs))
+        pace = token_seconds(jobs, self.capacity)
+        requests = sum(job.requests for job in jobs)
+        stay = pace * sum(job.requests * job.lengths.mean for job in jobs) / max(requests, 1)
+        medians = {}
+        for job in jobs:
+            # When its last request starts, those beside it in the engine are half done.
+            if job.queued:
+                start = max(0, leased + queue_ends[job.id] - stay / 2)
+            else:
+                start = -job.lengths.mean * pace / 2
+            # That request runs among others' if there are any left, else in an emptying engine.
+            among_others = start + job.lengths.longest * pace
+            last_of_all = idle_at + self._steps_while_emptying(job) * self.capacity.step
+            shortest = self._when_limited(job, tenants[job.tenant_id].limit, pace)
+            medians[job.id] = max(min(among_others, last_of_all), shortest) + FINISHING_SECONDS
+        return medians
+
+    def _queued_seconds(self, job: OpenJob) -> float:
+        return job.queued * job.request_seconds(self.capacity)
+
+    def _leased_seconds(self, jobs: Sequence[OpenJob]) -> float:
+        """Those in an engine are half done, on average."""
+        count = sum(job.leased for job in jobs)
+        left = 1 - min(1, self.capacity.batch / count) / 2 if count else 0
+        return left * sum(job.leased * job.request_seconds(self.capacity) for job in jobs)
+
+    def _queue_ends(
+        self, order: Triage, tenants: Mapping[int, TenantStanding], fair_clock: float
+    ) -> dict[int, float]:
+        """The work that is dispatched up to each job's last request."""
+        share = self.rules.reserved_share
+        fair = self._fair_ends(order, tenants, fair_clock)
+        all_fair = max(fair.values(), default=0)
+        ends, promised, at_risk = {}, 0.0, 0.0
+        for job in order.promises:
+            promised += self._queued_seconds(job)
+            at_risk = promised if job.id in order.at_risk else at_risk
+            ends[job.id] = min(
+                at_risk + (promised - at_risk) / max(share, 1e-9), promised + all_fair
+            )
+        for job_id, seconds in fair.items():
+            shared = at_risk + seconds / (1 - share) if share < 1 else math.inf
+            ends[job_id] = min(shared, seconds + promised)
+        return ends
+
+    def _fair_ends(
+        self, order: Triage, tenants: Mapping[int, TenantStanding], fair_clock: float
+    ) -> dict[int, float]:
+        """All tenants' counts rise together, so jobs end in the order of the count they end at."""
+        changes = []  # A count, the change in seconds for each unit of it, and the job that ends.
+        for key, queue in order.queues.items():
+            tenant = tenants[key]
+            count = max(tenant.served, fair_clock) - order.head_starts.get(queue[0].id, 0)
+            for job in queue:
+                rate = tenant.weight * job.request_seconds(self.capacity) / job.request_weight
+                changes.append((count, rate, -math.inf))
+                count += job.queued * job.request_weight / tenant.weight
+                changes.append((count, -rate, job.id))
+        ends, seconds, total_rate, last = {}, 0.0, 0.0, 0.0
+        for count, rate, job_id in sorted(changes):
+            seconds += total_rate * (count - last)
+            total_rate, last = total_rate + rate, count
+            if job_id > -math.inf:
+                ends[int(job_id)] = seconds
+        return ends
+
+    def _steps_while_emptying(self, job: OpenJob) -> float:
+        """The steps beyond those of full batches. Answers of one length end in whole waves."""
+        lengths, waves = job.lengths, job.requests / self.capacity.batch
+        evenness = math.exp(-2 * (math.ceil(waves) - 1) * lengths.spread / max(lengths.mean, 1))
+        return lengths.longest - lengths.mean + evenness * (math.ceil(waves) - waves) * lengths.mean
+
+    def _when_limited(self, job: OpenJob, limit: int | None, pace: float) -> float:
+        if limit is None or limit >= self.capacity.batch:
+            return 0
+        tokens = job.requests * job.lengths.mean / max(limit, 1)
+        return tokens * (
+            self.capacity.step + (pace - self.capacity.step) * limit / self.capacity.batch
+        )
+
+
+def error_of(predicted: float, real: float) -> float:
+    """Real over predicted seconds. The added second keeps tiny jobs from swamping the rest."""
+    return (real + 1) / (predicted + 1)
+
+
+def upper_bound(median: float, errors: Sequence[float]) -> float:
+    """What 95% of earlier predictions would have stayed within (a split conformal bound)."""
+    rank = math.ceil(CONFIDENCE * (len(errors) + 1))
+    if rank > len(errors):
+        factor = max([_UNPROVEN_FACTOR, *errors])
+    else:
+        factor = max(_LEAST_FACTOR, sorted(errors)[rank - 1])
+    return (median + 1) * factor - 1

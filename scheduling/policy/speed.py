@@ -1,0 +1,99 @@
+"""How fast workers are, learnt from what they report.
+
+An engine's time has three parts: a fixed cost for each step, which all requests in the batch
+share, and a cost for each input and each output token.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+HALF_LIFE_SECONDS = 300  # Of busy time. Older evidence counts for less.
+_BLOCK = 5  # Samples judged together: a job lasts longer than the noise of one.
+_MARGINS = (1.02, 2.0)
+
+
+class Sample(NamedTuple):
+    busy_seconds: float
+    steps: float
+    input_tokens: float
+    output_tokens: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Speed:
+    """Of one worker, in seconds."""
+
+    step: float
+    input: float
+    output: float
+    largest_batch: float  # The KV cache may allow fewer requests at once than the slots do.
+    margin: float  # How much slower than this it has been seen to run.
+
+
+def fit_speed(samples: Sequence[Sample]) -> Speed | None:
+    """From samples newest first. None if they show no work."""
+    table = np.array([s for s in samples if s.busy_seconds > 0 and s.steps > 0], dtype=float)
+    if not len(table) or not table[:, 3].any():
+        return None
+    seconds, work = table[:, 0], table[:, 1:]
+    # Noise grows with a sample's length, so a long one is not worth its square.
+    weights = np.sqrt(0.5 ** (seconds.cumsum() / HALF_LIFE_SECONDS) / seconds.clip(min=1))
+    costs = _fit_without_negatives(work * weights[:, None], seconds * weights)
+    costs *= np.average(seconds, weights=weights**2) / np.average(work @ costs, weights=weights**2)
+    blocks = np.arange(0, max(1, len(table) - _BLOCK + 1), _BLOCK)
+    slowness = np.add.reduceat(seconds, blocks) / np.add.reduceat(work @ costs, blocks).clip(1e-9)
+    return Speed(
+        step=float(costs[0]),
+        input=float(costs[1]),
+        output=float(costs[2]),
+        largest_batch=max(1.0, float((work[:, 2] / work[:, 0]).max())),
+        margin=float(np.clip(np.quantile(slowness, 0.9), *_MARGINS)),
+    )
+
+
+def _fit_without_negatives(
+    work: NDArray[np.float64], seconds: NDArray[np.float64]
+) -> NDArray[np.float64]:
+    """Least squares. With three costs, trying each choice of which are zero is exact and quick."""
+    fits: list[NDArray[Any]] = []
+    for used in itertools.product((True, False), repeat=3):
+        if used[0] or used[2]:
+            costs = np.linalg.lstsq(work * used, seconds)[0] * used
+            if (costs >= 0).all():
+                fits.append(costs)
+    return min(fits, key=lambda costs: float(np.square(work @ costs - seconds).sum()))
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Capacity:
+    """Ready workers taken together, with their batches full. Costs are in seconds of them all."""
+
+    input: float
+    output: float
+    step: float  # The fixed cost of one worker's step.
+    batch: float  # Requests that run at once.
+    margin: float
+
+    @classmethod
+    def of(cls, workers: Sequence[tuple[Speed, int]]) -> Self:
+        """From each worker's speed and slots."""
+        batches = [(speed, min(slots, speed.largest_batch)) for speed, slots in workers]
+        return cls(
+            input=_together([speed.input for speed, _ in batches]),
+            output=_together([speed.output + speed.step / batch for speed, batch in batches]),
+            step=max(speed.step for speed, _ in batches),
+            batch=sum(batch for _, batch in batches),
+            margin=max(speed.margin for speed, _ in batches),
+        )
+
+    def seconds(self, input_tokens: float, output_tokens: float) -> float:
+        return input_tokens * self.input + output_tokens * self.output
+
+
+def _together(costs: Sequence[float]) -> float:
+    return 1 / sum(1 / max(cost, 1e-12) for cost in costs)

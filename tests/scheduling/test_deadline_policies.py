@@ -1,0 +1,238 @@
+"""Dispatch, admission and the estimator, with no database.
+
+The workers here make 100 tokens a second in batches of 10, and read for free. A request has 10
+output tokens, so ten requests are one second of work.
+"""
+
+import random
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from scheduling.policy.admission import PromiseBook
+from scheduling.policy.backlog import OpenJob, Rules, TenantStanding
+from scheduling.policy.dispatch import Turns, WorkerLoad, plan
+from scheduling.policy.estimator import DeadlineEstimator, upper_bound
+from scheduling.policy.lengths import Answers, Asked, at_limits, expect_lengths
+from scheduling.policy.speed import Capacity, Sample, fit_speed
+from workers.messages import Priority
+
+CAPACITY = Capacity(input=0, output=0.01, step=0.05, batch=10, margin=1)
+TENANTS = dict.fromkeys(range(4), TenantStanding())
+DAY = 86_400
+RULES = Rules()
+
+
+def job(job_id, tenant_id, queued=1000, *, tokens=10, time_left=DAY, **fields):
+    lengths = at_limits(Asked(count=queued, limit=tokens, input=0, highest_limit=tokens))
+    return OpenJob(
+        id=job_id,
+        tenant_id=tenant_id,
+        time_left=time_left,
+        queued=queued,
+        mean_input=0,
+        lengths=lengths,
+        **fields,
+    )
+
+
+def granted(grants, field="job_id"):
+    counts = Counter()
+    for grant in grants:
+        counts[getattr(grant, field)] += grant.count
+    return counts
+
+
+def grants_of(jobs, tenants=TENANTS, rules=RULES, room=120):
+    workers = [WorkerLoad(id=n, slots=4, leased=0) for n in range(room // 6)]
+    return plan(workers, jobs, tenants, Turns(), CAPACITY, rules).grants
+
+
+@given(
+    loads=st.lists(st.tuples(st.integers(0, 40), st.integers(0, 70)), max_size=4),
+    demands=st.lists(
+        st.tuples(st.integers(0, 2), st.integers(1, 50), st.integers(-5, 20), st.booleans())
+    ),
+    limits=st.lists(st.none() | st.integers(0, 30), min_size=3, max_size=3),
+    capacity=st.sampled_from([None, CAPACITY]),
+)
+def test_a_plan_keeps_every_limit_and_leaves_no_usable_room(loads, demands, limits, capacity):
+    workers = [WorkerLoad(id=n, slots=s, leased=leased) for n, (s, leased) in enumerate(loads)]
+    jobs = [job(n, t, q, time_left=left, promised=p) for n, (t, q, left, p) in enumerate(demands)]
+    tenants = {n: TenantStanding(limit=limit) for n, limit in enumerate(limits)}
+
+    grants = plan(workers, jobs, tenants, Turns(), capacity, RULES).grants
+
+    by_worker, by_job = granted(grants, "worker_id"), granted(grants)
+    by_tenant = [sum(by_job[j.id] for j in jobs if j.tenant_id == n) for n in tenants]
+    assert all(by_worker[w.id] <= max(0, w.window - w.leased) for w in workers)
+    assert all(limit is None or n <= limit for n, limit in zip(by_tenant, limits, strict=True))
+    is_full = all(w.leased + by_worker[w.id] >= w.window for w in workers)
+    for j in jobs:
+        assert by_job[j.id] <= j.queued
+        assert by_job[j.id] == j.queued or is_full or by_tenant[j.tenant_id] == limits[j.tenant_id]
+
+
+def test_tenants_share_tokens_by_weight_and_not_requests():
+    jobs = [job(1, 1), job(2, 2, tokens=30), job(3, 3)]
+
+    assert granted(grants_of(jobs, TENANTS | {3: TenantStanding(weight=2)})) == {
+        1: 36,
+        2: 12,
+        3: 72,
+    }
+
+
+@pytest.mark.parametrize("rules", [RULES, Rules(deadline_aware=False)])
+def test_promises_get_their_share_in_order_of_deadline(rules):
+    jobs = [job(1, 1, promised=True), job(2, 2, 50, promised=True, time_left=3600), job(3, 3)]
+    grants = grants_of(jobs, rules=rules)
+
+    assert granted(grants) == {2: 50, 1: 34, 3: 36}
+    assert granted(grants, "priority") == {Priority.PROMISE: 84, Priority.NORMAL: 36}
+
+
+def test_the_share_holds_when_room_comes_one_request_at_a_time():
+    jobs, turns, grants = [job(1, 1, promised=True), job(2, 2)], Turns(), []
+    for _ in range(100):
+        step = plan([WorkerLoad(id=0, slots=4, leased=5)], jobs, TENANTS, turns, CAPACITY, RULES)
+        turns, grants = step.turns, grants + step.grants
+
+    assert granted(grants) == {1: 70, 2: 30}
+
+
+@pytest.mark.parametrize(("time_left", "share"), [(120, 120), (90, 84)])
+def test_a_promise_at_risk_takes_everything_but_a_lost_one_does_not(time_left, share):
+    jobs = [job(1, 1, promised=True, time_left=time_left), job(2, 2)]
+
+    assert granted(grants_of(jobs))[1] == share
+
+
+@pytest.mark.parametrize(
+    ("time_left", "rules", "share"),
+    [(25, RULES, 120), (15, RULES, 60), (25, Rules(deadline_aware=False), 60)],
+)
+def test_urgency_is_only_for_a_job_that_can_still_make_it(time_left, rules, share):
+    jobs = [job(1, 1, 200, time_left=time_left), job(2, 2)]
+
+    assert granted(grants_of(jobs, rules=rules))[1] == share
+
+
+def test_urgency_is_bounded():
+    jobs = [job(1, 1, 200, time_left=25), job(2, 2)]
+    ahead = TENANTS | {1: TenantStanding(served=30 * 200)}  # Thirty seconds of weighted tokens.
+
+    assert granted(grants_of(jobs, ahead))[1] == 60
+
+
+@pytest.mark.parametrize("old", [{"time_left": -5}, {"time_left": 7 * DAY, "age": 900}])
+def test_an_old_job_keeps_a_share_behind_its_tenants_newer_ones(old):
+    jobs = [job(1, 1, **{"age": 1} | old), job(2, 1)]
+
+    assert granted(grants_of(jobs)) == {1: 15, 2: 105}
+
+
+def book(*jobs, tenants=TENANTS, rules=RULES):
+    return PromiseBook(jobs, tenants, CAPACITY, rules)
+
+
+def promise(job_id, seconds_of_work, time_left, tenant_id=1):
+    return job(job_id, tenant_id, 10 * seconds_of_work, time_left=time_left, promised=True)
+
+
+def test_a_promise_fits_the_reserved_share_with_room_for_one_request():
+    assert book().can_promise(promise(1, 70, 101.1))
+    assert not book().can_promise(promise(1, 70, 100.9))
+
+
+def test_a_new_promise_never_breaks_an_older_one():
+    older = book(promise(1, 60, 102, tenant_id=2))
+
+    assert older.can_promise(promise(2, 10, 50))
+    assert not older.can_promise(promise(2, 12, 50))
+
+
+def test_a_tenants_cap_and_concurrency_limit_bound_what_it_may_book():
+    new = promise(1, 40, 102)
+
+    assert book().can_promise(new)
+    assert not book(rules=Rules(tenant_share=0.5)).can_promise(new)
+    assert not book(tenants={1: TenantStanding(limit=3)}).can_promise(new)
+
+
+@given(st.lists(st.tuples(st.integers(1, 50), st.integers(1, 400)), max_size=6), st.integers(1, 99))
+def test_the_counter_offer_is_the_shortest_window_that_is_accepted(promises, work):
+    promised = book(*(promise(n, *each) for n, each in enumerate(promises, start=1)))
+    new = promise(0, work, 0)
+
+    offer = promised.shortest_window(new, range(1, 1000))
+
+    assert offer == next(s for s in range(1000) if promised.can_promise(replace(new, time_left=s)))
+
+
+def medians(*jobs):
+    return DeadlineEstimator(CAPACITY, RULES).medians(jobs, TENANTS, 0)
+
+
+@pytest.mark.parametrize(
+    ("others", "seconds"),
+    [
+        ([], 100),
+        ([job(2, 1, time_left=3600)], 200),  # Its own tenant's earlier job.
+        ([job(2, 1, time_left=2 * DAY)], 100),
+        ([job(n, 2, 5000) for n in range(2, 22)], 200),  # Twenty jobs, but one tenant.
+        ([job(2, 2, 300)], 130),
+        ([job(2, 2, 10_000, promised=True)], 100 / 0.3),
+    ],
+)
+def test_a_prediction_counts_only_what_dispatch_will_put_ahead(others, seconds):
+    assert medians(job(1, 1), *others)[1] == pytest.approx(seconds, abs=1)
+
+
+def test_a_lone_request_is_predicted_by_its_steps():
+    assert medians(job(1, 1, 1, tokens=1000))[1] == pytest.approx(1000 * (0.05 + 0.005), abs=1)
+
+
+def test_the_bound_comes_from_measured_errors():
+    assert upper_bound(99, [1 + n / 100 for n in range(99)]) == pytest.approx(193)
+    assert upper_bound(99, [0.9, 3.0]) == pytest.approx(299)
+
+
+def test_speed_is_learnt_for_steps_input_and_output_apart():
+    draw, samples = random.Random(1), []
+    for _ in range(200):
+        steps, prompts = draw.randrange(10, 50), draw.randrange(1000)
+        output = steps * draw.randrange(1, 17)
+        seconds = (0.05 * steps + 0.002 * prompts + 0.01 * output) * draw.gauss(1, 0.05)
+        samples.append(Sample(seconds, steps, prompts, output))
+
+    speed = fit_speed(samples)
+
+    assert (speed.step, speed.input, speed.output) == pytest.approx((0.05, 0.002, 0.01), rel=0.1)
+    assert (speed.largest_batch, speed.margin) == (16, pytest.approx(1.03, abs=0.02))
+
+
+def answers(count, mean, limit=1000):
+    return Answers(count=count, mean=mean, spread=mean / 2, longest=2 * mean, limit=limit, input=50)
+
+
+ASKED = Asked(count=400, limit=1000, input=50, highest_limit=1000)
+
+
+def test_lengths_come_from_own_answers_else_history_else_limits():
+    history = [answers(300, 100)]
+
+    assert expect_lengths(ASKED, []).mean == 1000
+    assert expect_lengths(ASKED, history).mean == 100
+    assert expect_lengths(ASKED, history, own=answers(200, 40), leased=16).mean == 40
+    assert expect_lengths(ASKED, history, own=answers(200, 40), leased=256).mean == 100
+
+
+def test_a_promise_counts_output_at_its_limit_until_history_bounds_it():
+    assert expect_lengths(ASKED, [answers(20, 100)]).mean_bound == 1000
+    assert 100 < expect_lengths(ASKED, [answers(300, 100)]).mean_bound < 120
+    # Answers that a low limit cut short say nothing of answers under a high one.
+    assert expect_lengths(ASKED, [answers(300, 16, limit=16)]).mean_bound == 1000

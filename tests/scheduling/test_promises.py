@@ -1,0 +1,227 @@
+"""Predictions, promises and quotes, through the database.
+
+The worker has shown that it makes 100 tokens a second in batches of 8. A line's limit is 100
+tokens, so with no history each line is one second of work.
+"""
+
+from datetime import timedelta
+
+import pytest
+from django.core.files.base import ContentFile
+from django.utils import timezone
+
+from billing.errors import DomainError
+from scheduling.files.store import save_upload
+from scheduling.forecasting.predictions import refresh_forecasts
+from scheduling.intake import sampling
+from scheduling.intake.quotes import quote
+from scheduling.models import Job, SpeedFit, Worker, WorkerSample
+from scheduling.policy.durations import parse_duration
+from tests.factories import CHAT, chat_line, jsonl, make_customer
+from tests.scheduling.plant import fresh
+from workers.messages import Priority
+
+
+def report_speed(samples=10, **changes):
+    row = Worker.objects.get()
+    fields = {
+        "worker": row,
+        "revision": row.revision,
+        "engine": row.engine,
+        "hardware": row.hardware,
+    }
+    for number in range(samples):
+        batch = 8 if number % 2 else 1
+        seconds = 50 * (0.04 + 0.005 * batch)
+        WorkerSample.objects.create(
+            **fields | {"ended_at": timezone.now()} | changes,
+            **{"generation": 1, "window": 1, "slots": 8, "seconds": seconds},
+            **{
+                "busy_seconds": seconds,
+                "steps": 50,
+                "input_tokens": 0,
+                "output_tokens": 50 * batch,
+            },
+        )
+
+
+@pytest.fixture
+def worker(plant, settings):
+    settings.SCHEDULER_V2_ENABLED = settings.ESTIMATOR_CALIBRATED = True
+    settings.WORKER_SILENT_SECONDS = 600
+    return plant.start_worker(slots=8)
+
+
+def predicted_seconds(job, is_first=True):
+    prediction = job.predictions.get(is_first=is_first)
+    return (prediction.finish_at - prediction.made_at).total_seconds()
+
+
+def refusal(job):
+    assert (job.status, job.hold) == ("failed", None)
+    return job.errors[0]["code"]
+
+
+def test_a_job_is_predicted_with_its_provenance(plant, customer, worker):
+    assert not plant.submit(make_customer("early"), 1).predictions.exists()
+    plant.run(worker)
+    report_speed()
+
+    job = plant.submit(customer, 80)
+
+    prediction = job.predictions.get(is_first=True)
+    assert predicted_seconds(job) == pytest.approx(80, abs=1)
+    assert prediction.calibrated
+    assert prediction.source == "speed of simulated on test; output lengths from limits"
+    assert prediction.provenance["speeds"][0]["samples"] == 10
+
+
+def test_a_refresh_learns_from_the_jobs_own_answers_and_keeps_the_first(plant, customer, worker):
+    report_speed()
+    job = plant.submit(customer, 400)
+    for _ in range(10):
+        plant.dispatch()
+        worker.answer_all(output_tokens=10)
+    plant.dispatch()
+    refresh_forecasts()
+
+    assert predicted_seconds(job) == pytest.approx(400, abs=1)
+    assert predicted_seconds(job, is_first=False) == pytest.approx(28, abs=1)
+
+
+def test_history_is_the_tenants_own(plant, customer, worker):
+    report_speed()
+    plant.submit(customer, 120)
+    plant.run(worker, output_tokens=10)
+
+    assert plant.submit(customer, 8).lengths["mean"] == 10
+    assert plant.submit(make_customer("other"), 8).lengths["mean"] == 100
+
+
+def test_a_late_prediction_widens_the_next_bound(plant, customer, worker):
+    report_speed()
+    slow = plant.submit(make_customer("other"), 8)
+    plant.run(worker)
+    Job.objects.filter(pk=slow.pk).update(completed_at=timezone.now() + timedelta(seconds=36))
+
+    prediction = plant.submit(customer, 80).predictions.get(is_first=True)
+
+    assert (prediction.finish_by - prediction.made_at).total_seconds() > 3.5 * 80
+
+
+def test_a_promise_holds_its_worst_case_and_is_dispatched_first(plant, customer, worker):
+    report_speed()
+    plant.submit(make_customer("other"), 100)
+    job = plant.submit(customer, [chat_line("a", max_tokens=1000)], strict=True)
+    plant.dispatch()
+    worker.take()
+
+    assert job.hold.held_micro_usd == 2011
+    assert (worker.leases[0].job, worker.leases[0].priority) == (job.public_id, Priority.PROMISE)
+
+
+def test_a_refusal_costs_nothing_and_its_counter_offer_is_accepted(plant, customer, worker):
+    report_speed()
+    assert plant.submit(customer, 40, window="90s", strict=True).status == "in_progress"
+    before = customer.wallet.available_micro_usd
+
+    refused = plant.submit(customer, 40, window="90s", strict=True)
+
+    assert refusal(refused) == "deadline_unachievable"
+    assert customer.wallet.available_micro_usd == before
+    assert 124 <= parse_duration(refused.counter_offer).total_seconds() <= 140
+    again = plant.submit(customer, 40, window=refused.counter_offer, strict=True)
+    assert again.status == "in_progress"
+
+
+@pytest.mark.parametrize(
+    "evidence",
+    [
+        {"samples": 0},
+        {"samples": 2},
+        {"hardware": "another GPU"},
+        {"engine": "vllm"},
+        {"ended_at": timezone.now() - timedelta(days=8)},
+    ],
+)
+def test_a_promise_needs_enough_recent_evidence_of_the_same_kind(plant, customer, worker, evidence):
+    report_speed(**evidence)
+
+    assert refusal(plant.submit(customer, 1, strict=True)) == "estimator_uncalibrated"
+
+
+@pytest.mark.parametrize("switch", ["SCHEDULER_V2_ENABLED", "ESTIMATOR_CALIBRATED"])
+def test_a_promise_needs_both_switches(plant, customer, worker, settings, switch):
+    report_speed()
+    setattr(settings, switch, False)
+
+    assert refusal(plant.submit(customer, 1, strict=True)) == "estimator_uncalibrated"
+
+
+def test_a_promise_needs_a_ready_worker_and_room_under_its_cap(plant, customer, worker):
+    report_speed()
+    capped = plant.submit(customer, 1, strict=True, max_cost_micro_usd=210)
+    Worker.objects.update(paused=True)
+    stranded = plant.submit(customer, 1, strict=True)
+
+    assert refusal(capped) == "insufficient_credit"
+    assert (refusal(stranded), stranded.counter_offer) == ("deadline_unachievable", "")
+
+
+def test_a_promise_keeps_its_share_with_the_switches_off(plant, customer, worker, settings):
+    report_speed()
+    plant.submit(make_customer("other"), 500, window="1h")
+    job = plant.submit(customer, 500, strict=True)
+    settings.SCHEDULER_V2_ENABLED = settings.ESTIMATOR_CALIBRATED = False
+    for _ in range(10):
+        plant.dispatch()
+        worker.answer_all()
+    plant.dispatch()
+
+    assert fresh(job).answered_requests == pytest.approx(0.7 * 120, abs=2)
+    assert SpeedFit.objects.exists()
+
+
+def upload(customer, lines):
+    return save_upload(customer.tenant, ContentFile(jsonl(lines)), filename="f").public_id
+
+
+def test_a_quote_gives_each_tier_and_holds_nothing(plant, customer, worker):
+    report_speed()
+    file_id = upload(customer, [chat_line(f"r{n}", max_tokens=1000) for n in range(400)])
+
+    hour, day = quote(customer.tenant, file_id, CHAT)
+
+    assert (hour.completion_window, day.completion_window) == ("1h", "24h")
+    assert (day.likely_cost_micro_usd, day.worst_cost_micro_usd) == (400 * 523, 400 * 2011)
+    assert hour.worst_cost_micro_usd == 3 * day.worst_cost_micro_usd
+    assert (hour.strict_available, day.strict_available) == (False, True)
+    assert (day.prediction.finish_at - timezone.now()).total_seconds() == pytest.approx(
+        4000, abs=30
+    )
+    assert (customer.wallet.held_micro_usd, Job.objects.count()) == (0, 0)
+
+
+@pytest.mark.parametrize("read", [10**9, 300_000])
+def test_a_quote_of_a_large_file_is_close(plant, customer, monkeypatch, read):
+    monkeypatch.setattr(sampling, "_READ_CHARACTERS", read)
+    lines = [chat_line(f"r{n:05}", "x" * (n % 200), max_tokens=1) for n in range(5000)]
+
+    _, day = quote(customer.tenant, upload(customer, lines), CHAT)
+
+    assert day.worst_cost_micro_usd == pytest.approx(5000 * (6 + 99.5 + 2), rel=0.1)
+    assert (day.prediction, day.strict_available) == (None, False)
+
+
+@pytest.mark.parametrize(
+    ("lines", "cause"),
+    [
+        (["a,b"], "Line 1: .*CSV"),
+        ([], "no requests"),
+        ([chat_line("a", model="gpt")], "served models are: tiny"),
+        ([chat_line("a", n=0)], "`n`"),
+    ],
+)
+def test_a_file_that_cannot_be_quoted_says_why(plant, customer, lines, cause):
+    with pytest.raises(DomainError, match=cause):
+        quote(customer.tenant, upload(customer, lines), CHAT)

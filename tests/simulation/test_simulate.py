@@ -1,0 +1,94 @@
+import io
+import json
+import random
+
+import pytest
+from django.core.management import CommandError, call_command
+
+from experiments.simulation import comparison
+from experiments.simulation.engine import SLOTS
+from experiments.simulation.service import Policy, Service
+from experiments.simulation.traces import TracedRequest, read_trace
+from experiments.simulation.workload import TRUE_CAPACITY, WORKERS, offer
+from scheduling.policy.triage import URGENCY_SECONDS
+
+
+def made_up_trace(count):
+    draw = random.Random(0)
+    return [TracedRequest(n, draw.randrange(1, 2000), draw.randrange(1, 200)) for n in range(count)]
+
+
+def as_csv(trace):
+    rows = (
+        f"2030-01-01 {r.at // 3600:02}:{r.at // 60 % 60:02}:{r.at % 60:02}.1234567" for r in trace
+    )
+    lines = (f"{at},{r.input},{r.output}" for at, r in zip(rows, trace, strict=True))
+    return "\r\n".join(["\ufeffTIMESTAMP,ContextTokens,GeneratedTokens", *lines])
+
+
+def as_json_lines(trace):
+    rows = (
+        {"timestamp": r.at * 1000, "input_length": r.input, "output_length": r.output}
+        for r in trace
+    )
+    return "\n".join(map(json.dumps, rows))
+
+
+def test_both_formats_give_the_same_seeded_figures_and_a_plot(tmp_path):
+    def simulate(text, seed):
+        (tmp_path / "trace").write_text(text)
+        out = io.StringIO()
+        options = ["--json", "--load=1.5", f"--seed={seed}", f"--plot={tmp_path / 'plot.png'}"]
+        call_command("simulate", tmp_path / "trace", *options, stdout=out)
+        return json.loads(out.getvalue())
+
+    trace = made_up_trace(600)
+    figures = simulate(as_csv(trace), 1)
+
+    assert figures == simulate(as_json_lines(trace), 1) != simulate(as_csv(trace), 2)
+    assert {"strict_met", "accepted_vs_clairvoyant", "on_time", "on_time_fifo"} <= figures.keys()
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("a,b\n1,2\n", "Line 2"), ('{"timestamp": 1}', "Line 1"), ("", "0 requests")],
+)
+def test_what_is_not_a_trace_is_refused(tmp_path, text, cause):
+    (tmp_path / "trace").write_text(text)
+
+    with pytest.raises(CommandError, match=cause):
+        call_command("simulate", tmp_path / "trace")
+
+
+def test_a_trace_is_read_in_order_of_time(tmp_path):
+    trace = made_up_trace(60)
+    (tmp_path / "trace").write_text(as_json_lines(trace[::-1]))
+
+    assert read_trace(tmp_path / "trace") == trace
+
+
+def test_under_overload_promises_hold_and_fifo_does_worse():
+    figures = comparison.compare(made_up_trace(4000), load=1.5, seeds=range(1)).figures()
+
+    assert (figures["strict_late"], figures["strict_accepted"] > 5) == (0, True)
+    assert figures["on_time"] > 1.5 * figures["on_time_fifo"]
+
+
+def test_every_request_runs_once_though_a_worker_is_lost():
+    workload = offer(made_up_trace(1000), load=1.5, seed=0)
+
+    runs = Service(workload, Policy.INFERENCEFLOW, seed=0).run(lose_worker_at=10)
+
+    assert all(sorted(run.answers) == sorted(run.job.tasks) for run in runs)
+    assert sum(len(run.answers) for run in runs) == 1000
+
+
+def test_the_gap_between_backlogged_tenants_stays_within_their_bounded_urgency():
+    trace = [request._replace(input=10 * request.input) for request in made_up_trace(4000)]
+
+    figures = comparison.fairness(trace, seeds=range(1))
+
+    bound = URGENCY_SECONDS / TRUE_CAPACITY.input + 2 * WORKERS * SLOTS * 10_000  # And two windows.
+    assert figures.pop("weighted_tokens_each") > 3 * bound
+    assert max(figures.values()) < bound
