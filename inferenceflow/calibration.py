@@ -27,9 +27,11 @@ from scheduling.intake.submission import Submission, submit_job
 from scheduling.models import Job, ServedModel
 
 TENANT = "inferenceflow-calibration"
+DEFAULT_SECONDS = 60
 _CREDIT = 1000 * MICRO_PER_USD
 _MOST_REQUESTS = 4096
 _MOST_ROUNDS = 3
+_MOST_JOBS = 8  # In one phase.
 _NO_WORKER_SECONDS = 30
 _TOKEN_IDS = range(100, 250)  # In any vocabulary.
 
@@ -52,7 +54,9 @@ PHASES = (
 
 
 class Calibration:
-    def __init__(self, model: ServedModel, *, seconds: float, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, model: ServedModel, *, say: Callable[[str], None], seconds: float = DEFAULT_SECONDS
+    ) -> None:
         self._revision, self._seconds, self._say = model.current_revision, seconds, say
         self._slots = sum(
             worker.slots for worker in ready_workers().filter(revision=self._revision)
@@ -62,24 +66,23 @@ class Calibration:
         self._key = _funded_key()
 
     def run(self) -> Evidence:
-        for _ in range(_MOST_ROUNDS):
+        for round_number in range(_MOST_ROUNDS):
             for phase in PHASES:
                 self._say(f"Measuring {phase.name}")
-                self._measure(phase)
+                self._measure(phase, 2**round_number * self._seconds / len(PHASES))
             evidence = Situation.read(self._revision, timezone.now()).evidence
             if evidence and evidence.is_enough:
                 return evidence
         raise DomainError("The workers reported too little to calibrate on: give more --seconds.")
 
-    def _measure(self, phase: Phase) -> None:
+    def _measure(self, phase: Phase, seconds: float) -> None:
         """Each job is sized by the last, since engines differ in speed a thousandfold."""
         room = self._revision.context_length // 2
         count, output = max(1, round(phase.crowd * self._slots)), phase.output
-        ends_at = time.monotonic() + self._seconds / len(PHASES)
-        while True:
-            began = time.monotonic()
-            self._run_job(count, min(phase.input, room), min(output, room))
-            growth = min(8, (ends_at - time.monotonic()) / (time.monotonic() - began))
+        for _ in range(_MOST_JOBS):
+            took = self._run_job(count, min(phase.input, room), min(output, room))
+            seconds -= took
+            growth = min(8, seconds / took)
             if growth < 0.5:
                 return
             if phase.longer:
@@ -87,7 +90,8 @@ class Calibration:
             else:
                 count = min(_MOST_REQUESTS, max(1, round(count * growth)))
 
-    def _run_job(self, count: int, input_tokens: int, output: int) -> None:
+    def _run_job(self, count: int, input_tokens: int, output: int) -> float:
+        """Returns the seconds for which it ran."""
         lines = (self._line(number, input_tokens, output) for number in range(count))
         content = ContentFile("\n".join(lines).encode())
         file = save_upload(self._key.tenant, content, filename="calibration.jsonl")
@@ -102,9 +106,10 @@ class Calibration:
             job.predictions.all().delete()
         for stored in filter(None, (file, job.output_file, job.error_file)):
             delete_file(job.tenant, stored.public_id)
-        if not job.answered_requests:
+        if not (job.answered_requests and job.in_progress_at and job.finalizing_at):
             cause = job.errors[0]["message"] if job.errors else ", ".join(job.errors_by_code)
             raise DomainError(f"The calibration job {job} was not answered: {cause}")
+        return (job.finalizing_at - job.in_progress_at).total_seconds()
 
     def _line(self, number: int, input_tokens: int, output: int) -> str:
         body = {

@@ -39,6 +39,7 @@ def test_a_new_batch_is_validating_and_costs_nothing(sdk):
         "waiting_reason": None,
         "errors_by_code": {},
         "prediction": None,
+        "first_prediction": None,
         "counter_offer": None,
     }
 

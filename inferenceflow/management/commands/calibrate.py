@@ -4,7 +4,7 @@ from typing import Any
 from django.conf import settings
 
 from billing.errors import DomainError
-from inferenceflow.calibration import Calibration
+from inferenceflow.calibration import DEFAULT_SECONDS, Calibration
 from inferenceflow.management.base import OperatorCommand
 from inferenceflow.stack.options import Between
 from scheduling.fleet.catalog import get_model, offered_models
@@ -18,7 +18,10 @@ class Command(OperatorCommand):
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("--model", help="default: each model that has a ready worker")
         parser.add_argument(
-            "--seconds", type=Between(4, 3600), default=60, help="for each model (default: 60)"
+            "--seconds",
+            type=Between(4, 3600),
+            default=DEFAULT_SECONDS,
+            help="for each model (default: %(default)s)",
         )
 
     def handle(self, *args: Any, model: str | None, seconds: int, **options: Any) -> None:

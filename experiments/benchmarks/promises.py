@@ -1,0 +1,81 @@
+"""Promises under overload, and a newcomer behind a large backlog, on the simulated engine."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from django.conf import settings
+
+from billing.models import ApiKey, Posting
+from experiments.benchmarks.batches import new_customer, seconds_taken, submit, when_ended
+from experiments.benchmarks.bench import Bench, bench_of, connected_stack
+from inferenceflow.calibration import Calibration
+from inferenceflow.stack.options import StackOptions, default_model
+from scheduling.fleet.catalog import register_model
+from scheduling.models import Job
+
+SPEED = 4000  # Output tokens a second.
+WINDOW_SECONDS = 60
+MAX_TOKENS = 128
+TENANTS = 4
+HISTORY_LINES = 300
+OFFERED_JOBS = 32
+_MEAN_OUTPUT = (MAX_TOKENS + 1) / 2
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Overload:
+    engine: str = "simulated"
+    offered_jobs: int
+    accepted_jobs: int
+    late_jobs: int
+    capacity_promised: float  # Their real output, over what the worker can make in the window.
+    postings_of_refused_jobs: int
+    newcomer_seconds: float
+
+
+def measure(model_name: str | None, say: Callable[[str], None]) -> Overload:
+    options = StackOptions(engine="simulated", simulated_speed=SPEED)
+    prompts = (f"Prompt {number}" for number in itertools.count())
+    with connected_stack(options) as stack:
+        model = register_model(model_name or default_model())
+        with bench_of(stack, model, options) as bench:
+            Calibration(model, seconds=20, say=say).run()
+            say("Giving each tenant a history")
+            keys = [new_customer(f"tenant-{number}") for number in range(TENANTS)]
+            when_ended(bench, [_send(bench, key, prompts, HISTORY_LINES) for key in keys])
+            say("Offering twice the strict work that fits")
+            jobs = _overload(bench, keys, prompts)
+            say("Sending ten lines behind twenty large jobs")
+            newcomer = _newcomer(bench, keys[0], prompts)
+            accepted = [job for job in jobs if job.hold_id]
+            refused = [job.public_id for job in jobs if not job.hold_id]
+            return Overload(
+                offered_jobs=len(jobs),
+                accepted_jobs=len(accepted),
+                late_jobs=sum(seconds_taken(job) > WINDOW_SECONDS for job in accepted),
+                capacity_promised=sum(j.output_tokens for j in accepted) / (SPEED * WINDOW_SECONDS),
+                postings_of_refused_jobs=Posting.objects.filter(
+                    hold__reference__in=refused
+                ).count(),
+                newcomer_seconds=seconds_taken(newcomer),
+            )
+
+
+def _overload(bench: Bench, keys: Sequence[ApiKey], prompts: Iterator[str]) -> list[Job]:
+    fits = settings.PROMISE_SHARE * SPEED * WINDOW_SECONDS / _MEAN_OUTPUT
+    lines = round(2 * fits / OFFERED_JOBS)
+    strict = {"strict": True, "completion_window": f"{WINDOW_SECONDS}s"}
+    senders = itertools.islice(itertools.cycle(keys), OFFERED_JOBS)
+    return when_ended(bench, [_send(bench, key, prompts, lines, **strict) for key in senders])
+
+
+def _newcomer(bench: Bench, regular: ApiKey, prompts: Iterator[str]) -> Job:
+    for _ in range(20):
+        _send(bench, regular, prompts, 2000)
+    bench.wait_for(lambda: not Job.objects.filter(status=Job.Status.VALIDATING).exists())
+    return when_ended(bench, [_send(bench, new_customer("newcomer"), prompts, 10)])[0]
+
+
+def _send(bench: Bench, key: ApiKey, prompts: Iterator[str], lines: int, **options: object) -> Job:
+    return submit(bench, key, list(itertools.islice(prompts, lines)), MAX_TOKENS, **options)
