@@ -21,6 +21,7 @@ from experiments.drill.faults import FAULTS
 from experiments.drill.report import Injection, Report, SeedReport
 from experiments.drill.scene import Scene
 from experiments.drill.site import Site
+from inferenceflow.stack.errors import StackError
 from inferenceflow.stack.services import PYTHON
 
 TENANTS = ("alder", "birch", "cedar")
@@ -117,7 +118,7 @@ class _Drill:
             wait_for_end(self._site, [scene.submit_probe()])
             self._site.wait("the requests in flight", lambda: self._site.have_ended(in_flight))
             self._site.wait_for_workers()
-        except DrillError as error:
+        except (DrillError, StackError) as error:
             raise DrillError(f"{kind}: {error}") from error
         seconds = round(time.monotonic() - began, 1)
         return Injection(kind, len(in_flight), seconds, load=round(os.getloadavg()[0], 1))

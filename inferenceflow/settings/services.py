@@ -20,6 +20,10 @@ WORKER_REDIS_URL = env.str("WORKER_REDIS_URL", default=REDIS_URL)
 HOST_REDIS_URL = env.str("HOST_REDIS_URL", default="")
 HOST_MAX_SLOTS = env.int("HOST_MAX_SLOTS", default=512)
 MEDIA_ROOT = env.str("STORAGE_ROOT", default=str(home_path() / "files"))
+STORAGES = {
+    "default": {"BACKEND": "inferenceflow.storage.DurableStorage"},
+    "staticfiles": {"BACKEND": "django.contrib.staticfiles.storage.StaticFilesStorage"},
+}
 
 CONTROL_CONCURRENCY = env.int("CONTROL_CONCURRENCY", default=4)
 LARGE_FILE_BYTES = env.int("LARGE_FILE_BYTES", default=2**20)

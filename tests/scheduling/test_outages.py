@@ -1,5 +1,7 @@
 """The control plane's own processes, when a server or a peer fails."""
 
+import errno
+import os
 import socket
 import threading
 from contextlib import closing
@@ -15,6 +17,7 @@ from scheduling.execution.session import one_session
 from scheduling.fleet.link import Link
 from scheduling.locks import Lock, try_lock
 from scheduling.models import Job
+from tests.scheduling.plant import fresh, lines_of
 from workers.messages import WAKE_CHANNEL, Priority
 
 
@@ -72,3 +75,19 @@ def test_prompts_for_a_worker_that_never_returns_leave_redis(plant, customer, se
 
     lasts = plant.link.redis.ttl(worker.address.queue_list(Priority.NORMAL))
     assert 0 < lasts <= settings.LEASE_CEILING_SECONDS
+
+
+def test_a_job_is_not_complete_until_its_results_are_on_the_disk(plant, customer, monkeypatch):
+    worker, job = plant.start_worker(), plant.submit(customer, 2)
+
+    def refuse(descriptor):  # A network disk may say that it is full only now.
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", refuse)
+        plant.run(worker)
+    assert fresh(job).status == "finalizing"
+
+    Job.objects.update(retry_at=None)
+    plant.do_chores()
+    assert len(lines_of(fresh(job).output_file)) == 2

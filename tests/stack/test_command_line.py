@@ -1,7 +1,8 @@
 import environ
 
-from inferenceflow.home import read_env, write_env
+from inferenceflow.home import Home, read_env, write_env
 from inferenceflow.stack.ports import free_port
+from inferenceflow.stack.servers import Servers
 
 
 def test_help_needs_no_settings(cli):
@@ -39,3 +40,23 @@ def test_settings_survive_their_file_whatever_the_home_is_called(tmp_path, monke
     environ.Env.read_env(tmp_path / "stack.env")
 
     assert read_env(tmp_path / "stack.env") == environ.Env.ENVIRON == values
+
+
+def test_the_local_switches_are_on_unless_the_environment_says_otherwise(cli):
+    home = Home(cli.home)
+    urls = {"DATABASE_URL": "postgres:////nonexistent/none", "REDIS_URL": "redis://127.0.0.1:0"}
+
+    def switches_on(**env):
+        settings = cli("diffsettings", **urls | env).stdout
+        names = ("SCHEDULER_V2_ENABLED", "ADAPTIVE_DISPATCH_ENABLED", "ESTIMATOR_CALIBRATED")
+        return [f"{name} = True" in settings for name in names if name in settings]
+
+    Servers(home, urls).start()
+    assert switches_on(ESTIMATOR_CALIBRATED="false") == [True, True, False]
+    Servers(home, urls | {"SCHEDULER_V2_ENABLED": "false"}).start()
+    assert switches_on() == [False, True, True]
+    another_service = {
+        "DATABASE_URL": "postgres:////nonexistent/other",
+        "SECRET_KEY": home.secret("x"),
+    }
+    assert switches_on(**another_service) == [False, False, False]
