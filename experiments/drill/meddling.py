@@ -61,7 +61,7 @@ def _intercept(scene: Scene, client: redis.Redis) -> Reports:
     taken: Reports = defaultdict(list)
 
     def take_more() -> bool:
-        popped = client.blmpop(5, len(keys), *keys, direction="RIGHT", count=1000)  # type: ignore[arg-type]
+        popped = client.blmpop(5, len(keys), *keys, direction="RIGHT", count=1000)
         if popped:
             key, reports = cast(list[Any], popped)
             taken[key] += reports
