@@ -124,6 +124,16 @@ class Finding(models.Model):
         return self.message
 
 
+class Patrol(models.Model):
+    """When beat last ran the watchdog with an API key."""
+
+    key_fingerprint = models.CharField(max_length=16, primary_key=True)
+    at = models.DateTimeField()
+
+    def __str__(self) -> str:
+        return f"Patrol at {self.at}"
+
+
 class Throughput(models.Model):
     """What an experiment measured on a real GPU."""
 

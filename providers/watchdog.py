@@ -13,13 +13,14 @@ from providers import rentals
 from providers.clients.runpod import RunPod
 from providers.discovery import configured, runpod
 from providers.errors import ProviderError
-from providers.models import Finding, Instance
+from providers.models import Finding, Instance, Patrol
 from providers.offers import Lifecycle, Machine
 
 logger = logging.getLogger(__name__)
 
 # For this long, a pod that RunPod does not show may still be on its way.
 CREATE_GRACE = timedelta(minutes=10)
+MISSED_AFTER = timedelta(minutes=3)
 
 Kind, State = Finding.Kind, Instance.State
 
@@ -79,6 +80,23 @@ def patrol(activity_of: Callable[[Instance], Activity]) -> list[Finding]:
         except ProviderError as error:
             _report(Kind.UNCONFIRMED, instance.name, f"{instance} may still be running. {error}")
     return list(Finding.objects.filter(last_seen_at__gte=started_at))
+
+
+def note_scheduled_patrol() -> None:
+    if RunPod.name in configured():
+        fingerprint = runpod().fingerprint
+        Patrol.objects.update_or_create(pk=fingerprint, defaults={"at": timezone.now()})
+
+
+def watchdog_blocker() -> str | None:
+    """An operator's shell may have a key that the service lacks, or the service may be stopped."""
+    recent = Patrol.objects.filter(at__gte=timezone.now() - MISSED_AFTER)
+    if RunPod.name in configured() and recent.filter(pk=runpod().fingerprint).exists():
+        return None
+    return (
+        "No watchdog has run with this RUNPOD_API_KEY lately, so nothing would end the pod: start "
+        "the service with that key, and give it a minute."
+    )
 
 
 def _sort_out(pods: Sequence[Machine]) -> None:

@@ -19,8 +19,6 @@ class Lock(enum.IntEnum):
     LARGE_CHORES = 4
     LARGE_LANE = 5
     PERIODIC = 6
-    WATCHDOG = 40
-    OFFERS = 41
 
 
 def lock(kind: Lock, key: int) -> None:

@@ -7,14 +7,14 @@ from providers import shopping
 from providers.discovery import configured
 from providers.fit import ModelSize
 from scheduling.fleet.sources import Snapshot, fetch_snapshot, is_folder
-from scheduling.locks import Lock, try_lock
 from scheduling.models import ModelRevision
+from scheduling.periodic import alone
 
 logger = logging.getLogger(__name__)
 
 
 def refresh() -> None:
-    with try_lock(Lock.OFFERS, 0) as ours:
+    with alone("refresh_offers") as ours:
         if not ours or not configured():
             return
         shopping.refresh_offers()

@@ -21,6 +21,7 @@ from providers.discovery import runpod
 from providers.errors import ProviderError
 from providers.models import Instance
 from providers.offers import Offer
+from providers.watchdog import watchdog_blocker
 from scheduling.fleet.hosts import issue_host
 from scheduling.fleet.sources import is_folder
 from scheduling.fleet.workers import ready_workers
@@ -58,7 +59,7 @@ def rent(
         rentals.check_terms(terms)
         if earlier := rentals.rental_with_key(key):
             return earlier
-        _check_pod_can_work(model)
+        _check_real_rental(model)
         env = _hub_token() if share_hf_token else {}
         offer = _live_offer(offer_id)
         instance, is_new = rentals.store_intent(offer, terms)
@@ -136,10 +137,10 @@ def _is_local(host: str) -> bool:
         return "." not in host or host.endswith((".localhost", ".local", ".internal", ".lan"))
 
 
-def _check_pod_can_work(model: ServedModel) -> None:
+def _check_real_rental(model: ServedModel) -> None:
     if is_rehearsal():
         return
-    if blocker := redis_blocker():
+    if blocker := redis_blocker() or watchdog_blocker():
         raise DomainError(blocker)
     if is_folder(model.current_revision.repository):
         raise DomainError(f"{model} is a folder on this machine, which a pod cannot download.")

@@ -7,13 +7,13 @@ from providers import watchdog
 from providers.models import Finding, Instance
 from scheduling.fleet.hosts import revoke_host
 from scheduling.fleet.workers import ready_workers
-from scheduling.locks import Lock, try_lock
 from scheduling.models import Host, Job, Worker
+from scheduling.periodic import alone
 
 
 def supervise() -> list[Finding] | None:
     """None if another patrol is under way."""
-    with try_lock(Lock.WATCHDOG, 0) as ours:
+    with alone("watchdog") as ours:
         if not ours:
             return None
         findings = watchdog.patrol(activity_of)

@@ -3,11 +3,13 @@
 from celery import shared_task
 
 from inferenceflow.renting import catalog, supervision
+from providers.watchdog import note_scheduled_patrol
 
 
 @shared_task(name="renting.watchdog")
 def watchdog() -> None:
-    supervision.supervise()
+    if supervision.supervise() is not None:
+        note_scheduled_patrol()
 
 
 @shared_task(name="renting.refresh_offers")

@@ -18,6 +18,16 @@ class Migration(migrations.Migration):
             ],
         ),
         migrations.CreateModel(
+            name="Patrol",
+            fields=[
+                (
+                    "key_fingerprint",
+                    models.CharField(max_length=16, primary_key=True, serialize=False),
+                ),
+                ("at", models.DateTimeField()),
+            ],
+        ),
+        migrations.CreateModel(
             name="Throughput",
             fields=[
                 (

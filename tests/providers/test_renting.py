@@ -9,7 +9,7 @@ import redis
 from django.db import connection
 
 from billing.errors import DomainError
-from inferenceflow.renting import service
+from inferenceflow.renting import service, tasks
 from providers import rentals
 from providers.models import Instance
 from scheduling.models import Host, Worker
@@ -97,6 +97,27 @@ def test_a_redis_unfit_for_a_real_pod_stops_the_rental(
     assert runpod.calls == []
     settings.HOST_REDIS_URL = "rediss://queue.example.com:6380/0"
     assert service.redis_blocker() is None
+
+
+def test_a_real_rental_needs_a_watchdog_with_the_same_key(
+    rent, runpod, settings, monkeypatch, wait
+):
+    def assert_refused():
+        with pytest.raises(DomainError, match="No watchdog"):
+            rent()
+
+    monkeypatch.setattr(service, "is_rehearsal", lambda: False)
+    monkeypatch.setattr(service, "is_folder", lambda _: False)
+    settings.HOST_REDIS_URL = "rediss://queue.example.com:6380/0"
+    assert_refused()
+    tasks.watchdog.run()
+    wait(minutes=4)
+    assert_refused()
+    tasks.watchdog.run()
+    settings.RUNPOD_API_KEY = runpod.GUARD_KEY
+    assert_refused()
+    settings.RUNPOD_API_KEY = runpod.KEY
+    assert rent().state == State.ACTIVE
 
 
 @pytest.mark.parametrize("reply", [500, 524, "drop", Reply(201, "<html>"), Reply(201, {})])
