@@ -19,6 +19,7 @@ class Lock(enum.IntEnum):
     LARGE_CHORES = 4
     LARGE_LANE = 5
     PERIODIC = 6
+    EXPERIMENT = 30
 
 
 def lock(kind: Lock, key: int) -> None:

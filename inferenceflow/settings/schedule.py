@@ -8,6 +8,7 @@ _PERIODS = {
     "inferenceflow.send_webhooks": 2,
     "scheduling.purge": 15,
     "scheduling.refresh_forecasts": 5,
+    "experiments.tidy": 5,
     "scheduling.sweep": 5,
     "scheduling.prune_telemetry": 600,
 }

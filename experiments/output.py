@@ -1,0 +1,41 @@
+"""What `inferenceflow experiment` prints. With --json, standard output holds only JSON."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from django.core.management.base import OutputWrapper
+
+from billing.errors import DomainError
+
+
+class Output:
+    def __init__(self, stdout: OutputWrapper, stderr: OutputWrapper, *, as_json: bool) -> None:
+        self._stdout, self._stderr, self._as_json = stdout, stderr, as_json
+
+    def say(self, line: str) -> None:
+        """Progress, which is no result."""
+        self._stderr.write(line, str)
+        self._stderr.flush()
+
+    def result(self, data: object, lines: Sequence[str]) -> None:
+        self._stdout.write(json.dumps(data, indent=2) if self._as_json else "\n".join(lines))
+
+
+def aligned(rows: Sequence[Sequence[str]], *, left: int = 1) -> list[str]:
+    """A plain table, which no terminal's width can cut. The first `left` columns hold words."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "   ".join(
+            cell.ljust(width) if index < left else cell.rjust(width)
+            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in rows
+    ]
+
+
+def write_file(path: Path, text: str) -> None:
+    try:
+        path.write_text(text, "utf-8")
+    except OSError as error:
+        raise DomainError(f"{path} cannot be written ({error.strerror}).") from None

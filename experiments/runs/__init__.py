@@ -1,0 +1,1 @@
+"""Measured runs of one synthetic batch under one slot policy."""

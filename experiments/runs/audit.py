@@ -1,0 +1,155 @@
+"""Proof that a run's timings, usage, charges and ledger tell one story. It only reads."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import msgspec
+from django.db.models import Sum
+
+from billing.errors import DomainError
+from billing.models import Posting, Wallet
+from billing.pricing import Tokens
+from experiments.models import Run
+from experiments.runs.figures import measure_window, windows_of
+from experiments.runs.recorder import read_timings
+from experiments.runs.recording import Timing
+from scheduling.models import Job
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens: int
+    completion_tokens: int
+
+
+class _Answer(msgspec.Struct):
+    usage: _Usage
+
+
+def audit(run: Run) -> list[str]:
+    """One sentence for each thing that is wrong."""
+    job = run.job
+    if job is None or not run.finished_at:
+        return ["It has not finished: repeat its `experiment run` command to resume it."]
+    if job.status != Job.Status.COMPLETED:
+        causes = "".join(f" {error['message']}" for error in job.errors[:1])
+        return [f"Its job {job} is {job.status}.{causes}"]
+    checks = (_timing_faults, _policy_faults, _usage_faults, _money_faults)
+    return [fault for check in checks for fault in check(run, job)]
+
+
+def require_clean(run: Run) -> Job:
+    faults, job = audit(run), run.job
+    if faults or job is None:
+        raise DomainError(f"{run} fails its audit, so its figures are not shown. {faults[0]}")
+    return job
+
+
+def caveats(run: Run) -> list[str]:
+    """What is no fault in a finished run, but bears on its figures."""
+    windows, foreign = windows_of(run.recording), run.recording.foreign_requests
+    restarts = len({(w.worker, w.generation) for w in windows}) - len({w.worker for w in windows})
+    interruptions = len({window.sitting for window in windows}) - 1
+    notes = {
+        f"{foreign:,} request(s) of other jobs shared its workers.": foreign,
+        f"It was interrupted {interruptions} time(s). The pauses are left out.": interruptions,
+        f"Its workers restarted {restarts} time(s). The outages are left out.": restarts,
+    }
+    return [note for note, count in notes.items() if count > 0]
+
+
+def _timing_faults(run: Run, job: Job) -> Iterator[str]:
+    timings, requests = run.recording.timings, run.corpus.requests
+    if [timing.line for timing in timings] != list(range(1, requests + 1)):
+        yield f"It has {len(timings):,} timings, not one for each of its {requests:,} lines."
+    for timing in timings:
+        yield from _disorder(timing, run, job)
+    recorded = set(timings)
+    for trace in read_timings(job):
+        if trace not in recorded:
+            yield f"Line {trace.line}: its trace differs from the run's copy."
+
+
+def _disorder(timing: Timing, run: Run, job: Job) -> Iterator[str]:
+    completed = job.completed_at.timestamp() if job.completed_at else None
+    control = [
+        ("planned", run.created_at.timestamp()),
+        ("leased", timing.leased),
+        ("settled", timing.settled),
+        ("completed", completed),
+    ]
+    worker = [("taken", timing.taken), ("started", timing.started), ("finished", timing.finished)]
+    clock: Sequence[tuple[str, float | None]]
+    for clock in (control, worker):
+        for (earlier, first), (later, second) in itertools.pairwise(clock):
+            if first is None or second is None:
+                yield f"Line {timing.line}: it lacks the time when it was {earlier} or {later}."
+            elif second < first:
+                yield f"Line {timing.line}: it was {later} before it was {earlier}."
+
+
+def _policy_faults(run: Run, job: Job) -> Iterator[str]:
+    yield from (f"While it ran, {fault}." for fault in run.policy_faults)
+    if job.revision_id != run.revision_id:
+        yield f"It ran on {job.revision}, not {run.revision}."
+    for window in map(measure_window, windows_of(run.recording)):
+        if window.worker not in run.workers:
+            yield f"{window.worker} answered {window.requests} request(s), and is not its worker."
+        if run.slots and window.most_in_engine > run.slots:
+            most = window.most_in_engine
+            yield f"{window.worker} ran {most} requests at once, under {run.policy_label}."
+
+
+def _usage_faults(run: Run, job: Job) -> Iterator[str]:
+    traced = {t.line: Tokens(t.input_tokens, t.output_tokens) for t in run.recording.timings}
+    if job.answered_requests != run.corpus.requests:
+        yield f"{job.answered_requests:,} of {run.corpus.requests:,} requests were answered."
+    if (total := sum(traced.values(), Tokens())) != job.usage:
+        yield f"Its job was billed for {_told(job.usage)}, but its lines add up to {_told(total)}."
+    if job.purged_at:  # Retention has deleted the answers.
+        return
+    if (outcomes := job.outcomes.count()) != run.corpus.requests:
+        yield f"Its job has {outcomes:,} outcomes for {run.corpus.requests:,} requests."
+    asked = [body["max_tokens"] for body in run.corpus.bodies()]
+    for outcome in job.outcomes.filter(error_code="", line__lte=len(asked)).iterator():
+        line, billed = outcome.line, Tokens(outcome.input_tokens, outcome.output_tokens)
+        for source, tokens in (("answer", _usage_in(outcome.body)), ("trace", traced.get(line))):
+            if tokens != billed:
+                yield f"Line {line}: {_told(billed)} were billed; its {source} has {_told(tokens)}."
+        if billed.output != asked[line - 1]:
+            yield f"Line {line}: {billed.output} tokens came out, not {asked[line - 1]}."
+
+
+def _money_faults(run: Run, job: Job) -> Iterator[str]:
+    if (jobs := run.tenant.jobs.count()) != 1:
+        yield f"It has {jobs} jobs, and should have paid for one."
+    if job.hold is None or job.hold.closed_at is None:
+        yield "Its job's hold is not closed."
+        return
+    postings = Posting.objects.filter(wallet=run.tenant_id).values_list("kind")
+    posted = dict.fromkeys(Posting.Kind.values, 0)
+    posted.update(postings.annotate(Sum("amount_micro_usd")))
+    wallet, cost = Wallet.objects.get(pk=run.tenant_id), job.price.cost(job.usage)
+    left = posted["credit"] + posted["refund"] - cost
+    figures = {
+        "The ledger's captures": (posted["capture"], cost),
+        "The ledger's releases": (posted["release"], posted["hold"] - cost),
+        "The hold's captures": (job.hold.captured_micro_usd, cost),
+        "The hold's refunds": (job.hold.refunded_micro_usd, posted["refund"]),
+        "The wallet's held funds": (wallet.held_micro_usd, 0),
+        "The wallet's available funds": (wallet.available_micro_usd, left),
+    }
+    for what, (found, expected) in figures.items():
+        if found != expected:
+            yield f"{what} are {found} micro-USD, and should be {expected}."
+
+
+def _usage_in(body: str) -> Tokens | None:
+    try:
+        usage = msgspec.json.decode(body, type=_Answer).usage
+    except msgspec.DecodeError:
+        return None
+    return Tokens(usage.prompt_tokens, usage.completion_tokens)
+
+
+def _told(tokens: Tokens | None) -> str:
+    return f"{tokens.input} + {tokens.output} tokens" if tokens else "no usage"

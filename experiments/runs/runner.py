@@ -1,0 +1,168 @@
+"""Carries a run from wherever it stands to its recording."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from django.utils import timezone
+
+from billing.errors import ConflictError, DomainError
+from experiments.models import Run
+from experiments.runs import bench, intents, sittings
+from experiments.runs.intents import Plan
+from providers.guard.status import guard_blocker
+from scheduling.execution.jobs import waiting_reasons
+from scheduling.execution.stopping import cancel_job
+from scheduling.models import Job, ServedModel
+
+POLL_SECONDS = 0.25
+PROGRESS_SECONDS = 5
+LOCK_SECONDS = 3  # Beat may have it for a moment.
+POLICY_SECONDS = 30
+HEARTBEAT_SECONDS = 3
+DRAIN_SECONDS = 60
+
+
+class InterruptedRunError(DomainError):
+    pass
+
+
+class Runner:
+    def __init__(self, say: Callable[[str], None], stop: threading.Event | None = None) -> None:
+        self._say = say
+        self._stop = stop or threading.Event()
+
+    def run(self, plan: Plan) -> Run:
+        """Starts the run, resumes it, or gives the one that has finished."""
+        earlier = intents.stored_run(plan)
+        if earlier and earlier.finished_at:
+            self._say(f"{earlier} has finished already, so nothing runs.")
+            return earlier
+        model = earlier.served_model if earlier else bench.choose_model(plan.model)
+        with self._having(model):
+            run = intents.stored_run(plan)
+            if run is None or not run.finished_at:
+                self._sit(self._prepare(plan, run, model))
+                sittings.tidy(model.pk)
+        return intents.get_run(plan.name)
+
+    def cancel(self, run: Run) -> None:
+        with self._having(run.served_model):
+            job = run.job
+            if job is None or job.status not in (Job.Status.VALIDATING, Job.Status.IN_PROGRESS):
+                raise ConflictError(f"{run} has no job to cancel.")
+            cancel_job(job.pk)
+
+    @contextlib.contextmanager
+    def _having(self, model: ServedModel) -> Iterator[None]:
+        for _ in _ticks(LOCK_SECONDS):
+            with sittings.try_model(model.pk) as ours:
+                if not ours:
+                    continue
+                if not any(sittings.tidy(model.pk) for _ in _ticks(DRAIN_SECONDS)):
+                    raise ConflictError("An interrupted run still has requests in flight: wait.")
+                yield
+                return
+        raise ConflictError(f"Another experiment is running on {model}: wait for it to end.")
+
+    def _prepare(self, plan: Plan, run: Run | None, model: ServedModel) -> Run:
+        if run and run.policy_faults:
+            raise _spoilt(run)
+        if run and not run.job and not run.revision.is_current:
+            raise ConflictError(f"{model} has a new revision since {run} began: use a new name.")
+        found = bench.find_bench(run.revision if run else model.current_revision)
+        if not plan.allow_traffic:
+            bench.require_quiet(model)
+        if found.instance and (unguarded := guard_blocker(found.instance.provider_id)):
+            # Refusing would leave the pod just as unguarded, and idle too.
+            self._say(f"Warning: {unguarded}")
+        if run is None:
+            return intents.store_run(plan, found)
+        bench.require_same(run, found)
+        self._say(f"Resuming {run}.")
+        return run
+
+    def _sit(self, run: Run) -> None:
+        sittings.begin(run)
+        try:
+            self._await_policy(run)
+            self._say(f"The workers run {run.policy_label}: {run.setting_label}.")
+            sittings.unpark(run)
+            self._follow(run, intents.submit(run))
+            self._await_last_samples(run)
+        finally:
+            if not any(sittings.try_end(run) for _ in _ticks(DRAIN_SECONDS)):
+                self._say("Requests are still in flight. Beat restores the settings when they end.")
+
+    def _await_policy(self, run: Run) -> None:
+        began = timezone.now()
+        for _ in _ticks(POLICY_SECONDS):
+            self._check_stop(run)
+            heard = bench.workers_of(run.revision).filter(last_seen_at__gt=began)
+            found = {worker.name: bench.deviation(run, worker) for worker in heard}
+            faults = [found.get(name, f"{name} is not ready") for name in run.workers]
+            if not any(faults):
+                return
+        raise DomainError(
+            f"The workers do not run {run.policy_label} after {POLICY_SECONDS} s "
+            f"({'; '.join(filter(None, faults))}), so nothing more was run."
+        )
+
+    def _follow(self, run: Run, job: Job) -> None:
+        said_at = time.monotonic()
+        while job.status in Job.ACTIVE:
+            self._check_stop(run)
+            _check_bench(run)
+            if time.monotonic() - said_at >= PROGRESS_SECONDS:
+                said_at, reason = time.monotonic(), waiting_reasons([job]).get(job.pk, "")
+                done = f"{job.answered_requests:,} of {run.corpus.requests:,} answered."
+                self._say(f"{done} {reason}".strip())
+            time.sleep(POLL_SECONDS)
+            job.refresh_from_db()
+
+    def _await_last_samples(self, run: Run) -> None:
+        job = run.job
+        if job and job.finalizing_at:
+            unheard = bench.workers_of(run.revision).filter(last_seen_at__lt=job.finalizing_at)
+            any(not unheard.exists() for _ in _ticks(HEARTBEAT_SECONDS))
+
+    def _check_stop(self, run: Run) -> None:
+        if self._stop.is_set():
+            self._say("Stopping once the requests in flight have ended.")
+            raise InterruptedRunError(f"{run} was interrupted: the same command resumes it.")
+
+
+def _check_bench(run: Run) -> None:
+    if run.instance:
+        run.instance.refresh_from_db()
+        if not run.instance.is_open:
+            raise DomainError(f"{run.instance.name} is gone, so {run} cannot finish.")
+    workers = list(bench.workers_of(run.revision))
+    faults = [f"{w} joined" for w in workers if w.name not in run.workers]
+    faults += [
+        f"{w} is {w.engine} on {w.hardware}"
+        for w in workers
+        if (w.engine, w.hardware) != (run.engine, run.hardware)
+    ]
+    faults += filter(None, (bench.deviation(run, worker) for worker in workers))
+    if not sittings.is_in_force(run, run.served_model):
+        faults.append("the served model's slots were changed")
+    if faults:
+        run.policy_faults += faults
+        run.save(update_fields=["policy_faults"])
+        raise _spoilt(run)
+
+
+def _spoilt(run: Run) -> ConflictError:
+    faults = "; ".join(run.policy_faults)
+    return ConflictError(f"{run} is spoilt ({faults}): cancel it, and use a new name.")
+
+
+def _ticks(seconds: float) -> Iterator[None]:
+    """Yields at once, then at intervals for that long."""
+    give_up_at = time.monotonic() + seconds
+    yield
+    while time.monotonic() < give_up_at:
+        time.sleep(POLL_SECONDS)
+        yield

@@ -1,0 +1,64 @@
+"""Runs that the test's own worker answers, in one process."""
+
+import io
+import itertools
+import json
+
+import msgspec
+from django.core.management import call_command
+
+from experiments.runs import bench, intents, sittings
+from experiments.runs.corpus import Corpus
+from workers.messages import Timing
+
+
+def experiment(*arguments):
+    out = io.StringIO()
+    call_command("experiment", *map(str, arguments), stdout=out, stderr=io.StringIO())
+    return out.getvalue()
+
+
+def experiment_json(*arguments):
+    return json.loads(experiment(*arguments, "--json"))
+
+
+class Lab:
+    def __init__(self, plant, model):
+        self.plant, self.model = plant, model
+        self.clock = itertools.count()
+
+    def begin(self, name, policy="fixed", **corpus):
+        plan = intents.Plan(name=name, policy=policy, corpus=Corpus(**{"requests": 4} | corpus))
+        run = intents.store_run(plan, bench.find_bench(self.model.current_revision))
+        sittings.begin(run)
+        intents.submit(run)
+        self.plant.do_chores()
+        return run
+
+    def answer(self, worker, *, at_once=False):
+        """Everything that is leased to it, each in a microsecond."""
+        requests = worker.take()
+        for request in requests:
+            output = json.loads(bytes(request.body))["max_tokens"]
+            usage = {"prompt_tokens": request.input_tokens, "completion_tokens": output}
+            start = 0 if at_once else next(self.clock) / 1e6
+            worker.answer(
+                request,
+                output_tokens=output,
+                body=msgspec.Raw(json.dumps({"usage": usage})),
+                timing=Timing(0, start, start + 0.9e-6),
+            )
+        worker.beat()
+        self.plant.dispatch()
+        return len(requests)
+
+    def finish(self, run, worker, **options):
+        self.plant.dispatch()
+        while self.answer(worker, **options):
+            pass
+        self.plant.do_chores()
+        sittings.tidy_abandoned_runs()
+        return intents.get_run(run.name)
+
+    def run(self, name, worker, policy="fixed", **corpus):
+        return self.finish(self.begin(name, policy, **corpus), worker)
