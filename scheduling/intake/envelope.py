@@ -34,7 +34,7 @@ def open_envelope(line: TextLine, endpoint: str) -> Envelope:
     method, url, body = fields.get("method"), fields.get("url"), fields.pop("body", None)
     if is_deeper(fields, settings.MAX_JSON_DEPTH):  # The body is checked with its parameters.
         refuse(None, _too_deep(), "invalid_json_line")
-    if method is not None and str(method).upper() != "POST":
+    if method is not None and str(method).strip().upper() != "POST":
         refuse("method", f"The method is {method!r:.40}, but only POST is allowed.")
     if url is not None and url != endpoint:
         message = f"The url is {url!r:.80}, but the batch's endpoint is {endpoint}."
@@ -90,6 +90,8 @@ def _resemblance(text: str, fault_at: int) -> str | None:
         return "The line seems to hold several JSON objects, as joined files do: give each a line."
     if text.startswith("[") or (text.startswith("{") and text.endswith("},")):
         return f"The line is not valid JSON, and seems to be part of a JSON array. {JSONL_ADVICE}"
+    if text.startswith(("#", "//", "```")):
+        return f"The line seems to be a comment or a Markdown fence: remove it. {JSONL_ADVICE}"
     if text.startswith("{'"):
         return "The line seems to be a Python dict, not JSON: write it with json.dumps."
     if not text.startswith("{") and any(separator in text for separator in ",;\t"):

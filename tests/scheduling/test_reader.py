@@ -66,7 +66,7 @@ def test_any_other_bytes_give_faults_that_can_be_stored(start, rest):
 @pytest.mark.parametrize(
     "line",
     [
-        {"custom_id": 7, "method": "post", "url": CHAT, "body": {"model": "tiny"}},
+        {"custom_id": 7, "method": " post", "url": CHAT, "body": {"model": "tiny"}},
         {"custom_id": "7", "body": {"model": "tiny"}},
     ],
 )
@@ -89,6 +89,7 @@ def test_what_has_one_meaning_is_understood(line):
         ),
         (f"{LINE}\ufeff{LINE}".encode(), "joined files"),
         (LINE.replace('"POST"', "[" * 64 + "]" * 64).encode(), "more than 64 levels"),
+        (f"```json\n{LINE}\n```".encode(), "Markdown fence"),
         (b"PK\x03\x04rest", "ZIP"),
         (gzip.compress(LINE.encode())[:-12], "cut short"),
         (b"\n \n", "no requests"),
