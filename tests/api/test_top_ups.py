@@ -4,7 +4,6 @@ import itertools
 import json
 import time
 import uuid
-from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import parse_qsl
 
 import httpx2
@@ -19,6 +18,7 @@ from billing.models import Posting, TopUp
 from scheduling.execution.reconciliation import reconcile
 from tests.api.calls import error_of
 from tests.api.loopback import serving
+from tests.races import overtaken_by
 
 SECRET = "whsec_stand_in"
 OPENING = 5_000_000
@@ -132,16 +132,17 @@ def test_every_order_and_repeat_of_events_gives_the_same_balance(customer, story
     assert reconcile() == []
 
 
-def test_events_that_arrive_together_miss_and_double_nothing(customer, post_event):
-    payments = [Payment(customer) for _ in range(12)]
-    events = [event for p in payments for event in (p.session(), p.refund())]
+@pytest.mark.parametrize(
+    ("first", "second", "gain"),
+    [("session", "refund", 15), ("refund", "session", 15), ("session", "session", 20)],
+)
+def test_events_that_arrive_together_miss_and_double_nothing(customer, first, second, gain):
+    payment = Payment(customer)
 
-    with ThreadPoolExecutor(4) as pool:
-        assert all(reply.is_success for reply in pool.map(post_event, events))
-        assert customer.wallet.available_micro_usd == OPENING + 12 * 15_000_000
-        list(pool.map(post_event, [Payment(customer).session()] * 8))
+    with overtaken_by(lambda: receive(getattr(payment, second)())):
+        receive(getattr(payment, first)())
 
-    assert customer.wallet.available_micro_usd == OPENING + 12 * 15_000_000 + 20_000_000
+    assert customer.wallet.available_micro_usd == OPENING + gain * 10**6
 
 
 @transaction.atomic

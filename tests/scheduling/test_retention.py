@@ -1,20 +1,18 @@
-import threading
 from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
 import pytest
 from django.core.files.base import ContentFile
-from django.db import connection, transaction
 from django.utils import timezone
 
 from billing.models import Posting
-from inferenceflow.stack.part import wait_until
 from scheduling.files import store
 from scheduling.files.retention import purge_jobs
 from scheduling.intake.submission import Submission, submit_job
 from scheduling.models import Outcome, Request, StoredFile
 from tests.factories import CHAT, chat_line, make_customer
+from tests.races import overtaken_by
 from tests.scheduling.plant import fresh, lines_of
 
 
@@ -68,21 +66,13 @@ def test_a_shorter_expiry_is_kept_and_a_longer_one_is_cut(plant, customer, setti
 
 @pytest.mark.django_db(transaction=True)
 def test_a_file_that_expires_during_a_create_keeps_its_bytes_for_that_job():
-    def sweep():
-        clean_up(days_later=31)
-        connection.close()
-
-    def sweep_is_waiting():
-        with connection.cursor() as cursor:
-            cursor.execute("SELECT FROM pg_locks WHERE NOT granted")
-            return cursor.rowcount or not sweeper.is_alive()
-
-    customer, sweeper = make_customer(), threading.Thread(target=sweep)
+    customer = make_customer()
     file = store.save_upload(customer.tenant, ContentFile(b"{}"), filename="a")
-    with mock.patch("scheduling.nudges.request_chore"), transaction.atomic():
+
+    with (
+        mock.patch("scheduling.nudges.request_chore"),
+        overtaken_by(lambda: clean_up(days_later=31)),
+    ):
         submit_job(customer.key, Submission(file.public_id, CHAT, "1h"))
-        sweeper.start()
-        assert wait_until(sweep_is_waiting, 30)
-    sweeper.join()
 
     assert lines_of(StoredFile.objects.get()) == [{}]
