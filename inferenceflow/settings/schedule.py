@@ -11,6 +11,7 @@ _PERIODS = {
     "experiments.tidy": 5,
     "scheduling.sweep": 5,
     "scheduling.prune_telemetry": 600,
+    "scheduling.plan_capacity": 15,
 }
 
 CELERY_BEAT_SCHEDULE = {
