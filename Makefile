@@ -21,7 +21,7 @@ demo: install
 	$(BIN)/inferenceflow run docs/examples/questions.jsonl --show -o demo-results.jsonl
 
 test: install
-	$(BIN)/pytest $(PYTEST_ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(PYTEST_ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,9 +1,10 @@
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 from django.core.management.base import CommandParser
 
-from experiments.benchmarks import slots
+from experiments.benchmarks import predictions, promises, slots
 from inferenceflow.management.base import OperatorCommand
 from inferenceflow.stack.options import Between, StackOptions
 from workers.messages import MAX_SLOTS
@@ -17,13 +18,42 @@ class Command(OperatorCommand):
 
     def add_arguments(self, parser: CommandParser) -> None:
         benchmarks = parser.add_subparsers(dest="benchmark", required=True)
-        about = "Adaptive slots against the best fixed number. The defaults suit a CPU."
-        _add_slots_arguments(benchmarks.add_parser("slots", help=about, description=about))
+        for name, (about, add_own_arguments) in _BENCHMARKS.items():
+            each = benchmarks.add_parser(name, help=about, description=about)
+            each.add_argument("--model", metavar="NAME", help="a Hugging Face name or a folder")
+            each.add_argument("--json", action="store_true", help="print every figure, as JSON")
+            add_own_arguments(each)
 
     def handle(self, *, benchmark: str, **options: Any) -> None:
-        {"slots": self._slots}[benchmark](options)
+        run = {"slots": self._slots, "predictions": self._predictions, "promises": self._promises}
+        figures, sentences = run[benchmark](options)
+        as_json = msgspec.json.format(msgspec.json.encode(figures)).decode()
+        self.stdout.write(as_json if options["json"] else "\n".join(sentences))
 
-    def _slots(self, options: dict[str, Any]) -> None:
+    def _say(self, line: str) -> None:
+        self.stderr.write(line, str)
+
+    def _predictions(self, options: dict[str, Any]) -> tuple[object, list[str]]:
+        found = predictions.measure(
+            _stack(options), jobs=options["jobs"], seed=options["seed"], say=self._say
+        )
+        return found, [
+            f"Over {found.jobs} jobs, {found.queued_behind_others} behind others, the first "
+            f"prediction's median error was {found.median_error:.1%}. {found.within_bound:.0%} "
+            f"finished within their bound, whose median was {found.median_bound_over_real:.2f} "
+            f"times the real duration ({found.engine} engine on {found.hardware})."
+        ]
+
+    def _promises(self, options: dict[str, Any]) -> tuple[object, list[str]]:
+        found = promises.measure(options["model"], self._say)
+        return found, [
+            f"On the simulated engine, {found.accepted_jobs} of {found.offered_jobs} strict jobs "
+            f"were accepted, for {found.capacity_promised:.0%} of the capacity, and "
+            f"{found.late_jobs} were late. The refusals made {found.postings_of_refused_jobs} "
+            f"postings. A newcomer's ten lines took {found.newcomer_seconds:.1f} s."
+        ]
+
+    def _slots(self, options: dict[str, Any]) -> tuple[object, list[str]]:
         caches = [options["cache"]] if options["cache"] else list(_SWEEPS)
         design = slots.Design(
             requests=options["requests"],
@@ -32,38 +62,60 @@ class Command(OperatorCommand):
             sweeps={cache: options["sweep"] or _SWEEPS[cache] for cache in caches},
             small_cache_tokens=options["small_cache_tokens"],
         )
-        stack = StackOptions(
-            model=options["model"],
-            engine="simulated" if options["simulated_speed"] else "vllm",
-            simulated_speed=options["simulated_speed"],
-        )
-        comparisons = slots.measure(design, stack, lambda line: self.stderr.write(line, str))
-        if options["json"]:
-            report = msgspec.json.encode({"design": design, "caches": comparisons})
-            self.stdout.write(msgspec.json.format(report).decode())
-            return
-        for each in comparisons:
-            self.stdout.write(
-                f"With a {each.cache} cache, adaptive slots reached {each.median_ratio:.1%} of the "
-                f"best fixed number, {each.best_fixed_slots} (median of {len(each.pairs)} pairs, "
-                f"{each.lowest_ratio:.1%} to {each.highest_ratio:.1%}; {each.engine} engine on "
-                f"{each.hardware})."
-            )
+        comparisons = slots.measure(design, _stack(options), self._say)
+        return {"design": design, "caches": comparisons}, [
+            f"With a {each.cache} cache, adaptive slots reached {each.median_ratio:.1%} of the "
+            f"best fixed number, {each.best_fixed_slots} (median of {len(each.pairs)} pairs, "
+            f"{each.lowest_ratio:.1%} to {each.highest_ratio:.1%}; {each.engine} engine on "
+            f"{each.hardware})."
+            for each in comparisons
+        ]
+
+
+def _stack(options: dict[str, Any]) -> StackOptions:
+    return StackOptions(
+        model=options["model"],
+        engine="simulated" if options["simulated_speed"] else "vllm",
+        simulated_speed=options["simulated_speed"],
+    )
+
+
+def _number(
+    parser: CommandParser, flag: str, least: int, most: int, about: str, **more: Any
+) -> None:
+    shown = " (default: %(default)s)" if "default" in more else ""
+    parser.add_argument(flag, type=Between(least, most), metavar="N", help=about + shown, **more)
+
+
+def _add_engine_arguments(parser: CommandParser) -> None:
+    _number(parser, "--seed", 0, 2**32, "of the requests' lengths and words", default=0)
+    _number(parser, "--simulated-speed", 1, 10**6, "rehearse on the simulated engine, this fast")
 
 
 def _add_slots_arguments(parser: CommandParser) -> None:
-    def number(flag: str, least: int, most: int, about: str, **more: Any) -> None:
-        shown = " (default: %(default)s)" if "default" in more else ""
-        parser.add_argument(
-            flag, type=Between(least, most), metavar="N", help=about + shown, **more
-        )
-
-    parser.add_argument("--model", metavar="NAME", help="a Hugging Face name or a folder")
     parser.add_argument("--cache", choices=list(_SWEEPS), help="only this one (default: both)")
-    number("--requests", 1, 50_000, "in each run", default=48)
-    number("--pairs", 1, 100, "of an adaptive and a fixed run", default=3)
-    number("--sweep", 1, MAX_SLOTS, "the fixed numbers to try", nargs="+")
-    number("--small-cache-tokens", 2 * slots.CONTEXT_TOKENS, 10**8, "its size", default=768)
-    number("--seed", 0, 2**32, "of the requests' lengths and words", default=0)
-    number("--simulated-speed", 1, 10**6, "rehearse on the simulated engine, at this speed")
-    parser.add_argument("--json", action="store_true", help="print every run, as JSON")
+    _number(parser, "--requests", 1, 50_000, "in each run", default=48)
+    _number(parser, "--pairs", 1, 100, "of an adaptive and a fixed run", default=3)
+    _number(parser, "--sweep", 1, MAX_SLOTS, "the fixed numbers to try", nargs="+")
+    _number(
+        parser, "--small-cache-tokens", 2 * slots.CONTEXT_TOKENS, 10**8, "its size", default=768
+    )
+    _add_engine_arguments(parser)
+
+
+def _add_predictions_arguments(parser: CommandParser) -> None:
+    _number(parser, "--jobs", 1, 1000, "to predict", default=24)
+    _add_engine_arguments(parser)
+
+
+_BENCHMARKS: dict[str, tuple[str, Callable[[CommandParser], None]]] = {
+    "slots": (
+        "Adaptive slots against the best fixed number. The defaults suit a CPU.",
+        _add_slots_arguments,
+    ),
+    "predictions": (
+        "First predictions against real finishes, just after calibration.",
+        _add_predictions_arguments,
+    ),
+    "promises": ("Promises under overload, on the simulated engine.", lambda _: None),
+}
