@@ -13,6 +13,7 @@ from inferenceflow.renting.service import is_rehearsal, redis_blocker
 from providers import discovery
 from providers.guard.status import guard_blocker
 from providers.offers import Offer
+from providers.watchdog import watchdog_blocker
 from scheduling.models import ServedModel
 
 _GATES = ("PROVISIONING_ENABLED", "REVIEWED_GPU_EXPERIMENT_ENABLED")
@@ -110,6 +111,8 @@ def _ceilings(proposal: Proposal) -> Iterator[Blocker]:
 def _deployment() -> Iterator[Blocker]:
     if message := redis_blocker():
         yield Blocker("redis_not_usable", message, waived=is_rehearsal())
+    if message := watchdog_blocker():
+        yield Blocker("no_watchdog", message, waived=is_rehearsal())
     if message := guard_blocker():
         yield Blocker("no_guard", message)
     for gate in _GATES:

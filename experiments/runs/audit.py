@@ -62,20 +62,18 @@ def _timing_faults(run: Run, job: Job) -> Iterator[str]:
     if [timing.line for timing in timings] != list(range(1, requests + 1)):
         yield f"It has {len(timings):,} timings, not one for each of its {requests:,} lines."
     for timing in timings:
-        yield from _disorder(timing, run, job)
+        yield from _disorder(timing, run)
     recorded = set(timings)
     for trace in read_timings(job):
         if trace not in recorded:
             yield f"Line {trace.line}: its trace differs from the run's copy."
 
 
-def _disorder(timing: Timing, run: Run, job: Job) -> Iterator[str]:
-    completed = job.completed_at.timestamp() if job.completed_at else None
+def _disorder(timing: Timing, run: Run) -> Iterator[str]:
     control = [
         ("planned", run.created_at.timestamp()),
         ("leased", timing.leased),
         ("settled", timing.settled),
-        ("completed", completed),
     ]
     worker = [("taken", timing.taken), ("started", timing.started), ("finished", timing.finished)]
     clock: Sequence[tuple[str, float | None]]

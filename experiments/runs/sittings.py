@@ -35,6 +35,9 @@ def try_model(model_id: int) -> AbstractContextManager[bool]:
 @transaction.atomic
 def begin(run: Run) -> None:
     model = run.served_model
+    lock(Lock.MODEL, model.pk)
+    # Adaptive slots must not start where earlier work left them.
+    model.workers.update(slot_state=None)
     before = set_slot_policy(model, fixed=run.slots, adaptive=run.slots is None)
     run.settings_before = Settings(**before, trace=model.trace_requests)
     run.sittings.append(timezone.now().timestamp())

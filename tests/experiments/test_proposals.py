@@ -8,6 +8,7 @@ from django.core.management import CommandError
 
 from billing.errors import DomainError
 from experiments.models import Approval
+from experiments.proposals import readiness
 from experiments.proposals.approvals import authorise
 from experiments.proposals.proposal import SHIPPED, read_proposal
 from experiments.proposals.renting import rent_proposal
@@ -71,6 +72,7 @@ def test_the_shipped_proposal_is_inert_and_lists_every_blocker(lab, runpod):
         "not_approved",
         "no_stock",
         "redis_not_usable",
+        "no_watchdog",
         "no_guard",
         "gate_off",
         "gate_off",
@@ -94,15 +96,12 @@ def test_each_blocker_stops_the_rental_alone(approved, runpod, monkeypatch):
         ("over_ceiling", lambda patch: patch.setattr(conf.settings, "MAX_RENTAL_HOURS", 1)),
         ("gate_off", lambda patch: patch.setattr(conf.settings, "PROVISIONING_ENABLED", False)),
         ("gate_off", lambda p: p.setattr(conf.settings, "REVIEWED_GPU_EXPERIMENT_ENABLED", False)),
-        (
-            "redis_not_usable",
-            lambda patch: patch.setattr("experiments.proposals.readiness.is_rehearsal", bool),
-        ),
+        ("redis_not_usable no_watchdog", lambda p: p.setattr(readiness, "is_rehearsal", bool)),
     ]
-    for code, put_in_the_way in obstacles:
+    for codes, put_in_the_way in obstacles:
         with monkeypatch.context() as patch:
             put_in_the_way(patch)
-            assert blockers(FILE) == [code]
+            assert blockers(FILE) == codes.split()
             with pytest.raises(CommandError, match="Nothing was rented"):
                 experiment("rent", FILE)
     assert not runpod.writes
