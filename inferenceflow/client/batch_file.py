@@ -1,6 +1,7 @@
 """The file that `run` sends. Only the service judges it: a faulty line passes through as it is."""
 
 import codecs
+import functools
 import gzip
 import hashlib
 import io
@@ -15,9 +16,9 @@ import msgspec
 import openai
 
 from inferenceflow.client.errors import ClientError
+from scheduling.intake.decoding import GZIP_MARK, as_text
 
 DEFAULT_ENDPOINT = "/v1/chat/completions"
-_GZIP_MARK = b"\x1f\x8b"
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,8 @@ class BatchFile:
 
 
 def parse_object(raw: bytes) -> dict[str, Any]:
-    for decode in (msgspec.json.decode, json.loads):  # The slower also takes lone surrogates.
+    # The slower also takes lone surrogates and raw control characters, as the service does.
+    for decode in (msgspec.json.decode, functools.partial(json.loads, strict=False)):
         try:
             value = decode(raw)
         except (ValueError, RecursionError):
@@ -98,10 +100,9 @@ def _body(request: dict[str, Any]) -> dict[str, Any]:
 
 
 def _as_utf8(file: io.BufferedReader) -> Iterator[bytes]:
-    stream: Any = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MARK) else file
-    # Split as the service splits, so that line numbers agree. Bytes that are not text survive.
-    text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), "surrogateescape")
-    return (line.encode(errors="surrogateescape") for line in text)
+    stream: Any = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(GZIP_MARK) else file
+    text = as_text(stream, stream.peek(4))
+    return (line.encode(errors=text.errors or "strict") for line in text)
 
 
 def _copy(lines: Iterator[bytes], copy: IO[bytes], sample: int | None) -> None:

@@ -2,13 +2,13 @@
 
 import gzip
 import io
-import json
 import zlib
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, cast
 
+from scheduling.intake.decoding import GZIP_MARK, as_text
 from scheduling.intake.faults import Fault
 
 JSONL_ADVICE = "A batch file is JSON Lines: one whole JSON object on each line."
@@ -62,15 +62,12 @@ def read_lines(
 
 
 def _decode(stream: IO[bytes]) -> io.TextIOWrapper:
-    if _peek(stream).startswith(b"\x1f\x8b"):
+    if _peek(stream).startswith(GZIP_MARK):
         stream = cast(IO[bytes], gzip.GzipFile(fileobj=stream, mode="rb"))
     start = _peek(stream)
     if kind := _OTHER_FORMATS.get(start):
         raise Fault("invalid_json_line", f"The file seems to be {kind}. {JSONL_ADVICE}", line=1)
-    encoding = json.detect_encoding(start)
-    # Bytes that are not text survive as surrogates, and so cost only their own line.
-    errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
-    return io.TextIOWrapper(stream, encoding, errors)
+    return as_text(stream, start)
 
 
 def _peek(stream: IO[bytes]) -> bytes:

@@ -25,3 +25,12 @@ def test_a_sample_is_the_same_however_the_file_was_saved(tmp_path, saved):
 
     assert {line.number: line.request()["custom_id"] for line in file.lines()} == {1: "a", 3: "b"}
     assert file.model() == "m"
+
+
+@pytest.mark.parametrize("odd", ["\ud83d", "\0"], ids=["half an emoji", "nul"])
+def test_an_odd_character_does_not_hide_its_line(tmp_path, odd):
+    (tmp_path / "saved").write_bytes(TEXT.replace("Tell", odd).encode("utf-16", "surrogatepass"))
+
+    file = BatchFile(tmp_path / "saved", tmp_path)
+
+    assert [line.request()["custom_id"] for line in file.lines()] == ["a", "b", "c"]
