@@ -7,6 +7,7 @@ from pathlib import Path
 from django.core.management.base import OutputWrapper
 
 from billing.errors import DomainError
+from inferenceflow.formats import table
 
 
 class Output:
@@ -23,15 +24,7 @@ class Output:
 
 
 def aligned(rows: Sequence[Sequence[str]], *, left: int = 1) -> list[str]:
-    """A plain table, which no terminal's width can cut. The first `left` columns hold words."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "   ".join(
-            cell.ljust(width) if index < left else cell.rjust(width)
-            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in rows
-    ]
+    return table(rows[0], rows[1:], left=left).splitlines()
 
 
 def write_file(path: Path, text: str) -> None:

@@ -14,7 +14,7 @@ from inferenceflow.client import report
 from inferenceflow.client.batches import FINAL, Totals, extension
 from inferenceflow.client.connection import Connection, any_service_is_known, connect
 from inferenceflow.client.errors import ClientError
-from inferenceflow.client.tables import print_table
+from inferenceflow.formats import table
 from inferenceflow.home import Home
 from inferenceflow.stack.options import StackOptions
 
@@ -29,7 +29,7 @@ def list_jobs(arguments: argparse.Namespace) -> int:
         if arguments.json:
             print(json.dumps([batch.to_dict() for batch in batches], indent=2), flush=True)
         elif batches:
-            print_table(_COLUMNS, [_row(batch) for batch in batches])
+            print(table(_COLUMNS, [_row(batch) for batch in batches]), flush=True)
         else:
             print("No batches yet.", flush=True)
     return 0

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from billing.money import format_usd
 from inferenceflow.client.opening import file_and_service
-from inferenceflow.client.tables import print_table
+from inferenceflow.formats import table
 from scheduling.policy.durations import format_duration
 
 _COLUMNS = ("WINDOW", "LIKELY COST", "WORST COST", "DONE IN", "AT LATEST", "CAN BE PROMISED")
@@ -25,7 +25,7 @@ def quote(arguments: argparse.Namespace) -> int:
         if arguments.json:
             print(json.dumps(reply["data"], indent=2), flush=True)
         else:
-            print_table(_COLUMNS, [_row(each) for each in reply["data"]])
+            print(table(_COLUMNS, [_row(each) for each in reply["data"]]), flush=True)
             print(_basis(reply["data"][0]["prediction"]), flush=True)
     return 0
 

@@ -1,26 +1,12 @@
 """How the commands show offers and instances."""
 
-from collections.abc import Iterable, Sequence
 from datetime import datetime
-
-import msgspec
 
 from billing.money import format_usd
 from providers.models import Instance
 from providers.offers import Machine, Offer
 
 UNKNOWN = "unknown"
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """Never wraps or cuts a cell, so that ids can be copied."""
-    lines = [header, *rows]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
-
-
-def as_json(value: object) -> str:
-    return msgspec.json.format(msgspec.json.encode(value)).decode()
 
 
 def usd(micro_usd: int | None) -> str:

@@ -1,10 +1,10 @@
 from collections.abc import Callable
 from typing import Any
 
-import msgspec
 from django.core.management.base import CommandParser
 
 from experiments.benchmarks import predictions, promises, slots
+from inferenceflow.formats import as_json
 from inferenceflow.management.base import OperatorCommand
 from inferenceflow.stack.options import Between, StackOptions
 from workers.messages import MAX_SLOTS
@@ -27,8 +27,7 @@ class Command(OperatorCommand):
     def handle(self, *, benchmark: str, **options: Any) -> None:
         run = {"slots": self._slots, "predictions": self._predictions, "promises": self._promises}
         figures, sentences = run[benchmark](options)
-        as_json = msgspec.json.format(msgspec.json.encode(figures)).decode()
-        self.stdout.write(as_json if options["json"] else "\n".join(sentences))
+        self.stdout.write(as_json(figures) if options["json"] else "\n".join(sentences))
 
     def _say(self, line: str) -> None:
         self.stderr.write(line, str)

@@ -7,6 +7,7 @@ from typing import Any
 from billing.errors import DomainError
 from experiments.simulation import comparison, plot
 from experiments.simulation.traces import TracedRequest, read_trace
+from inferenceflow.formats import table
 from inferenceflow.management.base import OperatorCommand
 from inferenceflow.stack.options import Between
 
@@ -79,9 +80,8 @@ class Command(OperatorCommand):
             marked = [{"simulated": True, **row} for row in rows]
             self.stdout.write(json.dumps(marked if len(rows) > 1 else marked[0], indent=2))
             return
-        self.stdout.write("All figures are simulated.")
-        for key in rows[0]:
-            self.stdout.write(f"{key:<28}" + "".join(f"{_cell(row[key]):>12}" for row in rows))
+        head, *lines = ([key, *(_cell(row[key]) for row in rows)] for key in rows[0])
+        self.stdout.write(f"All figures are simulated.\n{table(head, lines, left=1)}")
 
 
 def _cell(value: float | None) -> str:

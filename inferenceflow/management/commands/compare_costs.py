@@ -6,9 +6,10 @@ from typing import Any
 import msgspec
 from django.core.management.base import CommandError, CommandParser
 
+from inferenceflow.formats import as_json, table
 from inferenceflow.management.base import OperatorCommand
 from inferenceflow.renting import workloads
-from inferenceflow.renting.display import as_json, hardware, table, usd
+from inferenceflow.renting.display import hardware, usd
 from inferenceflow.renting.saved_offers import live_listing, saved_listing
 from inferenceflow.renting.service import DEFAULT_DISK_GB
 from inferenceflow.stack.options import Between

@@ -2,8 +2,9 @@ from typing import Any
 
 from django.core.management.base import CommandParser
 
+from inferenceflow.formats import as_json, table
 from inferenceflow.management.base import OperatorCommand
-from inferenceflow.renting.display import UNKNOWN, as_json, hardware, table, usd
+from inferenceflow.renting.display import UNKNOWN, hardware, usd
 from inferenceflow.renting.saved_offers import live_listing
 from providers.offers import Offer
 
