@@ -26,7 +26,7 @@ def operator(stack, tmp_path):
 LIMITS = {
     "limited": {"max_tokens": 64},
     "unlimited": {"max_tokens": None},
-    # So far above admission's guess that all eight get in, and then race to grow their holds.
+    # Far above admission's guess, so that those which get in race to grow their holds.
     "long": {"max_tokens": 1500, "ignore_eos": True},
 }
 
