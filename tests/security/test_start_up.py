@@ -23,7 +23,7 @@ PRODUCTION = {
         ("SECRET_KEY", ""),
         ("SECRET_KEY", "unused"),
         ("SECRET_KEY", "ab" * 40),
-        ("SECRET_KEY", f"django-insecure-{secrets.token_hex(32)}"),
+        ("SECRET_KEY", "django-insecure-" + "0123456789abcdef" * 4),
         ("DATABASE_URL", "postgres://postgres:postgres@db.test/app"),
         ("WORKER_REDIS_URL", "rediss://:ChangeMe@redis.test/0"),
         ("WEBHOOK_ALLOWED_NETWORKS", "10.0.0.0/8,office"),
