@@ -66,15 +66,17 @@ def patrol(activity_of: Callable[[Instance], Activity]) -> list[Finding]:
         return []
     try:
         # The list is read before the rows, so any pod of ours in it already has its intent.
-        _sort_out(runpod().machines())
+        pods = runpod().machines()
+        _sort_out(pods)
         is_listed = True
     except ProviderError as error:
         _report(Kind.UNREACHABLE, RunPod.name, f"The pods could not be listed. {error}")
-        is_listed = False
+        pods, is_listed = [], False
+    alive = {pod.id for pod in pods if pod.state != Lifecycle.GONE}
     for instance in Instance.objects.open():
         try:
             if instance.provider_id:
-                _inspect(instance, activity_of(instance))
+                _inspect(instance, activity_of(instance), is_in_list=instance.provider_id in alive)
             elif is_listed:
                 _give_up_if_overdue(instance, started_at)
         except ProviderError as error:
@@ -135,7 +137,7 @@ def _give_up_if_overdue(instance: Instance, listed_at: datetime) -> None:
         _report(Kind.NEVER_CREATED, instance.name, f"No pod showed up for {instance}.")
 
 
-def _inspect(instance: Instance, activity: Activity) -> None:
+def _inspect(instance: Instance, activity: Activity, *, is_in_list: bool) -> None:
     if activity.ready_at:
         rentals.note_activity(instance, ready_at=activity.ready_at, busy_at=activity.busy_at)
     try:
@@ -146,7 +148,9 @@ def _inspect(instance: Instance, activity: Activity) -> None:
         return
     if pod:
         rentals.recognise(instance, pod)
-    if not pod and instance.state == State.ACTIVE and not _may_be_on_its_way(instance):
+    # A 404 may also mean "inaccessible", so the list must agree.
+    is_missing = not pod and not is_in_list
+    if is_missing and instance.state == State.ACTIVE and not _may_be_on_its_way(instance):
         rentals.mark_gone(instance, "It was deleted from elsewhere.")
         _report(Kind.VANISHED, instance.name, f"{instance} is gone: {instance.end_reason}")
     else:

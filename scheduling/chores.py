@@ -1,16 +1,17 @@
 """The control worker's slow work on jobs, validation and result files, shared between tenants.
 
-A tenant has one small and one large chore running at most, and large ones leave two of the control
-worker's processes free. So a small file never waits behind another tenant's large ones.
+A tenant has one small and one large file in validation at most, and large ones leave two of the
+control worker's processes free. So a small file never waits behind another tenant's large ones, and
+result files, which a deadline may depend on, never wait for a validation.
 """
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
 from django.conf import settings
-from django.db.models import Count, F, Q, QuerySet
+from django.db.models import Count, Q, QuerySet
 from django.utils import timezone
 
 from scheduling import nudges
@@ -27,20 +28,21 @@ MAX_VALIDATION_SETBACKS = 10
 
 
 def do_chore(tenant_id: int, *, large: bool) -> None:
-    """Move one of the tenant's jobs on, if there is a turn for it."""
-    with _turn(tenant_id, large) as ours:
-        # Finishing comes first: it delivers answers and frees credit.
-        due = _due(large).filter(tenant_id=tenant_id)
-        job = due.order_by(F("validated_at").asc(nulls_last=True), "pk").first() if ours else None
-        if job:
-            _attempt(job)
-    if not ours:
-        return
-    # Looked for after the turn ends, since a nudge that came during it was turned away.
-    if large and job:
-        _request_chores(large=True, last=tenant_id)
-    elif due.exists():
-        nudges.request_chore(tenant_id, large=large)
+    """Finish one of the tenant's jobs and admit another, as far as there are turns for them."""
+    due = _due(large).filter(tenant_id=tenant_id).order_by("pk")
+    is_new = Q(validated_at=None) | Q(status=Job.Status.VALIDATING)
+    for turn, jobs, step in (
+        (try_lock(Lock.FINISHING, 2 * tenant_id + large), due.exclude(is_new), _finish),
+        (_validation_turn(tenant_id, large), due.filter(is_new), _take_in),
+    ):
+        with turn as ours:
+            if job := jobs.first() if ours else None:
+                _attempt(step, job)
+        # Looked for after the turn ends, since a nudge that came during it was turned away.
+        if large and job:
+            _request_chores(large=True, last=tenant_id)
+        elif ours and (due if job else jobs).exists():
+            nudges.request_chore(tenant_id, large=large)
 
 
 def request_due_chores() -> None:
@@ -64,7 +66,7 @@ def _due(large: bool) -> QuerySet[Job]:
 
 
 @contextmanager
-def _turn(tenant_id: int, large: bool) -> Iterator[bool]:
+def _validation_turn(tenant_id: int, large: bool) -> Iterator[bool]:
     with try_lock(Lock.LARGE_CHORES if large else Lock.SMALL_CHORES, tenant_id) as ours:
         if not (ours and large):
             yield ours
@@ -77,30 +79,28 @@ def _turn(tenant_id: int, large: bool) -> Iterator[bool]:
         yield False
 
 
-def _attempt(job: Job) -> None:
+def _attempt(step: Callable[[Job], None], job: Job) -> None:
     # Counted beforehand, so that a file which kills this process is given up on too.
     row = Job.objects.filter(pk=job.pk)
     pause = timedelta(seconds=min(2**job.setbacks, 60))
     row.update(setbacks=job.setbacks + 1, retry_at=timezone.now() + pause)
     try:
-        _advance(job)
+        step(job)
     except Exception:
         logger.exception("%s could not be moved on from %s; it will be retried", job, job.status)
     else:
         row.update(setbacks=0, retry_at=None)
 
 
-def _advance(job: Job) -> None:
-    if job.validated_at is None and (faults := _validate(job)):
+def _take_in(job: Job) -> None:
+    if job.setbacks >= MAX_VALIDATION_SETBACKS:
+        message = "The server failed to take this file in: submit it again, or tell the operator."
+        fail_job(job.pk, [Fault("internal_error", message)])
+    elif job.validated_at is None and (faults := validate_job(job)):
         fail_job(job.pk, faults)
-    elif job.status == Job.Status.VALIDATING:
-        admit_job(job.pk)
     else:
-        finish_job(job.pk)
+        admit_job(job.pk)
 
 
-def _validate(job: Job) -> list[Fault]:
-    if job.setbacks < MAX_VALIDATION_SETBACKS:
-        return validate_job(job)
-    message = "The server failed to validate this file: submit it again, or tell the operator."
-    return [Fault("internal_error", message)]
+def _finish(job: Job) -> None:
+    finish_job(job.pk)

@@ -19,7 +19,8 @@ class Lock(enum.IntEnum):
     LARGE_CHORES = 4
     LARGE_LANE = 5
     PERIODIC = 6
-    EXPERIMENT = 30
+    FINISHING = 7
+    EXPERIMENT = 8
 
 
 def lock(kind: Lock, key: int) -> None:

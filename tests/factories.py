@@ -6,10 +6,9 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from tokenizers import pre_tokenizers
-
 from billing import tenants
 from billing.models import ApiKey, Tenant, Wallet
+from experiments.drill.tiny_model import write_tiny_model
 from scheduling.fleet.catalog import register_model
 
 CHAT = "/v1/chat/completions"
@@ -36,31 +35,10 @@ def make_customer(name="acme", credit_micro_usd=10_000_000):
     return Customer(tenant, tenants.authenticate(secret), secret)
 
 
-def write_model_folder(folder: Path) -> Path:
-    """A model with no weights, whose tokenizer gives one token for each byte."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
-    files = {
-        "config.json": {"max_position_embeddings": 2048},
-        "tokenizer_config.json": {"chat_template": CHAT_TEMPLATE},
-        "tokenizer.json": {
-            "version": "1.0",
-            "added_tokens": [],
-            "pre_tokenizer": byte_level,
-            "decoder": byte_level,
-            "model": {"type": "BPE", "vocab": {c: i for i, c in enumerate(alphabet)}, "merges": []},
-        },
-    }
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, content in files.items():
-        (folder / name).write_text(json.dumps(content))
-    return folder
-
-
 @functools.cache
 def _shared_folder():
     folder = tempfile.TemporaryDirectory()
-    write_model_folder(Path(folder.name))
+    write_tiny_model(Path(folder.name), CHAT_TEMPLATE)
     return folder
 
 

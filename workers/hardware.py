@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from workers.messages import SETUP_MARK
+
 Gpu = TypeVar("Gpu")
 
 
@@ -45,7 +47,7 @@ def describe(gpus: list[str], engine_setup: Sequence[str] = ()) -> str:
     text = ", ".join(f"{count} x {name}" for name, count in Counter(gpus).items())
     machine = re.sub(r"[^ -~]", "?", text or f"{_processor()}, {os.cpu_count()} cores")[:180]
     digest = hashlib.sha256(ascii(list(engine_setup)).encode()).hexdigest()[:8]
-    return f"{machine}, setup {digest}" if engine_setup else machine
+    return f"{machine}{SETUP_MARK}{digest}" if engine_setup else machine
 
 
 def _processor() -> str:

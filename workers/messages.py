@@ -23,6 +23,7 @@ OLDEST_VERSION: Final = 1
 HEARTBEAT_SECONDS: Final = 1.0
 MAX_REPORT_BYTES: Final = 32 * 1024 * 1024
 MAX_SLOTS: Final = 4096
+SETUP_MARK: Final = ", setup "
 MAX_GPU_BYTES: Final = 2**50
 MAX_GPU_WATTS: Final = 10**6
 
@@ -201,6 +202,11 @@ class Counters(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     cached_tokens: Total | None = None
     output_tokens: Total | None = None  # Counted as they are generated.
     preemptions: Total | None = None
+
+
+def machine_of(hardware: str) -> str:
+    """A heartbeat's `hardware` label, without the digest of the engine's version and arguments."""
+    return hardware.partition(SETUP_MARK)[0]
 
 
 class Telemetry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):

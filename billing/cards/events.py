@@ -47,6 +47,7 @@ class _Session(msgspec.Struct):
     currency: str | None = None
     payment_intent: StripeId | None = None
     livemode: bool | None = None
+    metadata: dict[str, str] | None = None
 
 
 class _RefundOrDispute(msgspec.Struct):
@@ -92,6 +93,9 @@ def _apply(event: _Event) -> None:
 
 def _note_payment(session: _Session, livemode: bool) -> None:
     top_up = TopUp.objects.filter(session_id=session.id).first()
+    is_ours = "inferenceflow_top_up" in (session.metadata or {})
+    if top_up is None and is_ours and session.payment_status == "paid":
+        logger.error("%s was paid, but its top-up is unknown here: credit it by hand", session.id)
     if top_up is None or session.payment_status != "paid":
         return  # Another product's sale on the same account, or a method that settles later.
     paid = (session.amount_total, session.currency, livemode or bool(session.livemode))

@@ -41,7 +41,7 @@ class Site:
         env = {name: str(seconds) for name, seconds in TIMERS.items()}
         options = StackOptions(
             port=free_port(),
-            model=str(tiny_model.write_tiny_model(folder)),
+            model=str(tiny_model.write_tiny_model(folder / tiny_model.NAME)),
             workers=WORKERS,
             engine="simulated",
             simulated_speed=240,  # With these slots, a request takes most of a second.

@@ -6,7 +6,7 @@ from pathlib import Path
 NAME = "tiny"
 
 
-def write_tiny_model(parent: Path) -> Path:
+def write_tiny_model(folder: Path, chat_template: str = "{{ messages[-1].content }}") -> Path:
     """Its tokenizer gives one token for each byte."""
     vocabulary = {chr(code): code - 33 for code in range(33, 127)}
     # A byte-level tokenizer must know all 256 bytes; it spells the others from U+0100 up.
@@ -15,7 +15,7 @@ def write_tiny_model(parent: Path) -> Path:
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
     files = {
         "config.json": {"max_position_embeddings": 2048},
-        "tokenizer_config.json": {"chat_template": "{{ messages[-1].content }}"},
+        "tokenizer_config.json": {"chat_template": chat_template},
         "tokenizer.json": {
             "version": "1.0",
             "added_tokens": [],
@@ -24,8 +24,7 @@ def write_tiny_model(parent: Path) -> Path:
             "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
         },
     }
-    folder = parent / NAME
-    folder.mkdir(parents=True)
+    folder.mkdir(parents=True, exist_ok=True)
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content))
     return folder

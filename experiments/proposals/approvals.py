@@ -9,6 +9,7 @@ from experiments.proposals.proposal import SHORT_DIGEST, Proposal
 from inferenceflow.renting.service import is_rehearsal
 from providers.models import Instance
 from scheduling.models import Worker
+from workers.messages import machine_of
 
 
 def approve(proposal: Proposal, *, reviewed_digest: str, by: str) -> Approval:
@@ -78,6 +79,6 @@ def _differences(approval: Approval, instance: Instance, worker: Worker) -> list
     if instance.expires_at - instance.created_at > proposal.length:
         differences.append(f"it is rented for longer than {proposal.duration}")
     expected = ("vllm", f"{proposal.gpu_count} x {proposal.gpu_name}")
-    if (worker.engine, worker.hardware) != expected and not is_rehearsal():
+    if (worker.engine, machine_of(worker.hardware)) != expected and not is_rehearsal():
         differences.append(f"its worker reports {worker.engine} on {worker.hardware}")
     return differences

@@ -14,6 +14,7 @@ from experiments.runs.figures import Timeline, Window, windows_of
 from experiments.runs.recording import Recording, Sample, Timing
 from providers.shopping import record_throughput
 from scheduling.models import Job, Lease, Request, RequestTrace, WorkerSample
+from workers.messages import machine_of
 
 # Fewer requests than this are mostly start and tail, and would understate a GPU.
 ENOUGH_FOR_THROUGHPUT = 100
@@ -89,7 +90,7 @@ def _foreign_requests(run: Run, job: Job, timeline: Timeline) -> int:
 
 def _publish_throughput(run: Run, job: Job, windows: list[Window]) -> None:
     """For `compare_costs`, which should see only what an undisturbed GPU really does."""
-    gpus = re.fullmatch(r"(\d+) x ([^,]+)", run.hardware)
+    gpus = re.fullmatch(r"(\d+) x ([^,]+)", machine_of(run.hardware))
     undisturbed = len(windows) == len(run.workers) and not (
         run.recording.foreign_requests or run.policy_faults
     )

@@ -1,5 +1,6 @@
 """The simulator's questions, and their answers as figures."""
 
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +27,11 @@ class Comparison:
             sum(run.job.tokens for run in self.promised(policy))
             for policy in (Policy.INFERENCEFLOW, Policy.CLAIRVOYANT)
         )
+        errors = [
+            abs(run.predicted_seconds / (run.finished_at - run.job.arrival) - 1)
+            for run in self.runs[Policy.INFERENCEFLOW]
+            if run.predicted_seconds
+        ]
         return {
             "strict_met": on_time(self.promised()),
             "accepted_vs_clairvoyant": ours / best if best else None,
@@ -33,6 +39,7 @@ class Comparison:
             "on_time_fifo": on_time(self.runs[Policy.FIFO]),
             "on_time_fair": on_time(self.runs[Policy.FAIR]),
             "on_time_clairvoyant": on_time(self.runs[Policy.CLAIRVOYANT]),
+            "median_prediction_error": statistics.median(errors) if errors else None,
             "jobs": len(self.runs[Policy.INFERENCEFLOW]),
             "strict_offered": sum(run.job.strict for run in self.runs[Policy.INFERENCEFLOW]),
             "strict_accepted": len(self.promised()),

@@ -16,6 +16,7 @@ from experiments.simulation.workload import TRUE_CAPACITY, WORKERS, OfferedJob, 
 from scheduling.policy import dispatch
 from scheduling.policy.admission import PromiseBook
 from scheduling.policy.backlog import OpenJob, Rules, TenantStanding, weigh
+from scheduling.policy.estimator import DeadlineEstimator
 from scheduling.policy.lengths import HISTORY_JOBS, Answers, Asked, Lengths, expect_lengths
 from scheduling.policy.speed import Capacity, Sample, Speed, fit_speed
 
@@ -46,6 +47,7 @@ class Run:
     promised: bool = False
     leased: int = 0
     answers: list[Task] = field(default_factory=list)
+    predicted_seconds: float | None = None
     finished_at: float = float("inf")
 
     @property
@@ -95,6 +97,7 @@ class Service:
             run.promised = job.strict and self._can_promise(run)
             self._open[job.id] = run
             self.runs.append(run)
+            run.predicted_seconds = self._predict(run)
             self._nudge()
 
     def _can_promise(self, run: Run) -> bool:
@@ -105,6 +108,12 @@ class Service:
         if self._policy == Policy.CLAIRVOYANT:  # The plain test, with no allowance for others.
             jobs = [replace(j, queued=j.requests, leased=0) for j in jobs]
         return PromiseBook(jobs, tenants, capacity, self._rules).can_promise(self._view(run))
+
+    def _predict(self, run: Run) -> float | None:
+        if self._policy != Policy.INFERENCEFLOW or not (capacity := self._capacity()):
+            return None
+        estimator = DeadlineEstimator(capacity, self._rules)
+        return estimator.medians(*self._backlog(), self._turns.fair_clock)[run.job.id]
 
     def _beat(self) -> Process:
         while self._rules.deadline_aware and self._is_work_to_come():

@@ -35,7 +35,9 @@ class Submission:
     def find(self) -> Batch | None:
         with contextlib.suppress(OSError, openai.NotFoundError):
             batch = self._client.batches.retrieve(self._receipt.read_text())
-            if batch.status in (*UNFINISHED, "completed"):
+            if batch.status in (*UNFINISHED, "completed", "expired"):
+                for file_id in filter(None, (batch.output_file_id, batch.error_file_id)):
+                    self._client.files.retrieve(file_id)  # Without its results it is of no use.
                 return batch
         for batch in self._client.batches.list(limit=100):
             if batch.created_at < time.time() - _LONGEST_LIFE_SECONDS:

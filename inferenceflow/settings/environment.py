@@ -7,7 +7,11 @@ import environ
 from inferenceflow.home import read_env, stack_env_path
 
 env = environ.Env()
-# A service with another database must not pick up the secrets and switches of a local stack.
-_database = read_env(stack_env_path()).get("DATABASE_URL")
-if _database and os.environ.get("DATABASE_URL", _database) == _database:
+_local = read_env(stack_env_path())
+# A service that is set up apart must not pick up the secrets and switches of a local stack.
+_is_apart = "DATABASE_URL" in os.environ and any(
+    os.environ.get(name, _local.get(name)) != _local.get(name)
+    for name in ("DATABASE_URL", "SECRET_KEY")
+)
+if _local and not _is_apart:
     env.read_env(stack_env_path())

@@ -40,7 +40,7 @@ class RunPod(Client):
         found: dict[str, Machine] = {}
         query: dict[str, Any] = {"limit": PAGE_SIZE}
         for _ in self._pages():
-            page = self._read("/pods", params=query)
+            page = self._page_of_pods(query)
             found |= {pod.id: pod for pod in map(self._machine, self._rows(page.get("pods")))}
             paging = fields.part(page.get("pagination"))
             if not paging.get("hasNextPage"):
@@ -49,6 +49,16 @@ class RunPod(Client):
                 raise self._malformed()
             query["cursor"] = str(paging["nextCursor"])
         return list(found.values())
+
+    def _page_of_pods(self, query: dict[str, Any]) -> dict[str, Any]:
+        """A page that RunPod finds too large is asked for again, smaller, as are those after it."""
+        while True:
+            try:
+                return self._read("/pods", params=query)
+            except ProviderError as error:
+                if error.status != httpx.codes.REQUEST_ENTITY_TOO_LARGE or query["limit"] == 1:
+                    raise
+                query["limit"] //= 2
 
     def machine(self, machine_id: str) -> Machine | None:
         """None if the pod is missing, or hidden from this key: RunPod does not say which."""

@@ -12,8 +12,11 @@ def lengths_for(job: Job, leased: int = 0) -> Lengths:
         revision_id=job.revision_id,
         endpoint=job.endpoint,
         answered_requests__gt=0,
+        forces_lengths=False,
         status__in=[Job.Status.FINALIZING, Job.Status.COMPLETED],
     )
+    if job.forces_lengths:  # Where the model would have stopped says nothing of it.
+        earlier = earlier.none()
     history = [_answers(each) for each in earlier.order_by("-pk")[:HISTORY_JOBS]]
     asked = Asked(
         count=job.open_requests,

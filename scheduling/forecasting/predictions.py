@@ -5,12 +5,13 @@ from dataclasses import asdict
 from datetime import timedelta
 
 from django.conf import settings
+from django.db.models import Exists, OuterRef
 from django.utils import timezone
 
 from scheduling.forecasting.history import lengths_for
 from scheduling.forecasting.situation import Situation
 from scheduling.forecasting.speeds import Evidence
-from scheduling.models import Job, ModelRevision, Prediction
+from scheduling.models import Job, ModelRevision, Prediction, WorkerStart
 from scheduling.policy.estimator import error_of, upper_bound
 
 _ERRORS = 200
@@ -56,13 +57,20 @@ def refresh_forecasts() -> None:
         keep(made)
         baseless = jobs.keys() - {prediction.job_id for prediction in made}
         Prediction.objects.filter(job__in=baseless, is_first=False).delete()
+        Prediction.objects.filter(job__in=baseless).exclude(basis="").update(basis="")
 
 
 def measured_errors(evidence: Evidence) -> list[float]:
-    """Of recent first predictions, leaving out jobs that their own money cut short or held up."""
+    """Of recent first predictions, leaving out jobs that their own money cut short or held up,
+    and those during which a worker started: one outage would widen every bound after it."""
     if not evidence.basis:
         return []
+    starts = WorkerStart.objects.filter(
+        worker__served_model=OuterRef("job__revision__served_model"),
+        started_at__range=(OuterRef("made_at"), OuterRef("job__completed_at")),
+    )
     judged = Prediction.objects.filter(
+        ~Exists(starts),
         is_first=True,
         basis=evidence.basis,
         job__status=Job.Status.COMPLETED,

@@ -26,6 +26,7 @@ _SUSPICIOUS_CHARACTERS_A_TOKEN = 8
 class Measured:
     body: str
     worst: Tokens
+    forces_length: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,7 +91,9 @@ class Measurer:
             return self._too_long(f"the prompt has {longest:,} and the output limit is {limit:,}")
         body.max_tokens = limit
         worst = Tokens(sum(map(len, prompts)), limit * body.n * len(prompts))
-        return Measured(msgspec.json.encode(body).decode(), worst)
+        return Measured(
+            msgspec.json.encode(body).decode(), worst, bool(body.ignore_eos or body.min_tokens)
+        )
 
     def _too_long(self, size: str) -> Rejection:
         message = f"The model's maximum context length is {self._context:,} tokens, but {size}."

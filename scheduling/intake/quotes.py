@@ -39,6 +39,7 @@ def quote(tenant: Tenant, input_file_id: str, endpoint: str) -> list[Quote]:
         open_input_tokens=estimate.worst.input,
         open_output_limit=estimate.worst.output,
         highest_limit=estimate.highest_limit,
+        forces_lengths=estimate.forces_lengths,
     )
     job.lengths = asdict(lengths_for(job))
     return [_in_tier(job, tier, situation) for tier in rates.tiers_of(situation.model.name)]
@@ -50,12 +51,14 @@ def _in_tier(job: Job, tier: Rate, situation: Situation) -> Quote:
         situation.now + tier.window,
     )
     likely = likely_usage(job.open_worst_case, job.open_requests, Lengths(**job.lengths))
+    worst = tier.price.cost(job.open_worst_case)
     return Quote(
         completion_window=job.completion_window,
         likely_cost_micro_usd=tier.price.cost(likely),
-        worst_cost_micro_usd=tier.price.cost(job.open_worst_case),
+        worst_cost_micro_usd=worst,
         prediction=predict_new(job, situation),
-        strict_available=_can_promise(job, situation),
+        strict_available=worst <= job.tenant.wallet.available_micro_usd
+        and _can_promise(job, situation),
     )
 
 

@@ -44,7 +44,7 @@ def validate_job(job: Job) -> list[Fault]:
         duplicates.skip(job)
     elif faults := loader.faults + duplicates.find(job, MAX_FAULTS):
         return sorted(faults, key=lambda fault: fault.line or 0)[:MAX_FAULTS]
-    _mark_validated(job, loader.revision)
+    _mark_validated(job, loader.revision, forces_lengths=loader.forces_lengths)
     return []
 
 
@@ -61,6 +61,7 @@ class _Loader:
         self.job = job
         self.faults: list[Fault] = []
         self.revision: ModelRevision | None = None  # That of the first line with a known model.
+        self.forces_lengths = False
         self._unknown_model: tuple[str, str] | None = None
         self._envelopes: list[Envelope] = []
         self._outcomes: list[OutcomeRow] = []
@@ -128,6 +129,7 @@ class _Loader:
                 self._outcomes.append(OutcomeRow(*start, 400, verdict.code, json.dumps(error)))
             else:
                 worst = verdict.worst
+                self.forces_lengths |= verdict.forces_length
                 requests.append(
                     RequestRow(*start, verdict.body, worst.input, worst.output, envelope.line)
                 )
@@ -142,7 +144,7 @@ class _Loader:
         return Measurer(self.revision, self.job.endpoint).measure(bodies)
 
 
-def _mark_validated(job: Job, revision: ModelRevision) -> None:
+def _mark_validated(job: Job, revision: ModelRevision, *, forces_lengths: bool) -> None:
     errors = dict(job.outcomes.values_list("error_code").annotate(Count("pk")))
     runnable = job.requests.aggregate(
         count=Count("*"),
@@ -153,6 +155,7 @@ def _mark_validated(job: Job, revision: ModelRevision) -> None:
     Job.objects.filter(pk=job.pk).update(
         validated_at=timezone.now(),
         revision=revision,
+        forces_lengths=forces_lengths,
         total_requests=runnable["count"] + sum(errors.values()),
         failed_requests=sum(errors.values()),
         errors_by_code=errors,

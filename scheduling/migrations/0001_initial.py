@@ -180,6 +180,7 @@ class Migration(migrations.Migration):
                 ("longest_output", models.PositiveIntegerField(default=0)),
                 ("answered_limit", models.PositiveBigIntegerField(default=0)),
                 ("highest_limit", models.PositiveIntegerField(default=0)),
+                ("forces_lengths", models.BooleanField(default=False)),
                 ("lengths", models.JSONField(default=dict)),
                 (
                     "api_key",

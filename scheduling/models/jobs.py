@@ -125,6 +125,7 @@ class Job(models.Model):
     longest_output = models.PositiveIntegerField(default=0)
     answered_limit = models.PositiveBigIntegerField(default=0)
     highest_limit = models.PositiveIntegerField(default=0)
+    forces_lengths = models.BooleanField(default=False)  # By `ignore_eos` or `min_tokens`.
     lengths = models.JSONField(default=dict)  # A `policy.lengths.Lengths`.
 
     class Meta:

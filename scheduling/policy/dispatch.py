@@ -147,6 +147,7 @@ class _FairQueue:
     ) -> None:
         self._tenants, self._room, self._clock = tenants, room, clock
         self._head_starts = order.head_starts
+        self._longest_head_start = max(order.head_starts.values(), default=0)
         self._queues = {key: deque(jobs) for key, jobs in order.queues.items()}
         self._aged = _aged_jobs(order) if rules.deadline_aware else {}
         self._settled = {key: max(tenants[key].served, clock) for key in order.queues}
@@ -180,7 +181,11 @@ class _FairQueue:
 
     def _line_up(self, key: int) -> None:
         if job := self._room.first_wanting(self._queues[key]):
-            count = self._settled[key] + self._in_flight[key] - self._head_starts.get(job.id, 0)
+            head_start = self._head_starts.get(job.id, 0)
+            # Another's urgency never shuts a tenant out: with nothing in flight, it has as much.
+            if not self._in_flight[key]:
+                head_start = self._longest_head_start
+            count = self._settled[key] + self._in_flight[key] - head_start
             heapq.heappush(self._turns, (count, key))
 
     def _next_of(self, key: int) -> OpenJob | None:

@@ -17,6 +17,7 @@ from providers.models import Instance
 from scheduling.models import Worker
 from tests.experiments.played import experiment, experiment_json
 from tests.providers.stand_ins import runpod as stand_in
+from workers.hardware import describe
 
 IMAGE = "example.com/worker@sha256:" + "a" * 64
 FILE = Path("proposal.json")
@@ -161,6 +162,9 @@ def test_a_run_on_an_instance_needs_the_gate_and_the_approved_terms(
     with monkeypatch.context() as patch:
         patch.setattr("experiments.proposals.approvals.is_rehearsal", bool)
         assert "its worker reports simulated on test" in refusal()
+        worker = Worker.objects.get()
+        worker.engine, worker.hardware = "vllm", describe([instance.gpu_name], ["0.32.0"])
+        assert authorise(instance, worker).instance == instance
 
     assert authorise(instance, Worker.objects.get()).instance == instance
     Approval.objects.all().delete()

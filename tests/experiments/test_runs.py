@@ -9,6 +9,7 @@ from scheduling.fleet.slots import set_slot_policy
 from scheduling.models import Job, ServedModel, Worker
 from tests.experiments.played import experiment, experiment_json
 from tests.factories import make_model
+from workers.hardware import describe
 
 FOUR_FIXED = ("--policy", "fixed", "--requests", 4)
 
@@ -141,7 +142,7 @@ def test_it_needs_ready_workers_of_one_kind_and_one_model(lab):
 
 def test_only_a_long_batched_run_on_a_gpu_counts_as_measured_throughput(lab):
     worker = lab.plant.start_worker(slots=64)
-    on_gpu = {"engine": "vllm", "hardware": "1 x NVIDIA GeForce RTX 4090"}
+    on_gpu = {"engine": "vllm", "hardware": describe(["NVIDIA GeForce RTX 4090"], ["0.32.0"])}
     for name, requests, changes in (
         ("simulated", 100, on_gpu | {"engine": "simulated"}),
         ("cpu", 100, on_gpu | {"hardware": "Xeon, 2 cores"}),

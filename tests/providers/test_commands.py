@@ -5,11 +5,12 @@ import pytest
 from django.core import management
 from django.core.management import CommandError
 
+from experiments.drill.tiny_model import write_tiny_model
 from inferenceflow.celery import app
 from inferenceflow.renting import catalog
 from providers import guard, shopping
 from scheduling.fleet.catalog import register_model
-from tests.factories import chat_line, jsonl, write_model_folder
+from tests.factories import chat_line, jsonl
 from tests.providers.stand_ins.runpod import RTX_4090
 from tests.providers.test_costs import QWEN3_4B
 
@@ -30,7 +31,7 @@ def everyone(runpod, vast, lambda_cloud):
 
 @pytest.fixture
 def qwen(db, tmp_path):
-    folder = write_model_folder(tmp_path / "qwen")
+    folder = write_tiny_model(tmp_path / "qwen")
     (folder / "config.json").write_text(json.dumps(QWEN3_4B | {"max_position_embeddings": 40_960}))
     return register_model(str(folder), context_length=10_240).current_revision
 

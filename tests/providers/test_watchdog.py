@@ -8,6 +8,7 @@ from inferenceflow.renting import service
 from inferenceflow.renting.supervision import supervise
 from providers.models import Finding, Instance
 from scheduling.models import Host
+from tests.providers.stand_ins.runpod import problem
 
 State, Kind = Instance.State, Finding.Kind
 
@@ -128,6 +129,19 @@ def test_a_pod_deleted_from_elsewhere_stops_counting(rent, runpod, wait):
     runpod.pods.clear()
     wait(minutes=11)
     assert (patrol(instance), instance.state) == ([Kind.VANISHED], State.GONE)
+
+
+def test_one_404_does_not_end_a_pod_that_is_still_listed(rent, runpod, wait):
+    instance = rent()
+    wait(minutes=11)
+    runpod.fail("GET", f"/pods/{instance.provider_id}", problem(404, "inaccessible"))
+    assert (patrol(instance), instance.state) == ([], State.ACTIVE)
+
+
+def test_a_page_of_pods_that_is_too_large_is_asked_for_smaller(rent, runpod):
+    instance = rent()
+    runpod.fail("GET", "/pods", problem(413, "too large"), times=2)
+    assert patrol(instance) == []
 
 
 def test_a_release_that_was_interrupted_is_finished(rent, runpod, wait, monkeypatch):

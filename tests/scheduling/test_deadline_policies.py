@@ -113,12 +113,19 @@ def test_a_promise_at_risk_takes_everything_but_a_lost_one_does_not(time_left, s
 
 @pytest.mark.parametrize(
     ("time_left", "rules", "share"),
-    [(25, RULES, 120), (15, RULES, 60), (25, Rules(deadline_aware=False), 60)],
+    [(25, RULES, 119), (15, RULES, 60), (25, Rules(deadline_aware=False), 60)],
 )
 def test_urgency_is_only_for_a_job_that_can_still_make_it(time_left, rules, share):
     jobs = [job(1, 1, 200, time_left=time_left), job(2, 2)]
 
     assert granted(grants_of(jobs, rules=rules))[1] == share
+
+
+def test_urgency_never_shuts_a_newcomer_out():
+    jobs = [job(1, 1, 200, time_left=25, leased=5), job(2, 2, 10)]
+    worker = WorkerLoad(id=0, slots=4, leased=5)
+
+    assert granted(plan([worker], jobs, TENANTS, Turns(), CAPACITY, RULES).grants) == {2: 1}
 
 
 def test_urgency_is_bounded():

@@ -117,8 +117,10 @@ def test_a_deleted_input_file_lasts_until_it_has_been_read(plant, customer):
     assert StoredFile.objects.get().storage_name == ""
 
 
-def test_a_small_file_does_not_wait_for_large_ones(plant, customer, settings):
+def test_small_files_and_results_do_not_wait_for_large_validations(plant, customer, settings):
     settings.LARGE_FILE_BYTES, settings.CONTROL_CONCURRENCY = 1000, 3
+    ending = plant.submit(customer, 50)
+    cancel_job(ending.pk)
     other_process = connections.create_connection("default")
     other_process.cursor().execute("SELECT pg_advisory_lock(%s, 0)", [Lock.LARGE_LANE.value])
     try:
@@ -127,6 +129,7 @@ def test_a_small_file_does_not_wait_for_large_ones(plant, customer, settings):
         other_process.cursor().execute("SELECT pg_advisory_unlock_all()")
         other_process.close()
     assert (large.status, small.status) == ("validating", "in_progress")
+    assert fresh(ending).status == "cancelled"
 
     plant.do_chores()
     assert fresh(large).status == "in_progress"

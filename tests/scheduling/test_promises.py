@@ -109,6 +109,28 @@ def test_a_late_prediction_widens_the_next_bound(plant, customer, worker):
     assert (prediction.finish_by - prediction.made_at).total_seconds() > 3.5 * 80
 
 
+def test_a_job_that_outlasted_a_restart_does_not_widen_the_bound(plant, customer, worker):
+    report_speed()
+    paused = plant.submit(make_customer("other"), 8)
+    plant.run(plant.start_worker(slots=8))
+    Job.objects.filter(pk=paused.pk).update(completed_at=timezone.now() + timedelta(hours=1))
+
+    prediction = plant.submit(customer, 80).predictions.get(is_first=True)
+
+    assert (prediction.finish_by - prediction.made_at).total_seconds() < 1.5 * 80
+
+
+@pytest.mark.parametrize("forced", [{"ignore_eos": True}, {"min_tokens": 100}])
+def test_forced_lengths_neither_learn_from_history_nor_enter_it(plant, customer, worker, forced):
+    plant.submit(customer, 120)
+    plant.run(worker, output_tokens=10)
+
+    job = plant.submit(customer, [chat_line("a", max_tokens=100, **forced)])
+    plant.run(worker, output_tokens=100)
+
+    assert (job.lengths["mean_bound"], plant.submit(customer, 8).lengths["mean"]) == (100, 10)
+
+
 def test_a_promise_holds_its_worst_case_and_is_dispatched_first(plant, customer, worker):
     report_speed()
     plant.submit(make_customer("other"), 100)
@@ -199,6 +221,9 @@ def test_a_quote_gives_each_tier_and_holds_nothing(plant, customer, worker):
     assert (day.prediction.finish_at - timezone.now()).total_seconds() == pytest.approx(
         4000, abs=30
     )
+    poor = make_customer("poor", 210)
+    file_id = upload(poor, [chat_line("a", max_tokens=100)])
+    assert not quote(poor.tenant, file_id, CHAT)[1].strict_available
     assert (customer.wallet.held_micro_usd, Job.objects.count()) == (0, 0)
 
 
