@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from django.utils import timezone
 
 from billing import rates
-from billing.models import Rate, Tenant
+from billing.models import Rate, Tenant, Wallet
 from scheduling.files.store import get_file
 from scheduling.forecasting.history import lengths_for
 from scheduling.forecasting.predictions import predict_new
@@ -52,13 +52,13 @@ def _in_tier(job: Job, tier: Rate, situation: Situation) -> Quote:
     )
     likely = likely_usage(job.open_worst_case, job.open_requests, Lengths(**job.lengths))
     worst = tier.price.cost(job.open_worst_case)
+    is_affordable = Wallet.objects.filter(pk=job.tenant_id, available_micro_usd__gte=worst).exists()
     return Quote(
         completion_window=job.completion_window,
         likely_cost_micro_usd=tier.price.cost(likely),
         worst_cost_micro_usd=worst,
         prediction=predict_new(job, situation),
-        strict_available=worst <= job.tenant.wallet.available_micro_usd
-        and _can_promise(job, situation),
+        strict_available=is_affordable and _can_promise(job, situation),
     )
 
 
