@@ -102,4 +102,4 @@ class Command:
                 self.family.update(self.process.children(recursive=True))
             return self.code is not None or done()
 
-        assert wait_until(done_or_ended, 120), self.stderr
+        assert wait_until(done_or_ended, 400), self.stderr

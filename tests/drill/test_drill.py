@@ -23,7 +23,6 @@ def test_one_fault_of_each_kind_loses_nothing_and_charges_once(cli):
     assert not cli.home.exists()
 
 
-@pytest.mark.timeout(400)
 def test_the_audit_fails_without_fencing(cli, tmp_path):
     drill = cli.start("drill", "--only", "late-reports", "--without-fencing", TMPDIR=str(tmp_path))
     drill.process.wait()

@@ -14,8 +14,6 @@ SETTINGS = "SELECT fixed_slots, adaptive_slots, trace_requests FROM scheduling_s
 UNTOUCHED = [(None, None, False)]
 LONG = ("--output-tokens", 120)  # A tenth of a second or more: time to overlap, and for a signal.
 
-pytestmark = pytest.mark.timeout(600)
-
 
 @pytest.fixture(scope="module")
 def running(tmp_path_factory):

@@ -54,7 +54,6 @@ def task_events(app):
             listener.join()
 
 
-@pytest.mark.timeout(400)  # It waits out four recoveries, which a loaded machine makes slow.
 def test_no_prompt_answer_key_or_boot_id_is_seen_outside_the_results(start_stack):
     env = {"TRACE_REQUESTS": "true", "WEBHOOK_ALLOWED_NETWORKS": "127.0.0.1", "LEASE_SECONDS": "4"}
     stack = start_stack(simulated_speed=2000, env=env)

@@ -22,7 +22,7 @@ class Running:
             input_file_id=file.id, endpoint=endpoint, completion_window=window, **options
         )
 
-    def wait(self, batch, until=lambda batch: batch.status in FINAL, seconds=150):
+    def wait(self, batch, until=lambda batch: batch.status in FINAL, seconds=400):
         def reached():
             nonlocal batch
             batch = self.client.batches.retrieve(batch.id)

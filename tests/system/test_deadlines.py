@@ -2,15 +2,12 @@
 
 import json
 
-import pytest
-
 from tests.stacks import chat_line
 from tests.system.running import Running
 
 SWITCHES_OFF = {"SCHEDULER_V2_ENABLED": "false", "ADAPTIVE_DISPATCH_ENABLED": "false"}
 
 
-@pytest.mark.timeout(400)
 def test_a_calibrated_stack_promises_and_keeps_its_word_with_the_switches_off(
     start_stack, cli, tmp_path
 ):
