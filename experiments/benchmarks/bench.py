@@ -9,7 +9,9 @@ from typing import Any
 import environ
 import msgspec
 import openai
+from celery import current_app
 from django.db import connection
+from django.test import override_settings
 
 from billing.errors import DomainError
 from inferenceflow.stack.options import Model, StackOptions
@@ -29,7 +31,9 @@ def connected_stack(options: StackOptions) -> Iterator[Stack]:
     """With no worker yet. Only for a command that has no other database."""
     with scratch_stack(replace(options, workers=0, model=None)) as stack:
         connection.settings_dict.update(environ.Env.db_url_config(stack.env["DATABASE_URL"]))
-        with contextlib.closing(connection):
+        redis_url = current_app.conf.broker_url = stack.env["REDIS_URL"]
+        joined = override_settings(MEDIA_ROOT=stack.env["STORAGE_ROOT"], WORKER_REDIS_URL=redis_url)
+        with joined, contextlib.closing(connection):
             yield stack
 
 

@@ -56,12 +56,14 @@ class Accuracy:
     verdicts: list[Verdict]
 
 
-def measure(options: StackOptions, *, jobs: int, seed: int, say: Callable[[str], None]) -> Accuracy:
+def measure(
+    options: StackOptions, *, jobs: int, seed: int, calibrate_for: int, say: Callable[[str], None]
+) -> Accuracy:
     with connected_stack(options) as stack:
         model = register_model(options.model or default_model())
         say("Starting an engine")
         with bench_of(stack, model, options) as bench:
-            Calibration(model, say=say).run()
+            Calibration(model, seconds=calibrate_for, say=say).run()
             verdicts = _run_waves(bench, jobs, random.Random(seed), say)
             worker = bench.worker
     return Accuracy(

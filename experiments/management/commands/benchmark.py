@@ -4,6 +4,7 @@ from typing import Any
 from django.core.management.base import CommandParser
 
 from experiments.benchmarks import predictions, promises, slots
+from inferenceflow.calibration import DEFAULT_SECONDS
 from inferenceflow.formats import as_json
 from inferenceflow.management.base import OperatorCommand
 from inferenceflow.stack.options import Between, StackOptions
@@ -34,7 +35,11 @@ class Command(OperatorCommand):
 
     def _predictions(self, options: dict[str, Any]) -> tuple[object, list[str]]:
         found = predictions.measure(
-            _stack(options), jobs=options["jobs"], seed=options["seed"], say=self._say
+            _stack(options),
+            jobs=options["jobs"],
+            seed=options["seed"],
+            calibrate_for=options["calibrate_for"],
+            say=self._say,
         )
         return found, [
             f"Over {found.jobs} jobs, {found.queued_behind_others} behind others, the first "
@@ -104,6 +109,7 @@ def _add_slots_arguments(parser: CommandParser) -> None:
 
 def _add_predictions_arguments(parser: CommandParser) -> None:
     _number(parser, "--jobs", 1, 1000, "to predict", default=24)
+    _number(parser, "--calibrate-for", 4, 3600, "seconds", default=DEFAULT_SECONDS)
     _add_engine_arguments(parser)
 
 
