@@ -31,7 +31,8 @@ def connected_stack(options: StackOptions) -> Iterator[Stack]:
     """With no worker yet. Only for a command that has no other database."""
     with scratch_stack(replace(options, workers=0, model=None)) as stack:
         connection.settings_dict.update(environ.Env.db_url_config(stack.env["DATABASE_URL"]))
-        redis_url = current_app.conf.broker_url = stack.env["REDIS_URL"]
+        redis_url = stack.env["REDIS_URL"]
+        current_app.conf.update(broker_url=redis_url)
         joined = override_settings(MEDIA_ROOT=stack.env["STORAGE_ROOT"], WORKER_REDIS_URL=redis_url)
         with joined, contextlib.closing(connection):
             yield stack
