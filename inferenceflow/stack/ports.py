@@ -1,7 +1,9 @@
 """Ports on loopback."""
 
+import atexit
 import random
 import socket
+import sys
 
 LOOPBACK = "127.0.0.1"
 # Below the range that the kernel gives to outgoing connections, one of which could otherwise
@@ -18,7 +20,23 @@ def is_free(port: int) -> bool:
 
 
 def free_port(preferred: int | None = None) -> int:
-    port = preferred
-    while port is None or not is_free(port):
+    if preferred is not None and is_free(preferred):
+        return preferred
+    while True:
         port = random.SystemRandom().choice(_CANDIDATES)
-    return port
+        if is_free(port) and _claim(port):
+            return port
+
+
+def _claim(port: int) -> bool:
+    """A server binds its port only seconds later, and no other of ours may choose it meanwhile."""
+    if sys.platform != "linux":
+        return True
+    claim = socket.socket(socket.AF_UNIX)
+    try:
+        claim.bind(f"\0inferenceflow-port-{port}")  # An abstract name, which ends with the process.
+    except OSError:
+        claim.close()
+        return False
+    atexit.register(claim.close)
+    return True
