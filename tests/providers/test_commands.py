@@ -10,7 +10,7 @@ from inferenceflow.celery import app
 from inferenceflow.renting import catalog
 from providers import guard, shopping
 from scheduling.fleet.catalog import register_model
-from tests.factories import chat_line, jsonl
+from tests.factories import CHAT_TEMPLATE, chat_line, jsonl
 from tests.providers.stand_ins.runpod import RTX_4090
 from tests.providers.test_costs import QWEN3_4B
 
@@ -31,7 +31,7 @@ def everyone(runpod, vast, lambda_cloud):
 
 @pytest.fixture
 def qwen(db, tmp_path):
-    folder = write_tiny_model(tmp_path / "qwen")
+    folder = write_tiny_model(tmp_path / "qwen", CHAT_TEMPLATE)
     (folder / "config.json").write_text(json.dumps(QWEN3_4B | {"max_position_embeddings": 40_960}))
     return register_model(str(folder), context_length=10_240).current_revision
 
