@@ -13,3 +13,7 @@ class OperatorCommand(BaseCommand):
             return super().execute(*args, **options)
         except DomainError as error:
             raise CommandError(str(error)) from error
+
+    def warn(self, *warnings: str) -> None:
+        for warning in warnings:
+            self.stderr.write(f"Warning: {warning}", self.style.WARNING)

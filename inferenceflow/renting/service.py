@@ -9,7 +9,6 @@ from time import sleep
 from urllib.parse import urlsplit
 
 from django.conf import settings
-from django.db import transaction
 from django.utils import timezone
 
 from billing.errors import DomainError, NotFoundError
@@ -22,10 +21,10 @@ from providers.errors import ProviderError
 from providers.models import Instance
 from providers.offers import Offer
 from providers.watchdog import watchdog_blocker
+from scheduling.fleet import draining
 from scheduling.fleet.hosts import issue_host
 from scheduling.fleet.sources import is_folder
 from scheduling.fleet.workers import ready_workers
-from scheduling.locks import Lock, lock
 from scheduling.models import ServedModel, Worker
 from scheduling.policy.durations import format_duration
 
@@ -180,9 +179,7 @@ def _command(instance: Instance, model: ServedModel, arguments: Sequence[str]) -
 def _drain(instance: Instance, until: datetime) -> None:
     if not (worker := worker_of(instance)):
         return
-    with transaction.atomic():
-        lock(Lock.MODEL, worker.served_model_id)  # Waits out a pass that is leasing to it.
-        Worker.objects.filter(pk=worker.pk).update(paused=True)
+    draining.drain([worker])
     while worker.leases.exists() and timezone.now() < until:
         sleep(_POLL_SECONDS)
 

@@ -1,6 +1,4 @@
-"""Django itself, the API and the logs."""
-
-from inferenceflow.settings.environment import env
+"""Django itself, and the API."""
 
 INSTALLED_APPS = [
     "inferenceflow",  # First, so that its templates extend the admin's.
@@ -49,23 +47,6 @@ STATIC_URL = "/static/"
 WHITENOISE_USE_FINDERS = True  # No collectstatic step.
 FILE_UPLOAD_PERMISSIONS = 0o600
 FILE_UPLOAD_DIRECTORY_PERMISSIONS = 0o700
-
-LOGGING = {
-    "version": 1,
-    "disable_existing_loggers": False,
-    "formatters": {
-        "plain": {
-            "class": "inferenceflow.logs.DiscreetFormatter",
-            "format": "%(asctime)s %(levelname)s %(name)s %(message)s",
-        }
-    },
-    "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain"}},
-    "root": {"handlers": ["stderr"], "level": "WARNING"},
-    "loggers": {
-        package: {"level": env.str("LOG_LEVEL", default="INFO")}
-        for package in ("billing", "experiments", "inferenceflow", "providers", "scheduling")
-    },
-}
 
 REST_FRAMEWORK = {
     "DEFAULT_AUTHENTICATION_CLASSES": ["inferenceflow.api.authentication.ApiKeyAuthentication"],

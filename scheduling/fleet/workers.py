@@ -9,6 +9,8 @@ from django.utils import timezone
 from scheduling.models import Worker
 from workers.messages import WorkerState
 
+_ENDED = (WorkerState.STOPPED, WorkerState.CRASHED)
+
 
 def live_workers(now: datetime | None = None) -> QuerySet[Worker]:
     """Loading or ready, and heard from lately."""
@@ -24,6 +26,17 @@ def ready_workers(now: datetime | None = None) -> QuerySet[Worker]:
 
 def is_silent(worker: Worker, now: datetime) -> bool:
     return worker.last_seen_at is None or worker.last_seen_at < _heard_since(now)
+
+
+def is_running(worker: Worker, now: datetime) -> bool:
+    return worker.state not in _ENDED and not is_silent(worker, now)
+
+
+def status_of(worker: Worker, now: datetime) -> str:
+    """Its own state, unless it is `silent` or `paused`."""
+    if worker.state not in _ENDED and is_silent(worker, now):
+        return "silent"
+    return "paused" if worker.paused and worker.state == WorkerState.READY else worker.state
 
 
 def _heard_since(now: datetime) -> datetime:

@@ -7,7 +7,9 @@ from django.utils import timezone
 from inferenceflow.management.base import OperatorCommand
 from inferenceflow.renting import service
 from inferenceflow.renting.display import usd
+from inferenceflow.renting.supervision import worker_of
 from providers.models import Instance
+from scheduling.fleet.draining import drain_warnings
 from scheduling.policy.durations import format_duration, parse_duration
 
 
@@ -27,6 +29,7 @@ class Command(OperatorCommand):
         if attest_gone:
             service.attest_gone(instance)
         else:
+            self.warn(*drain_warnings(filter(None, [worker_of(instance)])))
             service.release(instance, drain=parse_duration(drain))
         now = timezone.now()
         self.stdout.write(

@@ -1,0 +1,67 @@
+"""Taking workers out of service, and what that would strand."""
+
+from collections.abc import Collection, Iterable
+
+from django.db import transaction
+from django.db.models import QuerySet
+
+from scheduling.fleet.workers import live_workers, ready_workers
+from scheduling.locks import Lock, lock
+from scheduling.models import Job, ModelRevision, Worker
+
+_NAMED_JOBS = 3
+
+
+@transaction.atomic
+def drain(workers: Iterable[Worker]) -> None:
+    """They finish the leases that they have, and get no more until they are resumed."""
+    workers = list(workers)
+    for model_id in sorted({worker.served_model_id for worker in workers}):
+        lock(Lock.MODEL, model_id)  # Waits out a pass that is leasing to them.
+    Worker.objects.filter(pk__in=[worker.pk for worker in workers]).update(paused=True)
+
+
+def drain_warnings(workers: Iterable[Worker]) -> list[str]:
+    """What would be left with no ready worker if all of these went. Ask before they go."""
+    ids = [worker.pk for worker in workers]
+    leaving = list(live_workers().filter(pk__in=ids, paused=False).order_by("name"))
+    staying = ready_workers().exclude(pk__in=ids).filter(revision__isnull=False)
+    # A job runs only on the revision that it was admitted with.
+    orphans = ModelRevision.objects.filter(pk__in={worker.revision_id for worker in leaving})
+    orphans = orphans.exclude(pk__in=staying.values("revision")).order_by("pk")
+    return [
+        _warning(revision, [w.name for w in leaving if w.revision_id == revision.pk], jobs)
+        for revision in orphans
+        if (jobs := _jobs_that_need(revision)).exists()
+    ]
+
+
+def _jobs_that_need(revision: ModelRevision) -> QuerySet[Job]:
+    waiting = (Job.Status.VALIDATING, Job.Status.IN_PROGRESS)
+    return revision.jobs.filter(status__in=waiting).order_by("deadline_at")
+
+
+def _warning(revision: ModelRevision, names: Collection[str], needing: QuerySet[Job]) -> str:
+    jobs = list(needing)
+    promises = [job for job in jobs if job.strict and job.status == Job.Status.IN_PROGRESS]
+    model = f"{'' if revision.is_current else 'an earlier revision of '}{revision.served_model}"
+    requests = _count(sum(job.open_requests for job in jobs), "unanswered request")
+    text = (
+        f"Without {', '.join(names)}, {model} has no ready worker, and "
+        f"{_count(len(jobs), 'job')} with {requests} will wait for one: {_some(jobs)}."
+    )
+    if promises:
+        text += (
+            f" That puts {_count(len(promises), 'promise')} at risk, the first due at "
+            f"{promises[0].deadline_at:%Y-%m-%d %H:%M:%S} UTC: {_some(promises)}."
+        )
+    return text
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _some(jobs: list[Job]) -> str:
+    more = f" and {len(jobs) - _NAMED_JOBS:,} more" if len(jobs) > _NAMED_JOBS else ""
+    return ", ".join(job.public_id for job in jobs[:_NAMED_JOBS]) + more

@@ -1,0 +1,61 @@
+from django.core.management import call_command
+
+from scheduling.fleet.draining import drain, drain_warnings
+from scheduling.fleet.hosts import issue_host
+from scheduling.models import Job, Worker
+from tests.factories import make_model
+
+
+def named(*names):
+    return Worker.objects.filter(name__in=names)
+
+
+def test_only_the_last_workers_of_a_model_with_jobs_bring_a_warning(plant, customer):
+    make_model("other")
+    for name, model in (("a", "tiny"), ("b", "tiny"), ("elsewhere", "other")):
+        plant.start_worker(name, model)
+    assert drain_warnings(named("a", "b")) == []
+    plain, promise = plant.submit(customer, 3), plant.submit(customer, 4, window="1h")
+    Job.objects.filter(pk=promise.pk).update(strict=True)
+
+    assert drain_warnings(named("a", "elsewhere")) == []
+    [warning] = drain_warnings(named("a", "b"))
+    jobs, _, promises = warning.partition("1 promise")
+    assert "Without a, b, tiny has no ready worker, and 2 jobs with 7 unanswered requests" in jobs
+    assert plain.public_id in jobs
+    assert (promise.public_id in promises, plain.public_id in promises) == (True, False)
+
+    drain(named("a"))
+    assert drain_warnings(named("a")) == []
+    assert len(drain_warnings(named("b"))) == 1
+
+
+def test_a_worker_of_a_newer_revision_does_not_stand_in(plant, customer):
+    plant.start_worker("old")
+    plant.submit(customer, 30)
+    make_model(context_length=100)
+    plant.start_worker("new")
+
+    [warning] = drain_warnings(named("old"))
+
+    assert "an earlier revision of tiny" in warning
+
+
+def test_a_drained_worker_gets_no_more_leases(plant, customer):
+    worker = plant.start_worker()
+
+    drain(named("w1"))
+    plant.submit(customer, 3)
+    plant.dispatch()
+
+    assert worker.take() == []
+
+
+def test_revoking_the_last_host_warns(plant, model, customer, capsys):
+    issue_host("rented", model)
+    plant.start_worker("rented")
+    job = plant.submit(customer, 3)
+
+    call_command("revoke_host", "rented")
+
+    assert job.public_id in capsys.readouterr().err
