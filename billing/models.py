@@ -80,7 +80,7 @@ class Hold(models.Model):
     captured_micro_usd = models.PositiveBigIntegerField(default=0)
     refunded_micro_usd = models.PositiveBigIntegerField(default=0)
     postings = models.PositiveIntegerField(default=0)
-    closed_at = models.DateTimeField(null=True)
+    closed_at = models.DateTimeField(null=True, db_index=True)
 
     class Meta:
         constraints = [

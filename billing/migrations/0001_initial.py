@@ -68,7 +68,7 @@ class Migration(migrations.Migration):
                 ("captured_micro_usd", models.PositiveBigIntegerField(default=0)),
                 ("refunded_micro_usd", models.PositiveBigIntegerField(default=0)),
                 ("postings", models.PositiveIntegerField(default=0)),
-                ("closed_at", models.DateTimeField(null=True)),
+                ("closed_at", models.DateTimeField(db_index=True, null=True)),
             ],
         ),
         migrations.CreateModel(

@@ -72,6 +72,15 @@ class Migration(migrations.Migration):
                     "trace_requests",
                     models.BooleanField(default=False, help_text="Record each request's timing."),
                 ),
+                (
+                    "hourly_cost_micro_usd",
+                    models.PositiveBigIntegerField(
+                        blank=True,
+                        help_text="In USD, for each worker that is not rented here. Empty for unknown.",
+                        null=True,
+                        verbose_name="hourly cost of a worker",
+                    ),
+                ),
                 ("fair_clock", models.FloatField(default=0, editable=False)),
                 (
                     "created_at",
@@ -514,6 +523,15 @@ class Migration(migrations.Migration):
                         default=False, help_text="A paused worker gets no new leases."
                     ),
                 ),
+                (
+                    "hourly_cost_micro_usd",
+                    models.PositiveBigIntegerField(
+                        blank=True,
+                        help_text="In USD. Empty for its served model's.",
+                        null=True,
+                        verbose_name="hourly cost",
+                    ),
+                ),
                 ("generation", models.PositiveIntegerField(default=0)),
                 ("boot_id", models.CharField(blank=True, max_length=200)),
                 ("sequence", models.PositiveBigIntegerField(default=0)),
@@ -703,6 +721,7 @@ class Migration(migrations.Migration):
                 ("engine", models.CharField(blank=True, max_length=200)),
                 ("started_at", models.DateTimeField(default=django.utils.timezone.now)),
                 ("ready_at", models.DateTimeField(null=True)),
+                ("ended_at", models.DateTimeField(null=True)),
                 (
                     "worker",
                     models.ForeignKey(

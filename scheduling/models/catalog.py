@@ -22,6 +22,12 @@ class ServedModel(models.Model):
         null=True, blank=True, help_text="Overrides ADAPTIVE_DISPATCH_ENABLED."
     )
     trace_requests = models.BooleanField(default=False, help_text="Record each request's timing.")
+    hourly_cost_micro_usd = models.PositiveBigIntegerField(
+        "hourly cost of a worker",
+        null=True,
+        blank=True,
+        help_text="In USD, for each worker that is not rented here. Empty for unknown.",
+    )
     # Where a tenant that was idle joins the race for tokens; see `policy.dispatch`.
     fair_clock = models.FloatField(default=0, editable=False)
     created_at = models.DateTimeField(default=timezone.now, editable=False)

@@ -17,6 +17,9 @@ class Worker(models.Model):
     served_model = models.ForeignKey(ServedModel, models.PROTECT, related_name="workers")
     revision = models.ForeignKey(ModelRevision, models.PROTECT, null=True, related_name="workers")
     paused = models.BooleanField(default=False, help_text="A paused worker gets no new leases.")
+    hourly_cost_micro_usd = models.PositiveBigIntegerField(
+        "hourly cost", null=True, blank=True, help_text="In USD. Empty for its served model's."
+    )
 
     generation = models.PositiveIntegerField(default=0)
     boot_id = models.CharField(max_length=200, blank=True)
@@ -62,6 +65,7 @@ class WorkerStart(models.Model):
     engine = models.CharField(max_length=200, blank=True)
     started_at = models.DateTimeField(default=timezone.now)
     ready_at = models.DateTimeField(null=True)
+    ended_at = models.DateTimeField(null=True)  # Its last heartbeat, once another has replaced it.
 
     class Meta:
         constraints = [
