@@ -31,11 +31,15 @@ def reverse(tenant_id: int, micro_usd: int, *, source: str, memo: str = "") -> P
 
 
 def open_hold(tenant_id: int, micro_usd: int, *, reference: str) -> Hold:
-    wallet = _lock_wallets([tenant_id])[tenant_id]
+    wallet = lock_wallet(tenant_id)
     _require_credit(wallet, micro_usd)
     hold = Hold.objects.create(wallet=wallet, reference=reference)
     grow(hold, micro_usd)
     return hold
+
+
+def lock_wallet(tenant_id: int) -> Wallet:
+    return _lock_wallets([tenant_id])[tenant_id]
 
 
 def lock_holds(hold_ids: Collection[int]) -> dict[int, Hold]:
@@ -95,7 +99,7 @@ def _require_credit(wallet: Wallet, micro_usd: int) -> None:
 def _post_once(tenant_id: int, kind: Kind, micro_usd: int, source: str, memo: str) -> Posting:
     if micro_usd <= 0:
         raise DomainError("The amount must be more than zero.")
-    wallet = _lock_wallets([tenant_id])[tenant_id]
+    wallet = lock_wallet(tenant_id)
     earlier = Posting.objects.filter(source=source).first()
     if earlier is None:
         return _post(wallet, kind, micro_usd, source, memo)

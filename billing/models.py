@@ -25,6 +25,11 @@ class Tenant(models.Model):
     max_concurrent_requests = models.PositiveIntegerField(
         null=True, blank=True, help_text="On each served model. Empty for no limit."
     )
+    monthly_allowance_micro_usd = models.PositiveBigIntegerField(
+        "monthly allowance",
+        default=0,
+        help_text="Refilled to this once a month; a change counts from the next refill.",
+    )
     # Without it, a cache hit would tell one tenant what another has asked.
     cache_salt = models.CharField(max_length=64, default=new_cache_salt, editable=False)
     created_at = models.DateTimeField(default=timezone.now, editable=False)
@@ -149,6 +154,24 @@ class Posting(models.Model):
 
     def __str__(self) -> str:
         return f"{self.kind} {format_usd(self.amount_micro_usd)}"
+
+
+class Allowance(models.Model):
+    """One month's refill of a tenant's allowance."""
+
+    tenant = models.ForeignKey(Tenant, models.PROTECT, related_name="allowances")
+    month = models.DateField()  # Its first day.
+    amount_micro_usd = models.PositiveBigIntegerField()  # What the refill credited.
+    carried_micro_usd = models.PositiveBigIntegerField()  # What was left of earlier months.
+    spent_before_micro_usd = models.PositiveBigIntegerField()  # By the tenant, in all its life.
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(name="one_allowance_a_month", fields=["tenant", "month"])
+        ]
+
+    def __str__(self) -> str:
+        return f"Allowance for {self.month:%Y-%m}"
 
 
 class Rate(models.Model):

@@ -29,3 +29,8 @@ def format_usd(micro_usd: int) -> str:
     whole, fraction = divmod(abs(micro_usd), MICRO_PER_USD)
     decimals = f"{fraction:06d}".rstrip("0").ljust(2, "0")
     return f"{'-' if micro_usd < 0 else ''}${whole:,}.{decimals}"
+
+
+def as_usd(micro_usd: int) -> Decimal:
+    """With all six decimals, for files that programs read."""
+    return Decimal(micro_usd).scaleb(-6)

@@ -6,25 +6,40 @@ import secrets
 from django.db import transaction
 from django.utils import timezone
 
-from billing import ledger
-from billing.errors import ConflictError, DomainError
+from billing import allowances, ledger
+from billing.errors import ConflictError, DomainError, NotFoundError
 from billing.models import ApiKey, Tenant, Wallet
 
 KEY_PREFIX = "sk-if-"
+MAX_WEIGHT = 1_000_000
 
 
 @transaction.atomic
-def create_tenant(name: str, *, credit_micro_usd: int = 0) -> Tenant:
+def create_tenant(
+    name: str, *, credit_micro_usd: int = 0, monthly_allowance_micro_usd: int = 0, weight: int = 1
+) -> Tenant:
     name = name.strip()
     if not 0 < len(name) <= 200 or not name.isprintable():
         raise DomainError("A tenant's name has 1 to 200 printable characters.", param="name")
-    tenant, created = Tenant.objects.get_or_create(name=name)
+    if not 1 <= weight <= MAX_WEIGHT:
+        raise DomainError(f"A weight is a whole number from 1 to {MAX_WEIGHT:,}.", param="weight")
+    terms = {"monthly_allowance_micro_usd": monthly_allowance_micro_usd, "weight": weight}
+    tenant, created = Tenant.objects.get_or_create(name=name, defaults=terms)
     if not created:
         raise ConflictError(f"A tenant named {name!r} exists already: choose another name.")
     Wallet.objects.create(tenant=tenant)
     if credit_micro_usd:
         source = f"opening:{tenant.pk}"
         ledger.credit(tenant.pk, credit_micro_usd, source=source, memo="Opening credit")
+    if monthly_allowance_micro_usd:
+        allowances.refill(tenant, timezone.now())
+    return tenant
+
+
+def tenant_named(name: str) -> Tenant:
+    tenant = Tenant.objects.filter(name=name.strip()).first() if name.isprintable() else None
+    if tenant is None:
+        raise NotFoundError(f"No tenant is named {name!r}: make one with create_tenant.")
     return tenant
 
 

@@ -1,8 +1,13 @@
-"""The two forms in which commands print their results."""
+"""The forms in which commands print their results."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 import msgspec
+
+# Spreadsheets skip leading blanks, and some take the full-width signs too.
+_FORMULA = re.compile(r"[\t\r]|[\s\x00\ufeff]*[-+=@\uff0d\uff0b\uff1d\uff20]")
+_SIGNED_NUMBER = re.compile(r"[-+][0-9]+([.,][0-9]+)?%?")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], *, left: int | None = None) -> str:
@@ -18,3 +23,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], *, left: int | N
 
 def as_json(value: object) -> str:
     return msgspec.json.format(msgspec.json.encode(value)).decode()
+
+
+def csv_text(text: str) -> str:
+    """A cell that a spreadsheet will show, and never evaluate."""
+    return f"'{text}" if _FORMULA.match(text) and not _SIGNED_NUMBER.fullmatch(text) else text

@@ -1,7 +1,9 @@
 """The control worker's tasks above `scheduling`. Each is safe to lose and safe to repeat."""
 
 from celery import shared_task
+from django.utils import timezone
 
+from billing import allowances
 from inferenceflow import books
 from inferenceflow.webhooks import courier, outbox
 from scheduling.periodic import alone
@@ -24,3 +26,8 @@ def send_webhooks() -> None:
 @shared_task(name="inferenceflow.forget_deliveries")
 def forget_deliveries() -> None:
     outbox.forget_old_deliveries()
+
+
+@shared_task(name="inferenceflow.refill_allowances")
+def refill_allowances() -> None:
+    allowances.refill_all(timezone.now())

@@ -17,6 +17,21 @@ class Migration(migrations.Migration):
 
     operations = [
         migrations.CreateModel(
+            name="Allowance",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("month", models.DateField()),
+                ("amount_micro_usd", models.PositiveBigIntegerField()),
+                ("carried_micro_usd", models.PositiveBigIntegerField()),
+                ("spent_before_micro_usd", models.PositiveBigIntegerField()),
+            ],
+        ),
+        migrations.CreateModel(
             name="ApiKey",
             fields=[
                 (
@@ -93,6 +108,14 @@ class Migration(migrations.Migration):
                     "max_concurrent_requests",
                     models.PositiveIntegerField(
                         blank=True, help_text="On each served model. Empty for no limit.", null=True
+                    ),
+                ),
+                (
+                    "monthly_allowance_micro_usd",
+                    models.PositiveBigIntegerField(
+                        default=0,
+                        help_text="Refilled to this once a month; a change counts from the next refill.",
+                        verbose_name="monthly allowance",
                     ),
                 ),
                 (
@@ -262,6 +285,15 @@ class Migration(migrations.Migration):
             ),
         ),
         migrations.AddField(
+            model_name="allowance",
+            name="tenant",
+            field=models.ForeignKey(
+                on_delete=django.db.models.deletion.PROTECT,
+                related_name="allowances",
+                to="billing.tenant",
+            ),
+        ),
+        migrations.AddField(
             model_name="topup",
             name="tenant",
             field=models.ForeignKey(
@@ -293,6 +325,12 @@ class Migration(migrations.Migration):
                 on_delete=django.db.models.deletion.PROTECT,
                 related_name="holds",
                 to="billing.wallet",
+            ),
+        ),
+        migrations.AddConstraint(
+            model_name="allowance",
+            constraint=models.UniqueConstraint(
+                fields=("tenant", "month"), name="one_allowance_a_month"
             ),
         ),
         migrations.AddConstraint(

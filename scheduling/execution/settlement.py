@@ -19,6 +19,7 @@ from scheduling.execution import transitions
 from scheduling.locks import lock_running_jobs
 from scheduling.models import Job, Lease, RequestTrace, ServedModel, Worker
 from scheduling.policy.backlog import weigh
+from scheduling.usage import record_usage
 from workers.messages import Result
 
 logger = logging.getLogger(__name__)
@@ -78,6 +79,7 @@ def settle(
         accepted = _accept(claims, jobs)
         rows = [_count(jobs[each.job_id], each, claims[each.position]) for each in accepted]
         bulk.add_outcomes(rows)
+        record_usage(rows)
         if model.trace_requests or settings.TRACE_REQUESTS:
             _trace(accepted, rows, claims, now or timezone.now())
         touched = [jobs[job_id] for job_id in {row.job_id for row in rows}]

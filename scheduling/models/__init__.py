@@ -6,9 +6,11 @@ from scheduling.models.plans import Recommendation
 from scheduling.models.predictions import Prediction, PromiseShare, SpeedFit
 from scheduling.models.requests import Lease, Outcome, Request
 from scheduling.models.telemetry import RequestTrace, WorkerSample
+from scheduling.models.usage import DailyUsage
 from scheduling.models.workers import Worker, WorkerStart
 
 __all__ = [
+    "DailyUsage",
     "Event",
     "Host",
     "Job",

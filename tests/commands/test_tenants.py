@@ -24,6 +24,8 @@ def test_the_last_line_is_a_working_key(capsys):
         (["create_tenant", "acme"], "exists already"),
         (["create_tenant", " "], "printable"),
         (["create_tenant", "other", "--credit", "lots"], "not an amount"),
+        (["create_tenant", "other", "--allowance", "-5"], "not an amount"),
+        (["create_tenant", "other", "--weight", "0"], "whole number from 1"),
         (["create_key", "nobody"], "No tenant is named"),
         (["create_key", "\udcff"], "No tenant is named"),
         (["create_key", "acme", "--name", "x" * 201], "at most 200"),

@@ -2,8 +2,7 @@ from typing import Any
 
 from django.core.management.base import CommandError, CommandParser
 
-from billing.models import Tenant
-from billing.tenants import issue_key
+from billing.tenants import issue_key, tenant_named
 from inferenceflow.management.base import OperatorCommand
 
 
@@ -17,8 +16,6 @@ class Command(OperatorCommand):
     def handle(self, *, tenant: str, name: str, **options: Any) -> None:
         if len(name) > 200 or not name.isprintable():
             raise CommandError("A key's name has at most 200 printable characters.")
-        owner = Tenant.objects.filter(name=tenant.strip()).first() if tenant.isprintable() else None
-        if owner is None:
-            raise CommandError(f"No tenant is named {tenant!r}: make one with create_tenant.")
+        owner = tenant_named(tenant)
         secret = issue_key(owner, name=name)
         self.stdout.write(f"The new API key of {owner} is shown only this once:\n{secret}")

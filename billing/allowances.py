@@ -1,0 +1,53 @@
+"""Monthly allowances. A refill only adds what was used, so no credit is ever taken away."""
+
+from datetime import UTC, date, datetime
+
+from django.db import transaction
+from django.db.models import F, Sum
+
+from billing import ledger
+from billing.models import Allowance, Hold, Tenant
+
+
+def refill_all(now: datetime) -> None:
+    """A month that went by in downtime needs no refill of its own: this one makes up for it."""
+    due = Tenant.objects.filter(monthly_allowance_micro_usd__gt=0)
+    for tenant in due.exclude(allowances__month__gte=_month_of(now)):
+        refill(tenant, now)
+
+
+@transaction.atomic
+def refill(tenant: Tenant, now: datetime) -> None:
+    """Bring what is left of the allowance up to its full amount, once in a month."""
+    month = _month_of(now)
+    ledger.lock_wallet(tenant.pk)
+    last = tenant.allowances.order_by("month").last()
+    if last and last.month >= month:
+        return
+    spent = _spent_ever(tenant)
+    carried = _left_of(last, spent) if last else 0
+    allowance = Allowance.objects.create(
+        tenant=tenant,
+        month=month,
+        amount_micro_usd=max(0, tenant.monthly_allowance_micro_usd - carried),
+        carried_micro_usd=carried,
+        spent_before_micro_usd=spent,
+    )
+    if allowance.amount_micro_usd:
+        source = f"allowance:{tenant.pk}:{month:%Y-%m}"
+        ledger.credit(tenant.pk, allowance.amount_micro_usd, source=source, memo=str(allowance))
+
+
+def _left_of(allowance: Allowance, spent_ever: int) -> int:
+    """The allowance is spent before any other credit."""
+    spent_since = max(0, spent_ever - allowance.spent_before_micro_usd)  # Refunds may outweigh.
+    return max(0, allowance.carried_micro_usd + allowance.amount_micro_usd - spent_since)
+
+
+def _spent_ever(tenant: Tenant) -> int:
+    cost = Sum(F("captured_micro_usd") - F("refunded_micro_usd"), default=0)
+    return int(Hold.objects.filter(wallet=tenant.pk).aggregate(cost=cost)["cost"])
+
+
+def _month_of(now: datetime) -> date:
+    return now.astimezone(UTC).date().replace(day=1)

@@ -1,0 +1,3 @@
+from tests.scheduling.conftest import customer, model, plant
+
+__all__ = ["customer", "model", "plant"]
