@@ -49,6 +49,8 @@ def _holds_files(folder: str) -> bool:
         folders, files = default_storage.listdir(folder)
     except FileNotFoundError:
         return False
+    except OSError as error:
+        raise DomainError(f"The storage cannot be read ({error.strerror}).") from error
     inner = (f"{folder}{name}/" for name in folders if name != "lost+found")
     return bool(files) or any(map(_holds_files, inner))
 

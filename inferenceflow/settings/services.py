@@ -1,6 +1,5 @@
-"""PostgreSQL, Redis, storage and the control worker."""
+"""PostgreSQL, Redis and the control worker."""
 
-from inferenceflow.home import home_path
 from inferenceflow.settings.environment import env
 
 DATABASES = {"default": {**env.db("DATABASE_URL"), "CONN_MAX_AGE": 300, "CONN_HEALTH_CHECKS": True}}
@@ -19,11 +18,6 @@ WORKER_REDIS_URL = env.str("WORKER_REDIS_URL", default=REDIS_URL)
 # That same Redis, at the address by which other machines reach it. It needs no password.
 HOST_REDIS_URL = env.str("HOST_REDIS_URL", default="")
 HOST_MAX_SLOTS = env.int("HOST_MAX_SLOTS", default=512)
-MEDIA_ROOT = env.str("STORAGE_ROOT", default=str(home_path() / "files"))
-STORAGES = {
-    "default": {"BACKEND": "inferenceflow.storage.DurableStorage"},
-    "staticfiles": {"BACKEND": "django.contrib.staticfiles.storage.StaticFilesStorage"},
-}
 
 CONTROL_CONCURRENCY = env.int("CONTROL_CONCURRENCY", default=4)
 LARGE_FILE_BYTES = env.int("LARGE_FILE_BYTES", default=2**20)

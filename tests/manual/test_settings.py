@@ -8,7 +8,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 NAME = re.compile(r"[A-Z][A-Z0-9]*(?:_[A-Z0-9]+)+|TMPDIR")
 NOT_FOR_OPERATORS = {"DJANGO_SETTINGS_MODULE", "INFERENCEFLOW_DRILL"}
-READ_BY_LIBRARIES = {"FORWARDED_ALLOW_IPS", "TMPDIR"}
+READ_BY_LIBRARIES = re.compile(r"AWS_\w+|FORWARDED_ALLOW_IPS|TMPDIR|WEB_CONCURRENCY")
 UNITS = {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30, None: 1}
 
 
@@ -42,8 +42,9 @@ def test_every_setting_is_documented():
 
 def test_every_documented_setting_exists():
     in_the_code = {name for path in sources() for name in NAME.findall(path.read_text())}
+    ours = {name for name in documented_defaults() if not READ_BY_LIBRARIES.fullmatch(name)}
 
-    assert set(documented_defaults()) - READ_BY_LIBRARIES - in_the_code == set()
+    assert ours - in_the_code == set()
 
 
 def test_documented_numbers_and_switches_are_the_real_defaults():

@@ -1,0 +1,1 @@
+"""Django storages for tenants' files."""
