@@ -16,7 +16,7 @@ class RequestRow(NamedTuple):
     body: str
     input_tokens: int
     output_limit: int
-    rank: int
+    prefix: bytes = b""
 
 
 class OutcomeRow(NamedTuple):

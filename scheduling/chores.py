@@ -6,6 +6,7 @@ result files, which a deadline may depend on, never wait for a validation.
 """
 
 import logging
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -25,23 +26,29 @@ from scheduling.models import Job
 logger = logging.getLogger(__name__)
 
 MAX_VALIDATION_SETBACKS = 10
+# Small files that come together are all validated first, so that each prediction counts the others.
+BURST_JOBS = 8
+BURST_SECONDS = 1
 
 
 def do_chore(tenant_id: int, *, large: bool) -> None:
-    """Finish one of the tenant's jobs and admit another, as far as there are turns for them."""
+    """Finish one of the tenant's jobs and admit others, as far as there are turns for them."""
     due = _due(large).filter(tenant_id=tenant_id).order_by("pk")
     is_new = Q(validated_at=None) | Q(status=Job.Status.VALIDATING)
-    for turn, jobs, step in (
-        (try_lock(Lock.FINISHING, 2 * tenant_id + large), due.exclude(is_new), _finish),
-        (_validation_turn(tenant_id, large), due.filter(is_new), _take_in),
+    for turn, jobs, work in (
+        (try_lock(Lock.FINISHING, 2 * tenant_id + large), due.exclude(is_new), _finish_one),
+        (
+            _validation_turn(tenant_id, large),
+            due.filter(is_new),
+            _take_in_one if large else _take_in,
+        ),
     ):
         with turn as ours:
-            if job := jobs.first() if ours else None:
-                _attempt(step, job)
+            worked = ours and work(jobs)
         # Looked for after the turn ends, since a nudge that came during it was turned away.
-        if large and job:
+        if large and worked:
             _request_chores(large=True, last=tenant_id)
-        elif ours and (due if job else jobs).exists():
+        elif ours and (due if worked else jobs).exists():
             nudges.request_chore(tenant_id, large=large)
 
 
@@ -87,20 +94,43 @@ def _attempt(step: Callable[[Job], None], job: Job) -> None:
     try:
         step(job)
     except Exception:
-        logger.exception("%s could not be moved on from %s; it will be retried", job, job.status)
+        message = "could not be moved on from %s, and will be retried"
+        logger.exception(message, job.status, extra={"job": job.public_id})
     else:
         row.update(setbacks=0, retry_at=None)
 
 
-def _take_in(job: Job) -> None:
-    if job.setbacks >= MAX_VALIDATION_SETBACKS:
-        message = "The server failed to take this file in: submit it again, or tell the operator."
-        fail_job(job.pk, [Fault("internal_error", message)])
-    elif job.validated_at is None and (faults := validate_job(job)):
+def _take_in(jobs: QuerySet[Job], most: int = BURST_JOBS) -> bool:
+    taken: list[int] = []
+    until = time.monotonic() + BURST_SECONDS
+    while len(taken) < most and time.monotonic() < until:
+        if not (job := jobs.exclude(pk__in=taken).first()):
+            break
+        taken.append(job.pk)
+        if job.setbacks >= MAX_VALIDATION_SETBACKS:
+            _attempt(_give_up, job)
+        elif job.validated_at is None:
+            _attempt(_validate, job)
+    for job in jobs.filter(pk__in=taken).exclude(validated_at=None):
+        _attempt(lambda job: admit_job(job.pk), job)
+    return bool(taken)
+
+
+def _take_in_one(jobs: QuerySet[Job]) -> bool:
+    return _take_in(jobs, most=1)
+
+
+def _validate(job: Job) -> None:
+    if faults := validate_job(job):
         fail_job(job.pk, faults)
-    else:
-        admit_job(job.pk)
 
 
-def _finish(job: Job) -> None:
-    finish_job(job.pk)
+def _give_up(job: Job) -> None:
+    message = "The server failed to take this file in: submit it again, or tell the operator."
+    fail_job(job.pk, [Fault("internal_error", message)])
+
+
+def _finish_one(jobs: QuerySet[Job]) -> bool:
+    if job := jobs.first():
+        _attempt(lambda job: finish_job(job.pk), job)
+    return job is not None

@@ -177,6 +177,8 @@ class Worker:
     def _receive(self, task: str, text: Any, on_end: Callable[[], None]) -> None:
         match self._decode(task, text):
             case Lease() as lease if self._state is WorkerState.READY:
+                ids = {"job": lease.job, "lease": lease.id}
+                log.info("Took %d requests.", len(lease.requests), extra=ids)
                 self._slots.take(lease, on_end)
                 return
             case Assignment() as assignment:

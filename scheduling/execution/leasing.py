@@ -1,9 +1,9 @@
 """Turning the policy's grants into funded leases. The caller holds the model's lock."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
-from itertools import islice
 
 import msgspec
 from django.db import connection, transaction
@@ -14,14 +14,17 @@ from billing.pricing import Tokens
 from scheduling.execution import transitions
 from scheduling.execution.flight import Flight, in_flight
 from scheduling.execution.granting import decide
+from scheduling.execution.picking import Queued, pick
 from scheduling.execution.upkeep import lease_duration
 from scheduling.fleet.link import Link
 from scheduling.fleet.workers import ready_workers
 from scheduling.locks import lock_running_jobs
-from scheduling.models import Job, Lease, Request, ServedModel, Worker
+from scheduling.models import Job, Lease, ServedModel, Worker
 from scheduling.policy import funding
 from scheduling.policy.dispatch import Grant
 from workers import messages
+
+logger = logging.getLogger(__name__)
 
 _CLAIM = """
     UPDATE scheduling_request AS request
@@ -34,7 +37,7 @@ _CLAIM = """
 # Each round leaves out the jobs that ran short of credit, so that others get their room.
 _MAX_ROUNDS = 8
 
-Batch = tuple[Grant, list[int]]  # A grant, and the ids of the requests that fill it.
+Batch = tuple[Grant, list[Queued]]  # A grant, and the requests that fill it.
 
 
 def hand_out(model: ServedModel, now: datetime, link: Link) -> None:
@@ -54,18 +57,20 @@ def _fill(model: ServedModel, workers: Mapping[int, Worker], now: datetime, link
             return
         with transaction.atomic():
             jobs = lock_running_jobs({grant.job_id for grant in grants})
-            batches, short = _fund(jobs, grants, flight)
+            batches, short = _fund(jobs, grants, flight, len(workers))
             orders = list(_claim(batches, jobs, workers, now))
         # After the commit: a result must find its lease. A lease that is not sent just expires.
         for worker, order in orders:
             link.send(messages.Address(worker.name, model.name), order)
+            ids = {"job": order.job, "lease": order.id, "worker": worker.name}
+            logger.info("leased %d requests", len(order.requests), extra=ids)
         if not short and all(grant.crowd_limit is None for grant in grants):
             return
         unfunded |= short
 
 
 def _fund(
-    jobs: Mapping[int, Job], grants: Sequence[Grant], flight: Flight
+    jobs: Mapping[int, Job], grants: Sequence[Grant], flight: Flight, workers: int
 ) -> tuple[list[Batch], set[int]]:
     """The requests that can be paid for, and the jobs that could not fill their grants."""
     by_job = defaultdict(list)
@@ -75,22 +80,16 @@ def _fund(
     batches, short = [], set(by_job) - set(jobs)
     # In this order, so that the earliest deadline has first call on a wallet.
     for job in sorted(jobs.values(), key=lambda job: (job.deadline_at, job.pk)):
-        wanted = sum(grant.count for grant in by_job[job.pk])
-        head = _head_of_queue(job, wanted, by_job[job.pk][0].crowd_limit)
-        count = _pay_for(job, holds[job.hold_id or 0], list(head.values()), flight)
-        if count < wanted:
+        picks = pick(job, by_job[job.pk], workers)
+        worst_cases = [Tokens(r.input_tokens, r.output_limit) for each in picks for r in each]
+        count = _pay_for(job, holds[job.hold_id or 0], worst_cases, flight)
+        if count < sum(grant.count for grant in by_job[job.pk]):
             short.add(job.pk)
-        ids = islice(head, count)
-        batches += [(grant, list(islice(ids, grant.count))) for grant in by_job[job.pk]]
-    return [batch for batch in batches if batch[1]], short
-
-
-def _head_of_queue(job: Job, count: int, crowd_limit: int | None) -> dict[int, Tokens]:
-    queued = Request.objects.filter(job=job, lease=None, crowd_limit=crowd_limit)
-    # The constant columns are named too, or PostgreSQL would sort instead of reading the index.
-    head = queued.order_by("lease_id", "crowd_limit", "rank", "line")[:count]
-    rows = head.values_list("id", "input_tokens", "output_limit")
-    return {request_id: Tokens(input_tokens, limit) for request_id, input_tokens, limit in rows}
+        for grant, requests in zip(by_job[job.pk], picks, strict=True):
+            if paid := requests[:count]:
+                batches.append((grant, paid))
+                count -= len(paid)
+    return batches, short
 
 
 def _pay_for(job: Job, hold: Hold, worst_cases: Sequence[Tokens], flight: Flight) -> int:
@@ -135,10 +134,13 @@ def _claim(
             priority=grant.priority,
             created_at=now,
             expires_at=now + lease_duration(),
+            last_prefix=picked[-1].prefix,
         )
-        for grant, _ in batches
+        for grant, picked in batches
     )
-    requests = _attach({lease.pk: ids for lease, (_, ids) in zip(leases, batches, strict=True)})
+    requests = _attach(
+        {lease.pk: picked for lease, (_, picked) in zip(leases, batches, strict=True)}
+    )
     tenants = Tenant.objects.filter(pk__in={job.tenant_id for job in jobs.values()})
     salts = dict(tenants.values_list("pk", "cache_salt"))
     for lease in leases:
@@ -157,9 +159,9 @@ def _claim(
         )
 
 
-def _attach(request_ids: Mapping[int, list[int]]) -> dict[int, list[messages.LeasedRequest]]:
-    ids = [request_id for ids in request_ids.values() for request_id in ids]
-    lease_ids = [lease_id for lease_id, ids in request_ids.items() for _ in ids]
+def _attach(picks: Mapping[int, list[Queued]]) -> dict[int, list[messages.LeasedRequest]]:
+    ids = [request.id for picked in picks.values() for request in picked]
+    lease_ids = [lease_id for lease_id, picked in picks.items() for _ in picked]
     requests = defaultdict(list)
     with connection.cursor() as cursor:
         cursor.execute(_CLAIM, [ids, lease_ids])

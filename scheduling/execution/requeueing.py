@@ -31,7 +31,7 @@ def requeue(rows: Sequence[LeasedRow]) -> None:
 def withdraw(lease_ids: Collection[int]) -> None:
     """End leases that the worker never had, or gave up in good order."""
     requeue(leased_requests(lease_ids))
-    Lease.objects.filter(pk__in=lease_ids).delete()
+    _end(lease_ids, "its worker does not have it")
 
 
 @transaction.atomic
@@ -47,11 +47,17 @@ def write_off(lease_ids: Collection[int]) -> None:
         crowd_limit=Least("crowd_limit", Value(limit)),  # PostgreSQL's LEAST skips nulls.
         losses_alone=F("losses_alone") + int(alone),
     )
-    Lease.objects.filter(pk__in=lease_ids).delete()
+    _end(lease_ids, "its worker died, hung or fell silent")
     for request in lost.filter(losses_alone__gte=isolation.MAX_LOSSES_ALONE):
         _fail_poison(jobs[request.job_id], request)
-    if rows:
-        logger.warning("%d requests were lost with their worker, and will run again", len(rows))
+
+
+def _end(lease_ids: Collection[int], cause: str) -> None:
+    leases = Lease.objects.filter(pk__in=lease_ids)
+    for ids in leases.values_list("job__public_id", "pk", "worker__name"):
+        extra = dict(zip(("job", "lease", "worker"), ids, strict=True))
+        logger.warning("took back a lease, since %s", cause, extra=extra)
+    leases.delete()
 
 
 def _of_running_jobs(rows: Sequence[LeasedRow], jobs: Collection[int]) -> QuerySet[Request]:
@@ -64,6 +70,6 @@ def _fail_poison(job: Job, request: Request) -> None:
     body = json.dumps(error_body(message, status_code=500, code=code))
     bulk.add_outcomes([OutcomeRow(job.pk, request.line, request.custom_id, 500, code, body)])
     job.count_failure(code, Tokens(request.input_tokens, request.output_limit))
-    logger.error("line %d of %s keeps killing its engine, and has failed", request.line, job)
+    logger.error("line %d keeps killing its engine", request.line, extra={"job": job.public_id})
     request.delete()
     transitions.save_progress(job)

@@ -31,7 +31,7 @@ def wind_up(job: Job, stop: Job.Stop | None = None) -> None:
 def end(job: Job, status: Job.Status, now: datetime | None = None) -> None:
     _enter(job, status, now or timezone.now())
     Event.objects.create(job=job, kind=f"batch.{status}")
-    logger.info("%s %s", job, status)
+    logger.info("ended as %s", status, extra={"job": job.public_id})
 
 
 def _enter(job: Job, status: Job.Status, now: datetime) -> None:

@@ -9,14 +9,23 @@ from django.db.models import Exists, OuterRef
 from django.utils import timezone
 
 from scheduling.forecasting.history import lengths_for
-from scheduling.forecasting.situation import Situation
+from scheduling.forecasting.situation import Forecast, Situation
 from scheduling.forecasting.speeds import Evidence
 from scheduling.models import Job, ModelRevision, Prediction, WorkerStart
-from scheduling.policy.estimator import error_of, upper_bound
+from scheduling.policy.bounds import Bound, Judged
 
 _ERRORS = 200
 _FURTHEST_SECONDS = 10 * 365 * 86400  # A host may report any speed.
-_UPDATED = ["made_at", "finish_at", "finish_by", "calibrated", "source", "provenance", "basis"]
+_UPDATED = [
+    "made_at",
+    "finish_at",
+    "finish_by",
+    "calibrated",
+    "source",
+    "provenance",
+    "basis",
+    "exposure",
+]
 
 
 def predict_new(job: Job, situation: Situation) -> Prediction | None:
@@ -24,10 +33,19 @@ def predict_new(job: Job, situation: Situation) -> Prediction | None:
     evidence = situation.evidence
     if not settings.SCHEDULER_V2_ENABLED or evidence is None:
         return None
-    median = situation.medians(evidence, job).get(job.pk or 0)
-    if median is None:
+    forecast = situation.forecast(evidence, [job, *_arriving_with(job)]).get(job.pk or 0)
+    if forecast is None:
         return None
-    return _prediction(job, median, situation, evidence, measured_errors(evidence))
+    return _prediction(job, forecast, situation, evidence, *_learn_bound(evidence))
+
+
+def _arriving_with(job: Job) -> list[Job]:
+    """Jobs that are validated, and so about to share the engines with it."""
+    waiting = Job.objects.filter(status=Job.Status.VALIDATING, revision=job.revision_id)
+    others = [each for each in waiting.order_by("pk") if each.open_requests and each != job]
+    for other in others:
+        other.lengths = asdict(lengths_for(other))
+    return others
 
 
 def keep(predictions: Sequence[Prediction]) -> None:
@@ -60,9 +78,14 @@ def refresh_forecasts() -> None:
         Prediction.objects.filter(job__in=baseless).exclude(basis="").update(basis="")
 
 
-def measured_errors(evidence: Evidence) -> list[float]:
-    """Of recent first predictions, leaving out jobs that their own money cut short or held up,
-    and those during which a worker started: one outage would widen every bound after it."""
+def _learn_bound(evidence: Evidence) -> tuple[Bound, int]:
+    history = judged_predictions(evidence)
+    return Bound.learn(history), len(history)
+
+
+def judged_predictions(evidence: Evidence) -> list[Judged]:
+    """Recent first predictions, leaving out jobs that their own money cut short or held up, and
+    those during which a worker started: one outage would widen every bound after it."""
     if not evidence.basis:
         return []
     starts = WorkerStart.objects.filter(
@@ -77,10 +100,10 @@ def measured_errors(evidence: Evidence) -> list[float]:
         job__stop="",
         job__waited_for_credit=False,
     ).order_by("-pk")
-    times = judged.values_list("made_at", "finish_at", "job__completed_at")[:_ERRORS]
+    rows = judged.values_list("made_at", "finish_at", "exposure", "job__completed_at")[:_ERRORS]
     return [
-        error_of((predicted - made).total_seconds(), (real - made).total_seconds())
-        for made, predicted, real in times
+        Judged((predicted - made).total_seconds(), exposure, (real - made).total_seconds())
+        for made, predicted, exposure, real in rows
         if real
     ]
 
@@ -100,24 +123,30 @@ def _predict_running(jobs: dict[int, Job], situation: Situation) -> list[Predict
     evidence = situation.evidence
     if not settings.SCHEDULER_V2_ENABLED or evidence is None:
         return []
-    errors = measured_errors(evidence)
+    bound, judged = _learn_bound(evidence)
     return [
-        _prediction(jobs[job_id], median, situation, evidence, errors)
-        for job_id, median in situation.medians(evidence).items()
+        _prediction(jobs[job_id], forecast, situation, evidence, bound, judged)
+        for job_id, forecast in situation.forecast(evidence).items()
         if job_id in jobs
     ]
 
 
 def _prediction(
-    job: Job, median: float, situation: Situation, evidence: Evidence, errors: Sequence[float]
+    job: Job,
+    forecast: Forecast,
+    situation: Situation,
+    evidence: Evidence,
+    bound: Bound,
+    judged: int,
 ) -> Prediction:
     now, kinds = situation.now, " and ".join(map(str, evidence.fits))
     return Prediction(
         job_id=job.pk,
         is_first=False,
         made_at=now,
-        finish_at=now + timedelta(seconds=min(median, _FURTHEST_SECONDS)),
-        finish_by=now + timedelta(seconds=min(upper_bound(median, errors), _FURTHEST_SECONDS)),
+        finish_at=now + timedelta(seconds=min(forecast.median, _FURTHEST_SECONDS)),
+        finish_by=now + timedelta(seconds=min(bound.of(*forecast), _FURTHEST_SECONDS)),
+        exposure=forecast.exposure,
         calibrated=evidence.calibrated,
         source=f"speed of {kinds}; output lengths from {job.lengths['source']}",
         basis=evidence.basis,
@@ -126,6 +155,6 @@ def _prediction(
             "speeds": evidence.provenance(now),
             "lengths": job.lengths,
             "other_jobs": sum(other.id != job.pk for other in situation.backlog.jobs),
-            "measured_errors": len(errors),
+            "measured_errors": judged,
         },
     )

@@ -1,8 +1,9 @@
 """One revision's workers and backlog at one moment, with the policies that judge them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Self
+from typing import NamedTuple, Self
 
 from scheduling.execution.demand import Backlog, read_backlog, scheduling_rules
 from scheduling.execution.flight import in_flight
@@ -13,6 +14,11 @@ from scheduling.policy.admission import PromiseBook
 from scheduling.policy.backlog import OpenJob, TenantStanding
 from scheduling.policy.estimator import DeadlineEstimator
 from scheduling.policy.lengths import Lengths
+
+
+class Forecast(NamedTuple):
+    median: float  # Seconds from now.
+    exposure: float  # See `policy.bounds`.
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,22 +49,25 @@ class Situation:
             lengths=Lengths(**new.lengths),
         )
 
-    def medians(self, evidence: Evidence, new: Job | None = None) -> dict[int, float]:
-        """Seconds from now. A job whose tenant may have nothing in flight gets none."""
+    def forecast(self, evidence: Evidence, new: Sequence[Job] = ()) -> dict[int, Forecast]:
+        """By job id. A job whose tenant may have nothing in flight gets none."""
         tenants = self._tenants(new)
-        jobs = [*self.backlog.jobs, *([self.view_of(new)] if new else [])]
+        jobs = [*self.backlog.jobs, *map(self.view_of, new)]
         moving = [job for job in jobs if tenants[job.tenant_id].limit != 0]
         estimator = DeadlineEstimator(evidence.capacity, scheduling_rules())
-        return estimator.medians(moving, tenants, self.model.fair_clock)
+        medians = estimator.medians(moving, tenants, self.model.fair_clock)
+        exposures = estimator.exposures(moving)
+        return {key: Forecast(median, exposures[key]) for key, median in medians.items()}
 
     def promise_book(self, evidence: Evidence, new: Job) -> PromiseBook:
-        tenants = self._tenants(new)
+        tenants = self._tenants([new])
         return PromiseBook(self.backlog.jobs, tenants, evidence.capacity, scheduling_rules())
 
-    def _tenants(self, new: Job | None) -> dict[int, TenantStanding]:
-        if new is None:
-            return self.backlog.tenants
-        newcomer = TenantStanding(
-            weight=new.tenant.weight, limit=new.tenant.max_concurrent_requests
-        )
-        return {new.tenant_id: newcomer} | self.backlog.tenants
+    def _tenants(self, new: Sequence[Job]) -> dict[int, TenantStanding]:
+        newcomers = {
+            job.tenant_id: TenantStanding(
+                weight=job.tenant.weight, limit=job.tenant.max_concurrent_requests
+            )
+            for job in new
+        }
+        return newcomers | self.backlog.tenants

@@ -59,7 +59,7 @@ def _admit(job_id: int) -> None:
     job.status, job.in_progress_at = Job.Status.IN_PROGRESS, timezone.now()
     job.save()
     Share.objects.get_or_create(served_model=revision.served_model, tenant_id=job.tenant_id)
-    logger.info("%s admitted with %d requests", job, job.open_requests)
+    logger.info("admitted with %d requests", job.open_requests, extra={"job": job.public_id})
     if job.open_requests:
         nudges.wake_dispatcher()
     else:

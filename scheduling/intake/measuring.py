@@ -27,6 +27,7 @@ class Measured:
     body: str
     worst: Tokens
     forces_length: bool
+    tokens: Sequence[int] = ()  # Of its first prompt, if an engine could cache them.
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,9 +92,8 @@ class Measurer:
             return self._too_long(f"the prompt has {longest:,} and the output limit is {limit:,}")
         body.max_tokens = limit
         worst = Tokens(sum(map(len, prompts)), limit * body.n * len(prompts))
-        return Measured(
-            msgspec.json.encode(body).decode(), worst, bool(body.ignore_eos or body.min_tokens)
-        )
+        forces_length = bool(body.ignore_eos or body.min_tokens)
+        return Measured(msgspec.json.encode(body).decode(), worst, forces_length, prompts[0])
 
     def _too_long(self, size: str) -> Rejection:
         message = f"The model's maximum context length is {self._context:,} tokens, but {size}."

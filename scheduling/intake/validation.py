@@ -16,12 +16,13 @@ from scheduling import bulk
 from scheduling.bulk import OutcomeRow, RequestRow
 from scheduling.files.store import open_file
 from scheduling.fleet.catalog import get_model
-from scheduling.intake import duplicates
+from scheduling.intake import duplicates, ordering
 from scheduling.intake.envelope import Envelope, open_envelope
 from scheduling.intake.faults import Fault, Rejection
 from scheduling.intake.measuring import Measured, Measurer
 from scheduling.intake.reader import FileLimits, TextLine, read_lines
 from scheduling.models import Job, ModelRevision
+from scheduling.policy.prefixes import prefix_key
 from workers.messages import error_body
 
 MAX_FAULTS = 100
@@ -62,6 +63,7 @@ class _Loader:
         self.faults: list[Fault] = []
         self.revision: ModelRevision | None = None  # That of the first line with a known model.
         self.forces_lengths = False
+        self._reorders = False
         self._unknown_model: tuple[str, str] | None = None
         self._envelopes: list[Envelope] = []
         self._outcomes: list[OutcomeRow] = []
@@ -107,6 +109,7 @@ class _Loader:
         if self._unknown_model is None or self._unknown_model[0] != name:
             try:
                 self.revision = get_model(name).current_revision
+                self._reorders = self.revision.served_model.reorders_requests
                 return None
             except NotFoundError as error:
                 self._unknown_model = (name, str(error))
@@ -130,9 +133,8 @@ class _Loader:
             else:
                 worst = verdict.worst
                 self.forces_lengths |= verdict.forces_length
-                requests.append(
-                    RequestRow(*start, verdict.body, worst.input, worst.output, envelope.line)
-                )
+                prefix = prefix_key(verdict.tokens) if self._reorders else b""
+                requests.append(RequestRow(*start, verdict.body, worst.input, worst.output, prefix))
         bulk.add_requests(requests)
         bulk.add_outcomes(self._outcomes)
         self._envelopes, self._outcomes = [], []
@@ -152,6 +154,9 @@ def _mark_validated(job: Job, revision: ModelRevision, *, forces_lengths: bool) 
         output=Sum("output_limit", default=0),
         highest=Max("output_limit", default=0),
     )
+    is_uneven = runnable["highest"] * runnable["count"] > runnable["output"]
+    if revision.served_model.reorders_requests and is_uneven:
+        ordering.start_long_requests_first(job, runnable["count"])
     Job.objects.filter(pk=job.pk).update(
         validated_at=timezone.now(),
         revision=revision,

@@ -69,6 +69,13 @@ class Migration(migrations.Migration):
                     ),
                 ),
                 (
+                    "reorders_requests",
+                    models.BooleanField(
+                        default=True,
+                        help_text="Run shared prefixes together and long requests first.",
+                    ),
+                ),
+                (
                     "trace_requests",
                     models.BooleanField(default=False, help_text="Record each request's timing."),
                 ),
@@ -240,6 +247,7 @@ class Migration(migrations.Migration):
                 ("generation", models.PositiveIntegerField()),
                 ("priority", models.PositiveSmallIntegerField()),
                 ("started", models.BooleanField(default=False)),
+                ("last_prefix", models.BinaryField(default=b"")),
                 ("created_at", models.DateTimeField()),
                 ("expires_at", models.DateTimeField()),
                 (
@@ -359,7 +367,8 @@ class Migration(migrations.Migration):
                 ("body", models.TextField()),
                 ("input_tokens", models.PositiveIntegerField()),
                 ("output_limit", models.PositiveIntegerField()),
-                ("rank", models.BigIntegerField()),
+                ("rank", models.IntegerField(db_default=0)),
+                ("prefix", models.BinaryField()),
                 ("epoch", models.PositiveIntegerField(db_default=0)),
                 ("crowd_limit", models.PositiveIntegerField(null=True)),
                 ("losses_alone", models.PositiveSmallIntegerField(db_default=0)),
@@ -833,6 +842,7 @@ class Migration(migrations.Migration):
                 ("made_at", models.DateTimeField()),
                 ("finish_at", models.DateTimeField()),
                 ("finish_by", models.DateTimeField()),
+                ("exposure", models.FloatField(default=0)),
                 ("calibrated", models.BooleanField()),
                 ("source", models.TextField()),
                 ("provenance", models.JSONField()),
@@ -870,7 +880,8 @@ class Migration(migrations.Migration):
         migrations.AddIndex(
             model_name="request",
             index=models.Index(
-                fields=["job", "lease", "crowd_limit", "rank", "line"], name="requests_in_order"
+                fields=["job", "lease", "crowd_limit", "rank", "prefix", "line"],
+                name="requests_in_order",
             ),
         ),
         migrations.AddIndex(

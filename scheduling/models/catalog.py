@@ -21,6 +21,9 @@ class ServedModel(models.Model):
     adaptive_slots = models.BooleanField(
         null=True, blank=True, help_text="Overrides ADAPTIVE_DISPATCH_ENABLED."
     )
+    reorders_requests = models.BooleanField(
+        default=True, help_text="Run shared prefixes together and long requests first."
+    )
     trace_requests = models.BooleanField(default=False, help_text="Record each request's timing.")
     hourly_cost_micro_usd = models.PositiveBigIntegerField(
         "hourly cost of a worker",

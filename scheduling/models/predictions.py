@@ -33,6 +33,7 @@ class Prediction(models.Model):
     made_at = models.DateTimeField()
     finish_at = models.DateTimeField()  # The median.
     finish_by = models.DateTimeField()  # The 95% bound.
+    exposure = models.FloatField(default=0)  # Seconds that later jobs could cost it.
     calibrated = models.BooleanField()
     source = models.TextField()
     provenance = models.JSONField()

@@ -17,6 +17,7 @@ class Lease(models.Model):
     job = models.ForeignKey(Job, models.PROTECT, related_name="leases")
     priority = models.PositiveSmallIntegerField()
     started = models.BooleanField(default=False)  # A heartbeat has named it.
+    last_prefix = models.BinaryField(default=b"")  # Its worker is the one to go on with that group.
     created_at = models.DateTimeField()
     expires_at = models.DateTimeField()
 
@@ -35,7 +36,9 @@ class Request(models.Model):
     body = models.TextField()
     input_tokens = models.PositiveIntegerField()
     output_limit = models.PositiveIntegerField()  # Of all its choices together.
-    rank = models.BigIntegerField()  # The order of dispatch within the job.
+    # Within a job, requests are dispatched by rank, then prefix, then line.
+    rank = models.IntegerField(db_default=0)  # See `intake.ordering`.
+    prefix = models.BinaryField()  # See `policy.prefixes`.
 
     lease = models.ForeignKey(
         Lease,
@@ -54,7 +57,8 @@ class Request(models.Model):
         indexes = [
             # One index finds a job's rows, a lease's rows, and the head of the job's queue.
             models.Index(
-                name="requests_in_order", fields=["job", "lease", "crowd_limit", "rank", "line"]
+                name="requests_in_order",
+                fields=["job", "lease", "crowd_limit", "rank", "prefix", "line"],
             ),
             models.Index(
                 name="queued_suspects",

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from scheduling.policy.backlog import OpenJob, Rules, TenantStanding, token_seconds
+from scheduling.policy.playout import play, requests_of
 from scheduling.policy.speed import Capacity
 from scheduling.policy.triage import Triage, triage
 
 FINISHING_SECONDS = 0.3  # The first lease's way out, and the result files.
-CONFIDENCE = 0.95
-_LEAST_FACTOR = 1.15
-_UNPROVEN_FACTOR = 1.35  # Until there are enough errors to have a 95th percentile.
+_MOST_PLAYED = 4096  # Requests. A longer backlog keeps the engines full, and averages serve.
+_MOST_PLAYED_BATCHES = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,12 +25,49 @@ class DeadlineEstimator:
         """Seconds from now, by job id."""
         order = triage(jobs, tenants, self.capacity, self.rules)
         queue_ends = self._queue_ends(order, tenants, fair_clock)
+        longest_played = min(_MOST_PLAYED, _MOST_PLAYED_BATCHES * self.capacity.batch)
+        if sum(job.requests for job in jobs) <= longest_played:
+            ends = self._played_ends(order, queue_ends)
+        else:
+            ends = self._averaged_ends(jobs, queue_ends)
+        pace = token_seconds(jobs, self.capacity)
+        return {
+            job.id: max(ends[job.id], self._when_limited(job, tenants[job.tenant_id].limit, pace))
+            + FINISHING_SECONDS
+            for job in jobs
+        }
+
+    def exposures(self, jobs: Sequence[OpenJob]) -> dict[int, float]:
+        """The seconds that each would lose if requests like its own took the slots left free."""
+        free = max(0, self.capacity.batch - sum(job.requests for job in jobs))
+        return {job.id: free * job.request_seconds(self.capacity) for job in jobs}
+
+    def _played_ends(self, order: Triage, queue_ends: Mapping[int, float]) -> dict[int, float]:
+        leased, turns, oldest = [], [], 0.0
+        for queue in (order.promises, *order.queues.values()):
+            start = 0.0
+            for job in queue:
+                requests, end = requests_of(job), queue_ends[job.id]
+                leased += requests[: job.leased]
+                for n, request in enumerate(requests[job.leased :], start=1):
+                    turns.append((start + (end - start) * n / job.queued, request))
+                start, oldest = end, max(oldest, job.age if job.leased else 0)
+        queued = [request for _, request in sorted(turns, key=lambda turn: turn[0])]
+        # Those in an engine are half done, on average, unless their jobs have only just come.
+        begun = play(leased[: round(self.capacity.batch)], self.capacity)
+        done = min(oldest, max(begun.values(), default=0) / 2)
+        ends = play(leased + queued, self.capacity)
+        return {job_id: max(end - done, end / 2) for job_id, end in ends.items()}
+
+    def _averaged_ends(
+        self, jobs: Sequence[OpenJob], queue_ends: Mapping[int, float]
+    ) -> dict[int, float]:
         leased = self._leased_seconds(jobs)
         idle_at = leased + sum(map(self._queued_seconds, jobs))
         pace = token_seconds(jobs, self.capacity)
         requests = sum(job.requests for job in jobs)
-        stay = pace * sum(job.requests * job.lengths.mean for job in jobs) / max(requests, 1)
-        medians = {}
+        stay = pace * sum(job.requests * job.lengths.mean for job in jobs) / requests
+        ends = {}
         for job in jobs:
             # When its last request starts, those beside it in the engine are half done.
             if job.queued:
@@ -40,9 +77,8 @@ class DeadlineEstimator:
             # That request runs among others' if there are any left, else in an emptying engine.
             among_others = start + job.lengths.longest * pace
             last_of_all = idle_at + self._steps_while_emptying(job) * self.capacity.step
-            shortest = self._when_limited(job, tenants[job.tenant_id].limit, pace)
-            medians[job.id] = max(min(among_others, last_of_all), shortest) + FINISHING_SECONDS
-        return medians
+            ends[job.id] = min(among_others, last_of_all)
+        return ends
 
     def _queued_seconds(self, job: OpenJob) -> float:
         return job.queued * job.request_seconds(self.capacity)
@@ -106,18 +142,3 @@ class DeadlineEstimator:
         return tokens * (
             self.capacity.step + (pace - self.capacity.step) * limit / self.capacity.batch
         )
-
-
-def error_of(predicted: float, real: float) -> float:
-    """Real over predicted seconds. The added second keeps tiny jobs from swamping the rest."""
-    return (real + 1) / (predicted + 1)
-
-
-def upper_bound(median: float, errors: Sequence[float]) -> float:
-    """What 95% of earlier predictions would have stayed within (a split conformal bound)."""
-    rank = math.ceil(CONFIDENCE * (len(errors) + 1))
-    if rank > len(errors):
-        factor = max([_UNPROVEN_FACTOR, *errors])
-    else:
-        factor = max(_LEAST_FACTOR, sorted(errors)[rank - 1])
-    return (median + 1) * factor - 1

@@ -76,6 +76,8 @@ def expect_lengths(
     asked: Asked, history: Sequence[Answers], own: Answers | None = None, leased: int = 0
 ) -> Lengths:
     """`history` is newest first."""
+    if not asked.limit:  # Embeddings.
+        return at_limits(asked)
     # Short answers finish first, so its own mislead until they outnumber those in flight.
     if own and own.count >= max(MIN_OWN_ANSWERS, 2 * leased):
         enough = own.count >= MIN_ANSWERS_FOR_A_BOUND

@@ -38,7 +38,7 @@ class Speed:
 def fit_speed(samples: Sequence[Sample]) -> Speed | None:
     """From samples newest first. None if they show no work."""
     table = np.array([s for s in samples if s.busy_seconds > 0 and s.steps > 0], dtype=float)
-    if not len(table) or not table[:, 3].any():
+    if not len(table) or not table[:, 2:].any():
         return None
     seconds, work = table[:, 0], table[:, 1:]
     # Noise grows with a sample's length, so a long one is not worth its square.
@@ -61,8 +61,10 @@ def _fit_without_negatives(
 ) -> NDArray[np.float64]:
     """Least squares. With three costs, trying each choice of which are zero is exact and quick."""
     fits: list[NDArray[Any]] = []
+    has_output = bool(work[:, 2].any())
     for used in itertools.product((True, False), repeat=3):
-        if used[0] or used[2]:
+        # Without output, as for embeddings, nothing tells how many steps a job will take.
+        if (used[0] or used[2]) if has_output else used == (False, True, False):
             costs = np.linalg.lstsq(work * used, seconds)[0] * used
             if (costs >= 0).all():
                 fits.append(costs)

@@ -14,8 +14,9 @@ from hypothesis import strategies as st
 
 from scheduling.policy.admission import PromiseBook
 from scheduling.policy.backlog import OpenJob, Rules, TenantStanding
+from scheduling.policy.bounds import Bound, Judged
 from scheduling.policy.dispatch import Turns, WorkerLoad, plan
-from scheduling.policy.estimator import DeadlineEstimator, upper_bound
+from scheduling.policy.estimator import FINISHING_SECONDS, DeadlineEstimator
 from scheduling.policy.lengths import Answers, Asked, at_limits, expect_lengths
 from scheduling.policy.speed import Capacity, Sample, fit_speed
 from workers.messages import Priority
@@ -203,9 +204,45 @@ def test_a_lone_request_is_predicted_by_its_steps():
     assert medians(job(1, 1, 1, tokens=1000))[1] == pytest.approx(1000 * (0.05 + 0.005), abs=1)
 
 
+def test_a_short_job_waits_for_the_prompts_that_enter_beside_it():
+    capacity = replace(CAPACITY, input=0.01)
+    short, long = job(1, 1, 1, tokens=10), replace(job(2, 1, 9, tokens=100), mean_input=100)
+
+    ends = DeadlineEstimator(capacity, RULES).medians([short, long], TENANTS, 0)
+
+    prompts, beside, after = 9 * 100 * 0.01, 10 * (0.05 + 10 * 0.005), 90 * (0.05 + 9 * 0.005)
+    assert ends[1] - FINISHING_SECONDS == pytest.approx(prompts + beside)
+    assert ends[2] - FINISHING_SECONDS == pytest.approx(prompts + beside + after)
+
+
+@pytest.mark.parametrize(("age", "left"), [(0, 100), (20, 80), (500, 50)])
+def test_leased_requests_are_half_done_unless_their_job_is_newer(age, left):
+    running = job(1, 1, 10, tokens=1000, age=age)
+
+    assert medians(replace(running, queued=0, leased=10))[1] == pytest.approx(left, abs=1)
+
+
+def judged(*errors, exposure=0):
+    return [Judged(99, exposure, 100 * error - 1) for error in errors]
+
+
 def test_the_bound_comes_from_measured_errors():
-    assert upper_bound(99, [1 + n / 100 for n in range(99)]) == pytest.approx(193)
-    assert upper_bound(99, [0.9, 3.0]) == pytest.approx(299)
+    assert Bound.learn(judged(*(1 + n / 100 for n in range(99)))).of(99, 0) == pytest.approx(193)
+    assert Bound.learn(judged(0.9, 2, 3)).of(99, 0) == pytest.approx(199)
+    assert Bound.learn(judged(0.9, 3)).of(99, 0) == pytest.approx(134)  # One miss is an accident.
+
+
+def test_crowded_jobs_widen_only_the_bounds_of_jobs_that_could_be_crowded():
+    bound = Bound.learn(judged(1, 1, 1) + judged(1, 3.35, 5, exposure=400))
+
+    assert bound.of(99, 0) == pytest.approx(134)
+    assert bound.of(99, 400) == pytest.approx(334)
+
+
+def test_work_with_no_output_is_priced_by_its_input():
+    speed = fit_speed([Sample(2, 5, 1000, 0), Sample(4, 10, 2000, 0)])
+
+    assert (speed.step, speed.input, speed.output) == pytest.approx((0, 0.002, 0))
 
 
 def test_speed_is_learnt_for_steps_input_and_output_apart():

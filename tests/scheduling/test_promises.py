@@ -98,11 +98,20 @@ def test_history_is_the_tenants_own(plant, customer, worker):
     assert plant.submit(make_customer("other"), 8).lengths["mean"] == 100
 
 
-def test_a_late_prediction_widens_the_next_bound(plant, customer, worker):
+def test_jobs_that_come_together_are_predicted_together(plant, customer, worker):
     report_speed()
-    slow = plant.submit(make_customer("other"), 8)
-    plant.run(worker)
-    Job.objects.filter(pk=slow.pk).update(completed_at=timezone.now() + timedelta(seconds=36))
+    first = plant.submit(customer, 80, admit=False)
+    plant.submit(customer, 40, window="1h")
+
+    assert predicted_seconds(first) == pytest.approx(120, abs=1)
+
+
+def test_late_predictions_widen_the_next_bound(plant, customer, worker):
+    report_speed()
+    for name in ("one", "another"):
+        plant.submit(make_customer(name), 8)
+        plant.run(worker)
+    Job.objects.update(completed_at=timezone.now() + timedelta(seconds=36))
 
     prediction = plant.submit(customer, 80).predictions.get(is_first=True)
 

@@ -1,0 +1,54 @@
+"""A short backlog, played through the engines request by request.
+
+Averages mislead here: prompts that enter together are all read before any answer goes on, and
+each request that ends speeds up the others.
+"""
+
+import heapq
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from scheduling.policy.backlog import OpenJob
+from scheduling.policy.speed import Capacity
+
+_GOLDEN = (math.sqrt(5) - 1) / 2  # Its multiples spread evenly, however few are taken.
+
+
+class Played(NamedTuple):
+    job_id: int
+    input: float
+    output: float
+
+
+def requests_of(job: OpenJob) -> list[Played]:
+    """With lengths that have the expected mean, spread and longest."""
+    lengths = job.lengths
+    reach = min(math.sqrt(3) * lengths.spread, lengths.longest - lengths.mean, lengths.mean)
+    outputs = [
+        lengths.mean + reach * (2 * ((0.5 + n * _GOLDEN) % 1) - 1) for n in range(job.requests)
+    ]
+    outputs[outputs.index(max(outputs))] = lengths.longest
+    return [Played(job.id, job.mean_input, output) for output in outputs]
+
+
+def play(requests: Iterable[Played], capacity: Capacity) -> dict[int, float]:
+    """The second at which each job's last request ends, if they start in this order."""
+    token_cost = max(0, capacity.output - capacity.step / capacity.batch)
+    running: list[tuple[float, int]] = []  # The step at which each ends, and its job.
+    ends, step, seconds = {}, 0.0, 0.0
+
+    def end_one() -> None:
+        nonlocal step, seconds
+        seconds += (running[0][0] - step) * (capacity.step + len(running) * token_cost)
+        step, job_id = heapq.heappop(running)
+        ends[job_id] = seconds
+
+    for request in requests:
+        while running and (len(running) >= round(capacity.batch) or running[0][0] <= step):
+            end_one()
+        seconds += request.input * capacity.input
+        heapq.heappush(running, (step + request.output, request.job_id))
+    while running:
+        end_one()
+    return ends

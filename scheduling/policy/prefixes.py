@@ -1,0 +1,57 @@
+"""Keeping requests that share a prefix together, so that an engine computes it only once.
+
+A prompt's *key* is the checksums of ever longer prefixes of its tokens. Sorted by key, prompts that
+share a prefix stand together at every depth, as in a trie, and PostgreSQL's index does the sorting.
+"""
+
+import zlib
+from array import array
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from os.path import commonprefix
+
+SHORTEST_PREFIX = 64  # Tokens. Less is not worth leaving the file's order for.
+_LEVEL_BYTES = 2
+
+
+def prefix_key(tokens: Sequence[int]) -> bytes:
+    """Each prefix is an eighth longer than the last, so a key stays short for any context."""
+    key, checksum, start, end = b"", 0, 0, SHORTEST_PREFIX
+    while end <= len(tokens):
+        checksum = zlib.crc32(array("Q", tokens[start:end]), checksum)
+        key += checksum.to_bytes(4)[:_LEVEL_BYTES]
+        start, end = end, end + max(32, end // 8)
+    return key
+
+
+def group_bytes(keys: Iterable[bytes]) -> int:
+    """How much of a key names its group: one level more than they all share."""
+    shared = len(commonprefix([key for key in keys if key]))  # noqa: RUF071  # Not paths.
+    return shared - shared % _LEVEL_BYTES + _LEVEL_BYTES
+
+
+def place(
+    queue: Sequence[bytes], rooms: Mapping[int, int], begun: Collection[tuple[int, bytes]]
+) -> dict[int, list[int]]:
+    """The positions in the queue that each worker should take. `begun` is workers' latest keys.
+
+    A worker goes on with its own groups, then opens new ones, and joins another's only if it
+    would otherwise have room left.
+    """
+    depth = group_bytes([*queue, *(key for _, key in begun)])
+    owners = {key[:depth]: worker for worker, key in begun if len(key) >= depth}
+    free = {position: key[:depth] for position, key in enumerate(queue)}
+    taken: dict[int, list[int]] = {worker: [] for worker in rooms}
+    for turn in ("own", "new", "any"):
+        for worker, room in rooms.items():
+            before = len(taken[worker])
+            for position, group in free.items():
+                if len(taken[worker]) == room:
+                    break
+                owner = owners.get(group)
+                if owner == worker or turn == "any" or (owner is None and turn == "new"):
+                    taken[worker].append(position)
+                    if len(group) == depth:
+                        owners.setdefault(group, worker)
+            for position in taken[worker][before:]:
+                del free[position]
+    return taken
