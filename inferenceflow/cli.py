@@ -17,6 +17,7 @@ from typing import NoReturn
 from billing.errors import DomainError
 from billing.money import parse_usd
 from inferenceflow.client.errors import ClientError
+from inferenceflow.client.sheets.arguments import add_sheet_arguments
 from inferenceflow.home import Home, read_env
 from inferenceflow.stack.errors import StackError
 from inferenceflow.stack.options import Between, add_stack_arguments
@@ -109,7 +110,11 @@ def _run(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(handler="inferenceflow.client.run:run")
     _add_file_arguments(parser)
     parser.add_argument(
-        "-o", "--output", type=Path, metavar="OUT", help="default: NAME.results.jsonl, beside FILE"
+        "-o",
+        "--output",
+        type=Path,
+        metavar="OUT",
+        help="default: NAME.results.jsonl or NAME.results.csv, beside FILE",
     )
     parser.add_argument(
         "--window",
@@ -133,10 +138,16 @@ def _quote(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_file_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, metavar="FILE", help="requests, one JSON object a line")
+    parser.add_argument(
+        "file",
+        type=Path,
+        metavar="FILE",
+        help="requests as JSON lines, a CSV, or one prompt a line",
+    )
     parser.add_argument(
         "--sample", type=Between(1, 10**9), metavar="N", help="take only the first N lines"
     )
+    add_sheet_arguments(parser)
     add_stack_arguments(parser, port=None)
 
 

@@ -15,10 +15,12 @@ from typing import IO, Any
 import msgspec
 import openai
 
+from inferenceflow.client.batches import endpoints_of
 from inferenceflow.client.errors import ClientError
 from scheduling.intake.decoding import GZIP_MARK, as_text
 
 DEFAULT_ENDPOINT = "/v1/chat/completions"
+_EMBEDDINGS = "/v1/embeddings"
 
 
 @dataclass(frozen=True)
@@ -50,15 +52,21 @@ class BatchFile:
         with self.path.open("rb") as file:
             yield from (Line(number, raw) for number, raw in enumerate(file, 1) if raw.strip())
 
-    def endpoint(self) -> str:
+    def endpoint(self, client: openai.OpenAI) -> str:
         for request in map(Line.request, self.lines()):
             if isinstance(url := request.get("url"), str) and url.startswith("/v1/"):
                 return url
             if "url" not in request and "prompt" in _body(request):
                 return "/v1/completions"
+            if "url" not in request and "input" in _body(request):
+                return _EMBEDDINGS if self._model_embeds(client) else "/v1/responses"
             if "url" not in request and "messages" in _body(request):
                 break
         return DEFAULT_ENDPOINT
+
+    def _model_embeds(self, client: openai.OpenAI) -> bool:
+        name = self.model()
+        return any(m.id == name and _EMBEDDINGS in endpoints_of(m) for m in client.models.list())
 
     def model(self) -> str | None:
         """The first that a line names."""

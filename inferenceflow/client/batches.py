@@ -1,9 +1,9 @@
-"""What the commands read from a batch."""
+"""What the commands read from a batch or a model."""
 
 from dataclasses import dataclass
 from typing import Any, Self
 
-from openai.types import Batch
+from openai.types import Batch, Model
 
 UNFINISHED = ("validating", "in_progress", "finalizing")
 FINAL = ("completed", "failed", "expired", "cancelled")
@@ -35,6 +35,10 @@ class Totals:
         return self.answered + self.failed
 
 
-def extension(batch: Batch) -> dict[str, Any]:
+def extension(resource: Batch | Model) -> dict[str, Any]:
     """The fields that InferenceFlow adds to OpenAI's."""
-    return (batch.model_extra or {}).get("inferenceflow") or {}
+    return (resource.model_extra or {}).get("inferenceflow") or {}
+
+
+def endpoints_of(model: Model) -> list[str]:
+    return extension(model).get("endpoints") or []

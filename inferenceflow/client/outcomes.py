@@ -12,6 +12,8 @@ from openai.types import Batch
 
 from inferenceflow.client.batch_file import BatchFile, parse_object
 
+Exchange = tuple[dict[str, Any], bytes]  # A request, and the line of its outcome.
+
 
 def download(client: openai.OpenAI, batch: Batch, folder: Path) -> list[Path]:
     paths: list[Path] = []
@@ -22,7 +24,7 @@ def download(client: openai.OpenAI, batch: Batch, folder: Path) -> list[Path]:
     return paths
 
 
-def in_input_order(file: BatchFile, results: list[Path]) -> Iterator[tuple[dict[str, Any], bytes]]:
+def in_input_order(file: BatchFile, results: list[Path]) -> Iterator[Exchange]:
     """Each request with its outcome. They are matched on disk, so memory stays small."""
     with contextlib.closing(sqlite3.connect("")) as database:
         database.execute("CREATE TABLE outcomes (key TEXT, raw BLOB)")

@@ -15,10 +15,10 @@ _COLUMNS = ("WINDOW", "LIKELY COST", "WORST COST", "DONE IN", "AT LATEST", "CAN 
 
 
 def quote(arguments: argparse.Namespace) -> int:
-    with file_and_service(arguments) as (file, connection):
+    with file_and_service(arguments) as (file, _, connection):
         client, upload_id = connection.client, file.upload(connection.client)
         try:
-            body = {"input_file_id": upload_id, "endpoint": file.endpoint()}
+            body = {"input_file_id": upload_id, "endpoint": file.endpoint(client)}
             reply = cast(dict[str, Any], client.post("/quotes", body=body, cast_to=object))
         finally:
             client.files.delete(upload_id)

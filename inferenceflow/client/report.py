@@ -1,12 +1,12 @@
 """What `run` prints when a batch has ended."""
 
-import json
 import textwrap
 from typing import Any
 
 from openai.types import Batch
 
 from billing.money import format_usd
+from inferenceflow.client.answers import Answer
 from inferenceflow.client.batches import Totals, extension
 from inferenceflow.terminal import printable
 
@@ -16,7 +16,7 @@ _PROMPT_WIDTH = 200
 def exchange(request: dict[str, Any], outcome: dict[str, Any]) -> str:
     """One line's question, and its answer or the reason that it has none."""
     question = textwrap.shorten(_question(request), _PROMPT_WIDTH, placeholder=" ...")
-    answer = textwrap.indent(_answer(outcome).strip(), "    ")
+    answer = textwrap.indent(_shown(Answer.of(outcome)), "    ")
     return printable(f"[{outcome.get('custom_id') or 'no id'}] {question}\n{answer}\n")
 
 
@@ -46,22 +46,21 @@ def refusal(batch: Batch) -> str:
 
 def _question(request: dict[str, Any]) -> str:
     match request.get("body"):
-        case {"messages": [*_, {"content": str(text)}]} | {"prompt": str(text)}:
-            return text
-        case {"messages": [*_, {"content": [{"text": str(text)}, *_]}]}:
-            return text
+        case {"messages": asked} | {"prompt": asked} | {"input": asked}:
+            return _last_text(asked)
     return ""
 
 
-def _answer(outcome: dict[str, Any]) -> str:
-    body = (outcome.get("response") or {}).get("body") or {}
-    if error := outcome.get("error") or body.get("error"):
-        return f"Failed: {error.get('message')}"
-    return "\n--\n".join(map(_choice, body.get("choices", [])))
+def _last_text(asked: object) -> str:
+    match asked:
+        case str():
+            return asked
+        case [*_, inner] | {"content": inner} | {"text": inner}:
+            return _last_text(inner)
+    return ""
 
 
-def _choice(choice: dict[str, Any]) -> str:
-    message = choice.get("message") or {}
-    calls = [json.dumps(call.get("function")) for call in message.get("tool_calls") or []]
-    text = "\n".join(filter(None, [choice.get("text"), message.get("content"), *calls]))
-    return f"{text} [cut at the output limit]" if choice.get("finish_reason") == "length" else text
+def _shown(answer: Answer) -> str:
+    if answer.error:
+        return f"Failed: {answer.error}"
+    return f"{answer.text} [cut at the output limit]" if answer.is_cut else answer.text

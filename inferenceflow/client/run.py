@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +15,28 @@ from inferenceflow.client.connection import Connection
 from inferenceflow.client.errors import ClientError
 from inferenceflow.client.opening import file_and_service
 from inferenceflow.client.progress import follow
+from inferenceflow.client.sheets.results import write_answers
+from inferenceflow.client.sheets.sheet import Sheet, is_sheet
 from inferenceflow.client.submission import Submission
 from inferenceflow.terminal import say
 
 
 def run(arguments: argparse.Namespace) -> int:
-    output = _output_path(arguments.file, arguments.output)
-    with file_and_service(arguments) as (file, connection):
-        return _run_batch(connection, file, output, arguments)
+    output = _output_path(arguments.file, arguments.output or _default_output(arguments))
+    with file_and_service(arguments) as (file, sheet, connection):
+        return _run_batch(connection, file, sheet, output, arguments)
 
 
-def _output_path(source: Path, given: Path | None) -> Path:
+def _default_output(arguments: argparse.Namespace) -> Path:
+    source: Path = arguments.file
+    suffix = ".jsonl"
+    if is_sheet(source, arguments.prompt):
+        suffix = ".tsv" if source.suffix.lower() == ".tsv" else ".csv"
+    return source.parent / f"{source.stem}.results{suffix}"
+
+
+def _output_path(source: Path, output: Path) -> Path:
     """Checked now, and not after the job has been paid for."""
-    output = given or source.with_name(f"{source.stem}.results.jsonl")
     if output.exists() and source.exists() and output.samefile(source):
         raise ClientError(f"The results would overwrite {source}; choose another file with -o.")
     target = output if output.exists() else output.parent
@@ -35,9 +45,10 @@ def _output_path(source: Path, given: Path | None) -> Path:
     return output
 
 
-def _options(arguments: argparse.Namespace) -> dict[str, Any]:
+def _options(arguments: argparse.Namespace, sheet: Sheet | None) -> dict[str, Any]:
     options = {
-        "skip_invalid_lines": arguments.skip_invalid_lines or None,
+        # One row that cannot be sent should show its error, and not hold up the others.
+        "skip_invalid_lines": arguments.skip_invalid_lines or sheet is not None or None,
         "admission": "strict" if arguments.strict else None,
         "max_cost_usd": arguments.max_cost,
     }
@@ -45,9 +56,13 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _run_batch(
-    connection: Connection, file: BatchFile, output: Path, arguments: argparse.Namespace
+    connection: Connection,
+    file: BatchFile,
+    sheet: Sheet | None,
+    output: Path,
+    arguments: argparse.Namespace,
 ) -> int:
-    options = _options(arguments)
+    options = _options(arguments, sheet)
     submission = Submission(connection.client, file, window=arguments.window, options=options)
     found = submission.find()
     batch = found or submission.create()
@@ -57,7 +72,7 @@ def _run_batch(
         if batch.status == "failed":
             submission.mark_collected()
             raise ClientError(report.refusal(batch))
-        _collect(connection, batch, file, output, show=arguments.show)
+        _collect(connection, batch, file, sheet, output, show=arguments.show)
     except KeyboardInterrupt:
         say(_parting_words(connection, batch))
         raise
@@ -67,15 +82,23 @@ def _run_batch(
 
 
 def _collect(
-    connection: Connection, batch: Batch, file: BatchFile, output: Path, *, show: bool
+    connection: Connection,
+    batch: Batch,
+    file: BatchFile,
+    sheet: Sheet | None,
+    output: Path,
+    *,
+    show: bool,
 ) -> None:
     try:
         results = outcomes.download(connection.client, batch, file.path.parent)
-        with output.open("wb") as written:
-            for request, outcome in outcomes.in_input_order(file, results):
-                written.write(outcome)
-                if show:
-                    print(report.exchange(request, parse_object(outcome)))
+        exchanges = outcomes.in_input_order(file, results)
+        exchanges = _shown(exchanges) if show else exchanges
+        if sheet and output.suffix.lower() != ".jsonl":
+            write_answers(sheet, exchanges, output)
+        else:
+            with output.open("wb") as written:
+                written.writelines(outcome for _, outcome in exchanges)
     except BrokenPipeError:
         raise
     except OSError as error:
@@ -83,6 +106,12 @@ def _collect(
             f"The results could not be written to {output} ({error.strerror});"
             " mend that, and the same command fetches them again."
         ) from error
+
+
+def _shown(exchanges: Iterator[outcomes.Exchange]) -> Iterator[outcomes.Exchange]:
+    for request, outcome in exchanges:
+        print(report.exchange(request, parse_object(outcome)))
+        yield request, outcome
 
 
 def _parting_words(connection: Connection, batch: Batch) -> str:

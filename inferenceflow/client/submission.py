@@ -51,7 +51,7 @@ class Submission:
 
     def create(self) -> Batch:
         upload_id = self._file.upload(self._client)
-        endpoint: Any = self._file.endpoint()
+        endpoint: Any = self._file.endpoint(self._client)
         try:
             batch = self._client.batches.create(
                 input_file_id=upload_id,

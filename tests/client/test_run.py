@@ -1,4 +1,5 @@
 import contextlib
+import csv
 import json
 import os
 import re
@@ -72,6 +73,28 @@ class TestOnARunningStack:
         places = [o["error"]["line"] if o["error"] else o["custom_id"] for o in written]
         assert places == ["a", 3, 4, "b"]
 
+    def test_a_csv_comes_back_with_answers_and_errors(self, stack, cli, tmp_path):
+        rows = f"id;Avis client\n1;Très bon\n\n2;{'long ' * 20_000}\n3;Nul\n4;Unsampled\n"
+        (tmp_path / "in.csv").write_text(rows, encoding="cp1252")
+        options = ("--system", "Be brief.", "--max-tokens", 3, "--temperature", 0, "--sample", 3)
+
+        run = cli("run", "in.csv", "--prompt", "Classify: {Avis client}", *options)
+
+        assert run.code == 1, run.stderr
+        with (tmp_path / "in.results.csv").open(encoding="utf-8-sig", newline="") as file:
+            written = list(csv.DictReader(file, delimiter=";"))
+        assert [(row["id"], bool(row["answer"])) for row in written] == [
+            ("1", True),
+            ("2", False),
+            ("3", True),
+        ]
+        assert "context" in written[1]["error"]
+        client = client_of(stack)
+        sent = client.files.content(client.batches.retrieve(batch_id(run)).input_file_id)
+        body = json.loads(sent.text.strip().splitlines()[0])["body"]
+        assert [m["content"] for m in body["messages"]] == ["Be brief.", "Classify: Très bon"]
+        assert (body["max_tokens"], body["temperature"]) == (3, 0)
+
     def test_a_job_that_finished_unwatched_is_not_paid_for_twice(self, stack, cli, tmp_path):
         (tmp_path / "in.jsonl").write_text(chat_line("unwatched"))
         with stack.outage("dispatcher"):
@@ -133,10 +156,13 @@ def test_jobs_and_cancel_work_with_the_stack_stopped(start_stack, cli):
         (["in.jsonl", "-o", "in.jsonl"], "would overwrite"),
         (["in.jsonl", "-o", "absent/out.jsonl"], "cannot be written"),
         (["in.jsonl", "--model", "another"], "--model gives another"),
+        (["in.jsonl", "--max-tokens", "5"], "for a CSV or text file"),
+        (["in.csv", "--prompt", "{text}"], "no column 'text'"),
     ],
 )
 def test_a_mistake_is_told_before_anything_starts(cli, tmp_path, arguments, cause):
     (tmp_path / "in.jsonl").write_text(chat_line("a"))
+    (tmp_path / "in.csv").write_text("id,review\n1,Good\n")
 
     run = cli("run", *arguments, "--engine", "simulated")
 

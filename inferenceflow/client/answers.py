@@ -1,0 +1,54 @@
+"""What an outcome says, whichever endpoint gave it."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str = ""
+    finish_reason: str = ""
+    error: str = ""
+
+    @classmethod
+    def of(cls, outcome: Json) -> Self:
+        body = (outcome.get("response") or {}).get("body") or {}
+        if error := outcome.get("error") or body.get("error"):
+            return cls(error=error.get("message") or error.get("code") or "No reason was given.")
+        if "data" in body:
+            return cls("\n".join(_vector(each["embedding"]) for each in body["data"]))
+        if "output" in body:
+            text = "\n".join(part for item in body["output"] for part in _output(item))
+            return cls(text.strip(), "length" if body.get("status") == "incomplete" else "stop")
+        choices = body.get("choices", [])
+        reasons = [choice.get("finish_reason") or "" for choice in choices]
+        reason = "length" if "length" in reasons else next(iter(reasons), "")
+        return cls("\n--\n".join(map(_choice, choices)), reason)
+
+    @property
+    def is_cut(self) -> bool:
+        return self.finish_reason == "length"
+
+
+def _choice(choice: Json) -> str:
+    message = choice.get("message") or {}
+    calls = [json.dumps(call.get("function")) for call in message.get("tool_calls") or []]
+    return "\n".join(filter(None, [choice.get("text"), message.get("content"), *calls])).strip()
+
+
+def _output(item: Json) -> Iterator[str]:
+    if item.get("type") == "function_call":
+        yield json.dumps({name: item.get(name) for name in ("name", "arguments")})
+    elif item.get("type") == "message":
+        yield from (part.get("text") or "" for part in item.get("content") or [])
+
+
+def _vector(embedding: list[float] | str) -> str:
+    if isinstance(embedding, str):
+        return f"{embedding[:32]}... (base64)"
+    start = ", ".join(f"{number:.4f}" for number in embedding[:4])
+    return f"[{start}, ...] ({len(embedding)} dimensions)"

@@ -1,0 +1,130 @@
+"""Finds a file's separator and header: those under which the prompt's columns exist.
+
+Counting separators, as `csv.Sniffer` does, goes wrong on prose, which is full of commas.
+"""
+
+import contextlib
+import csv
+import itertools
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from inferenceflow.client.errors import ClientError
+from inferenceflow.client.sheets.prompt import ColumnError, bind
+
+# No decoded text holds a surrogate. With one column, every comma and semicolon is part of a cell.
+NO_SEPARATOR = "\ud800"
+_SEPARATORS = (NO_SEPARATOR, ",", ";", "\t", "|")
+_DECLARATION = re.compile(r'"?sep=(.)"?[,;\s]*', re.IGNORECASE)
+_SAMPLE_ROWS = 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    header: list[str]
+    separator: str = NO_SEPARATOR
+    header_row: int = 0  # From 1, as a spreadsheet counts; 0 for plain lines.
+    declared: bool = False  # By a first line such as `sep=;`, which is no row.
+    quoted: bool = True
+    spaced: bool = False  # A space follows each separator.
+
+    def rows(self, path: Path) -> Iterator[list[str]]:
+        csv.field_size_limit(sys.maxsize)
+        with path.open(encoding="utf-8", newline="") as file:
+            reader = csv.reader(
+                itertools.islice(file, self.declared, None),
+                delimiter=self.separator,
+                quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
+                skipinitialspace=self.spaced,
+                strict=True,  # Else one stray quote would swallow the rows that follow it.
+            )
+            lines_read = 0
+            try:
+                for row in reader:
+                    lines_read = reader.line_num
+                    yield row
+            except csv.Error:
+                raise ClientError(
+                    f"A quoted cell that begins on line {lines_read + self.declared + 1} does not"
+                    ' end as it should; close its quote, and write a quote inside it as "".'
+                ) from None
+
+
+PLAIN_LINES = Layout(header=["text"], quoted=False)
+
+
+def is_blank(cells: list[str]) -> bool:
+    return not _filled(cells)
+
+
+def find_layout(path: Path, template: str, *, is_csv: bool) -> Layout:
+    """If none fits the prompt, it gives the likeliest, whose columns the error can then list."""
+    found = sorted(_candidates(path), key=lambda each: (each.header_row, -len(each.header)))
+    if not is_csv:  # Plain lines, unless the first is a header, as in Excel's "Unicode text".
+        first = [each for each in found if each.header_row == 1]
+        found = [*(each for each in first if each.header[1:]), PLAIN_LINES, *first]
+    if not found:
+        raise ClientError("It has no header; give it a row of column names, then the rows.")
+    fitting = (each for each in found if _fits(template, each))
+    regular = (each for each in found if _heads_a_table(each, path))
+    likeliest = next(itertools.chain(fitting, regular), found[0] if is_csv else PLAIN_LINES)
+    return _with_quoting(likeliest, path)
+
+
+def _candidates(path: Path) -> Iterator[Layout]:
+    with path.open(encoding="utf-8") as file:
+        declared = _DECLARATION.fullmatch(file.readline())
+    for separator in [declared[1]] if declared else _SEPARATORS:
+        with contextlib.suppress(ClientError):  # Under a wrong separator, quotes seem misplaced.
+            yield from _headers(
+                Layout(header=[], separator=separator, declared=bool(declared)), path
+            )
+
+
+def _headers(layout: Layout, path: Path) -> Iterator[Layout]:
+    """The first row, and any that heads a table wider than the titles above it."""
+    widest = 0
+    for number, row in enumerate(itertools.islice(layout.rows(path), _SAMPLE_ROWS), 1):
+        if _filled(row) > widest:
+            spaced = all(row) and len(row) > 1 and all(cell.startswith(" ") for cell in row[1:])
+            header = [cell.lstrip() for cell in row] if spaced else row
+            candidate = replace(layout, header=header, header_row=number, spaced=spaced)
+            if not widest or _heads_a_table(candidate, path):
+                yield candidate
+            widest = _filled(row)
+
+
+def _heads_a_table(layout: Layout, path: Path) -> bool:
+    """It has several columns, and most of the rows below it have as many."""
+    votes = 0
+    with contextlib.suppress(ClientError):
+        rows = itertools.islice(layout.rows(path), layout.header_row, 2 * _SAMPLE_ROWS)
+        for row in itertools.filterfalse(is_blank, rows):
+            votes += 1 if len(row) == len(layout.header) > 1 else -1
+    return votes > 0
+
+
+def _fits(template: str, layout: Layout) -> bool:
+    try:
+        return bool(bind(template, layout.header))
+    except ColumnError:
+        return False
+
+
+def _with_quoting(layout: Layout, path: Path) -> Layout:
+    """Google Sheets saves tab-separated text with no quoting, so a quote may open any cell."""
+    try:
+        all(True for _ in layout.rows(path))
+    except ClientError:
+        unquoted = replace(layout, quoted=False)
+        if layout.separator != "\t" or len({len(row) for row in unquoted.rows(path) if row}) > 1:
+            raise
+        return unquoted
+    return layout
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)

@@ -1,0 +1,85 @@
+"""A prompt whose `{name}` places are filled from a row."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from inferenceflow.client.errors import ClientError
+
+_PLACE = re.compile(r"\{([^{}]*)\}")
+_PLACE_OR_DOUBLED = re.compile(r"\{\{|\}\}|" + _PLACE.pattern)
+_POSITION = re.compile(r"#([1-9][0-9]{0,5})")
+# Other text in braces, such as an example of JSON, is no mistaken column: it is meant as it is.
+_LIKE_A_NAME = re.compile(r"""\s*#?\w[^"':|,\n]*""")
+
+
+class ColumnError(ClientError):
+    """The prompt does not fit a header."""
+
+
+@dataclass(frozen=True)
+class Prompt:
+    parts: tuple[str | int, ...]  # Text, or the index of a column.
+
+    @property
+    def columns(self) -> list[int]:
+        return [part for part in self.parts if isinstance(part, int)]
+
+    def fill(self, cells: Sequence[str]) -> str:
+        return "".join(cells[part] if isinstance(part, int) else part for part in self.parts)
+
+
+def bind(template: str, header: Sequence[str]) -> Prompt:
+    prompt = Prompt(_parts(template, header))
+    if not prompt.columns:
+        raise ColumnError(
+            f"--prompt must name a column, as in --prompt 'Classify: {_place_of(header)}'."
+            f" {_listing(header)}"
+        )
+    return prompt
+
+
+def plain_name(name: str) -> str:
+    """Headers that look alike in a spreadsheet are the same."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def _parts(template: str, header: Sequence[str]) -> tuple[str | int, ...]:
+    # JSON may end with }} but never holds {{, so only that shows that braces were doubled.
+    pattern = _PLACE_OR_DOUBLED if "{{" in template else _PLACE
+    parts: list[str | int] = []
+    end = 0
+    for match in pattern.finditer(template):
+        parts.append(template[end : match.start()])
+        parts.append(match[0][0] if match[1] is None else _meaning(match[1], header))
+        end = match.end()
+    return (*parts, template[end:])
+
+
+def _meaning(name: str, header: Sequence[str]) -> str | int:
+    alike = [n for n, column in enumerate(header) if plain_name(column) == plain_name(name) != ""]
+    found = [n for n in alike if header[n] == name] or alike
+    if len(found) == 1:
+        return found[0]
+    if found:
+        choices = " or ".join(f"{{#{index + 1}}}" for index in found)
+        raise ColumnError(f"Several columns are named {name!r}; write {choices} in --prompt.")
+    if (position := _POSITION.fullmatch(name)) and int(position[1]) <= len(header):
+        return int(position[1]) - 1
+    if _LIKE_A_NAME.fullmatch(name):
+        raise ColumnError(
+            f"There is no column {name!r}. {_listing(header)}"
+            f" If the braces are meant as text, double them: {{{{{name}}}}}."
+        )
+    return f"{{{name}}}"
+
+
+def _place_of(header: Sequence[str]) -> str:
+    name = header[-1].strip()
+    return f"{{{name}}}" if re.fullmatch(r"[\w ]{1,40}", name) else f"{{#{len(header)}}}"
+
+
+def _listing(header: Sequence[str]) -> str:
+    names = ", ".join(repr(name[:60]) for name in header[:40])
+    return f"The columns are: {names}{', and more' if header[40:] else ''}."

@@ -1,0 +1,191 @@
+import csv
+import gzip
+import io
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from inferenceflow.client.errors import ClientError
+from inferenceflow.client.sheets.prompt import bind
+from inferenceflow.client.sheets.results import write_answers
+from inferenceflow.client.sheets.sheet import Sheet, is_sheet
+
+TEXTS = ["Café, crème; 5 €", 'She said "no"\nand left', " {text}\t| "]
+ROWS = [["id", "text"], *([str(number), text] for number, text in enumerate(TEXTS))]
+
+
+def saved(rows=ROWS, **dialect):
+    text = io.StringIO(newline="")
+    csv.writer(text, **dialect).writerows(rows)
+    return text.getvalue()
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, template="{text}", name="in.csv", **options):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return Sheet(tmp_path / name, tmp_path, template=template, **options)
+
+    return read
+
+
+def prompts(sheet):
+    return [row.prompt for row in sheet.rows() if row.prompt is not None]
+
+
+def answered(sheet, folder, answers, separator=","):
+    """The rows written when each sent row gets the next of `answers`; None gets no outcome."""
+    sent = [row for row in sheet.rows() if row.prompt is not None]
+    exchanges = (
+        ({"custom_id": row.custom_id}, json.dumps(outcome(answer)).encode())
+        for row, answer in zip(sent, answers, strict=True)
+        if answer is not None
+    )
+    write_answers(sheet, exchanges, folder / "out.csv")
+    with (folder / "out.csv").open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.reader(file, delimiter=separator))
+
+
+def outcome(answer):
+    if isinstance(answer, dict):
+        return answer
+    choice = {"message": {"content": answer}, "finish_reason": "stop"}
+    return {"response": {"body": {"choices": [choice]}}}
+
+
+FORMS = {
+    "comma": saved(),
+    "semicolon": saved(delimiter=";"),
+    "tab": saved(delimiter="\t"),
+    "all quoted": saved(quoting=csv.QUOTE_ALL),
+    "declared": "sep=:\r\n" + saved(delimiter=":"),
+    "mark": saved().encode("utf-8-sig"),
+    "utf-16": saved(delimiter="\t").encode("utf-16"),
+    "windows-1252": saved(delimiter=";").encode("cp1252"),
+    "old mac": saved().replace("\r\n", "\r"),
+    "gzip": gzip.compress(saved().encode(), mtime=0),
+    "titles": "Reviews\r\n\r\n" + saved(),
+    "padded titles": saved([["Reviews, by date", ""], ["", ""], *ROWS], delimiter=";"),
+    "blank rows": saved([[], ROWS[0], ["", ""], *ROWS[1:], [], [" "]]),
+    "loose header": saved([["", " Text\xa0"], *ROWS[1:]]),
+    "ragged": saved([[*ROWS[0], "note"], ROWS[1], [*ROWS[2], "a", "b"], ROWS[3]]),
+    "one column": saved([row[1:] for row in ROWS]),
+    "one column, semicolon locale": saved([row[1:] for row in ROWS], delimiter=";"),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_prompts_are_the_same_however_the_file_was_saved(read, form):
+    assert prompts(read(FORMS[form])) == TEXTS
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "expected"),
+    [
+        ('id, text\n1, "a, b"\n', "in.csv", ["a, b"]),
+        ("text\nsome, text\nmore, too\n", "in.csv", ["some, text", "more, too"]),
+        ('id\ttext\n1\t"Good" film\n', "in.tsv", ['"Good" film']),
+        ('"Hi," I said\r\n\r\na\tb;c\u2028d\n', "in.txt", ['"Hi," I said', "a\tb;c\u2028d"]),
+        ("a, b\nc, d\n", "prompts", ["a, b", "c, d"]),
+        (FORMS["utf-16"], "unicode.txt", TEXTS),
+    ],
+    ids=["spaced", "typed commas", "google", "lines", "no suffix", "excel text"],
+)
+def test_typed_and_unquoted_files(read, content, name, expected):
+    assert prompts(read(content, name=name)) == expected
+
+
+def test_a_huge_cell_and_another_encoding(read):
+    text = "привет " * 100_000
+
+    assert prompts(read(f"text\n{text}".encode("cp1251"), encoding="cp1251")) == [text]
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        ("{a.b} {First name} {0} {price: $}", "1 2 3 6"),
+        ("{first  NAME}{#4}{#5}", "245"),
+        ('As {"x": {"y": {a.b}}} or {}', 'As {"x": {"y": 1}} or {}'),
+        ('{{"x": {{"y": {a.b}}}}} {{label}}', '{"x": {"y": 1}} {label}'),
+        ("One of {yes, no}: {0} }", "One of {yes, no}: 3 }"),
+    ],
+)
+def test_places_are_filled_and_other_braces_stay(template, expected):
+    header = ["a.b", "First name", "0", "twin", "twin", "price: $"]
+
+    assert bind(template, header).fill("123456") == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "template", "cause"),
+    [
+        ("id;review\n1;a, b\n", "{text}", "no column 'text'. The columns are: 'id', 'review'"),
+        ("Title\nid,review\n1,text\n", "{text}", "The columns are: 'id', 'review'"),
+        ("a,text,text\n1,2,3\n", "{text}", "write {#2} or {#3}"),
+        ("id,review\n1,a\n", None, "--prompt 'Classify: {review}'"),
+        ("id,text\n1,a\n", "Classify: {{text}}", "must name a column"),
+        ('id,text\n1,a\n2,"open\n3,b\n', "{text}", "begins on line 3"),
+        ("id,text\n1,\n", "{text}", "no row with text"),
+        ("\n", "{text}", "no header"),
+        (b"PK\x03\x04", "{text}", "save the sheet as CSV"),
+        ("text\né\n".encode() + b"\xff", "{text}", "Line 3 is not utf-8"),
+    ],
+)
+def test_a_refusal_names_its_cause(read, content, template, cause):
+    with pytest.raises(ClientError) as refusal:
+        read(content, template)
+
+    assert cause in str(refusal.value)
+
+
+def test_requests_as_json_are_never_taken_for_prompts(read, tmp_path):
+    with pytest.raises(ClientError, match="without --prompt"):
+        read('{"custom_id": "a", "body": {}}\n', name="in.txt")
+
+    assert not is_sheet(tmp_path / "in.txt", None)
+
+
+def test_answers_stand_beside_their_rows(read, tmp_path, capsys):
+    sheet = read("Title\nid;text;Answer\n1;a\n\n2;;=A1\n3;c;x;extra\n4;d;y\n5;e;z\n6;f;\n")
+    failed = {"error": {"message": "Too long."}}
+
+    assert answered(sheet, tmp_path, ["A", failed, None, "E;\n", "\ud83d"], ";") == [
+        ["Title"],
+        ["id", "text", "Answer", "", "answer_2", "finish_reason_2", "error_2"],
+        ["1", "a", "", "", "A", "stop", ""],
+        [],
+        ["2", "", "=A1", "", "", "", "Not sent: the prompt's columns are empty."],
+        ["3", "c", "x", "extra", "", "", "Too long."],
+        ["4", "d", "y", "", "", "", "The batch gave no outcome for this row."],
+        ["5", "e", "z", "", "E;", "stop", ""],
+        ["6", "f", "", "", "?", "stop", ""],
+    ]
+    assert "may lack quotes: row 6\n" in capsys.readouterr().err
+
+
+def test_no_answer_or_plain_line_is_a_formula_but_numbers_stay(read, tmp_path):
+    texts = ["=1+1", "+A1", "-2+3", "@SUM(A1)", "\uff1d1", "-1", "+0.5", "a=b"]
+    sheet = read("\n".join(texts), None, "in.txt")
+
+    rows = answered(sheet, tmp_path, [f" \n{text}" for text in texts])
+
+    safe = [f"'{text}" for text in texts[:5]] + texts[5:]
+    assert [row[:2] for row in rows] == [["text", "answer"], *([text, text] for text in safe)]
+
+
+@given(
+    cells=st.lists(st.tuples(*[st.text('ab ,;\t|"\r\né')] * 2), min_size=1, max_size=5),
+    separator=st.sampled_from(",;\t"),
+)
+def test_any_cells_come_back_unchanged(tmp_path_factory, cells, separator):
+    folder = tmp_path_factory.mktemp("sheet")
+    rows = [["note", "text"], *([note, f"{text}."] for note, text in cells)]
+    (folder / "in.csv").write_bytes(saved(rows, delimiter=separator).encode())
+    sheet = Sheet(folder / "in.csv", folder, template="{text}")
+
+    written = answered(sheet, folder, ["A"] * len(cells), separator)
+
+    assert [row[:2] for row in written] == rows
