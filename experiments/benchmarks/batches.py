@@ -1,44 +1,74 @@
-"""Chat batches of several tenants, for the benchmarks of deadlines."""
+"""Batches for the benchmarks, sent as a customer sends them."""
 
-from collections.abc import Sequence
+import tempfile
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
-from django.core.files.base import ContentFile
+import openai
 
 from billing import tenants
-from billing.models import ApiKey
+from billing.errors import DomainError
+from billing.models import Tenant
 from billing.money import MICRO_PER_USD
 from experiments.benchmarks.bench import Bench
-from scheduling.files.store import save_upload
-from scheduling.intake.submission import Submission, submit_job
+from inferenceflow.stack.stack import Stack
 from scheduling.models import Job
 
 
-def new_customer(name: str) -> ApiKey:
-    tenant = tenants.create_tenant(name, credit_micro_usd=1000 * MICRO_PER_USD)
-    tenants.issue_key(tenant)
-    return tenant.keys.get()
+def new_customer(stack: Stack) -> openai.OpenAI:
+    return openai.OpenAI(base_url=stack.base_url, api_key=tenants.issue_key(new_tenant()))
+
+
+def new_tenant() -> Tenant:
+    """With no history, and a prefix cache of its own."""
+    return tenants.create_tenant(f"t-{uuid.uuid4().hex}", credit_micro_usd=1000 * MICRO_PER_USD)
+
+
+def chat_lines(model: str, prompts: Iterable[str], **parameters: Any) -> Iterator[bytes]:
+    bodies = ({"messages": [{"role": "user", "content": p}], **parameters} for p in prompts)
+    return batch_lines(model, Job.Endpoint.CHAT, bodies)
+
+
+def batch_lines(model: str, endpoint: str, bodies: Iterable[dict[str, Any]]) -> Iterator[bytes]:
+    for number, body in enumerate(bodies):
+        line = {"custom_id": str(number), "method": "POST", "url": endpoint}
+        yield msgspec.json.encode(line | {"body": {"model": model, **body}}) + b"\n"
 
 
 def submit(
-    bench: Bench, key: ApiKey, prompts: Sequence[str], max_tokens: int, **options: Any
+    customer: openai.OpenAI,
+    lines: Iterable[bytes],
+    *,
+    endpoint: Any = Job.Endpoint.CHAT,
+    window: Any = "24h",
+    strict: bool = False,
 ) -> Job:
-    body = {"model": bench.model.name, "max_tokens": max_tokens}
-    lines = [
-        {"custom_id": str(n), "body": body | {"messages": [{"role": "user", "content": prompt}]}}
-        for n, prompt in enumerate(prompts)
-    ]
-    content = ContentFile(msgspec.json.Encoder().encode_lines(lines))
-    file = save_upload(key.tenant, content, filename="benchmark.jsonl")
-    options = {"completion_window": "24h"} | options
-    return submit_job(key, Submission(file.public_id, Job.Endpoint.CHAT, **options))
+    with tempfile.TemporaryFile() as content:
+        content.writelines(lines)
+        content.seek(0)
+        file = customer.files.create(file=("benchmark.jsonl", content), purpose="batch")
+    batch = customer.batches.create(
+        input_file_id=file.id,
+        endpoint=endpoint,
+        completion_window=window,
+        metadata={"admission": "strict"} if strict else None,
+    )
+    return Job.objects.get(public_id=batch.id)
 
 
 def when_ended(bench: Bench, jobs: Sequence[Job]) -> list[Job]:
     rows = Job.objects.filter(pk__in=[job.pk for job in jobs])
     bench.wait_for(lambda: not rows.filter(status__in=Job.ACTIVE).exists())
     return list(rows.order_by("pk"))
+
+
+def when_answered(bench: Bench, job: Job) -> Job:
+    (job,) = when_ended(bench, [job])
+    if job.errors or job.answered_requests != job.total_requests:
+        raise DomainError(f"Not every request was answered: {job.errors or job.errors_by_code}.")
+    return job
 
 
 def seconds_taken(job: Job) -> float:

@@ -5,7 +5,13 @@ import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from experiments.benchmarks.batches import new_customer, seconds_taken, submit, when_ended
+from experiments.benchmarks.batches import (
+    chat_lines,
+    new_customer,
+    seconds_taken,
+    submit,
+    when_ended,
+)
 from experiments.benchmarks.bench import Bench, bench_of, connected_stack
 from inferenceflow.calibration import Calibration
 from inferenceflow.stack.options import StackOptions, default_model
@@ -85,15 +91,19 @@ def measure(
 def _run_waves(
     bench: Bench, jobs: int, draw: random.Random, say: Callable[[str], None]
 ) -> list[Verdict]:
-    key = new_customer("predicted")
+    customer = new_customer(bench.stack)
     verdicts: list[Verdict] = []
     while len(verdicts) < jobs:
         wave = []
         for task in draw.choices(TASKS, k=min(draw.choice(_WAVES), jobs - len(verdicts))):
             prompts = [_prompt(task, draw) for _ in range(draw.choice(_SIZES))]
-            wave.append(submit(bench, key, prompts, task.max_tokens))
+            lines = chat_lines(bench.model.name, prompts, max_tokens=task.max_tokens)
+            wave.append(submit(customer, lines))
         for verdict in map(_judge, when_ended(bench, wave)):
-            say(f"Predicted {verdict.predicted_seconds:.1f} s, took {verdict.real_seconds:.1f} s")
+            say(
+                f"Predicted {verdict.predicted_seconds:.1f} s and at most "
+                f"{verdict.bound_seconds:.1f} s; took {verdict.real_seconds:.1f} s"
+            )
             verdicts.append(verdict)
     return verdicts
 

@@ -3,11 +3,19 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import openai
 from django.conf import settings
 
-from billing.models import ApiKey, Posting
-from experiments.benchmarks.batches import new_customer, seconds_taken, submit, when_ended
+from billing.models import Posting
+from experiments.benchmarks.batches import (
+    chat_lines,
+    new_customer,
+    seconds_taken,
+    submit,
+    when_ended,
+)
 from experiments.benchmarks.bench import Bench, bench_of, connected_stack
 from inferenceflow.calibration import Calibration
 from inferenceflow.stack.options import StackOptions, default_model
@@ -42,12 +50,14 @@ def measure(model_name: str | None, say: Callable[[str], None]) -> Overload:
         with bench_of(stack, model, options) as bench:
             Calibration(model, seconds=20, say=say).run()
             say("Giving each tenant a history")
-            keys = [new_customer(f"tenant-{number}") for number in range(TENANTS)]
-            when_ended(bench, [_send(bench, key, prompts, HISTORY_LINES) for key in keys])
+            customers = [new_customer(stack) for _ in range(TENANTS)]
+            when_ended(
+                bench, [_send(bench, customer, prompts, HISTORY_LINES) for customer in customers]
+            )
             say("Offering twice the strict work that fits")
-            jobs = _overload(bench, keys, prompts)
+            jobs = _overload(bench, customers, prompts)
             say("Sending ten lines behind twenty large jobs")
-            newcomer = _newcomer(bench, keys[0], prompts)
+            newcomer = _newcomer(bench, customers[0], prompts)
             accepted = [job for job in jobs if job.hold_id]
             refused = [job.public_id for job in jobs if not job.hold_id]
             return Overload(
@@ -62,20 +72,29 @@ def measure(model_name: str | None, say: Callable[[str], None]) -> Overload:
             )
 
 
-def _overload(bench: Bench, keys: Sequence[ApiKey], prompts: Iterator[str]) -> list[Job]:
+def _overload(
+    bench: Bench, customers: Sequence[openai.OpenAI], prompts: Iterator[str]
+) -> list[Job]:
     fits = settings.PROMISE_SHARE * SPEED * WINDOW_SECONDS / _MEAN_OUTPUT
     lines = round(2 * fits / OFFERED_JOBS)
-    strict = {"strict": True, "completion_window": f"{WINDOW_SECONDS}s"}
-    senders = itertools.islice(itertools.cycle(keys), OFFERED_JOBS)
-    return when_ended(bench, [_send(bench, key, prompts, lines, **strict) for key in senders])
+    strict = {"strict": True, "window": f"{WINDOW_SECONDS}s"}
+    senders = itertools.islice(itertools.cycle(customers), OFFERED_JOBS)
+    return when_ended(
+        bench, [_send(bench, customer, prompts, lines, **strict) for customer in senders]
+    )
 
 
-def _newcomer(bench: Bench, regular: ApiKey, prompts: Iterator[str]) -> Job:
+def _newcomer(bench: Bench, regular: openai.OpenAI, prompts: Iterator[str]) -> Job:
     for _ in range(20):
         _send(bench, regular, prompts, 2000)
     bench.wait_for(lambda: not Job.objects.filter(status=Job.Status.VALIDATING).exists())
-    return when_ended(bench, [_send(bench, new_customer("newcomer"), prompts, 10)])[0]
+    return when_ended(bench, [_send(bench, new_customer(bench.stack), prompts, 10)])[0]
 
 
-def _send(bench: Bench, key: ApiKey, prompts: Iterator[str], lines: int, **options: object) -> Job:
-    return submit(bench, key, list(itertools.islice(prompts, lines)), MAX_TOKENS, **options)
+def _send(
+    bench: Bench, customer: openai.OpenAI, prompts: Iterator[str], lines: int, **options: Any
+) -> Job:
+    prompted = itertools.islice(prompts, lines)
+    return submit(
+        customer, chat_lines(bench.model.name, prompted, max_tokens=MAX_TOKENS), **options
+    )

@@ -9,17 +9,18 @@ from typing import Any
 from django.db.models import Max, Min, Sum
 from django.utils import timezone
 
+from experiments.benchmarks.batches import batch_lines, new_customer, submit, when_answered
 from experiments.benchmarks.bench import Bench, bench_of, connected_stack
+from experiments.benchmarks.prose import words
 from inferenceflow.stack.options import StackOptions, default_model
 from scheduling.fleet.catalog import register_model
 from scheduling.fleet.slots import set_slot_policy
+from scheduling.models import Job
 
 CONTEXT_TOKENS = 256  # vLLM's cache must hold one whole context, so a small one needs a short one.
 BLOCK_TOKENS = 32  # With a CPU's default of 128, no request here would grow into a second block.
 PROMPT_WORDS = (8, 56)
 OUTPUT_TOKENS = (8, 48)
-# One token each in the usual tokenizers, so that every run's prompts are equally long.
-_WORDS = ("time", "year", "people", "way", "day", "thing", "life", "world", "school", "house")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -78,12 +79,12 @@ def workloads(requests: int, seed: int) -> Iterator[list[dict[str, Any]]]:
     while True:
         yield [
             {
-                "prompt": " ".join(draw.choices(_WORDS, k=words)),
+                "prompt": words(draw, length),
                 "max_tokens": tokens,
                 "ignore_eos": True,
                 "temperature": 0,
             }
-            for words, tokens in lengths
+            for length, tokens in lengths
         ]
 
 
@@ -106,7 +107,7 @@ def _compare(
         say(f"{fixed_slots or 'adaptive':>8}: {result.output_tokens_per_second:,.1f} tokens/s")
         return result
 
-    bench.complete([body | {"max_tokens": 2} for body in next(batches)[:8]])  # Warms the engine.
+    _complete(bench, [body | {"max_tokens": 2} for body in next(batches)[:8]])  # Warms the engine.
     sweep = [run(number) for number in numbers]
     best = max(sweep, key=lambda each: each.output_tokens_per_second).fixed_slots
     pairs = []
@@ -137,7 +138,7 @@ def _run(bench: Bench, bodies: Sequence[dict[str, Any]], fixed_slots: int | None
     else:
         _enforce(bench, "fixed", fixed=fixed_slots)
     began = timezone.now()
-    job = bench.complete(bodies)
+    job = _complete(bench, bodies)
     span = job.traces.aggregate(
         first=Min("leased_at"), last=Max("settled_at"), tokens=Sum("output_tokens")
     )
@@ -151,6 +152,13 @@ def _run(bench: Bench, bodies: Sequence[dict[str, Any]], fixed_slots: int | None
         preemptions=samples.aggregate(total=Sum("preemptions"))["total"],
         slots_seen=list(samples.order_by("ended_at").values_list("slots", flat=True)),
     )
+
+
+def _complete(bench: Bench, bodies: Sequence[dict[str, Any]]) -> Job:
+    endpoint = Job.Endpoint.COMPLETIONS
+    with new_customer(bench.stack) as customer:
+        job = submit(customer, batch_lines(bench.model.name, endpoint, bodies), endpoint=endpoint)
+    return when_answered(bench, job)
 
 
 def _enforce(bench: Bench, policy: str, **override: Any) -> None:

@@ -1,11 +1,13 @@
+import shlex
+import statistics
 from collections.abc import Callable
 from typing import Any
 
 from django.core.management.base import CommandParser
 
-from experiments.benchmarks import predictions, promises, slots
+from experiments.benchmarks import control, engine, predictions, promises, slots
 from inferenceflow.calibration import DEFAULT_SECONDS
-from inferenceflow.formats import as_json
+from inferenceflow.formats import as_json, table
 from inferenceflow.management.base import OperatorCommand
 from inferenceflow.stack.options import Between, StackOptions
 from workers.messages import MAX_SLOTS
@@ -26,12 +28,36 @@ class Command(OperatorCommand):
             add_own_arguments(each)
 
     def handle(self, *, benchmark: str, **options: Any) -> None:
-        run = {"slots": self._slots, "predictions": self._predictions, "promises": self._promises}
-        figures, sentences = run[benchmark](options)
+        figures, sentences = getattr(self, f"_{benchmark}")(options)
         self.stdout.write(as_json(figures) if options["json"] else "\n".join(sentences))
 
     def _say(self, line: str) -> None:
         self.stderr.write(line, str)
+
+    def _engine(self, options: dict[str, Any]) -> tuple[object, list[str]]:
+        design = engine.Design(
+            workloads=list(dict.fromkeys(options["workload"] or engine.WORKLOADS)),
+            rounds=options["rounds"],
+            seconds=options["seconds"],
+            seed=options["seed"],
+        )
+        stack = StackOptions(model=options["model"], engine_args=tuple(options["engine_args"]))
+        found = engine.measure(design, stack, self._say)
+        return found, [
+            f"{name}: {each.spread} times the speed of run-batch, which against itself gave "
+            f"{each.baseline_against_itself} ({each.requests:,} requests on {each.hardware})."
+            for name, each in found.items()
+        ]
+
+    def _control(self, options: dict[str, Any]) -> tuple[object, list[str]]:
+        rounds, scale = options["rounds"], options["percent"] / 100
+        found = control.measure(options["model"], rounds=rounds, scale=scale, say=self._say)
+        rate = statistics.median(found.throughput.requests_per_second)
+        return found, [
+            f"On the instant simulated engine, {rate:,.0f} requests a second were billed: "
+            f"{found.throughput.spread} times stock Celery's rate of no-op tasks.",
+            table(["Growth", "Small", "Large", "Ratio"], found.growth_rows(), left=1),
+        ]
 
     def _predictions(self, options: dict[str, Any]) -> tuple[object, list[str]]:
         found = predictions.measure(
@@ -91,8 +117,28 @@ def _number(
     parser.add_argument(flag, type=Between(least, most), metavar="N", help=about + shown, **more)
 
 
-def _add_engine_arguments(parser: CommandParser) -> None:
+def _add_seed(parser: CommandParser) -> None:
     _number(parser, "--seed", 0, 2**32, "of the requests' lengths and words", default=0)
+
+
+def _add_race_arguments(parser: CommandParser) -> None:
+    workloads = list(engine.WORKLOADS)
+    parser.add_argument("--workload", choices=workloads, action="append", help="(default: all)")
+    _number(parser, "--rounds", 1, 100, "of each workload", default=3)
+    _number(parser, "--seconds", 1, 3000, "that a run should last at least", default=60)
+    parser.add_argument(
+        "--engine-args", type=shlex.split, default=[], metavar="TEXT", help="for both engines"
+    )
+    _add_seed(parser)
+
+
+def _add_control_arguments(parser: CommandParser) -> None:
+    _number(parser, "--rounds", 1, 100, "against Celery", default=3)
+    _number(parser, "--percent", 1, 100, "of the work, to rehearse", default=100)
+
+
+def _add_engine_arguments(parser: CommandParser) -> None:
+    _add_seed(parser)
     _number(parser, "--simulated-speed", 1, 10**6, "rehearse on the simulated engine, this fast")
 
 
@@ -114,6 +160,11 @@ def _add_predictions_arguments(parser: CommandParser) -> None:
 
 
 _BENCHMARKS: dict[str, tuple[str, Callable[[CommandParser], None]]] = {
+    "engine": ("The whole stack against vLLM's own run-batch.", _add_race_arguments),
+    "control": (
+        "Billed requests a second against stock Celery, and growth, on the simulated engine.",
+        _add_control_arguments,
+    ),
     "slots": (
         "Adaptive slots against the best fixed number. The defaults suit a CPU.",
         _add_slots_arguments,

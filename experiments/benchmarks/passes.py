@@ -1,0 +1,108 @@
+"""How long one pass of the dispatcher takes, as the queue and the tenants grow.
+
+This process stands in for the dispatcher. Each timed pass settles one whole window of a real
+worker's results, and leases the next.
+"""
+
+import contextlib
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+
+from django.core.files.base import ContentFile
+from django.db import connection
+from django.db.models import F
+
+from billing.tenants import issue_key
+from experiments.benchmarks import batches
+from experiments.benchmarks.bench import Bench, bench_of
+from experiments.benchmarks.ratios import Growth
+from inferenceflow.stack.options import StackOptions
+from inferenceflow.stack.stack import Stack
+from scheduling import chores
+from scheduling.execution.dispatcher import Dispatcher
+from scheduling.execution.flight import in_flight
+from scheduling.execution.session import one_session
+from scheduling.files.store import save_upload
+from scheduling.fleet.link import get_link
+from scheduling.intake.submission import Submission, submit_job
+from scheduling.models import Job, ServedModel
+
+QUEUES = (10_000, 1_000_000)
+TENANTS = (10, 1000)
+TENANTS_QUEUE = 100_000
+_PASSES = 20
+
+_COPY_REQUEST = """
+    INSERT INTO scheduling_request
+        (job_id, line, custom_id, body, input_tokens, output_limit, prefix)
+    SELECT job_id, copy, to_json(copy::text), body, input_tokens, output_limit, prefix
+    FROM scheduling_request, generate_series(2, %s) AS copy WHERE job_id = %s
+"""
+
+
+def time_passes(
+    stack: Stack,
+    model: ServedModel,
+    options: StackOptions,
+    scale: float,
+    say: Callable[[str], None],
+) -> tuple[Growth, Growth]:
+    """By the queue's length, and by the number of tenants."""
+    with bench_of(stack, model, options) as bench, contextlib.ExitStack() as paused:
+        for name in ("beat", "control", "dispatcher"):
+            paused.enter_context(stack.outage(name))
+
+        def median_pass(requests: int, tenants: int) -> float:
+            say(f"Timing passes over {requests:,} requests of {tenants:,} tenants")
+            jobs = max(1, round(tenants * scale))
+            for _ in range(jobs):
+                _queue_job(model, max(2, round(requests * scale / jobs)))
+            seconds = _median_pass(bench)
+            _empty_queue()
+            return seconds
+
+        queue = Growth.of(*(median_pass(requests, 1) for requests in QUEUES))
+        return queue, Growth.of(*(median_pass(TENANTS_QUEUE, tenants) for tenants in TENANTS))
+
+
+def _queue_job(model: ServedModel, requests: int) -> None:
+    """One line is admitted and then copied, since only the queue is being measured."""
+    tenant = batches.new_tenant()
+    issue_key(tenant)
+    (line,) = batches.chat_lines(model.name, ["Hello"], max_tokens=32)
+    file = save_upload(tenant, ContentFile(line), filename="benchmark.jsonl")
+    job = submit_job(tenant.keys.get(), Submission(file.public_id, Job.Endpoint.CHAT, "24h"))
+    chores.do_chore(tenant.pk, large=False)
+    with connection.cursor() as cursor:
+        cursor.execute(_COPY_REQUEST, [requests, job.pk])
+    Job.objects.filter(pk=job.pk).update(
+        total_requests=requests,
+        open_input_tokens=F("open_input_tokens") * requests,
+        open_output_limit=F("open_output_limit") * requests,
+    )
+
+
+def _median_pass(bench: Bench) -> float:
+    dispatcher, link, reports = Dispatcher(get_link()), get_link(), bench.worker.address.reports
+
+    def has_answered(leased: int) -> bool:
+        return sum(b'"result"' in report for report in link.redis.lrange(reports, 0, -1)) >= leased
+
+    seconds = []
+    with one_session():
+        dispatcher.survey()
+        dispatcher.run_passes(expire=False)
+        while len(seconds) < _PASSES and (leased := in_flight(bench.model).by_worker.total()):
+            bench.wait_for(partial(has_answered, leased), poll_seconds=0.05)
+            began = time.perf_counter()
+            dispatcher.run_passes(expire=False)
+            seconds.append(time.perf_counter() - began)
+    return statistics.median(seconds)
+
+
+def _empty_queue() -> None:
+    Job.objects.filter(status__in=Job.ACTIVE).update(status=Job.Status.CANCELLED)
+    with connection.cursor() as cursor:
+        cursor.execute("TRUNCATE scheduling_request, scheduling_lease")
