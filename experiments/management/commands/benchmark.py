@@ -1,3 +1,4 @@
+import logging
 import shlex
 import statistics
 from collections.abc import Callable
@@ -28,6 +29,7 @@ class Command(OperatorCommand):
             add_own_arguments(each)
 
     def handle(self, *, benchmark: str, **options: Any) -> None:
+        logging.disable(logging.INFO)  # This process also admits jobs and leases requests.
         figures, sentences = getattr(self, f"_{benchmark}")(options)
         self.stdout.write(as_json(figures) if options["json"] else "\n".join(sentences))
 
