@@ -40,6 +40,11 @@ def add_outcomes(rows: Sequence[OutcomeRow]) -> None:
         _copy(Outcome._meta.db_table, OutcomeRow._fields, rows)
 
 
+def array_of(numbers: Iterable[int]) -> str:
+    """A query's array parameter. psycopg is slow to adapt a long list."""
+    return f"{{{','.join(map(str, numbers))}}}"
+
+
 def not_run_body(code: str, message: str) -> str:
     return json.dumps({"code": code, "message": message})
 

@@ -11,6 +11,7 @@ from django.db import connection, transaction
 from billing import ledger
 from billing.models import Hold, Tenant
 from billing.pricing import Tokens
+from scheduling.bulk import array_of
 from scheduling.execution import transitions
 from scheduling.execution.flight import Flight, in_flight
 from scheduling.execution.granting import decide
@@ -164,7 +165,7 @@ def _attach(picks: Mapping[int, list[Queued]]) -> dict[int, list[messages.Leased
     lease_ids = [lease_id for lease_id, picked in picks.items() for _ in picked]
     requests = defaultdict(list)
     with connection.cursor() as cursor:
-        cursor.execute(_CLAIM, [ids, lease_ids])
+        cursor.execute(_CLAIM, [array_of(ids), array_of(lease_ids)])
         for _, lease_id, request_id, epoch, input_tokens, body in sorted(cursor.fetchall()):
             leased = messages.LeasedRequest(request_id, epoch, input_tokens, msgspec.Raw(body))
             requests[lease_id].append(leased)

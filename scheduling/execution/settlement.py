@@ -115,7 +115,7 @@ def _accept(claims: Sequence[_Claim], jobs: Mapping[int, Job]) -> list[_Accepted
         [claim.worker.generation for claim in claims],
     )
     with connection.cursor() as cursor:
-        cursor.execute(_ACCEPT, [*columns, list(jobs)])
+        cursor.execute(_ACCEPT, [*map(bulk.array_of, columns), list(jobs)])
         return sorted(_Accepted(*row) for row in cursor.fetchall())
 
 

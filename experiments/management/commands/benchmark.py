@@ -2,11 +2,12 @@ import logging
 import shlex
 import statistics
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from django.core.management.base import CommandParser
 
-from experiments.benchmarks import control, engine, predictions, promises, slots
+from experiments.benchmarks import control, engine, plot, predictions, promises, slots
 from inferenceflow.calibration import DEFAULT_SECONDS
 from inferenceflow.formats import as_json, table
 from inferenceflow.management.base import OperatorCommand
@@ -45,6 +46,11 @@ class Command(OperatorCommand):
         )
         stack = StackOptions(model=options["model"], engine_args=tuple(options["engine_args"]))
         found = engine.measure(design, stack, self._say)
+        if path := options["plot"]:
+            try:
+                plot.draw(found, path)
+            except (OSError, ValueError) as error:  # The figures took too long to lose.
+                self._say(f"The plot could not be written to {path}: {error}")
         return found, [
             f"{name}: {each.spread} times the speed of run-batch, which against itself gave "
             f"{each.baseline_against_itself} ({each.requests:,} requests on {each.hardware})."
@@ -131,6 +137,7 @@ def _add_race_arguments(parser: CommandParser) -> None:
     parser.add_argument(
         "--engine-args", type=shlex.split, default=[], metavar="TEXT", help="for both engines"
     )
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the runs, as a PNG or SVG")
     _add_seed(parser)
 
 

@@ -1,0 +1,28 @@
+"""Every run of the engine benchmark, in the order in which it ran."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from experiments.benchmarks.engine import Comparison
+from workers.messages import machine_of
+
+
+def draw(comparisons: Mapping[str, Comparison], path: Path) -> None:
+    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    panels = figure.subplots(1, len(comparisons), sharey=True, squeeze=False)[0]
+    for axes, (name, found) in zip(panels, comparisons.items(), strict=True):
+        for first, label, colour, seconds in (
+            (0, "vLLM's run-batch", "#b0b0b0", found.baseline_seconds),
+            (1, "InferenceFlow", "#0072b2", found.our_seconds),
+        ):
+            places = range(first, 2 * len(seconds), 2)
+            axes.bar_label(axes.bar(places, seconds, color=colour, label=label), fmt="%.0f")
+        axes.set_title(f"{name}: {found.ratio:.2f} times as fast", fontsize=11)
+        axes.set_xticks([])
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[0].set_ylabel("Seconds for the same file")
+    figure.suptitle(f"Runs in their order, on {machine_of(found.hardware)}")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2)
+    figure.savefig(path, dpi=110)
