@@ -46,6 +46,15 @@ def make_model(name="tiny", **options):
     return register_model(_shared_folder().name, name=name, **options)
 
 
+def make_embedding_model(folder, name="encoder", **options):
+    """Its vectors have 8 dimensions, and it was trained on 100 of its 512 positions."""
+    write_tiny_model(folder, chat_template="")
+    config = {"architectures": ["BertModel"], "hidden_size": 8, "max_position_embeddings": 512}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "sentence_bert_config.json").write_text(json.dumps({"max_seq_length": 100}))
+    return register_model(str(folder), name=name, **options)
+
+
 def chat_line(custom_id, text="Hello", **body):
     body = {"model": "tiny", "messages": [{"role": "user", "content": text}], **body}
     return {"custom_id": custom_id, "method": "POST", "url": CHAT, "body": body}

@@ -105,6 +105,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     revision: str
     tokenizer_revision: str
     context_length: int
+    embedding_size: int | None = None  # None for a model that writes text.
 
 
 class Order(msgspec.Struct, frozen=True, kw_only=True):
@@ -133,7 +134,7 @@ class LeasedRequest(msgspec.Struct, frozen=True, array_like=True):
     id: int
     epoch: int
     input_tokens: int  # Counted by the control plane, with the model's own tokenizer.
-    body: msgspec.Raw  # Allow-listed fields only, with the output limit in `max_tokens`.
+    body: msgspec.Raw  # Allow-listed fields only, with any output limit in `max_tokens`.
 
 
 class Lease(Order, frozen=True, kw_only=True):

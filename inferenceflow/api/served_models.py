@@ -8,7 +8,7 @@ from billing.models import Rate
 from inferenceflow.api.base import TenantView
 from inferenceflow.api.fields import Constant, UnixTime
 from inferenceflow.api.paging import list_response
-from scheduling.fleet.catalog import get_model, offered_models
+from scheduling.fleet.catalog import endpoints_of, get_model, offered_models
 from scheduling.models import ServedModel
 from scheduling.policy.durations import format_duration
 
@@ -23,9 +23,16 @@ class Tier(serializers.Serializer[Any]):
 
 
 class ModelExtension(serializers.Serializer[ServedModel]):
+    endpoints = serializers.SerializerMethodField()
+    embedding_size = serializers.IntegerField(
+        source="current_revision.embedding_size", allow_null=True
+    )
     context_length = serializers.IntegerField(source="current_revision.context_length")
     default_output_limit = serializers.IntegerField()
     rates = serializers.SerializerMethodField()
+
+    def get_endpoints(self, model: ServedModel) -> list[str]:
+        return endpoints_of(model.current_revision)
 
     def get_rates(self, model: ServedModel) -> Any:
         return Tier(Rate.objects.filter(model_name=model.name), many=True).data

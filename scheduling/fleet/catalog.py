@@ -15,7 +15,7 @@ from scheduling.fleet.sources import Snapshot, fetch_snapshot, is_folder
 from scheduling.intake.chat_template import ChatTemplate
 from scheduling.intake.tokenizer import Tokenizer
 from scheduling.locks import Lock, lock
-from scheduling.models import ModelRevision, ServedModel, TokenizerFiles
+from scheduling.models import Job, ModelRevision, ServedModel, TokenizerFiles
 from workers.messages import MODEL_NAME
 
 # An engine will not start unless its KV cache holds one whole context, so longer ones are opt-in.
@@ -39,6 +39,14 @@ def unknown_model_message(name: str) -> str:
     return f"The model {name!r:.200} is not served here. The served models are: {known}."
 
 
+def endpoints_of(revision: ModelRevision) -> list[str]:
+    if revision.embedding_size:
+        return [Job.Endpoint.EMBEDDINGS]
+    if TokenizerFiles.objects.filter(pk=revision.pk, chat_templates__has_key="default").exists():
+        return [Job.Endpoint.CHAT, Job.Endpoint.RESPONSES, Job.Endpoint.COMPLETIONS]
+    return [Job.Endpoint.COMPLETIONS]
+
+
 def register_model(
     source: str,
     *,
@@ -54,6 +62,11 @@ def register_model(
     if not MODEL_NAME.fullmatch(name):
         raise DomainError(f"{name!r} cannot name a model: use letters, digits and . _ : / -")
     weights = fetch_snapshot(source, revision)
+    if weights.architecture.endswith(("Classification", "RewardModel")):
+        raise DomainError(
+            f"{source} is a {weights.architecture}, which gives scores: choose a model that "
+            "writes text or gives embeddings."
+        )
     tokenizer = fetch_snapshot(source, tokenizer_revision) if tokenizer_revision else weights
     _check_tokenizer(tokenizer)
     context_length = _context_length(weights, context_length)
@@ -103,6 +116,7 @@ def _point_at(model: ServedModel, weights: Snapshot, tokenizer: Snapshot, contex
         revision=weights.revision,
         tokenizer_revision=tokenizer.revision,
         context_length=context,
+        embedding_size=weights.embedding_size,
     )
     if created:
         TokenizerFiles.objects.create(

@@ -13,6 +13,8 @@ from huggingface_hub import errors
 
 from billing.errors import DomainError
 
+# Sentence Transformers' layers after the pooling. The last of them sets a vector's size.
+_PROJECTIONS = ("3_Dense/config.json", "2_Dense/config.json")
 _FILES = (
     "config.json",
     "tokenizer.json",
@@ -20,6 +22,9 @@ _FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    *_PROJECTIONS,
 )
 
 
@@ -47,10 +52,43 @@ class Snapshot:
 
     @property
     def context_length(self) -> int | None:
+        positions = self._size(
+            "max_position_embeddings", "n_positions", "max_seq_len", "seq_length"
+        )
+        if positions is None or not self._embeds:
+            return positions
+        # An encoder is often trained on less than it has positions for, and vLLM holds it to that.
+        trained = self.fields("sentence_bert_config.json").get("max_seq_length")
+        stated = trained or self.fields("tokenizer_config.json").get("model_max_length")
+        return min(positions, int(stated or positions))
+
+    @property
+    def embedding_size(self) -> int | None:
+        """None for a model that writes text."""
+        if not self._embeds:
+            return None
+        sizes = [self.fields(name).get("out_features") for name in _PROJECTIONS]
+        size = next(filter(None, sizes), None) or self._size("hidden_size", "d_model", "n_embd")
+        if size is None:
+            raise DomainError(f"The config.json of {self.repository} states no hidden_size.")
+        return int(size)
+
+    @property
+    def architecture(self) -> str:
+        return str((self.fields("config.json").get("architectures") or [""])[0])
+
+    @property
+    def _embeds(self) -> bool:
+        """As vLLM decides it: the model has a pooling layer, or no head that writes text."""
+        name = self.architecture
+        is_bare = name.endswith("Model") and not name.endswith(("LMHeadModel", "ChatModel"))
+        has_chat = bool(self.chat_templates)  # Some models that write, as ChatGLM, are named bare.
+        return "Pooling" in self.texts.get("modules.json", "") or (is_bare and not has_chat)
+
+    def _size(self, *names: str) -> int | None:
         self.text("config.json")
         config = self.fields("config.json")
         config |= config.get("text_config") or {}
-        names = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
         return next((int(config[name]) for name in names if config.get(name)), None)
 
     @property
@@ -87,7 +125,8 @@ def fetch_snapshot(source: str, revision: str | None) -> Snapshot:
 def _from_folder(folder: Path) -> Snapshot:
     try:
         sizes = {path.name: path.stat().st_size for path in folder.iterdir() if path.is_file()}
-        texts = {name: (folder / name).read_text("utf-8") for name in _FILES if name in sizes}
+        present = (name for name in _FILES if (folder / name).is_file())
+        texts = {name: (folder / name).read_text("utf-8") for name in present}
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", None) or "a file is not text"
         raise DomainError(f"The model folder {folder} cannot be read ({cause}).") from None

@@ -13,12 +13,14 @@ TokenId = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Probability = Annotated[float, Meta(ge=0, le=1)]
 TopCount = Annotated[int, Meta(ge=0, le=20)]
+Prompts = str | Annotated[list[str | TokenId | list[TokenId]], Meta(min_length=1)]
 
 # OpenAI's fields that mean nothing in a batch here. They are dropped, so that files move unchanged.
 IGNORED_FIELDS = frozenset(
     {
         "metadata",
         "prompt_cache_key",
+        "prompt_cache_options",
         "prompt_cache_retention",
         "safety_identifier",
         "service_tier",
@@ -82,9 +84,7 @@ class TemplateOptions(Struct, omit_defaults=True, forbid_unknown_fields=True):
     enable_thinking: bool | None = None
 
 
-class Body(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
-    max_tokens: Positive | None = None
-    n: Positive = 1
+class Sampling(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
     top_p: Probability | None = None
     frequency_penalty: Penalty | None = None
@@ -92,13 +92,18 @@ class Body(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True)
     stop: str | Annotated[list[str], Meta(max_length=64)] | None = None
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     logit_bias: dict[str, Annotated[float, Meta(ge=-100, le=100)]] | None = None
-    response_format: ResponseFormat | None = None
     # vLLM's additions.
     top_k: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
     min_p: Probability | None = None
     repetition_penalty: Annotated[float, Meta(gt=0, le=10)] | None = None
     min_tokens: TokenId | None = None
     ignore_eos: bool = False
+
+
+class Body(Sampling, kw_only=True):
+    max_tokens: Positive | None = None
+    n: Positive = 1
+    response_format: ResponseFormat | None = None
 
 
 class ChatBody(Body, kw_only=True):
@@ -114,7 +119,13 @@ class ChatBody(Body, kw_only=True):
 
 
 class CompletionBody(Body, kw_only=True):
-    prompt: str | Annotated[list[str | TokenId | list[TokenId]], Meta(min_length=1)]
+    prompt: Prompts
     logprobs: TopCount | None = None
     echo: bool = False
     suffix: str | None = None
+
+
+class EmbeddingBody(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    input: Prompts
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Positive | None = None

@@ -21,14 +21,14 @@ class ChatTemplate:
         self._templates = {name: _compile(environment, source) for name, source in sources.items()}
         self._knows_developer = any("developer" in source for source in sources.values())
 
-    def render(self, body: ChatBody) -> str:
+    def render(self, body: ChatBody, param: str = "messages") -> str:
         """Also turns `developer` messages into `system` ones, if the template has no such role."""
         template = (body.tools and self._templates.get("tool_use")) or self._templates.get(
             "default"
         )
         if not template:
             message = "This model has no chat template: use the endpoint /v1/completions."
-            raise Rejection(message, param="messages", code="unsupported_endpoint")
+            raise Rejection(message, param=param, code="unsupported_endpoint")
         for turn in body.messages:
             if turn.role == "developer" and not self._knows_developer:
                 turn.role = "system"
@@ -36,7 +36,7 @@ class ChatTemplate:
             return template.render(_variables(body))
         except Exception as error:  # A template is a program, and may fail in any way.
             message = f"The model's chat template refused these messages: {error!s:.200}"
-            raise Rejection(message, param="messages") from None
+            raise Rejection(message, param=param) from None
 
 
 def _variables(body: ChatBody) -> dict[str, Any]:

@@ -1,22 +1,21 @@
 """From a request's body to what the engine will get, and its worst case in tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import msgspec
-from django.conf import settings
 
 from billing.pricing import Tokens
-from scheduling.intake.bodies import Body, ChatBody, CompletionBody
+from scheduling.fleet.catalog import endpoints_of
+from scheduling.intake import drafts
+from scheduling.intake.bodies import Body, EmbeddingBody
 from scheduling.intake.chat_template import ChatTemplate
-from scheduling.intake.faults import Rejection
-from scheduling.intake.parameters import check_body
+from scheduling.intake.drafts import Draft
+from scheduling.intake.faults import Fault, Rejection
 from scheduling.intake.tokenizer import Tokenizer
 from scheduling.models import Job, ModelRevision, TokenizerFiles
-
-Prompt = str | list[int]
 
 # A text this many times the context is measured by its start first: tokenizing megabytes is slow.
 _SUSPICIOUS_CHARACTERS_A_TOKEN = 8
@@ -30,50 +29,40 @@ class Measured:
     tokens: Sequence[int] = ()  # Of its first prompt, if an engine could cache them.
 
 
-@dataclass(frozen=True, slots=True)
-class _Draft:
-    body: Body
-    prompts: list[Prompt]
-
-
 class Measurer:
     def __init__(self, revision: ModelRevision, endpoint: str) -> None:
-        self._tokenizer, self._template = _load(revision.pk)
-        self._is_chat = endpoint == Job.Endpoint.CHAT
+        """Raises a Fault of the whole file if the model does not serve the endpoint."""
+        _check_endpoint(revision, endpoint)
+        self._tokenizer, template = _load(revision.pk)
+        self._drafter, self._prompt_param = _drafter(endpoint, template, revision)
+        self._is_chat = endpoint in (Job.Endpoint.CHAT, Job.Endpoint.RESPONSES)
         self._context = revision.context_length
         self._default_limit = revision.served_model.default_output_limit
 
     def measure(self, bodies: Sequence[dict[str, Any]]) -> list[Measured | Rejection]:
-        drafts = [self._draft(fields) for fields in bodies]
-        prompts = [p for draft in drafts if isinstance(draft, _Draft) for p in draft.prompts]
+        drafted = [self._draft(fields) for fields in bodies]
+        prompts = [p for draft in drafted if isinstance(draft, Draft) for p in draft.prompts]
         encoded = iter(self._encode([prompt for prompt in prompts if isinstance(prompt, str)]))
         return [
             self._fit(d.body, [next(encoded) if isinstance(p, str) else p for p in d.prompts])
-            if isinstance(d, _Draft)
+            if isinstance(d, Draft)
             else d
-            for d in drafts
+            for d in drafted
         ]
 
     def _encode(self, texts: Sequence[str]) -> list[list[int]]:
         # A chat template writes the special tokens itself.
         return self._tokenizer.encode(texts, add_special_tokens=not self._is_chat)
 
-    def _draft(self, fields: dict[str, Any]) -> _Draft | Rejection:
+    def _draft(self, fields: dict[str, Any]) -> Draft | Rejection:
         try:
-            if self._is_chat:
-                chat = check_body(fields, ChatBody)
-                draft = _Draft(chat, [self._template.render(chat)])
-            else:
-                completion = check_body(fields, CompletionBody)
-                draft = _Draft(completion, _prompts_of(completion))
+            draft = self._drafter(fields)
             self._check_size(draft)
         except Rejection as rejection:
             return rejection
         return draft
 
-    def _check_size(self, draft: _Draft) -> None:
-        if draft.body.n * len(draft.prompts) > settings.MAX_CHOICES:
-            raise Rejection(f"A request gives {settings.MAX_CHOICES} choices at most.", param="n")
+    def _check_size(self, draft: Draft) -> None:
         enough = self._context * _SUSPICIOUS_CHARACTERS_A_TOKEN
         for prompt in draft.prompts:
             if isinstance(prompt, str) and len(prompt) > 2 * enough:
@@ -81,10 +70,12 @@ class Measurer:
                 if len(start) > self._context:
                     raise self._too_long(f"the prompt has more than {len(start):,}")
 
-    def _fit(self, body: Body, prompts: list[list[int]]) -> Measured | Rejection:
-        longest = max(map(len, prompts))
+    def _fit(self, body: Body | EmbeddingBody, prompts: list[list[int]]) -> Measured | Rejection:
         if not all(prompts):
             return Rejection("The prompt is empty.", param=self._prompt_param)
+        if isinstance(body, EmbeddingBody):
+            return self._fit_inputs(body, prompts)
+        longest = max(map(len, prompts))
         if longest >= self._context:
             return self._too_long(f"the prompt has {longest:,}")
         limit = body.max_tokens or min(self._default_limit, self._context - longest)
@@ -95,22 +86,39 @@ class Measurer:
         forces_length = bool(body.ignore_eos or body.min_tokens)
         return Measured(msgspec.json.encode(body).decode(), worst, forces_length, prompts[0])
 
+    def _fit_inputs(self, body: EmbeddingBody, prompts: list[list[int]]) -> Measured | Rejection:
+        """With no output to leave room for, an input may fill the context."""
+        sizes = list(map(len, prompts))
+        if (longest := max(sizes)) > self._context:
+            which = f"input[{sizes.index(longest)}]" if len(sizes) > 1 else "the input"
+            return self._too_long(f"{which} has {longest:,}")
+        return Measured(msgspec.json.encode(body).decode(), Tokens(sum(sizes)), False)
+
     def _too_long(self, size: str) -> Rejection:
         message = f"The model's maximum context length is {self._context:,} tokens, but {size}."
         return Rejection(message, param=self._prompt_param, code="context_length_exceeded")
 
-    @property
-    def _prompt_param(self) -> str:
-        return "messages" if self._is_chat else "prompt"
+
+def _check_endpoint(revision: ModelRevision, endpoint: str) -> None:
+    if endpoint not in (served := endpoints_of(revision)):
+        name = revision.served_model.name
+        message = f"The model {name!r} does not serve {endpoint}: it serves {', '.join(served)}."
+        raise Fault("unsupported_endpoint", message, param="endpoint")
 
 
-def _prompts_of(body: CompletionBody) -> list[Prompt]:
-    if isinstance(body.prompt, str):
-        return [body.prompt]
-    if len({type(item) for item in body.prompt}) > 1:
-        raise Rejection("A list of prompts cannot mix text and token ids.", param="prompt")
-    token_ids = [item for item in body.prompt if isinstance(item, int)]
-    return [token_ids] if token_ids else [item for item in body.prompt if not isinstance(item, int)]
+def _drafter(
+    endpoint: str, template: ChatTemplate, revision: ModelRevision
+) -> tuple[Callable[[dict[str, Any]], Draft], str]:
+    """And the parameter that holds the endpoint's prompts."""
+    match endpoint:
+        case Job.Endpoint.CHAT:
+            return partial(drafts.draft_chat, template=template), "messages"
+        case Job.Endpoint.RESPONSES:
+            return partial(drafts.draft_response, template=template), "input"
+        case Job.Endpoint.EMBEDDINGS:
+            return partial(drafts.draft_embedding, size=revision.embedding_size or 0), "input"
+        case _:
+            return drafts.draft_completion, "prompt"
 
 
 @lru_cache(maxsize=4)

@@ -1,23 +1,26 @@
 """Checks of one request's parameters. Each failure is a Rejection that names the parameter."""
 
+import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any, TypeVar
 
 import msgspec
 from django.conf import settings
 
-from scheduling.intake.bodies import IGNORED_FIELDS, Body, ChatBody, Message
+from scheduling.intake.bodies import IGNORED_FIELDS, Body, ChatBody, ContentPart
 from scheduling.intake.faults import Rejection
 from scheduling.intake.nesting import is_deeper
 
-AnyBody = TypeVar("AnyBody", bound=Body)
+AnyBody = TypeVar("AnyBody", bound=msgspec.Struct)
+Value = TypeVar("Value")
 
 
 def check_body(fields: dict[str, Any], body_type: type[AnyBody]) -> AnyBody:
     if is_deeper(fields, settings.MAX_JSON_DEPTH - 1):  # The line itself is the first level.
         raise _too_deep(fields)
-    given = {k: v for k, v in fields.items() if v is not None and k not in IGNORED_FIELDS}
+    ignored = _ignored_by(body_type)
+    given = {k: v for k, v in fields.items() if v is not None and k not in ignored}
     try:
         msgspec.json.encode(given)
         body = msgspec.convert(given, body_type, strict=False)
@@ -26,14 +29,20 @@ def check_body(fields: dict[str, Any], body_type: type[AnyBody]) -> AnyBody:
     except UnicodeError:
         message = "A string holds half of a surrogate pair, as when an emoji is cut in two."
         raise Rejection(message, code="invalid_unicode") from None
-    for param in ("response_format", "tools", "tool_choice"):
+    for param in ("response_format", "text", "tools", "tool_choice"):
         if param in given:
             _check_schemas(given[param], param)
-    if body.response_format and body.response_format.type == "json_schema":
-        _require(body.response_format.json_schema, "response_format.json_schema")
+    wanted = body.response_format if isinstance(body, Body) else None
+    if wanted and wanted.type == "json_schema":
+        required(wanted.json_schema, "response_format.json_schema")
     if isinstance(body, ChatBody):
         _normalise_chat(body)
     return body
+
+
+@functools.cache
+def _ignored_by(body_type: type[msgspec.Struct]) -> frozenset[str]:
+    return IGNORED_FIELDS.difference(body_type.__struct_fields__)
 
 
 def _too_deep(fields: dict[str, Any]) -> Rejection:
@@ -61,9 +70,10 @@ def _missing(param: str) -> Rejection:
     return Rejection(message, param=param, code="missing_required_parameter")
 
 
-def _require(value: object, param: str) -> None:
+def required(value: Value | None, param: str) -> Value:
     if value is None:
         raise _missing(param)
+    return value
 
 
 def _check_schemas(value: Any, param: str) -> None:
@@ -94,17 +104,18 @@ def _normalise_chat(body: ChatBody) -> None:
     body.max_completion_tokens = None
     body.tools = body.tools or None
     for index, message in enumerate(body.messages):
-        message.content = _text_of(message, f"messages[{index}].content")
+        content = "" if message.role == "assistant" and not message.content else message.content
+        message.content = text_of(content, f"messages[{index}].content", ("text",))
         message.tool_calls = message.tool_calls or None
 
 
-def _text_of(message: Message, param: str) -> str:
-    if message.role != "assistant":
-        _require(message.content, param)
-    if not isinstance(message.content, list):
-        return message.content or ""
-    for part in message.content:
-        if part.type != "text" or part.text is None:
+def text_of(content: str | list[ContentPart] | None, param: str, kinds: Container[str]) -> str:
+    """`kinds` are the endpoint's names for a part that is text."""
+    content = required(content, param)
+    if isinstance(content, str):
+        return content
+    for part in content:
+        if part.type not in kinds or part.text is None:
             cause = f"Only text can be sent, and this content has a part of type {part.type!r:.40}."
             raise Rejection(cause, param=param, code="unsupported_content")
-    return "\n".join(part.text for part in message.content if part.text)
+    return "\n".join(part.text for part in content if part.text)

@@ -33,12 +33,13 @@ def estimate_file(file: StoredFile, endpoint: str) -> FileEstimate:
     try:
         lines, count = _sample(file)
         envelopes = _envelopes(lines, endpoint)
+        revision = get_model(envelopes[0].model).current_revision
+        measurer = Measurer(revision, endpoint)
     except Fault as fault:
         place = f"Line {fault.line}: " if fault.line else ""
         raise DomainError(f"{place}{fault}", code=fault.code, param="input_file_id") from None
-    revision = get_model(envelopes[0].model).current_revision
     bodies = [envelope.body for envelope in envelopes if envelope.model == envelopes[0].model]
-    verdicts = Measurer(revision, endpoint).measure(bodies)
+    verdicts = measurer.measure(bodies)
     worst = [verdict.worst for verdict in verdicts if isinstance(verdict, Measured)]
     if not worst:
         raise DomainError(f"No sampled request can run. {verdicts[0]}", param="input_file_id")

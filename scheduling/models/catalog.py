@@ -54,6 +54,7 @@ class ModelRevision(models.Model):
     revision = models.CharField(max_length=100)
     tokenizer_revision = models.CharField(max_length=100)
     context_length = models.PositiveIntegerField()
+    embedding_size = models.PositiveIntegerField(null=True)  # Null for a model that writes text.
     is_current = models.BooleanField(default=False)
     created_at = models.DateTimeField(default=timezone.now)
 
@@ -75,6 +76,7 @@ class ModelRevision(models.Model):
             revision=self.revision,
             tokenizer_revision=self.tokenizer_revision,
             context_length=self.context_length,
+            embedding_size=self.embedding_size,
         )
 
 

@@ -20,6 +20,8 @@ class Job(models.Model):
     class Endpoint(models.TextChoices):
         CHAT = "/v1/chat/completions"
         COMPLETIONS = "/v1/completions"
+        EMBEDDINGS = "/v1/embeddings"
+        RESPONSES = "/v1/responses"
 
     class Status(models.TextChoices):
         """OpenAI's statuses. Each but the first has a `<status>_at` field."""
@@ -68,6 +70,7 @@ class Job(models.Model):
     max_cost_micro_usd = models.PositiveBigIntegerField(null=True)
     skip_invalid_lines = models.BooleanField(default=False)
     output_expires_after = models.DurationField(null=True)
+    retry_of = models.ForeignKey("self", models.PROTECT, null=True, related_name="retries")
     # These tell a retried create from a new one.
     idempotency_key = models.CharField(max_length=255, blank=True)
     submission_digest = models.CharField(max_length=64)

@@ -86,6 +86,7 @@ class Outcome(models.Model):
     output_tokens = models.PositiveIntegerField(db_default=0)
 
     class Meta:
+        indexes = [models.Index(name="outcomes_in_order", fields=["job", "id"])]
         constraints = [models.UniqueConstraint(name="one_outcome_a_line", fields=["job", "line"])]
 
     def __str__(self) -> str:

@@ -1,3 +1,4 @@
+import json
 from datetime import timedelta
 
 import pytest
@@ -6,7 +7,7 @@ from django.core.management import CommandError, call_command
 from billing.pricing import Price
 from billing.rates import tiers_of
 from scheduling.models import ServedModel
-from tests.factories import make_customer, make_model
+from tests.factories import make_customer, make_embedding_model, make_model
 from tests.jobs import admitted_job
 
 
@@ -31,8 +32,38 @@ def test_rates_are_given_in_dollars_for_a_million_tokens(folder, capsys):
     assert "10m  $0.50 input, $2.00 output" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    ("architecture", "files", "described"),
+    [
+        ("BertModel", {}, "context of 100 tokens and vectors of 8 dimensions"),
+        ("BertModel", {"2_Dense/config.json": {"out_features": 4}}, "vectors of 4 dimensions"),
+        ("Qwen3ForCausalLM", {"modules.json": [{"type": "models.Pooling"}]}, "/v1/embeddings."),
+        ("GPT2LMHeadModel", {}, "It serves /v1/completions."),
+        (
+            "XLMRobertaModel",
+            {"sentence_bert_config.json": {}, "tokenizer_config.json": {"model_max_length": 510}},
+            "context of 510 tokens",
+        ),
+    ],
+)
+def test_a_models_own_files_say_what_it_serves(
+    db, tmp_path, capsys, architecture, files, described
+):
+    make_embedding_model(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text()) | {"architectures": [architecture]}
+    for name, content in {"config.json": config, **files}.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(json.dumps(content))
+
+    call_command("register_model", str(tmp_path), "--name", "other")
+
+    assert described in capsys.readouterr().out
+
+
 def test_a_refusal_names_its_cause_and_registers_nothing(folder, tmp_path):
+    (tmp_path / "config.json").write_text('{"architectures": ["BertForSequenceClassification"]}')
     for arguments, cause in [
+        ([str(tmp_path)], "gives scores"),
         ([folder, "--rate", "1h=0.10"], "is not a rate"),
         ([folder, "--rate", "soon=1,1"], "is not a duration"),
         ([folder, "--rate", "0s=1,1"], "at least 1s"),

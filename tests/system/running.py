@@ -45,8 +45,8 @@ class Running:
     def assert_billed_for_its_answers(self, batch):
         """At the default 24h rates, of 0.05 and 0.20 USD a million tokens."""
         usages = [body["usage"] for body in self.bodies(batch.output_file_id).values()]
-        prompt = sum(usage["prompt_tokens"] for usage in usages)
-        completion = sum(usage["completion_tokens"] for usage in usages)
+        prompt = sum(usage.get("prompt_tokens") or usage["input_tokens"] for usage in usages)
+        completion = sum(usage["total_tokens"] for usage in usages) - prompt
         assert (batch.usage.input_tokens, batch.usage.output_tokens) == (prompt, completion)
         assert batch.inferenceflow["cost_micro_usd"] == -(-(prompt + 4 * completion) // 20)
         assert batch.inferenceflow["held_micro_usd"] == 0

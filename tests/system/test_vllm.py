@@ -5,6 +5,7 @@ import json
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
+from openai.types.responses import Response
 
 from inferenceflow.stack.options import CPU_MODEL, StackOptions
 from inferenceflow.stack.part import wait_until
@@ -117,6 +118,39 @@ def test_plain_completions(running):
 
     completion = Completion.model_validate(running.bodies(batch.output_file_id)["a"])
     assert [choice.text[:2] for choice in completion.choices] == [" 4", " C"]
+    running.assert_billed_for_its_answers(batch)
+
+
+def test_responses(running):
+    greedy = {"model": CPU_MODEL, "temperature": 0, "max_output_tokens": 60}
+    turns = [
+        {"role": "user", "content": [{"type": "input_text", "text": "Visit Rome."}]},
+        {"type": "function_call", "call_id": "1", "name": "visit", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "1", "output": "Done."},
+    ]
+    bodies = {
+        "schema": {
+            "instructions": "Answer in JSON.",
+            "input": "Describe Paris.",
+            "text": {"format": {"type": "json_schema", "name": "city", "schema": CITY}},
+        },
+        "tool": {
+            "input": "Visit Rome.",
+            "tools": [{"type": "function", "name": "visit", "parameters": CITY, "strict": True}],
+            "tool_choice": {"type": "function", "name": "visit"},
+        },
+        "cut": {"input": turns, "max_output_tokens": 1, "top_logprobs": 2},
+    }
+    lines = [json.dumps({"custom_id": k, "body": greedy | v}) + "\n" for k, v in bodies.items()]
+    batch = running.wait(running.submit(lines, endpoint="/v1/responses"))
+
+    answers = running.bodies(batch.output_file_id)
+    schema, tool, cut = (Response.model_validate(answers[key]) for key in bodies)
+    assert json.loads(schema.output_text).keys() == {"city", "capital"}
+    (call,) = tool.output
+    assert (call.name, json.loads(call.arguments).keys()) == ("visit", {"city", "capital"})
+    assert (schema.status, cut.incomplete_details.reason) == ("completed", "max_output_tokens")
+    assert len(cut.output[0].content[0].logprobs[0].top_logprobs) == 2
     running.assert_billed_for_its_answers(batch)
 
 

@@ -6,6 +6,8 @@ from workers.messages import Lease, LeasedRequest, ModelSpec, Telemetry, Usage
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
+EMBEDDINGS = "/v1/embeddings"
+RESPONSES = "/v1/responses"
 
 Answer = tuple[dict[str, Any], Usage]  # OpenAI's response, and what it is billed by.
 

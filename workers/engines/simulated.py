@@ -1,16 +1,27 @@
 """An engine with no model, for tests and benchmarks of the control plane."""
 
 import asyncio
+import base64
 import hashlib
 import heapq
 import itertools
+import math
+import struct
 import time
 import uuid
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
-from workers.engines import CHAT, COMPLETIONS, Answer, RejectedError
+from workers.engines import (
+    CHAT,
+    COMPLETIONS,
+    EMBEDDINGS,
+    RESPONSES,
+    Answer,
+    RejectedError,
+    responses,
+)
 from workers.messages import Lease, LeasedRequest, ModelSpec, Telemetry, Usage
 from workers.meter import Meter
 
@@ -43,8 +54,7 @@ class _Body(msgspec.Struct):
             return [self.messages]
         if not self.prompt:
             raise RejectedError("The request has no prompt.")
-        is_batch = isinstance(self.prompt, list) and not isinstance(self.prompt[0], int)
-        return list(self.prompt) if is_batch else [self.prompt]
+        return _each(self.prompt)
 
     def draw(self, prompt: Any, choice: int) -> list[str]:
         source = hashlib.shake_128(msgspec.json.encode([prompt, choice], order="sorted"))
@@ -52,6 +62,38 @@ class _Body(msgspec.Struct):
         shortest = self.max_tokens if self.ignore_eos else self.min_tokens or 0
         length = min(max(drawn, shortest), self.max_tokens)
         return [_WORDS[byte % len(_WORDS)] for byte in source.digest(4 + length)[4:]]
+
+
+class _EmbeddingBody(msgspec.Struct):
+    input: str | Annotated[list[Any], msgspec.Meta(min_length=1)]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Annotated[int, msgspec.Meta(ge=1)] | None = None
+
+    def draw(self, prompt: Any, size: int) -> list[float] | str:
+        """A vector of length one, which says nothing of the prompt's meaning."""
+        source = hashlib.shake_128(msgspec.json.encode(prompt))
+        drawn = [byte - 127.5 for byte in source.digest(self.dimensions or size)]
+        length = math.hypot(*drawn)
+        packing = struct.Struct(f"<{len(drawn)}f")
+        packed = packing.pack(*(value / length for value in drawn))
+        if self.encoding_format == "base64":
+            return base64.b64encode(packed).decode()
+        return list(packing.unpack(packed))
+
+
+_AnyBody = TypeVar("_AnyBody", _Body, _EmbeddingBody)
+
+
+def _decode(request: LeasedRequest, body_type: type[_AnyBody]) -> _AnyBody:
+    try:
+        return msgspec.json.decode(request.body, type=body_type)
+    except msgspec.DecodeError as error:
+        raise RejectedError(str(error)) from error
+
+
+def _each(prompt: str | list[Any]) -> list[Any]:
+    """A list of numbers is one prompt, in token ids."""
+    return prompt if isinstance(prompt, list) and not isinstance(prompt[0], int) else [prompt]
 
 
 def throughput(speed: float, requests: int) -> float:
@@ -137,12 +179,16 @@ class SimulatedEngine:
         self._model, self._meter = model, Meter()
 
     async def answer(self, lease: Lease, request: LeasedRequest) -> Answer:
+        if lease.endpoint == RESPONSES:
+            return await responses.answer_by_chat(self, lease, request)
+        if lease.endpoint == EMBEDDINGS and self._model.embedding_size:
+            return await self._embed(request, self._model.embedding_size)
         body = self._parse(lease.endpoint, request)
         prompts = body.prompts()
         self._inject_faults(prompts)
         texts = [body.draw(prompt, choice) for prompt in prompts for choice in range(body.n or 1)]
         usage = Usage(request.input_tokens, sum(map(len, texts)))
-        await self._generate(usage)
+        await self._work(usage.output_tokens, prompt_tokens=usage.input_tokens)
         return self._response(lease.endpoint == CHAT, texts, body.max_tokens, usage), usage
 
     def is_dead(self) -> bool:
@@ -160,7 +206,7 @@ class SimulatedEngine:
             # It has no steps of its own: one is the time in which each request gains a token.
             position, tokens = self._decoder.position(), self._decoder.generated()
             gained = max(0, tokens - self._metered_tokens)
-            self._meter.record(steps=position - self._metered_position, output_tokens=gained)
+            self._record(self._meter, steps=position - self._metered_position, tokens=gained)
             self._metered_position = position
             self._metered_tokens += gained
         requests = self._meter.in_flight
@@ -173,11 +219,8 @@ class SimulatedEngine:
 
     def _parse(self, endpoint: str, request: LeasedRequest) -> _Body:
         if endpoint not in (CHAT, COMPLETIONS):
-            raise RejectedError(f"The simulated engine does not serve {endpoint}.")
-        try:
-            body = msgspec.json.decode(request.body, type=_Body)
-        except msgspec.DecodeError as error:
-            raise RejectedError(str(error)) from error
+            raise RejectedError(f"This model does not serve {endpoint}.")
+        body = _decode(request, _Body)
         context_length = self._model.context_length
         room = context_length - request.input_tokens // len(body.prompts())
         if room <= 0:
@@ -191,11 +234,34 @@ class SimulatedEngine:
         if self._hang_on and self._hang_on in str(prompts):
             self._hung = True
 
-    async def _generate(self, usage: Usage) -> None:
-        meter, tokens = self._meter or Meter(), usage.output_tokens
+    async def _embed(self, request: LeasedRequest, size: int) -> Answer:
+        body, tokens = _decode(request, _EmbeddingBody), request.input_tokens
+        prompts = _each(body.input)
+        self._inject_faults(prompts)
+        await self._work(tokens)
+        data = [
+            {"object": "embedding", "index": index, "embedding": body.draw(prompt, size)}
+            for index, prompt in enumerate(prompts)
+        ]
+        return {
+            "object": "list",
+            "data": data,
+            "model": self._model.name,
+            "system_fingerprint": "simulated",
+            "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+        }, Usage(tokens)
+
+    def _record(self, meter: Meter, *, steps: float, tokens: int, prompt_tokens: int = 0) -> None:
+        if self._model.embedding_size:  # It has no output, so its input is what takes time.
+            meter.record(steps=steps, input_tokens=tokens)
+        else:
+            meter.record(steps=steps, input_tokens=prompt_tokens, output_tokens=tokens)
+
+    async def _work(self, tokens: int, *, prompt_tokens: int = 0) -> None:
+        meter = self._meter or Meter()
         with meter.request():
             at_once = 0 if self._decoder else tokens
-            meter.record(steps=at_once, input_tokens=usage.input_tokens, output_tokens=at_once)
+            self._record(meter, steps=at_once, tokens=at_once, prompt_tokens=prompt_tokens)
             if self._decoder and not self._dead:
                 await self._decoder.generate(tokens)
             if self._hung:

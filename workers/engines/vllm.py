@@ -21,7 +21,17 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from workers.engines import CHAT, COMPLETIONS, Answer, RejectedError, SetupError, vllm_setup
+from workers.engines import (
+    CHAT,
+    COMPLETIONS,
+    EMBEDDINGS,
+    RESPONSES,
+    Answer,
+    RejectedError,
+    SetupError,
+    responses,
+    vllm_setup,
+)
 from workers.messages import Lease, LeasedRequest, ModelSpec, Telemetry, Usage
 from workers.meter import Meter
 
@@ -79,6 +89,8 @@ class VllmEngine:
             logging.getLogger(f"vllm.{name}").setLevel(logging.CRITICAL)
 
     async def answer(self, lease: Lease, request: LeasedRequest) -> Answer:
+        if lease.endpoint == RESPONSES:
+            return await responses.answer_by_chat(self, lease, request)
         if lease.endpoint not in self._handlers:
             raise RejectedError(f"This model does not serve {lease.endpoint}.")
         request_type, handle = self._handlers[lease.endpoint]
@@ -90,7 +102,7 @@ class VllmEngine:
             raise _as_rejection(error) or error from None
         if refusal := getattr(response, "error", None):
             raise RejectedError(refusal.message, status_code=refusal.code, param=refusal.param)
-        return _as_answer(response)
+        return _as_embeddings(response) if lease.endpoint == EMBEDDINGS else _as_answer(response)
 
     def is_dead(self) -> bool:
         return self._engine is not None and bool(self._engine.errored)
@@ -159,7 +171,8 @@ def _parse_arguments(arguments: list[str]) -> argparse.Namespace:
 
 def _start_engine(options: argparse.Namespace, on_step: Callable[[Any, Any], None]) -> Any:
     import vllm.entrypoints.generate.api_router
-    import vllm.entrypoints.launchers.api_server.app_state  # noqa: F401
+    import vllm.entrypoints.launchers.api_server.app_state
+    import vllm.entrypoints.pooling.factories  # noqa: F401
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.engine.async_llm_engine import AsyncLLMEngine
     from vllm.reasoning import ReasoningParserManager
@@ -209,14 +222,19 @@ async def _create_handlers(engine: Any, options: argparse.Namespace) -> dict[str
     from vllm.entrypoints.launchers.api_server.app_state import init_app_state
     from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
     from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+    from vllm.entrypoints.pooling.embed.protocol import EmbeddingCompletionRequest
 
-    state = SimpleNamespace(openai_serving_chat=None, openai_serving_completion=None)
+    state = SimpleNamespace(
+        openai_serving_chat=None, openai_serving_completion=None, serving_embedding=None
+    )
     await init_app_state(engine, state, options, await engine.get_supported_tasks())
     handlers = {}
     if chat := state.openai_serving_chat:
         handlers[CHAT] = (ChatCompletionRequest, chat.create_chat_completion)
     if completions := state.openai_serving_completion:
         handlers[COMPLETIONS] = (CompletionRequest, completions.create_completion)
+    if embeddings := state.serving_embedding:
+        handlers[EMBEDDINGS] = (EmbeddingCompletionRequest, embeddings)
     return handlers
 
 
@@ -250,6 +268,15 @@ def _as_answer(response: Any) -> Answer:
         (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0,
         (usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0,
     )
+
+
+def _as_embeddings(response: Any) -> Answer:
+    """This handler gives an HTTP response. Its vectors are passed on without being parsed."""
+    parts = msgspec.json.decode(response.body, type=dict[str, msgspec.Raw])
+    tokens = json.loads(bytes(parts["usage"]))["prompt_tokens"]
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    body = {"object": "list", "data": parts["data"], "model": parts["model"], "usage": usage}
+    return body, Usage(tokens)
 
 
 def _gist(error: BaseException) -> str:

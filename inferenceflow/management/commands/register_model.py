@@ -7,7 +7,7 @@ from billing.money import format_usd, parse_usd
 from billing.pricing import Price
 from billing.rates import tiers_of
 from inferenceflow.management.base import OperatorCommand
-from scheduling.fleet.catalog import register_model
+from scheduling.fleet.catalog import endpoints_of, register_model
 from scheduling.models import Job, ServedModel
 from scheduling.policy.durations import format_duration, parse_duration
 
@@ -46,14 +46,17 @@ class Command(OperatorCommand):
 
     def _describe(self, model: ServedModel) -> None:
         revision = model.current_revision
+        gives = f"a default output limit of {model.default_output_limit:,}"
+        if revision.embedding_size:
+            gives = f"vectors of {revision.embedding_size:,} dimensions"
         self.stdout.write(
-            f"{model} is {revision}, with a context of {revision.context_length:,} tokens and a "
-            f"default output limit of {model.default_output_limit:,}.\nFor a million tokens:"
+            f"{model} is {revision}, with a context of {revision.context_length:,} tokens and "
+            f"{gives}.\nIt serves {', '.join(endpoints_of(revision))}. For a million tokens:"
         )
         for rate in tiers_of(model.name):
+            output = "" if revision.embedding_size else f", {format_usd(rate.output_rate)} output"
             self.stdout.write(
-                f"{format_duration(rate.window):>6}  {format_usd(rate.input_rate)} input, "
-                f"{format_usd(rate.output_rate)} output"
+                f"{format_duration(rate.window):>6}  {format_usd(rate.input_rate)} input{output}"
             )
 
     def _warn_of_jobs_left_behind(self, model: ServedModel) -> None:
