@@ -51,6 +51,10 @@ PHASES = (
     Phase(name="full batches", crowd=1.5, input=8, output=16),
     Phase(name="half-full batches", crowd=0.5, input=32, output=16, longer=True),
 )
+EMBEDDING_PHASES = (
+    Phase(name="long inputs", crowd=0.25, input=256, output=0),
+    Phase(name="short inputs", crowd=1.5, input=32, output=0),
+)
 
 
 class Calibration:
@@ -66,10 +70,11 @@ class Calibration:
         self._key = _funded_key()
 
     def run(self) -> Evidence:
+        phases = EMBEDDING_PHASES if self._revision.embedding_size else PHASES
         for round_number in range(_MOST_ROUNDS):
-            for phase in PHASES:
+            for phase in phases:
                 self._say(f"Measuring {phase.name}")
-                self._measure(phase, 2**round_number * self._seconds / len(PHASES))
+                self._measure(phase, 2**round_number * self._seconds / len(phases))
             evidence = Situation.read(self._revision, timezone.now()).evidence
             if evidence and evidence.is_enough:
                 return evidence
@@ -95,7 +100,8 @@ class Calibration:
         lines = (self._line(number, input_tokens, output) for number in range(count))
         content = ContentFile("\n".join(lines).encode())
         file = save_upload(self._key.tenant, content, filename="calibration.jsonl")
-        job = submit_job(self._key, Submission(file.public_id, Job.Endpoint.COMPLETIONS, "24h"))
+        endpoint = Job.Endpoint.COMPLETIONS if output else Job.Endpoint.EMBEDDINGS
+        job = submit_job(self._key, Submission(file.public_id, endpoint, "24h"))
         try:
             job = self._wait_for(job)
         except BaseException:
@@ -112,12 +118,10 @@ class Calibration:
         return (job.finalizing_at - job.in_progress_at).total_seconds()
 
     def _line(self, number: int, input_tokens: int, output: int) -> str:
-        body = {
-            "model": self._revision.served_model.name,
-            "prompt": random.choices(_TOKEN_IDS, k=input_tokens),  # Never in the prefix cache.
-            "max_tokens": output,
-            "ignore_eos": True,
-        }
+        prompt = random.choices(_TOKEN_IDS, k=input_tokens)  # Never in the prefix cache.
+        completion = {"prompt": prompt, "max_tokens": output, "ignore_eos": True}
+        embedding = {"input": prompt, "encoding_format": "base64"}
+        body = {"model": self._revision.served_model.name, **(completion if output else embedding)}
         return json.dumps({"custom_id": str(number), "body": body})
 
     def _wait_for(self, job: Job) -> Job:

@@ -15,6 +15,7 @@ _SAMPLES = 1000
 # Enough to calibrate on: this much time or, from a very quick engine, this much work.
 ENOUGH_BUSY_SECONDS = 10
 ENOUGH_OUTPUT_TOKENS = 100_000
+ENOUGH_EMBEDDED_TOKENS = 1_000_000
 ENOUGH_SAMPLES = 3
 OLDEST_EVIDENCE = timedelta(days=7)
 
@@ -86,6 +87,7 @@ def _learn(kind: dict[str, Any]) -> None:
             speed=asdict(speed),
             samples=len(rows),
             busy_seconds=sum(row.busy_seconds for row in rows),
+            input_tokens=int(sum(row.input_tokens for row in rows)),
             output_tokens=int(sum(row.output_tokens for row in rows)),
             newest_sample_at=newest,
         )
@@ -93,13 +95,22 @@ def _learn(kind: dict[str, Any]) -> None:
             [fit],
             update_conflicts=True,
             unique_fields=["revision", "engine", "hardware"],
-            update_fields=["speed", "samples", "busy_seconds", "output_tokens", "newest_sample_at"],
+            update_fields=[
+                "speed",
+                "samples",
+                "busy_seconds",
+                "input_tokens",
+                "output_tokens",
+                "newest_sample_at",
+            ],
         )
 
 
 def _is_enough(fit: SpeedFit, now: datetime) -> bool:
+    embedded = 0 if fit.output_tokens else fit.input_tokens
+    worked = fit.output_tokens >= ENOUGH_OUTPUT_TOKENS or embedded >= ENOUGH_EMBEDDED_TOKENS
     return (
-        (fit.busy_seconds >= ENOUGH_BUSY_SECONDS or fit.output_tokens >= ENOUGH_OUTPUT_TOKENS)
+        (fit.busy_seconds >= ENOUGH_BUSY_SECONDS or worked)
         and fit.samples >= ENOUGH_SAMPLES
         and now - fit.newest_sample_at <= OLDEST_EVIDENCE
     )

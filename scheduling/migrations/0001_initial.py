@@ -29,6 +29,7 @@ class Migration(migrations.Migration):
                 ("revision", models.CharField(max_length=100)),
                 ("tokenizer_revision", models.CharField(max_length=100)),
                 ("context_length", models.PositiveIntegerField()),
+                ("embedding_size", models.PositiveIntegerField(null=True)),
                 ("is_current", models.BooleanField(default=False)),
                 ("created_at", models.DateTimeField(default=django.utils.timezone.now)),
             ],
@@ -119,6 +120,8 @@ class Migration(migrations.Migration):
                         choices=[
                             ("/v1/chat/completions", "Chat"),
                             ("/v1/completions", "Completions"),
+                            ("/v1/embeddings", "Embeddings"),
+                            ("/v1/responses", "Responses"),
                         ],
                         max_length=40,
                     ),
@@ -214,6 +217,15 @@ class Migration(migrations.Migration):
                         on_delete=django.db.models.deletion.PROTECT,
                         related_name="+",
                         to="billing.hold",
+                    ),
+                ),
+                (
+                    "retry_of",
+                    models.ForeignKey(
+                        null=True,
+                        on_delete=django.db.models.deletion.PROTECT,
+                        related_name="retries",
+                        to="scheduling.job",
                     ),
                 ),
                 (
@@ -437,6 +449,7 @@ class Migration(migrations.Migration):
                 ("speed", models.JSONField()),
                 ("samples", models.PositiveIntegerField()),
                 ("busy_seconds", models.FloatField()),
+                ("input_tokens", models.PositiveBigIntegerField(default=0)),
                 ("output_tokens", models.PositiveBigIntegerField()),
                 ("newest_sample_at", models.DateTimeField()),
                 (
@@ -824,6 +837,7 @@ class Migration(migrations.Migration):
                 ),
             ],
             options={
+                "indexes": [models.Index(fields=["job", "id"], name="outcomes_in_order")],
                 "constraints": [
                     models.UniqueConstraint(fields=("job", "line"), name="one_outcome_a_line")
                 ],

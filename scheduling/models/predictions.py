@@ -13,6 +13,7 @@ class SpeedFit(models.Model):
     speed = models.JSONField()  # A `policy.speed.Speed`.
     samples = models.PositiveIntegerField()
     busy_seconds = models.FloatField()
+    input_tokens = models.PositiveBigIntegerField(default=0)
     output_tokens = models.PositiveBigIntegerField()
     newest_sample_at = models.DateTimeField()
 

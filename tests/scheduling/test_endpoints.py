@@ -8,12 +8,14 @@ import struct
 
 import msgspec
 import pytest
+from django.utils import timezone
 from openai.types import CreateEmbeddingResponse
 from openai.types.responses import Response
 
 from billing.errors import DomainError
 from scheduling.intake.measuring import Measurer
 from scheduling.intake.quotes import quote
+from scheduling.models import Worker, WorkerSample
 from tests.factories import CHAT, make_embedding_model
 from tests.scheduling.conftest import TIERS
 from tests.scheduling.plant import fresh, lines_of
@@ -82,6 +84,30 @@ def test_embeddings_are_quoted_and_held_at_their_exact_cost(plant, customer, enc
 
     assert [(q.likely_cost_micro_usd, q.worst_cost_micro_usd) for q in quotes] == [(9, 9), (3, 3)]
     assert job.hold.held_micro_usd == 3
+
+
+def test_embeddings_are_predicted_and_promised_from_their_input(plant, customer, encoder, settings):
+    settings.SCHEDULER_V2_ENABLED = settings.ESTIMATOR_CALIBRATED = True
+    settings.WORKER_SILENT_SECONDS = 600
+    run(plant, customer, encoder, EMBEDDINGS, {"history": {"input": "abc"}})
+    worker = Worker.objects.get()
+    kind = {name: getattr(worker, name) for name in ("revision", "engine", "hardware")}
+    for steps in range(1, 13):  # A hundred tokens a second.
+        WorkerSample.objects.create(
+            **kind | {"worker": worker, "generation": 1, "window": 1, "ended_at": timezone.now()},
+            **{"slots": 8, "seconds": 1, "busy_seconds": 1, "steps": steps},
+            **{"input_tokens": 100, "output_tokens": 0},
+        )
+    lines = lines_for(encoder, {str(n): {"input": "x" * 100} for n in range(60)})
+
+    refused, promised = (
+        plant.submit(customer, lines, endpoint=EMBEDDINGS, window=window, strict=True)
+        for window in ("1m", "2m")
+    )
+
+    assert (refused.errors[0]["code"], promised.status) == ("deadline_unachievable", "in_progress")
+    first = promised.predictions.get(is_first=True)
+    assert (first.finish_at - first.made_at).total_seconds() == pytest.approx(60, abs=2)
 
 
 def test_a_bad_embedding_request_names_its_cause(encoder):

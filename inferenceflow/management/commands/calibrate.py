@@ -39,6 +39,8 @@ class Command(OperatorCommand):
 def _summary(evidence: Evidence) -> str:
     capacity, kinds = evidence.capacity, " and ".join(map(str, evidence.fits))
     reading = f"{1 / capacity.input:,.0f}" if capacity.input > 1e-7 else "over 10,000,000"
+    if not any(fit.output_tokens for fit in evidence.fits):
+        return f"Its workers ({kinds}) embed {reading} tokens a second."
     return (
         f"With {capacity.batch:.0f} requests at once, its workers ({kinds}) read {reading} or "
         f"write {1 / capacity.output:,.0f} tokens a second."
