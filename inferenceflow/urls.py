@@ -1,10 +1,12 @@
 from django.contrib import admin
 from django.urls import include, path
 
-from inferenceflow.api import errors, top_ups
+from inferenceflow.api import errors, reference, top_ups
 
 urlpatterns = [
     path("v1/", include("inferenceflow.api.urls")),
+    path("openapi.json", reference.document, name="openapi"),
+    path("docs/", reference.page, name="api-reference"),
     path("stripe/events", top_ups.StripeEventsView.as_view(), name="stripe-events"),
     path("stripe/return", top_ups.return_page, name="stripe-return"),
     path("admin/", admin.site.urls),

@@ -14,6 +14,8 @@ from inferenceflow.api.throttling import limit_rate
 class BoundedView(APIView):
     """A route that reads no more than its limit."""
 
+    permission_classes = []  # The default, AllowAny, would document a key as optional.
+
     def initial(self, request: Request, *args: Any, **kwargs: Any) -> None:
         super().initial(request, *args, **kwargs)
         self.limit_body(request._request)

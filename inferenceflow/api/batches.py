@@ -2,16 +2,26 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from drf_spectacular.utils import extend_schema, extend_schema_field
 from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
 from inferenceflow.api.base import TenantView
 from inferenceflow.api.fields import Constant, UnixTime, validated
-from inferenceflow.api.paging import PageQuery, list_response, page_of
-from inferenceflow.api.submissions import idempotency_key_of, is_retry, submission_of
+from inferenceflow.api.paging import PageQuery, list_of, list_response, page_of
+from inferenceflow.api.submissions import (
+    IDEMPOTENCY_KEY,
+    BatchRequest,
+    Terms,
+    changed_terms,
+    idempotency_key_of,
+    is_retry,
+    submission_of,
+)
 from scheduling.execution.jobs import get_job, jobs_of, waiting_reasons
 from scheduling.execution.stopping import cancel_job
+from scheduling.intake.retrying import retry_job
 from scheduling.intake.submission import submit_job
 from scheduling.models import Job, Prediction
 
@@ -30,7 +40,7 @@ class OutputTokensDetails(serializers.Serializer[Job]):
     reasoning_tokens = serializers.IntegerField()
 
 
-class Usage(serializers.Serializer[Job]):
+class BatchUsage(serializers.Serializer[Job]):
     input_tokens = serializers.IntegerField()
     input_tokens_details = InputTokensDetails(source="*")
     output_tokens = serializers.IntegerField()
@@ -63,11 +73,14 @@ class BatchExtension(serializers.Serializer[Job]):
     prediction = serializers.SerializerMethodField()
     first_prediction = serializers.SerializerMethodField()
     counter_offer = serializers.SerializerMethodField()
+    retry_of = serializers.CharField(source="retry_of.public_id", allow_null=True)
 
+    @extend_schema_field(PredictionSerializer(allow_null=True))
     def get_prediction(self, job: Job) -> Any:
-        """The latest while the job runs; afterwards the first, to hold against what happened."""
+        """The latest while the batch runs; afterwards the first, to hold against what happened."""
         return _prediction(job, is_first=job.status not in Job.ACTIVE)
 
+    @extend_schema_field(PredictionSerializer(allow_null=True))
     def get_first_prediction(self, job: Job) -> Any:
         return _prediction(job, is_first=True)
 
@@ -79,10 +92,22 @@ class BatchExtension(serializers.Serializer[Job]):
         return reasons.get(job.pk)
 
 
+class BatchError(serializers.Serializer[Any]):
+    code = serializers.CharField()
+    message = serializers.CharField()
+    param = serializers.CharField(allow_null=True)
+    line = serializers.IntegerField(allow_null=True)
+
+
+class BatchErrors(serializers.Serializer[Any]):
+    object = Constant("list")
+    data = BatchError(many=True)  # type: ignore[assignment]
+
+
 class BatchSerializer(serializers.Serializer[Any]):
     id = serializers.CharField(source="public_id")
     object = Constant("batch")
-    endpoint = serializers.CharField()
+    endpoint = serializers.ChoiceField(Job.Endpoint.values)
     model = serializers.CharField(source="revision.served_model.name", allow_null=True)
     completion_window = serializers.CharField()
     status = serializers.ChoiceField(Job.Status.values)
@@ -100,21 +125,31 @@ class BatchSerializer(serializers.Serializer[Any]):
     cancelling_at = UnixTime(allow_null=True)
     cancelled_at = UnixTime(allow_null=True)
     request_counts = RequestCounts(source="*")
-    usage = Usage(source="*")
+    usage = BatchUsage(source="*")
     metadata = serializers.DictField(child=serializers.CharField(), allow_null=True)
     inferenceflow = BatchExtension(source="*")
 
+    @extend_schema_field(BatchErrors(allow_null=True))
     def get_errors(self, job: Job) -> dict[str, Any] | None:
         return {"object": "list", "data": job.errors} if job.errors else None
 
 
 class BatchesView(TenantView):
+    @extend_schema("listBatches", parameters=[PageQuery], responses=list_of(BatchSerializer))
     def get(self, request: Request) -> Response:
+        """List batches, the newest first."""
         query = validated(PageQuery, request.query_params)
         page, has_more = page_of(jobs_of(self.tenant), self.tenant, **query)
         return list_response(_batches(page), has_more=has_more)
 
+    @extend_schema(
+        "createBatch", [IDEMPOTENCY_KEY], request=BatchRequest, responses=BatchSerializer
+    )
     def post(self, request: Request) -> Response:
+        """Create a batch.
+
+        It is validated and admitted afterwards: a refusal turns it `failed`, at no cost.
+        """
         job = submit_job(
             self.api_key,
             submission_of(request),
@@ -125,14 +160,32 @@ class BatchesView(TenantView):
 
 
 class BatchView(TenantView):
+    @extend_schema("retrieveBatch", responses=BatchSerializer)
     def get(self, request: Request, batch_id: str) -> Response:
+        """Get a batch, with its progress, cost and predicted finish."""
         return _batch_response(get_job(self.tenant, batch_id))
 
 
 class BatchCancelView(TenantView):
+    @extend_schema("cancelBatch", request=None, responses=BatchSerializer)
     def post(self, request: Request, batch_id: str) -> Response:
+        """Cancel a batch, keeping what has been answered."""
         cancel_job(get_job(self.tenant, batch_id).pk)
         return _batch_response(get_job(self.tenant, batch_id))
+
+
+class BatchRetryView(TenantView):
+    @extend_schema("retryBatch", [IDEMPOTENCY_KEY], request=Terms, responses=BatchSerializer)
+    def post(self, request: Request, batch_id: str) -> Response:
+        """Create a batch of the lines that an ended one did not answer."""
+        retry = retry_job(
+            self.api_key,
+            get_job(self.tenant, batch_id),
+            changed_terms(request),
+            idempotency_key=idempotency_key_of(request),
+            is_retry=is_retry(request),
+        )
+        return _batch_response(retry)
 
 
 def _prediction(job: Job, *, is_first: bool) -> Any:

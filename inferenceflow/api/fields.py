@@ -3,6 +3,7 @@
 from datetime import datetime, timedelta
 from typing import Any
 
+from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 
 from billing.errors import DomainError
@@ -35,6 +36,7 @@ class OneOf(serializers.ChoiceField):
         return data
 
 
+@extend_schema_field({"type": ["string", "number"], "examples": ["2.50"]})
 class Usd(serializers.Field[int, Any, int, Any]):
     """Dollars, as a number or a string. Its value is in micro-USD."""
 
@@ -70,7 +72,7 @@ class Metadata(serializers.DictField):
 
 
 class ExpiresAfter(serializers.Serializer[Any]):
-    """Its value is a timedelta."""
+    """When a file is deleted."""
 
     anchor = OneOf(["created_at"])
     seconds = serializers.IntegerField(min_value=3_600, max_value=2_592_000)
@@ -79,9 +81,7 @@ class ExpiresAfter(serializers.Serializer[Any]):
         return timedelta(seconds=attrs["seconds"])
 
 
-def validated(
-    serializer: type[serializers.Serializer[Any]], data: object, *, partial: bool = False
-) -> dict[str, Any]:
-    parsed = serializer(data=data, partial=partial)
+def validated(serializer: type[serializers.Serializer[Any]], data: object) -> dict[str, Any]:
+    parsed = serializer(data=data)
     parsed.is_valid(raise_exception=True)
     return dict(parsed.validated_data)

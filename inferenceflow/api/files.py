@@ -2,6 +2,7 @@ from typing import Any
 
 from django.conf import settings
 from django.http import FileResponse, HttpRequest
+from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
 from rest_framework.parsers import MultiPartParser
 from rest_framework.request import Request
@@ -11,7 +12,7 @@ from billing.errors import TooLargeError
 from inferenceflow.api.base import TenantView
 from inferenceflow.api.bodies import limit_body
 from inferenceflow.api.fields import Constant, ExpiresAfter, OneOf, UnixTime, validated
-from inferenceflow.api.paging import PageQuery, list_response, page_of
+from inferenceflow.api.paging import PageQuery, list_of, list_response, page_of
 from scheduling.files import store
 from scheduling.models import StoredFile
 
@@ -28,6 +29,12 @@ class FileSerializer(serializers.Serializer[Any]):
     filename = serializers.CharField()
     purpose = serializers.ChoiceField(StoredFile.Purpose.values)
     status = Constant("processed")
+
+
+class DeletedFile(serializers.Serializer[Any]):
+    id = serializers.CharField()
+    object = Constant("file")
+    deleted = serializers.BooleanField()
 
 
 class FileQuery(PageQuery):
@@ -53,6 +60,19 @@ class Upload(serializers.Serializer[Any]):
         return super().to_internal_value(fields)
 
 
+# `Upload` as it is sent.
+_UPLOAD_FORM = {
+    "type": "object",
+    "properties": {
+        "file": {"type": "string", "format": "binary"},
+        "purpose": {"type": "string", "enum": [StoredFile.Purpose.BATCH.value]},
+        "expires_after[anchor]": {"type": "string", "enum": ["created_at"]},
+        "expires_after[seconds]": {"type": "integer"},
+    },
+    "required": ["file", "purpose"],
+}
+
+
 class FilesView(TenantView):
     parser_classes = [MultiPartParser]
 
@@ -65,7 +85,9 @@ class FilesView(TenantView):
         if length.isdecimal() and "Transfer-Encoding" not in request.headers:
             store.require_room(self.tenant, int(length) - FORM_BYTES)  # Before it is read.
 
+    @extend_schema("listFiles", parameters=[FileQuery], responses=list_of(FileSerializer))
     def get(self, request: Request) -> Response:
+        """List uploads and result files."""
         query = validated(FileQuery, request.query_params)
         files = store.files_of(self.tenant)
         if purpose := query.pop("purpose"):
@@ -73,7 +95,11 @@ class FilesView(TenantView):
         page, has_more = page_of(files, self.tenant, **query)
         return list_response(FileSerializer(page, many=True).data, has_more=has_more)
 
+    @extend_schema(
+        "createFile", request={"multipart/form-data": _UPLOAD_FORM}, responses=FileSerializer
+    )
     def post(self, request: Request) -> Response:
+        """Upload a file with one JSON request on each line."""
         upload = validated(Upload, request.data)
         content = upload["file"]
         file = store.save_upload(
@@ -83,16 +109,22 @@ class FilesView(TenantView):
 
 
 class FileView(TenantView):
+    @extend_schema("retrieveFile", responses=FileSerializer)
     def get(self, request: Request, file_id: str) -> Response:
+        """Get a file's name, size and expiry."""
         return Response(FileSerializer(store.get_file(self.tenant, file_id)).data)
 
+    @extend_schema("deleteFile", responses={200: DeletedFile})
     def delete(self, request: Request, file_id: str) -> Response:
+        """Delete a file."""
         store.delete_file(self.tenant, file_id)
-        return Response({"id": file_id, "object": "file", "deleted": True})
+        return Response(DeletedFile({"id": file_id, "deleted": True}).data)
 
 
 class FileContentView(TenantView):
+    @extend_schema("downloadFile", responses={(200, "application/octet-stream"): bytes})
     def get(self, request: Request, file_id: str) -> FileResponse:
+        """Download a file."""
         file = store.get_file(self.tenant, file_id)
         # Never the type that the name suggests: a browser must not render a customer's upload.
         return FileResponse(

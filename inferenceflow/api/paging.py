@@ -1,45 +1,76 @@
 """OpenAI's lists, paged with `after` and `limit`."""
 
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from django.db.models import QuerySet
+from django.db.models import Model, QuerySet
+from drf_spectacular.utils import inline_serializer
 from rest_framework import serializers
 from rest_framework.response import Response
 
 from billing.errors import DomainError
 from billing.models import Tenant, TopUp
+from inferenceflow.api.fields import Constant
 from inferenceflow.webhooks.models import WebhookEndpoint
 from scheduling.models import Job, StoredFile
 
-Row = TypeVar("Row", Job, StoredFile, TopUp, WebhookEndpoint)
+Row = TypeVar("Row", bound=Model)
+Owned = TypeVar("Owned", Job, StoredFile, TopUp, WebhookEndpoint)
 
 
 class PageQuery(serializers.Serializer[Any]):
-    after = serializers.CharField(default="", allow_blank=True, max_length=100)
+    after = serializers.CharField(
+        default="", allow_blank=True, max_length=200, help_text="The last id of the page before."
+    )
     limit = serializers.IntegerField(default=20, min_value=1, max_value=100)
 
 
 def page_of(
-    rows: QuerySet[Row], tenant: Tenant, *, after: str, limit: int, order: str = "desc"
-) -> tuple[list[Row], bool]:
+    rows: QuerySet[Owned], tenant: Tenant, *, after: str, limit: int, order: str = "desc"
+) -> tuple[list[Owned], bool]:
     """One page, and whether more follow it."""
+    # Sought among all the tenant's rows, since people delete files as they page through them.
+    cursor = rows.model.objects.filter(tenant=tenant, public_id=after)
+    return page_after(rows, cursor, after=after, limit=limit, order=order)
+
+
+def page_after(
+    rows: QuerySet[Row], cursor: QuerySet[Row], *, after: str, limit: int, order: str = "desc"
+) -> tuple[list[Row], bool]:
+    """`cursor` finds the row that `after` names."""
     if after:
-        # Sought among all the tenant's rows, since people delete files as they page through them.
-        cursor = rows.model.objects.filter(tenant=tenant, public_id=after).first()
-        if cursor is None:
-            raise DomainError(f"{after!r} is not an id from this list.", param="after")
-        rows = rows.filter(pk__lt=cursor.pk) if order == "desc" else rows.filter(pk__gt=cursor.pk)
+        if (last := cursor.first()) is None:
+            raise unknown_cursor(after)
+        rows = rows.filter(pk__lt=last.pk) if order == "desc" else rows.filter(pk__gt=last.pk)
     page = list(rows.order_by("-pk" if order == "desc" else "pk")[: limit + 1])
     return page[:limit], len(page) > limit
 
 
+def unknown_cursor(after: str) -> DomainError:
+    return DomainError(f"{after[:200]!r} is not an id from this list.", param="after")
+
+
 def list_response(data: Any, *, has_more: bool = False) -> Response:
-    return Response(
-        {
-            "object": "list",
-            "data": data,
-            "first_id": data[0]["id"] if data else None,
-            "last_id": data[-1]["id"] if data else None,
-            "has_more": has_more,
-        }
-    )
+    return Response(list_body(data, [item["id"] for item in data], has_more=has_more))
+
+
+def list_body(data: Any, ids: Sequence[str], *, has_more: bool) -> dict[str, Any]:
+    return {
+        "object": "list",
+        "data": data,
+        "first_id": ids[0] if ids else None,
+        "last_id": ids[-1] if ids else None,
+        "has_more": has_more,
+    }
+
+
+def list_of(item: type[serializers.Serializer[Any]]) -> serializers.Serializer[Any]:
+    """Describes `list_body` for the OpenAPI document."""
+    fields = {
+        "object": Constant("list"),
+        "data": item(many=True),
+        "first_id": serializers.CharField(allow_null=True),
+        "last_id": serializers.CharField(allow_null=True),
+        "has_more": serializers.BooleanField(),
+    }
+    return inline_serializer(f"{item.__name__.removesuffix('Serializer')}List", fields)

@@ -1,5 +1,6 @@
 from typing import Any
 
+from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
@@ -7,7 +8,7 @@ from rest_framework.response import Response
 from inferenceflow.api.base import TenantView
 from inferenceflow.api.batches import PredictionSerializer
 from inferenceflow.api.fields import Constant, OneOf, validated
-from inferenceflow.api.paging import list_response
+from inferenceflow.api.paging import list_of, list_response
 from scheduling.intake.quotes import quote
 from scheduling.models import Job
 
@@ -28,6 +29,8 @@ class QuoteSerializer(serializers.Serializer[Any]):
 
 
 class QuotesView(TenantView):
+    @extend_schema("createQuote", request=QuoteRequest, responses=list_of(QuoteSerializer))
     def post(self, request: Request) -> Response:
+        """Estimate a file's cost and finish in each tier, holding nothing."""
         quotes = quote(self.tenant, **validated(QuoteRequest, request.data))
         return list_response(QuoteSerializer(quotes, many=True).data)

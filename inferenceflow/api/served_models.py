@@ -1,5 +1,6 @@
 from typing import Any
 
+from drf_spectacular.utils import extend_schema, extend_schema_field
 from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
@@ -7,7 +8,7 @@ from rest_framework.response import Response
 from billing.models import Rate
 from inferenceflow.api.base import TenantView
 from inferenceflow.api.fields import Constant, UnixTime
-from inferenceflow.api.paging import list_response
+from inferenceflow.api.paging import list_of, list_response
 from scheduling.fleet.catalog import endpoints_of, get_model, offered_models
 from scheduling.models import ServedModel
 from scheduling.policy.durations import format_duration
@@ -34,6 +35,7 @@ class ModelExtension(serializers.Serializer[ServedModel]):
     def get_endpoints(self, model: ServedModel) -> list[str]:
         return endpoints_of(model.current_revision)
 
+    @extend_schema_field(Tier(many=True))
     def get_rates(self, model: ServedModel) -> Any:
         return Tier(Rate.objects.filter(model_name=model.name), many=True).data
 
@@ -47,10 +49,14 @@ class ModelSerializer(serializers.Serializer[Any]):
 
 
 class ModelsView(TenantView):
+    @extend_schema("listModels", responses=list_of(ModelSerializer))
     def get(self, request: Request) -> Response:
+        """List the served models, with their endpoints and rates."""
         return list_response(ModelSerializer(offered_models(), many=True).data)
 
 
 class ModelView(TenantView):
+    @extend_schema("retrieveModel", responses=ModelSerializer)
     def get(self, request: Request, model_id: str) -> Response:
+        """Get a served model."""
         return Response(ModelSerializer(get_model(model_id)).data)

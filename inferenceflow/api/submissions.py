@@ -1,8 +1,9 @@
-"""What a create call asks for: its body, our options, and the headers that mark a retry."""
+"""What a call for a new batch asks: its body, our options, and the headers that mark a repeat."""
 
 import difflib
 from typing import Any
 
+from drf_spectacular.utils import OpenApiParameter
 from rest_framework import serializers
 from rest_framework.request import Request
 
@@ -12,6 +13,12 @@ from scheduling.intake.submission import Submission
 from scheduling.models import Job
 
 MAX_IDEMPOTENCY_KEY = 255
+IDEMPOTENCY_KEY = OpenApiParameter(
+    "Idempotency-Key",
+    {"type": "string", "maxLength": MAX_IDEMPOTENCY_KEY},
+    OpenApiParameter.HEADER,
+    description="The same key and body give the same batch, however often they are sent.",
+)
 
 
 class Options(serializers.Serializer[Any]):
@@ -20,10 +27,10 @@ class Options(serializers.Serializer[Any]):
     skip_invalid_lines = serializers.BooleanField(default=None, allow_null=True)
 
 
-class BatchRequest(Options):
-    input_file_id = serializers.CharField(max_length=100)
-    endpoint = OneOf(Job.Endpoint.values)
-    completion_window = serializers.CharField(max_length=20)
+class Terms(Options):
+    """What a new batch may have otherwise than the one that it retries."""
+
+    completion_window = serializers.CharField(max_length=20, default=None, allow_null=True)
     metadata = Metadata(default=None, allow_null=True)
     output_expires_after = ExpiresAfter(default=None, allow_null=True)
 
@@ -48,18 +55,34 @@ class BatchRequest(Options):
                 raise serializers.ValidationError({field: f"Did you mean {meant[0]!r}?"})
 
 
+class BatchRequest(Terms):
+    """The options may also stand in `metadata`, as strings."""
+
+    input_file_id = serializers.CharField(max_length=100)
+    endpoint = OneOf(Job.Endpoint.values)
+    completion_window = serializers.CharField(max_length=20, help_text="From 10s to 7d.")
+
+
 def submission_of(request: Request) -> Submission:
     body = validated(BatchRequest, request.data)
-    return Submission(
-        input_file_id=body["input_file_id"],
-        endpoint=body["endpoint"],
-        completion_window=body["completion_window"],
-        metadata=body["metadata"],
-        strict=body["admission"] == "strict",
-        max_cost_micro_usd=body["max_cost_usd"],
-        skip_invalid_lines=bool(body["skip_invalid_lines"]),
-        output_expires_after=body["output_expires_after"],
-    )
+    return Submission(body["input_file_id"], body["endpoint"], **_given_terms(body))
+
+
+def changed_terms(request: Request) -> dict[str, Any]:
+    return _given_terms(validated(Terms, request.data))
+
+
+def _given_terms(body: dict[str, Any]) -> dict[str, Any]:
+    """As fields of a Submission."""
+    terms = {
+        "completion_window": body["completion_window"],
+        "metadata": body["metadata"],
+        "strict": body["admission"] and body["admission"] == "strict",
+        "max_cost_micro_usd": body["max_cost_usd"],
+        "skip_invalid_lines": body["skip_invalid_lines"],
+        "output_expires_after": body["output_expires_after"],
+    }
+    return {name: value for name, value in terms.items() if value is not None}
 
 
 def idempotency_key_of(request: Request) -> str:

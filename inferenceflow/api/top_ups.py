@@ -3,6 +3,7 @@ from typing import Any
 from django.http import HttpRequest, HttpResponse
 from django.urls import reverse
 from django.views.decorators.http import require_safe
+from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
@@ -11,7 +12,7 @@ from billing.cards import checkout, events
 from billing.models import TopUp
 from inferenceflow.api.base import BoundedView, TenantView
 from inferenceflow.api.fields import Constant, UnixTime, Usd, validated
-from inferenceflow.api.paging import PageQuery, list_response, page_of
+from inferenceflow.api.paging import PageQuery, list_of, list_response, page_of
 
 
 class TopUpSerializer(serializers.Serializer[Any]):
@@ -30,12 +31,16 @@ class TopUpRequest(serializers.Serializer[Any]):
 
 
 class TopUpsView(TenantView):
+    @extend_schema("listTopUps", parameters=[PageQuery], responses=list_of(TopUpSerializer))
     def get(self, request: Request) -> Response:
+        """List card payments."""
         query = validated(PageQuery, request.query_params)
         page, has_more = page_of(checkout.top_ups_of(self.tenant), self.tenant, **query)
         return list_response(TopUpSerializer(page, many=True).data, has_more=has_more)
 
+    @extend_schema("createTopUp", request=TopUpRequest, responses=TopUpSerializer)
     def post(self, request: Request) -> Response:
+        """Open a page on which to pay by card, if the service takes cards."""
         body = validated(TopUpRequest, request.data)
         our_page = request.build_absolute_uri(reverse("stripe-return"))
         top_up = checkout.open_top_up(
@@ -48,13 +53,16 @@ class TopUpsView(TenantView):
 
 
 class TopUpView(TenantView):
+    @extend_schema("retrieveTopUp", responses=TopUpSerializer)
     def get(self, request: Request, top_up_id: str) -> Response:
+        """Get a card payment."""
         return Response(TopUpSerializer(checkout.get_top_up(self.tenant, top_up_id)).data)
 
 
 class StripeEventsView(BoundedView):
     authentication_classes = []  # The signature stands in for a key.
 
+    @extend_schema(exclude=True)
     def post(self, request: Request) -> Response:
         events.receive_event(request.body, request.headers.get("Stripe-Signature", ""))
         return Response({"received": True})

@@ -1,6 +1,16 @@
 from django.urls import path
 
-from inferenceflow.api import batches, files, quotes, served_models, top_ups, wallet, webhooks
+from inferenceflow.api import (
+    batches,
+    files,
+    quotes,
+    results,
+    served_models,
+    top_ups,
+    usage,
+    wallet,
+    webhooks,
+)
 
 _WEBHOOK = "webhook_endpoints/<str:endpoint_id>"
 
@@ -12,12 +22,16 @@ urlpatterns = [
     path("batches", batches.BatchesView.as_view(), name="batches"),
     path("batches/<str:batch_id>", batches.BatchView.as_view(), name="batch"),
     path("batches/<str:batch_id>/cancel", batches.BatchCancelView.as_view(), name="batch-cancel"),
+    path("batches/<str:batch_id>/results", results.ResultsView.as_view(), name="batch-results"),
+    path("batches/<str:batch_id>/retry", batches.BatchRetryView.as_view(), name="batch-retry"),
     path("models", served_models.ModelsView.as_view(), name="models"),
     path("models/<path:model_id>", served_models.ModelView.as_view(), name="model"),
     path("quotes", quotes.QuotesView.as_view(), name="quotes"),
     path("wallet", wallet.WalletView.as_view(), name="wallet"),
+    path("wallet/ledger", wallet.LedgerView.as_view(), name="ledger"),
     path("wallet/top_ups", top_ups.TopUpsView.as_view(), name="top-ups"),
     path("wallet/top_ups/<str:top_up_id>", top_ups.TopUpView.as_view(), name="top-up"),
+    path("usage", usage.UsageView.as_view(), name="usage"),
     path("webhook_event_types", webhooks.EventTypesView.as_view(), name="webhook-event-types"),
     path("webhook_endpoints", webhooks.EndpointsView.as_view(), name="webhooks"),
     path(_WEBHOOK, webhooks.EndpointView.as_view(), name="webhook"),

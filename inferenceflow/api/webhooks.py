@@ -1,12 +1,13 @@
 from typing import Any
 
+from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
 from inferenceflow.api.base import TenantView
 from inferenceflow.api.fields import Constant, OneOf, UnixTime, validated
-from inferenceflow.api.paging import PageQuery, list_response, page_of
+from inferenceflow.api.paging import PageQuery, list_of, list_response, page_of
 from inferenceflow.webhooks import endpoints
 from inferenceflow.webhooks.endpoints import EVENT_TYPES, get_endpoint
 from inferenceflow.webhooks.models import WebhookEndpoint
@@ -48,6 +49,16 @@ class EndpointRequest(serializers.Serializer[Any]):
         return list(dict.fromkeys(event_types))
 
 
+class EndpointChanges(EndpointRequest):
+    """Only what is given changes."""
+
+    def get_fields(self) -> dict[str, serializers.Field[Any, Any, Any, Any]]:
+        fields = super().get_fields()
+        for field in fields.values():
+            field.required = False
+        return fields
+
+
 class RotationRequest(serializers.Serializer[Any]):
     keep_old_secret_active_for_24_hours = serializers.BooleanField(default=False, source="keep_old")
 
@@ -56,54 +67,89 @@ class SampleRequest(serializers.Serializer[Any]):
     event_type = OneOf(EVENT_TYPES)
 
 
+class SampleResult(serializers.Serializer[Any]):
+    object = Constant("webhook_endpoint.test")
+    webhook_endpoint_id = serializers.CharField()
+    event_type = serializers.CharField()
+    status_code = serializers.IntegerField(help_text="The receiver's.")
+    success = serializers.BooleanField()
+
+
+class DeletedEndpoint(serializers.Serializer[Any]):
+    id = serializers.CharField()
+    object = Constant("webhook_endpoint.deleted")
+    deleted = serializers.BooleanField()
+
+
+class EventTypeList(serializers.Serializer[Any]):
+    object = Constant("list")
+    data = serializers.ListField(child=serializers.CharField())  # type: ignore[assignment]
+
+
 class EventTypesView(TenantView):
+    @extend_schema("listWebhookEventTypes", responses=EventTypeList)
     def get(self, request: Request) -> Response:
+        """List the events that an endpoint can be sent."""
         return Response({"object": "list", "data": EVENT_TYPES})
 
 
 class EndpointsView(TenantView):
+    @extend_schema(
+        "listWebhookEndpoints", parameters=[PageQuery], responses=list_of(EndpointSerializer)
+    )
     def get(self, request: Request) -> Response:
+        """List webhook endpoints."""
         query = validated(PageQuery, request.query_params)
         page, has_more = page_of(endpoints.endpoints_of(self.tenant), self.tenant, **query)
         return list_response(EndpointSerializer(page, many=True).data, has_more=has_more)
 
+    @extend_schema("createWebhookEndpoint", request=EndpointRequest, responses=EndpointWithSecret)
     def post(self, request: Request) -> Response:
+        """Create a webhook endpoint, and show its secret once."""
         fields = validated(EndpointRequest, request.data)
         return Response(EndpointWithSecret(endpoints.create_endpoint(self.tenant, **fields)).data)
 
 
 class EndpointView(TenantView):
+    @extend_schema("retrieveWebhookEndpoint", responses=EndpointSerializer)
     def get(self, request: Request, endpoint_id: str) -> Response:
+        """Get a webhook endpoint."""
         return Response(EndpointSerializer(get_endpoint(self.tenant, endpoint_id)).data)
 
+    @extend_schema("updateWebhookEndpoint", request=EndpointChanges, responses=EndpointSerializer)
     def post(self, request: Request, endpoint_id: str) -> Response:
+        """Change a webhook endpoint."""
         endpoint = get_endpoint(self.tenant, endpoint_id)
-        changes = validated(EndpointRequest, request.data, partial=True)
+        changes = validated(EndpointChanges, request.data)
         endpoints.update_endpoint(endpoint, **changes)
         return Response(EndpointSerializer(endpoint).data)
 
+    @extend_schema("deleteWebhookEndpoint", responses={200: DeletedEndpoint})
     def delete(self, request: Request, endpoint_id: str) -> Response:
+        """Delete a webhook endpoint."""
         endpoints.delete_endpoint(get_endpoint(self.tenant, endpoint_id))
-        return Response({"id": endpoint_id, "object": "webhook_endpoint.deleted", "deleted": True})
+        return Response(DeletedEndpoint({"id": endpoint_id, "deleted": True}).data)
 
 
 class RotateSecretView(TenantView):
+    @extend_schema("rotateWebhookSecret", request=RotationRequest, responses=EndpointWithSecret)
     def post(self, request: Request, endpoint_id: str) -> Response:
+        """Replace an endpoint's secret."""
         endpoint = get_endpoint(self.tenant, endpoint_id)
         endpoints.rotate_secret(endpoint, **validated(RotationRequest, request.data))
         return Response(EndpointWithSecret(endpoint).data)
 
 
 class SampleView(TenantView):
+    @extend_schema("testWebhookEndpoint", request=SampleRequest, responses=SampleResult)
     def post(self, request: Request, endpoint_id: str) -> Response:
+        """Send an endpoint a sample event."""
         endpoint = get_endpoint(self.tenant, endpoint_id)
         event_type = validated(SampleRequest, request.data)["event_type"]
-        return Response(
-            {
-                "object": "webhook_endpoint.test",
-                "webhook_endpoint_id": endpoint_id,
-                "event_type": event_type,
-                "status_code": endpoints.send_sample(endpoint, event_type),
-                "success": True,
-            }
-        )
+        result = {
+            "webhook_endpoint_id": endpoint_id,
+            "event_type": event_type,
+            "status_code": endpoints.send_sample(endpoint, event_type),
+            "success": True,
+        }
+        return Response(SampleResult(result).data)

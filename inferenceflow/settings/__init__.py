@@ -4,6 +4,7 @@ from inferenceflow.settings.deadlines import *  # noqa: F403
 from inferenceflow.settings.fleet import *  # noqa: F403
 from inferenceflow.settings.limits import *  # noqa: F403
 from inferenceflow.settings.monitoring import *  # noqa: F403
+from inferenceflow.settings.openapi import *  # noqa: F403
 from inferenceflow.settings.payments import *  # noqa: F403
 from inferenceflow.settings.providers import *  # noqa: F403
 from inferenceflow.settings.schedule import *  # noqa: F403

@@ -10,6 +10,8 @@ INSTALLED_APPS = [
     "django.contrib.staticfiles",
     "pgtrigger",
     "rest_framework",
+    "drf_spectacular",
+    "drf_spectacular_sidecar",
     "billing",
     "providers",
     "scheduling",
@@ -53,6 +55,7 @@ REST_FRAMEWORK = {
     "DEFAULT_CONTENT_NEGOTIATION_CLASS": "inferenceflow.api.bodies.OneFormat",
     "DEFAULT_PARSER_CLASSES": ["inferenceflow.api.bodies.JSONObjectParser"],
     "DEFAULT_RENDERER_CLASSES": ["rest_framework.renderers.JSONRenderer"],
+    "DEFAULT_SCHEMA_CLASS": "inferenceflow.api.schema.AutoSchema",
     "DEFAULT_METADATA_CLASS": None,
     "EXCEPTION_HANDLER": "inferenceflow.api.errors.handle_exception",
     "UNICODE_JSON": False,  # An error may quote a lone surrogate, which UTF-8 cannot hold.

@@ -14,9 +14,8 @@ from workers.messages import WorkerState
 
 def jobs_of(tenant: Tenant) -> QuerySet[Job]:
     related = ("hold", "input_file", "output_file", "error_file", "revision__served_model")
-    return (
-        Job.objects.filter(tenant=tenant).select_related(*related).prefetch_related("predictions")
-    )
+    jobs = Job.objects.filter(tenant=tenant).select_related(*related, "retry_of")
+    return jobs.prefetch_related("predictions")
 
 
 def get_job(tenant: Tenant, public_id: str) -> Job:

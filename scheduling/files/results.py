@@ -1,26 +1,74 @@
 """A job's outcomes as the lines of OpenAI's output and error files."""
 
 from collections.abc import Iterator
+from itertools import accumulate
 from tempfile import SpooledTemporaryFile
+from typing import NamedTuple
 
 from django.core.files import File
-from django.db.models import QuerySet
+from django.db.models import Func, IntegerField, QuerySet
 
+from billing.errors import DomainError, NotFoundError
 from scheduling.files.store import write_content
 from scheduling.models import Job, Outcome, StoredFile
 
-_PAGE_ROWS = 500
+_PAGE_ROWS = 2000
+_PAGE_BYTES = 8 * 2**20  # One answer, such as a list of embeddings, may take megabytes.
 _SPOOL_BYTES = 4 * 2**20
+_BODY_BYTES = Func("body", function="octet_length", output_field=IntegerField())
+
+
+class ResultLine(NamedTuple):
+    number: int
+    json: str
+
+
+def line_id(job: Job, number: int | str) -> str:
+    return f"batch_req_{job.public_id.removeprefix('batch_')}_{number}"
 
 
 def result_line(job: Job, line: int, custom_id: str, status_code: int | None, body: str) -> str:
     """`custom_id` and `body` are JSON already, so an answer is never parsed again."""
-    suffix = f"{job.public_id.removeprefix('batch_')}_{line}"
-    start = f'{{"id":"batch_req_{suffix}","custom_id":{custom_id}'
+    identity = line_id(job, line)
+    start = f'{{"id":"{identity}","custom_id":{custom_id}'
     if status_code is None:
         return f'{start},"response":null,"error":{body}}}'
-    response = f'{{"status_code":{status_code},"request_id":"req_{suffix}","body":{body}}}'
+    request_id = identity.removeprefix("batch_")
+    response = f'{{"status_code":{status_code},"request_id":"{request_id}","body":{body}}}'
     return f'{start},"response":{response},"error":null}}'
+
+
+def finished_lines(job: Job, *, after: str, limit: int) -> tuple[list[ResultLine], bool]:
+    """The lines that ended after the one with this id, and whether more have ended already.
+
+    A job's outcomes are written under its lock, so none appears before one that has been seen.
+    """
+    if job.purged_at:
+        message = "The batch's results went when one of its result files expired or was deleted."
+        raise NotFoundError(message, code="results_deleted")
+    # Until then, validation may write its rejected lines anew.
+    is_settled = job.validated_at and job.status != Job.Status.VALIDATING
+    outcomes = Outcome.objects.all() if is_settled else Outcome.objects.none()
+    # As a range, since for `job = N` PostgreSQL may walk all jobs' rows by the primary key.
+    ours = outcomes.filter(job__gte=job.pk, job__lte=job.pk).order_by("job_id", "pk")
+    return _page(job, ours.filter(pk__gt=_position(job, outcomes, after) if after else 0), limit)
+
+
+def _position(job: Job, outcomes: QuerySet[Outcome], after: str) -> int:
+    number = after.removeprefix(line_id(job, ""))
+    if number != after and number.isdecimal():
+        for position in outcomes.filter(job=job, line=int(number)).values_list("pk", flat=True):
+            return position
+    raise DomainError(f"{after!r} is not an id from this list.", param="after")
+
+
+def _page(job: Job, outcomes: QuerySet[Outcome], limit: int) -> tuple[list[ResultLine], bool]:
+    sizes = list(outcomes.values_list(_BODY_BYTES, flat=True)[: limit + 1])
+    if not sizes:
+        return [], False
+    count = max(1, sum(total <= _PAGE_BYTES for total in accumulate(sizes[:limit])))
+    rows = outcomes.values_list("line", "custom_id", "status_code", "body")[:count]
+    return [ResultLine(row[0], result_line(job, *row)) for row in rows], len(sizes) > count
 
 
 def write_result_files(job: Job) -> tuple[StoredFile | None, StoredFile | None]:
@@ -38,7 +86,7 @@ def _write(job: Job, kind: str, outcomes: QuerySet[Outcome]) -> StoredFile:
         tenant_id=job.tenant_id, purpose=StoredFile.Purpose.BATCH_OUTPUT, filename=name
     )
     with SpooledTemporaryFile(_SPOOL_BYTES) as spool:
-        for page in _pages(job, outcomes):
+        for page in _pages(job, outcomes.order_by("line")):
             spool.write(_escape_line_separators(page).encode())
         content = File(spool, name)
         content.size = spool.tell()
@@ -48,11 +96,12 @@ def _write(job: Job, kind: str, outcomes: QuerySet[Outcome]) -> StoredFile:
 
 def _pages(job: Job, outcomes: QuerySet[Outcome]) -> Iterator[str]:
     # Short queries, since one long-open transaction would slow the dispatcher's picks.
-    rows = outcomes.order_by("line").values_list("line", "custom_id", "status_code", "body")
-    last_line = 0
-    while page := list(rows.filter(line__gt=last_line)[:_PAGE_ROWS]):
-        last_line = page[-1][0]
-        yield "".join(result_line(job, *row) + "\n" for row in page)
+    rest, has_more = outcomes, True
+    while has_more:
+        lines, has_more = _page(job, rest, _PAGE_ROWS)
+        yield "".join(f"{line.json}\n" for line in lines)
+        if has_more:
+            rest = outcomes.filter(line__gt=lines[-1].number)
 
 
 def _escape_line_separators(text: str) -> str:

@@ -34,10 +34,13 @@ class Submission:
     max_cost_micro_usd: int | None = None
     skip_invalid_lines: bool = False
     output_expires_after: timedelta | None = None
+    retry_of_id: int | None = None
 
     @property
     def digest(self) -> str:
-        canonical = json.dumps(asdict(self), sort_keys=True, default=str)
+        # Each try at a retry copies the same lines into a file of its own.
+        fields = asdict(self) | ({"input_file_id": None} if self.retry_of_id else {})
+        canonical = json.dumps(fields, sort_keys=True, default=str)
         return hashlib.sha256(canonical.encode()).hexdigest()
 
 
@@ -48,7 +51,7 @@ def submit_job(
     """`is_retry` marks the SDK's own second or third try, which comes with no idempotency key."""
     window = parse_window(submission.completion_window)
     lock(Lock.SUBMISSION, api_key.tenant_id)
-    if earlier := _earlier_job(api_key, submission, idempotency_key, is_retry):
+    if earlier := earlier_job(api_key, submission, idempotency_key, is_retry):
         return earlier
     _require_room(api_key.tenant_id)
     now = timezone.now()
@@ -63,6 +66,7 @@ def submit_job(
         max_cost_micro_usd=submission.max_cost_micro_usd,
         skip_invalid_lines=submission.skip_invalid_lines,
         output_expires_after=submission.output_expires_after,
+        retry_of_id=submission.retry_of_id,
         idempotency_key=idempotency_key,
         submission_digest=submission.digest,
         created_at=now,
@@ -80,7 +84,7 @@ def parse_window(text: str) -> timedelta:
     return window
 
 
-def _earlier_job(
+def earlier_job(
     api_key: ApiKey, submission: Submission, idempotency_key: str, is_retry: bool
 ) -> Job | None:
     jobs = Job.objects.filter(tenant=api_key.tenant)

@@ -5,6 +5,9 @@ import openai
 import pytest
 
 from tests.factories import make_customer
+from tests.scheduling.conftest import model, plant
+
+__all__ = ["model", "plant"]
 
 
 @pytest.fixture(autouse=True)

@@ -17,7 +17,7 @@ from tests.api.calls import create_batch, error_of
 from tests.factories import make_model
 
 # The admin has its own sign-in, and Stripe signs its calls. Both have tests of their own.
-KEYLESS = ("admin/", "stripe/events", "stripe/return")
+KEYLESS = ("admin/", "stripe/events", "stripe/return", "docs/", "openapi.json")
 SHARED_VALUES = {
     "model_id": "tiny",
     "endpoint": "/v1/chat/completions",

@@ -1,0 +1,58 @@
+"""What the OpenAPI document says of every route alike."""
+
+from typing import Any
+
+from drf_spectacular import openapi
+from drf_spectacular.extensions import OpenApiAuthenticationExtension
+from drf_spectacular.utils import OpenApiResponse
+from rest_framework import serializers
+
+from inferenceflow.api.authentication import ApiKeyAuthentication
+
+_ERRORS = {"4XX": "The request was refused.", "5XX": "The server or the card processor failed."}
+
+
+class ErrorDetail(serializers.Serializer[Any]):
+    message = serializers.CharField()
+    type = serializers.CharField()
+    param = serializers.CharField(allow_null=True)
+    code = serializers.CharField(allow_null=True)
+
+
+class Error(serializers.Serializer[Any]):
+    error = ErrorDetail()
+
+
+class AutoSchema(openapi.AutoSchema):
+    def get_summary(self) -> str:
+        return self._docstring()[0].removesuffix(".")
+
+    def get_description(self) -> str:
+        return self._docstring()[2].strip()
+
+    def get_tags(self) -> list[str]:
+        return ["Webhooks" if "/webhook_" in self.path else self.path.split("/")[2].title()]
+
+    def get_serializer_name(self, serializer: Any, direction: Any) -> str:
+        # The library adds this ending to the name of each request's body.
+        return type(serializer).__name__.removesuffix("Request")
+
+    def _docstring(self) -> tuple[str, str, str]:
+        return super().get_description().partition("\n")
+
+    def _get_response_bodies(self, direction: Any = "response") -> Any:
+        errors = {
+            status: self._get_response_for_code(  # type: ignore[no-untyped-call]
+                OpenApiResponse(Error, description), status, direction=direction
+            )
+            for status, description in _ERRORS.items()
+        }
+        return super()._get_response_bodies(direction) | errors
+
+
+class _ApiKeyScheme(OpenApiAuthenticationExtension):  # type: ignore[no-untyped-call]
+    target_class = ApiKeyAuthentication
+    name = "apiKey"
+
+    def get_security_definition(self, auto_schema: openapi.AutoSchema) -> dict[str, str]:
+        return {"type": "http", "scheme": "bearer"}

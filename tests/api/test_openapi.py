@@ -1,0 +1,103 @@
+"""The OpenAPI document, and the running API held to it by Schemathesis."""
+
+import json
+from unittest import mock
+
+import hypothesis
+import pytest
+import schemathesis
+from django.core.management import call_command
+from schemathesis.specs.openapi.checks import (
+    content_type_conformance,
+    response_schema_conformance,
+    status_code_conformance,
+)
+
+from billing.models import TopUp
+from inferenceflow.models import WebhookEndpoint
+from inferenceflow.webhooks import targets
+from tests.api.test_access import ROUTES
+from tests.factories import chat_line
+
+EXAMPLES = 12  # For each operation.
+CHECKS = [
+    schemathesis.checks.not_a_server_error,
+    content_type_conformance,
+    response_schema_conformance,
+    status_code_conformance,
+]
+
+
+def test_the_document_is_valid_without_warnings_and_has_every_route(client, tmp_path):
+    file = tmp_path / "openapi.json"
+    call_command("spectacular", validate=True, fail_on_warn=True, format="openapi-json", file=file)
+
+    document = client.get("/openapi.json").json()
+    operations = [each for path in document["paths"].values() for each in path.values()]
+    assert document == json.loads(file.read_text())
+    assert len(operations) == sum(path.startswith("v1/") for _, path in ROUTES)
+    assert all(each["summary"] and each["security"] == [{"apiKey": []}] for each in operations)
+
+
+@pytest.fixture
+def no_name_resolves():
+    """A webhook connects only to addresses from this lookup, so no made-up URL is contacted."""
+    with mock.patch.object(targets, "socket") as socket:
+        socket.getaddrinfo.side_effect = OSError
+        yield
+
+
+@pytest.fixture
+def known(plant, customer):
+    """Real values for what cannot be guessed, so that calls get past a 404."""
+    lines = [chat_line("answered"), chat_line("rejected", n=0), "malformed"]
+    ended = plant.submit(customer, lines, skip_invalid_lines=True)
+    plant.run(plant.start_worker())
+    jobs = [ended, plant.submit(customer, ["malformed"]), plant.submit(customer, 1)]
+    hook = WebhookEndpoint.objects.create(tenant=customer.tenant, event_types=[])
+    top_up = TopUp.objects.create(tenant=customer.tenant, amount_micro_usd=10**6, livemode=False)
+    return {
+        "batch_id": [job.public_id for job in jobs],
+        "completion_window": ["1h"],
+        "endpoint": [ended.endpoint],
+        "endpoint_id": [hook.public_id],
+        "file_id": [ended.input_file.public_id],
+        "input_file_id": [ended.input_file.public_id],
+        "model_id": ["tiny"],
+        "top_up_id": [top_up.public_id],
+        "url": ["https://hooks.invalid/"],
+    }
+
+
+def test_the_running_api_keeps_to_its_document(live_server, customer, known, no_name_resolves):
+    schema = schemathesis.openapi.from_url(f"{live_server.url}/openapi.json")
+    operations = [result.ok() for result in schema.get_all_operations()]
+    operations.sort(key=lambda operation: operation.method == "delete")
+    answered = set()
+
+    def send(case):
+        headers = {"Authorization": f"Bearer {customer.secret}"}
+        if case.call_and_validate(headers=headers, checks=CHECKS).status_code == 200:
+            answered.add(case.operation.label)
+
+    for operation in operations:
+        hold_to_document(operation, known, send)
+
+    assert {operation.label for operation in operations} - answered == {
+        "POST /v1/wallet/top_ups",  # Cards are off.
+        "POST /v1/webhook_endpoints/{endpoint_id}/test",  # Nothing can be reached.
+    }
+
+
+def hold_to_document(operation, known, send):
+    valid, invalid = (operation.as_strategy(mode) for mode in schemathesis.GenerationMode)
+
+    @hypothesis.settings(max_examples=EXAMPLES, suppress_health_check=list(hypothesis.HealthCheck))
+    @hypothesis.given(valid | invalid, hypothesis.strategies.integers(0, 3))
+    def run(case, choice):
+        for values in (case.path_parameters, case.body):
+            if choice < 3 and isinstance(values, dict):
+                values |= {k: v[choice % len(v)] for k, v in known.items() if k in values}
+        send(case)
+
+    run()
