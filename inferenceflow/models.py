@@ -1,8 +1,9 @@
 from django.db import models
 
+from inferenceflow.sign_in.models import Identity
 from inferenceflow.webhooks.models import Delivery, WebhookEndpoint
 
-__all__ = ["BookCheck", "Delivery", "WebhookEndpoint"]
+__all__ = ["BookCheck", "Delivery", "Identity", "WebhookEndpoint"]
 
 
 class BookCheck(models.Model):

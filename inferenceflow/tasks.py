@@ -1,6 +1,7 @@
 """The control worker's tasks above `scheduling`. Each is safe to lose and safe to repeat."""
 
 from celery import shared_task
+from django.contrib.sessions.backends.db import SessionStore
 from django.utils import timezone
 
 from billing import allowances
@@ -31,3 +32,8 @@ def forget_deliveries() -> None:
 @shared_task(name="inferenceflow.refill_allowances")
 def refill_allowances() -> None:
     allowances.refill_all(timezone.now())
+
+
+@shared_task(name="inferenceflow.forget_sessions")
+def forget_sessions() -> None:
+    SessionStore.clear_expired()

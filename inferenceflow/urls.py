@@ -9,6 +9,7 @@ urlpatterns = [
     path("docs/", reference.page, name="api-reference"),
     path("stripe/events", top_ups.StripeEventsView.as_view(), name="stripe-events"),
     path("stripe/return", top_ups.return_page, name="stripe-return"),
+    path("", include("inferenceflow.sign_in.urls")),
     path("admin/", admin.site.urls),
 ]
 

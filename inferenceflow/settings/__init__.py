@@ -10,5 +10,6 @@ from inferenceflow.settings.providers import *  # noqa: F403
 from inferenceflow.settings.schedule import *  # noqa: F403
 from inferenceflow.settings.security import *  # noqa: F403
 from inferenceflow.settings.services import *  # noqa: F403
+from inferenceflow.settings.sign_in import *  # noqa: F403
 from inferenceflow.settings.storage import *  # noqa: F403
 from inferenceflow.settings.web import *  # noqa: F403

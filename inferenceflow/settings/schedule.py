@@ -5,6 +5,7 @@ _PERIODS = {
     "renting.watchdog": 30,
     "inferenceflow.check_books": 30,  # It does nothing until RECONCILE_SECONDS have passed.
     "inferenceflow.forget_deliveries": 3600,
+    "inferenceflow.forget_sessions": 3600,
     "inferenceflow.refill_allowances": 30,
     "inferenceflow.send_webhooks": 2,
     "scheduling.purge": 15,

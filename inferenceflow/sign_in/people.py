@@ -1,0 +1,76 @@
+"""What a person whom the provider vouches for becomes here: an operator, a customer or nobody."""
+
+import secrets
+from typing import Any
+
+from django.conf import settings
+from django.contrib.auth.models import User
+from django.db import transaction
+from django.db.models import QuerySet
+
+from billing import tenants
+from billing.errors import DomainError
+from billing.models import Tenant
+from inferenceflow.sign_in.models import Identity
+from inferenceflow.sign_in.provider import Person
+
+
+class NotAllowedError(DomainError):
+    code = "not_allowed"
+
+
+def admit_operator(person: Person) -> User:
+    """Never takes over a local user, even one of the same name or email."""
+    if not _is_named_as_operator(person):
+        known = Identity.objects.filter(issuer=person.issuer, subject=person.subject)
+        # This also ends the sessions of one who used to be named.
+        User.objects.filter(pk__in=known.values("user")).update(is_staff=False)
+        who = person.email or "This account, which has no verified email,"
+        raise NotAllowedError(f"{who} is not named as an operator of this service.")
+    with transaction.atomic():
+        identity = _lock_identity(person)
+        user = identity.user or User.objects.create_superuser(
+            _free_name(User.objects.all(), "username", person)
+        )
+        if not user.is_active:
+            raise NotAllowedError("This operator's account has been deactivated.")
+        user.is_staff, user.email = True, person.email
+        user.save(update_fields=["is_staff", "email"])
+        identity.user = user
+        identity.save()
+    return user
+
+
+@transaction.atomic
+def admit_customer(person: Person) -> Identity:
+    """The first time, it makes a tenant with an empty wallet."""
+    identity = _lock_identity(person)
+    identity.tenant = identity.tenant or tenants.create_tenant(
+        _free_name(Tenant.objects.all(), "name", person)
+    )
+    identity.save()
+    return identity
+
+
+def _is_named_as_operator(person: Person) -> bool:
+    # As bytes, since Unicode's rules would also turn lookalikes, such as the kelvin sign, into k.
+    emails = {email.encode().lower() for email in settings.OIDC_OPERATOR_EMAILS}
+    is_in_group = not person.groups.isdisjoint(settings.OIDC_OPERATOR_GROUPS)
+    return is_in_group or person.email.encode().lower() in emails
+
+
+def _lock_identity(person: Person) -> Identity:
+    identities = Identity.objects.select_for_update()
+    identity, _ = identities.get_or_create(issuer=person.issuer, subject=person.subject)
+    if identity.is_blocked:
+        raise NotAllowedError("This account has been blocked by the service's operator.")
+    identity.email = person.email
+    return identity
+
+
+def _free_name(rows: QuerySet[Any], field: str, person: Person) -> str:
+    """The email, with a random mark if that is missing or taken."""
+    name = User.normalize_username(person.email).strip()[:140]
+    if name and not rows.filter(**{field: name}).exists():
+        return name
+    return f"{name or 'user'}-{secrets.token_hex(4)}"

@@ -1,0 +1,73 @@
+"""The way to the provider and back."""
+
+import logging
+
+from django.conf import settings
+from django.contrib.auth import login
+from django.http import Http404, HttpRequest, HttpResponse
+from django.shortcuts import redirect, render
+from django.urls import reverse
+from django.utils.http import url_has_allowed_host_and_scheme
+from django.views.decorators.cache import never_cache
+from django.views.decorators.http import require_GET
+
+from billing.errors import DomainError, UpstreamError
+from inferenceflow.sign_in import account, people, provider
+
+logger = logging.getLogger(__name__)
+
+# The provider is asked only at sign-in, so this is how long someone it has dropped may stay.
+SESSION_SECONDS = 8 * 3600
+_ADMIN_PAGE = "sign_in_admin_page"  # In the session: where an operator is going. Else a customer.
+
+
+@require_GET
+@never_cache
+def as_operator(request: HttpRequest) -> HttpResponse:
+    page = request.GET.get("next", "")
+    is_ours = page.startswith("/") and url_has_allowed_host_and_scheme(page, None)
+    request.session[_ADMIN_PAGE] = page if is_ours else reverse("admin:index")
+    return _start(request)
+
+
+@require_GET
+@never_cache
+def as_customer(request: HttpRequest) -> HttpResponse:
+    account.require_beta()
+    request.session.pop(_ADMIN_PAGE, None)
+    return _start(request)
+
+
+@require_GET
+@never_cache
+def callback(request: HttpRequest) -> HttpResponse:
+    if not settings.OIDC_ISSUER:
+        raise Http404
+    try:
+        person = provider.returning_person(request)
+        if page := request.session.get(_ADMIN_PAGE):
+            login(request, people.admit_operator(person))
+        else:
+            account.require_beta()
+            account.open_session(request, people.admit_customer(person))
+    except DomainError as error:
+        return _refusal(request, error)
+    request.session.set_expiry(SESSION_SECONDS)
+    logger.info("subject %r signed in as %s", person.subject, "operator" if page else "customer")
+    return redirect(page or "sign_in:account")
+
+
+def _start(request: HttpRequest) -> HttpResponse:
+    try:
+        if not settings.OIDC_ISSUER:
+            raise UpstreamError("Sign-in is not set up: the operator has yet to set OIDC_ISSUER.")
+        return provider.send_to_provider(request)
+    except DomainError as error:
+        return _refusal(request, error)
+
+
+def _refusal(request: HttpRequest, error: DomainError) -> HttpResponse:
+    is_customer = settings.PUBLIC_BETA_ENABLED and _ADMIN_PAGE not in request.session
+    back = reverse("sign_in:account" if is_customer else "admin:index")
+    status = {people.NotAllowedError: 403, UpstreamError: 502}.get(type(error), 400)
+    return render(request, "sign_in/refusal.html", {"reason": error, "back": back}, status=status)
