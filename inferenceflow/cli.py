@@ -18,9 +18,16 @@ from billing.errors import DomainError
 from billing.money import parse_usd
 from inferenceflow.client.errors import ClientError
 from inferenceflow.client.sheets.arguments import add_sheet_arguments
-from inferenceflow.home import Home, read_env
+from inferenceflow.home import Home
+from inferenceflow.stack.arguments import (
+    PORT,
+    add_stack_arguments,
+    add_up_arguments,
+    split_engine_args,
+)
 from inferenceflow.stack.errors import StackError
-from inferenceflow.stack.options import Between, add_stack_arguments
+from inferenceflow.stack.options import Between
+from inferenceflow.stack.ports import API_PORT, FLOWER_PORT, LOOPBACK
 from inferenceflow.terminal import say
 
 INTERRUPTED = 130
@@ -31,6 +38,7 @@ COMMANDS = {
     "jobs": "List your batches.",
     "cancel": "Cancel a batch.",
     "worker": "Run one GPU worker.",
+    "serve": "Run one service alone, as in a container: web, control, beat or flower.",
     "guard": "End one rented pod at a budget or a time, whatever else has failed.",
 }
 
@@ -75,18 +83,21 @@ def _overview() -> str:
 
 def _become_worker(arguments: list[str]) -> NoReturn:
     """With no Redis of its own, the worker joins the local stack."""
-    stack = read_env(Home().stack_env)
-    local = stack.get("WORKER_REDIS_URL") or stack.get("REDIS_URL")
-    if url := os.environ.get("WORKER_REDIS_URL") or os.environ.get("REDIS_URL") or local:
+    if url := Home().worker_redis_url():
         os.environ["WORKER_REDIS_URL"] = url
     os.execv(sys.executable, [sys.executable, "-P", "-m", "workers", *arguments])
 
 
 def _run_own_command(name: str, words: list[str]) -> int:
     parser = argparse.ArgumentParser(f"inferenceflow {name}", description=COMMANDS[name])
-    {"up": _up, "run": _run, "quote": _quote, "jobs": _jobs, "cancel": _cancel}[name](parser)
-    end = words.index("--") if "--" in words and name in ("up", "run", "quote") else len(words)
-    arguments = parser.parse_args(words[:end], argparse.Namespace(engine_args=words[end + 1 :]))
+    clients = {"run": _run, "quote": _quote, "jobs": _jobs, "cancel": _cancel}
+    {"up": _up, "serve": _serve, **clients}[name](parser)
+    if name in ("up", "run", "quote"):
+        own, for_vllm = split_engine_args(words)
+        arguments = parser.parse_args(own)
+        arguments.engine_args += for_vllm
+    else:
+        arguments = parser.parse_args(words)
     if getattr(arguments, "simulated_speed", None) and arguments.engine != "simulated":
         parser.error("--simulated-speed needs --engine simulated")
     _treat_stop_signals_as_ctrl_c()
@@ -103,7 +114,16 @@ def _treat_stop_signals_as_ctrl_c() -> None:
 
 def _up(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(handler="inferenceflow.stack.up:up")
-    add_stack_arguments(parser, port=8000)
+    add_up_arguments(parser)
+
+
+def _serve(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(handler="inferenceflow.stack.serve:serve")
+    parser.epilog = "The dispatcher is `inferenceflow dispatch`."
+    add = parser.add_argument
+    add("service", choices=["web", "control", "beat", "flower"])
+    add("--listen", action="append", metavar="ADDRESS", help=f"may repeat (default: {LOOPBACK})")
+    add("--port", type=PORT, metavar="N", help=f"default: {API_PORT}, or {FLOWER_PORT} for flower")
 
 
 def _run(parser: argparse.ArgumentParser) -> None:
@@ -148,7 +168,7 @@ def _add_file_arguments(parser: argparse.ArgumentParser) -> None:
         "--sample", type=Between(1, 10**9), metavar="N", help="take only the first N lines"
     )
     add_sheet_arguments(parser)
-    add_stack_arguments(parser, port=None)
+    add_stack_arguments(parser)
 
 
 def _usd(text: str) -> str:

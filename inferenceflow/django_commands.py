@@ -20,7 +20,7 @@ PLACEHOLDERS = {
     "DATABASE_URL": "postgres:////nonexistent/inferenceflow",
     "REDIS_URL": "redis://127.0.0.1:0/0",
 }
-_NEED_NO_SETTINGS = {"help", "--help", "-h"}
+_NEED_NO_SETTINGS = {"alert_rules", "help", "--help", "-h"}
 _SELF_CONTAINED = {"benchmark", "drill", "simulate"}  # These never touch the operator's service.
 _SERVICE_OPTIONAL = {"compare_costs", "offers"}
 _MAY_BEGIN_A_HOME = {"restore"}
@@ -44,7 +44,7 @@ def execute(name: str, arguments: list[str]) -> None:
             elif name in _SERVICE_OPTIONAL:
                 _use_placeholders()
         if not any(argument.startswith("--settings") for argument in arguments):
-            _require_settings(name, home)
+            require_settings(name)
         try:
             management.execute_from_command_line(["inferenceflow", name, *arguments])
         except OperationalError as error:
@@ -80,7 +80,9 @@ def _cut_off_from_the_service() -> None:
         del os.environ[name]
 
 
-def _require_settings(name: str, home: Home) -> None:
+def require_settings(command: str | None = None) -> None:
+    os.environ.setdefault("DJANGO_SETTINGS_MODULE", "inferenceflow.settings")
+    home = Home()
     try:
         settings.INSTALLED_APPS  # noqa: B018 - reading one loads them all.
     except ImproperlyConfigured as error:
@@ -88,8 +90,10 @@ def _require_settings(name: str, home: Home) -> None:
             raise StackError(f"The settings are not complete: {error}.") from error
         _use_placeholders()
         django.setup()
-        if name not in management.get_commands():
-            raise StackError(f"There is no command {name!r}; see `inferenceflow help`.") from error
+        if command and command not in management.get_commands():
+            raise StackError(
+                f"There is no command {command!r}; see `inferenceflow help`."
+            ) from error
         raise StackError(
             f"No stack has run in {home.path}; run `inferenceflow up` first,"
             " or set DATABASE_URL, REDIS_URL and SECRET_KEY."

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+FLOWER_USER = "admin"
+
 
 def home_path() -> Path:
     return Path(os.environ.get("INFERENCEFLOW_HOME") or "~/.inferenceflow").expanduser().absolute()
@@ -53,6 +55,13 @@ class Home:
     @property
     def secrets(self) -> Path:
         return self.path / "secrets"
+
+    def worker_redis_url(self) -> str | None:
+        """The configured one, else that of the stack that last ran here."""
+        for settings in (os.environ, read_env(self.stack_env)):
+            if url := settings.get("WORKER_REDIS_URL") or settings.get("REDIS_URL"):
+                return url
+        return None
 
     def secret_path(self, name: str) -> Path:
         return self.secrets / name

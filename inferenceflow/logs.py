@@ -1,4 +1,4 @@
-"""Errors in logs and task events tell where and of what kind, but do not quote.
+"""The formats of logs. Errors there and in task events tell where and what, but do not quote.
 
 An exception's message may hold anything that its code handled: PostgreSQL quotes rows, parsers
 quote their input. Only kinds whose messages are known to hold no customer's text keep them.
@@ -14,6 +14,7 @@ import redis
 from celery.exceptions import TaskPredicate
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
+from pythonjsonlogger.json import JsonFormatter
 
 if TYPE_CHECKING:
     Task = celery.Task[Any, Any]
@@ -21,6 +22,8 @@ else:  # Only the stubs make it generic.
     Task = celery.Task
 
 logger = logging.getLogger(__name__)
+
+IDS = ("job", "lease", "worker", "model")  # What a line may be given in `extra`.
 
 
 class TaskFailedError(Exception):
@@ -64,6 +67,30 @@ class DiscreetFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         record.exc_text = None  # Another handler's formatter may have left its own text here.
         return super().format(record)
+
+
+class TextLines(DiscreetFormatter):
+    def __init__(self) -> None:
+        super().__init__("%(asctime)s %(levelname)s %(name)s %(message)s")
+
+    def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802
+        ids = (f"{name}={getattr(record, name)}" for name in IDS if hasattr(record, name))
+        return " ".join([super().formatMessage(record), *ids])
+
+
+class JsonLines(DiscreetFormatter, JsonFormatter):
+    def __init__(self) -> None:
+        JsonFormatter.__init__(
+            self,
+            ["levelname", "name", "message"],
+            timestamp="time",
+            rename_fields={"levelname": "level", "name": "logger", "exc_info": "traceback"},
+        )
+
+    def process_log_record(self, log_data: dict[str, Any]) -> dict[str, Any]:
+        """Celery and Django attach a task's arguments and a whole request to their lines."""
+        kept = ("time", "level", "logger", "message", *IDS, "traceback")
+        return {name: log_data[name] for name in kept if log_data.get(name) is not None}
 
 
 def _trace(error: BaseException) -> str:

@@ -4,10 +4,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from django.core.wsgi import get_wsgi_application
+from django.urls import get_resolver
 
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "inferenceflow.settings")
 
 _django = get_wsgi_application()
+get_resolver().url_patterns  # noqa: B018 - loads the views once, before the server forks.
 _BOUNDARY = re.compile(r';\s*boundary\s*=\s*("[^"]*"|[^;"]*)', re.IGNORECASE)
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple, NoReturn
 
 import redis.connection
 
-from workers import hardware, messages
+from workers import hardware, logs, messages
 from workers.engines import Engine, SetupError
 from workers.engines.simulated import FULL_SPEED_REQUESTS, SimulatedEngine
 from workers.engines.vllm import VllmEngine
@@ -207,10 +207,9 @@ def _exit(code: int, reason: str) -> NoReturn:
 def main() -> NoReturn:
     try:
         settings, engine = configure(sys.argv[1:])
+        logs.configure(settings.address)
     except SetupError as error:
         _exit(os.EX_CONFIG, str(error))
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    logging.getLogger("workers").setLevel(logging.INFO)
     # At the default of 5 ms, a busy loop starves Celery's thread of the interpreter.
     sys.setswitchinterval(0.0005)
     asyncio.run(_run(settings, engine))

@@ -37,6 +37,7 @@ REVOKE_TASK: Final = "workers.revoke"
 
 # Publishing here wakes the dispatchers. It is only a hint: they also wake on a timer.
 WAKE_CHANNEL: Final = "inferenceflow:wake"
+ORDERS_PREFIX: Final = "inferenceflow:orders:"
 REPORTS_PREFIX: Final = "inferenceflow:reports:"
 
 WORKER_NAME: Final = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
@@ -92,7 +93,7 @@ class Address:
 
     @property
     def queue(self) -> str:
-        return f"inferenceflow:orders:{self.worker}:{self.model}"
+        return f"{ORDERS_PREFIX}{self.worker}:{self.model}"
 
     def queue_list(self, priority: Priority) -> str:
         """The Redis list in which kombu keeps the queue's messages of one priority."""

@@ -18,6 +18,7 @@ INSTALLED_APPS = [
     "experiments",
 ]
 MIDDLEWARE = [
+    "inferenceflow.monitoring.routes.middleware",  # First: probes use no TLS, and any host name.
     "django.middleware.security.SecurityMiddleware",
     "whitenoise.middleware.WhiteNoiseMiddleware",
     "django.contrib.sessions.middleware.SessionMiddleware",

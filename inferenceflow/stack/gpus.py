@@ -1,8 +1,17 @@
-"""This machine's GPUs, found without loading CUDA."""
+"""This machine's GPUs, found without loading CUDA, and who gets which."""
 
 import os
+import re
 import subprocess
+from collections import Counter
 from collections.abc import Sequence
+
+from inferenceflow.stack.errors import StackError
+
+_MEMORY_FLAG = "--gpu-memory-utilization"
+_MEMORY_OF_ALL = 0.9
+_SETS_MEMORY = re.compile(r"--(gpu.memory.utilization|kv.cache.memory|config)\b")
+_SETS_PARALLELISM = re.compile(r"(--(tensor|pipeline|data).parallel.size|-[tpd]p|--config)\b")
 
 
 def visible_gpus() -> list[str]:
@@ -18,6 +27,14 @@ def visible_gpus() -> list[str]:
     return [gpu for gpu in chosen.replace(",", " ").split() if gpu != "-1"]
 
 
+def check_present(wanted: Sequence[str], visible: Sequence[str]) -> None:
+    """Only numbers are checked: a UUID may name a slice of a GPU."""
+    for gpu in wanted:
+        if gpu.isdecimal() and gpu not in visible:
+            found = f"choose from {', '.join(visible)}" if visible else "it has none; drop --gpus"
+            raise StackError(f"This machine offers no GPU {gpu}: {found}.")
+
+
 def share_out(gpus: Sequence[str], workers: int) -> list[Sequence[str]]:
     """Each worker's GPUs: equal shares of neighbours, or one each in turn if there are too few."""
     if not gpus or not workers:
@@ -25,3 +42,20 @@ def share_out(gpus: Sequence[str], workers: int) -> list[Sequence[str]]:
     each = max(1, len(gpus) // workers)
     starts = (worker * each % len(gpus) for worker in range(workers))
     return [gpus[start : start + each] for start in starts]
+
+
+def with_parallelism(engine_args: Sequence[str], gpus: Sequence[str]) -> tuple[str, ...]:
+    """Unless it is told, vLLM uses only the first of the GPUs that it is given."""
+    if len(gpus) < 2 or any(map(_SETS_PARALLELISM.match, engine_args)):
+        return tuple(engine_args)
+    return (*engine_args, f"--tensor-parallel-size={len(gpus)}")
+
+
+def with_memory_share(
+    engine_args: Sequence[str], gpus: Sequence[str], users: Counter[str]
+) -> tuple[str, ...]:
+    """Unless it is told, vLLM takes nearly all of a GPU, and a second engine cannot start."""
+    crowd = max((users[gpu] for gpu in gpus), default=1)
+    if crowd == 1 or any(map(_SETS_MEMORY.match, engine_args)):
+        return tuple(engine_args)
+    return (*engine_args, f"{_MEMORY_FLAG}={_MEMORY_OF_ALL / crowd:.3g}")

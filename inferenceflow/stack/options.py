@@ -1,14 +1,12 @@
 """What a local stack is asked to run."""
 
 import argparse
-import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Self
 
 from inferenceflow.stack.gpus import visible_gpus
-from workers.messages import MAX_SLOTS
 
 CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPU_MODEL = "Qwen/Qwen3-4B"
@@ -30,17 +28,36 @@ SERVICE_SETTINGS = (
     "LAMBDA_API_KEY",
     "STRIPE_ENABLED",
     "HTTPS_ONLY",
+    "OIDC_ISSUER",
+    "PUBLIC_BETA_ENABLED",
 )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    """One model of several. What it leaves out is as in its `StackOptions`."""
+
+    model: str
+    workers: int | None = None
+    slots: int | None = None
+    gpus: tuple[str, ...] = ()
+    engine_args: tuple[str, ...] = ()  # After those that all models get.
 
 
 @dataclass(frozen=True, kw_only=True)
 class StackOptions:
     port: int | None = None  # Any free one.
+    listen: str | None = None  # An address for other machines, besides loopback.
+    redis_port: int | None = None  # The last one used, or any free one.
+    flower: bool = False
+    flower_port: int | None = None
+    models: tuple[ModelOptions, ...] = ()  # In place of `model`.
     model: str | None = None  # The default for this machine, if there are workers.
     workers: int = 1
     engine: str = "vllm"
     simulated_speed: float | None = None
     slots: int | None = None
+    gpus: tuple[str, ...] = ()  # A share of those that no model names.
     engine_args: tuple[str, ...] = ()
     worker_args: tuple[str, ...] = ()  # More options of `inferenceflow worker`.
     # Settings, over the environment's. An empty value unsets one.
@@ -49,15 +66,26 @@ class StackOptions:
 
     @classmethod
     def from_arguments(cls, arguments: argparse.Namespace) -> Self:
-        return cls(
-            port=arguments.port,
-            model=arguments.model,
-            workers=arguments.workers,
-            engine=arguments.engine,
-            simulated_speed=arguments.simulated_speed,
-            slots=arguments.slots,
-            engine_args=tuple(arguments.engine_args),
-        )
+        names = {each.name for each in fields(cls)}
+        return cls(**{name: value for name, value in vars(arguments).items() if name in names})
+
+    def by_model(self) -> list[Self]:
+        """The options of a stack that would serve that model alone."""
+        if not self.models:
+            model = self.model or (default_model() if self.workers else None)
+            return [replace(self, model=model)] if model else []
+        return [
+            replace(
+                self,
+                models=(),
+                model=each.model,
+                workers=self.workers if each.workers is None else each.workers,
+                slots=each.slots or self.slots,
+                gpus=each.gpus or self.gpus,
+                engine_args=self.engine_args + each.engine_args,
+            )
+            for each in self.models
+        ]
 
 
 @dataclass(frozen=True)
@@ -77,42 +105,6 @@ def default_model() -> str:
     return GPU_MODEL if visible_gpus() else CPU_MODEL
 
 
-def add_stack_arguments(parser: argparse.ArgumentParser, *, port: int | None) -> None:
-    group = parser.add_argument_group(
-        "local stack", "Whatever follows -- goes to vLLM, as in: -- --tensor-parallel-size 2"
-    )
-    group.add_argument(
-        "--port",
-        type=Between(0, 65535),
-        default=port,
-        metavar="N",
-        help=f"the API's port on loopback (default: {port or 'a free one'})",
-    )
-    group.add_argument(
-        "--model",
-        metavar="NAME",
-        help=f"a Hugging Face name or a folder (default: {GPU_MODEL}; with no GPU, {CPU_MODEL})",
-    )
-    group.add_argument(
-        "--workers", type=Between(0, 256), default=1, metavar="N", help="GPU workers (default: 1)"
-    )
-    group.add_argument(
-        "--slots", type=Between(1, MAX_SLOTS), metavar="N", help="requests in one worker at once"
-    )
-    group.add_argument(
-        "--engine",
-        choices=["vllm", "simulated"],
-        default="vllm",
-        help="the simulated engine makes up its answers, for tests (default: vllm)",
-    )
-    group.add_argument(
-        "--simulated-speed",
-        type=_speed,
-        metavar="N",
-        help="a simulated worker's output tokens a second (default: instant)",
-    )
-
-
 @dataclass(frozen=True)
 class Between:
     """An argument type for whole numbers."""
@@ -126,12 +118,3 @@ class Between:
                 f"give a whole number from {self.least} to {self.most}"
             )
         return int(text)
-
-
-def _speed(text: str) -> float:
-    try:
-        if 0 < float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError("give a number above 0")

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import time
@@ -108,6 +109,14 @@ class Part:
             log.seek(max(self._log_start, self.log.stat().st_size - _TAIL_BYTES))
             return log.read().decode(errors="replace").strip().rpartition("\n")[2].strip()
 
+    def rotate_log(self) -> None:
+        """By copying, since the program keeps the file open."""
+        with contextlib.suppress(OSError):
+            if self.log.stat().st_size > _ROTATE_LOG_BYTES:
+                shutil.copyfile(self.log, self.log.with_suffix(".log.1"))
+                os.truncate(self.log, 0)
+                self._log_start = 0
+
     def failure(self) -> StackError:
         cause = self.last_words().rstrip(".") or f"it ended with code {self.exit_code}"
         return StackError(f"{self.name} could not start ({cause}); see {self.log}.")
@@ -115,8 +124,6 @@ class Part:
     def _spawn(self, command: Sequence[str | Path], **options: Any) -> None:
         self.kill()
         self.log.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-        if self.log.exists() and self.log.stat().st_size > _ROTATE_LOG_BYTES:
-            self.log.replace(self.log.with_suffix(".log.1"))
         with self.log.open("ab") as log:
             self._log_start = log.tell()
             try:

@@ -1,4 +1,4 @@
-"""Ports on loopback."""
+"""Free ports."""
 
 import atexit
 import random
@@ -6,14 +6,17 @@ import socket
 import sys
 
 LOOPBACK = "127.0.0.1"
+API_PORT = 8000
+FLOWER_PORT = 5555
 # Below the range that the kernel gives to outgoing connections, one of which could otherwise
 # take a server's port while that server restarts.
 _CANDIDATES = range(20_000, 32_000)
 
 
-def is_free(port: int) -> bool:
+def is_free(port: int, address: str = LOOPBACK) -> bool:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
     try:
-        socket.create_server((LOOPBACK, port)).close()
+        socket.create_server((address, port), family=family).close()
     except OSError:
         return False
     return True
@@ -26,6 +29,11 @@ def free_port(preferred: int | None = None) -> int:
         port = random.SystemRandom().choice(_CANDIDATES)
         if is_free(port) and _claim(port):
             return port
+
+
+def usual_or_free_port(usual: int) -> int:
+    """For a port that another stack, starting just now, may want as well."""
+    return usual if is_free(usual) and _claim(usual) else free_port()
 
 
 def _claim(port: int) -> bool:

@@ -1,8 +1,11 @@
 """The stack's side of `prepare_stack`, which does all that needs Django in a single process."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+
+import msgspec
 
 from inferenceflow.home import Home
+from inferenceflow.stack.lineup import Lineup
 from inferenceflow.stack.options import Model
 from inferenceflow.stack.services import PYTHON, SelfExplaining
 
@@ -12,17 +15,26 @@ TRIAL_KEY = "trial-key"
 
 # The lines by which the command tells how far it is.
 PREPARED = "The database is prepared."
-WORKER_READY = "A worker is ready."
+WORKER_READY = "{} is ready."
+
+
+class Brief(msgspec.Struct):
+    """The command's one argument."""
+
+    models: list[Model]
+    workers: dict[str, str]  # The name of each, and of its model.
+    is_shared: bool
 
 
 class Preparation(SelfExplaining):
     """Ready once the database is. Ends once every worker is."""
 
     def __init__(
-        self, home: Home, env: Mapping[str, str], model: Model | None, workers: Sequence[str]
+        self, home: Home, env: Mapping[str, str], lineup: Lineup, *, is_shared: bool
     ) -> None:
-        command = [*PYTHON, "inferenceflow", "prepare_stack", *workers]
-        command += [f"--model={model.name}", f"--source={model.source}"] if model else []
+        workers = {each.name: model.name for model in lineup for each in lineup[model]}
+        brief = msgspec.json.encode(Brief(list(lineup), workers, is_shared)).decode()
+        command = [*PYTHON, "inferenceflow", "prepare_stack", brief]
         super().__init__("prepare", command, logs=home.logs, env=env, cwd=home.path)
 
     def start(self) -> None:
@@ -32,8 +44,8 @@ class Preparation(SelfExplaining):
     def is_ready(self) -> bool:
         return self._said(PREPARED)
 
-    def saw_a_worker(self) -> bool:
-        return self._said(WORKER_READY)
+    def saw(self, worker: str) -> bool:
+        return self._said(WORKER_READY.format(worker))
 
     def _said(self, line: str) -> bool:
         return line in self.log.read_text(errors="replace").splitlines()

@@ -1,11 +1,14 @@
-"""A Redis server on loopback. It saves nothing: PostgreSQL is the only truth."""
+"""A Redis server. It saves nothing: PostgreSQL is the only truth."""
 
 import re
 import secrets
 import shutil
 import socket
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
+
+import psutil
 
 from inferenceflow.home import write_private
 from inferenceflow.stack.conda import installed_programs
@@ -18,10 +21,17 @@ PACKAGE = "redis-server 8.*"
 
 class Redis(Part):
     def __init__(
-        self, folder: Path, *, logs: Path, port: int | None = None, password: str | None = None
+        self,
+        folder: Path,
+        *,
+        logs: Path,
+        port: int | None = None,
+        password: str | None = None,
+        addresses: Sequence[str] = (LOOPBACK,),
     ) -> None:
         super().__init__("redis", logs=logs)
         self.folder = folder
+        self.addresses = addresses
         self.port = free_port(port)
         self.password = password or secrets.token_hex(24)
 
@@ -30,11 +40,17 @@ class Redis(Part):
         return f"redis://:{self.password}@{LOOPBACK}:{self.port}/0"
 
     def start(self) -> None:
+        settings = {
+            "bind": " ".join(self.addresses),
+            "port": self.port,
+            "requirepass": self.password,
+            "save": '""',
+            # A GPU host that floods it must not take PostgreSQL's memory too.
+            "maxmemory": psutil.virtual_memory().total // 4,
+        }
         # In a file, since anyone on the machine can read a command line.
-        write_private(
-            self.folder / "redis.conf",
-            f'bind {LOOPBACK}\nport {self.port}\nrequirepass {self.password}\nsave ""\n',
-        )
+        lines = (f"{name} {value}\n" for name, value in settings.items())
+        write_private(self.folder / "redis.conf", "".join(lines))
         self._spawn([find_server(), "./redis.conf"], cwd=self.folder)
 
     def is_ready(self) -> bool:

@@ -1,10 +1,11 @@
 """A home's PostgreSQL and Redis, and the settings that lead to them."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from urllib.parse import urlsplit
 
 from inferenceflow.home import Home, read_env, write_env
+from inferenceflow.stack.addresses import Addresses
 from inferenceflow.stack.locks import stack_is_running, try_lock
 from inferenceflow.stack.part import Part, stop_together, wait_until
 from inferenceflow.stack.postgres import Postgres, refusal
@@ -19,7 +20,15 @@ _START_SECONDS = 30
 class Servers:
     """Runs only those for which `configured` has no URL. Hold the home's `servers_lock`."""
 
-    def __init__(self, home: Home, configured: Mapping[str, str], *, durable: bool = True) -> None:
+    def __init__(
+        self,
+        home: Home,
+        configured: Mapping[str, str],
+        *,
+        durable: bool = True,
+        addresses: Addresses | None = None,
+        redis_port: int | None = None,
+    ) -> None:
         self.home = home
         self.parts: list[Part] = []
         self.settings = {
@@ -32,31 +41,40 @@ class Servers:
             if configured.get(name):
                 self.settings[name] = configured[name]
         if "DATABASE_URL" not in self.settings:
-            port, password = self._address("DATABASE_URL")
-            postgres = Postgres(
-                home.path / "postgres",
-                logs=home.logs,
-                port=port,
-                password=password,
-                durable=durable,
-            )
-            self.parts.append(postgres)
-            self.settings["DATABASE_URL"] = postgres.url
+            self._add_postgres(durable=durable)
         if "REDIS_URL" not in self.settings:
-            port, password = self._address("REDIS_URL")
-            redis = Redis(home.path, logs=home.logs, port=port, password=password)
-            self.parts.append(redis)
-            self.settings["REDIS_URL"] = redis.url
+            self._add_redis(addresses or Addresses(), redis_port)
 
-    def start(self) -> None:
+    def start(self, wait: Callable[[Part], None] = Part.wait_ready) -> None:
         for part in self.parts:
             part.start()
         for part in self.parts:
-            part.wait_ready()
+            wait(part)
         write_env(self.home.stack_env, self.settings)
 
     def stop(self) -> None:
         stop_together(self.parts)
+
+    def _add_postgres(self, *, durable: bool) -> None:
+        port, password = self._address("DATABASE_URL")
+        folder, logs = self.home.path / "postgres", self.home.logs
+        postgres = Postgres(folder, logs=logs, port=port, password=password, durable=durable)
+        self.parts.append(postgres)
+        self.settings["DATABASE_URL"] = postgres.url
+
+    def _add_redis(self, addresses: Addresses, port: int | None) -> None:
+        last_port, password = self._address("REDIS_URL")
+        redis = Redis(
+            self.home.path,
+            logs=self.home.logs,
+            port=port or last_port,
+            password=password,
+            addresses=addresses.bound,
+        )
+        self.parts.append(redis)
+        self.settings["REDIS_URL"] = redis.url
+        if addresses.is_shared and "WORKER_REDIS_URL" not in self.settings:
+            self.settings.setdefault("HOST_REDIS_URL", f"{addresses.url(redis.port, 'redis')}/0")
 
     def _address(self, setting: str) -> tuple[int | None, str]:
         """Last time's port if possible, so that a worker started by hand finds Redis again."""

@@ -5,10 +5,12 @@ import http.client
 import re
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 
 from inferenceflow.home import Home
+from inferenceflow.stack.addresses import Addresses
 from inferenceflow.stack.errors import StackError
-from inferenceflow.stack.gpus import share_out, visible_gpus
+from inferenceflow.stack.lineup import LocalWorker, line_up
 from inferenceflow.stack.options import Model, StackOptions
 from inferenceflow.stack.part import Part
 from inferenceflow.stack.ports import LOOPBACK
@@ -16,29 +18,49 @@ from inferenceflow.stack.ports import LOOPBACK
 DRAIN_SECONDS = 10
 # -P: a folder named `workers` or `billing` where the user stands must not hide ours.
 PYTHON = (sys.executable, "-P", "-m")
-_CELERY = (*PYTHON, "celery", "--app=inferenceflow.celery", "--skip-checks")
+_SERVE = (*PYTHON, "inferenceflow", "serve")
 _NOT_FOR_WORKERS = re.compile(
-    r"SECRET|PASSWORD|_KEY$|^(PG|DATABASE_|DJANGO_|CELERY_|REDIS_URL$|STRIPE_|RUNPOD_|VAST_|LAMBDA_|GUARD_)"
+    r"SECRET|PASSWORD|_KEY$|^(REDIS_URL|METRICS_TOKEN)$"
+    r"|^(PG|(AWS|CELERY|DATABASE|DJANGO|GUARD|LAMBDA|OIDC|RUNPOD|STRIPE|VAST)_)"
 )
 
 
-class Web(Part):
-    def __init__(self, home: Home, env: Mapping[str, str], port: int) -> None:
-        # With threads, gunicorn's timeout watches the process and never cuts a long transfer.
-        command = [*PYTHON, "gunicorn", "inferenceflow.wsgi", f"--bind={LOOPBACK}:{port}"]
-        command += ["--worker-class=gthread", "--workers=2", "--threads=8", "--timeout=120"]
-        command += ["--keep-alive=30", "--graceful-timeout=1", "--preload", "--no-control-socket"]
-        super().__init__("web", command, logs=home.logs, env=env, cwd=home.path)
+class Listener(Part):
+    """A service that answers HTTP, and is ready once its `probe` does."""
+
+    probe: str
+
+    def __init__(
+        self, name: str, home: Home, env: Mapping[str, str], addresses: Addresses, port: int
+    ) -> None:
+        command = [*_SERVE, name, f"--port={port}", *(f"--listen={a}" for a in addresses.bound)]
+        super().__init__(name, command, logs=home.logs, env=env, cwd=home.path)
         self.port = port
 
     def is_ready(self) -> bool:
         try:
             with contextlib.closing(http.client.HTTPConnection(LOOPBACK, self.port, 5)) as web:
-                web.request("GET", "/v1/models")
-                web.getresponse().read()
+                web.request("GET", self.probe)
+                return web.getresponse().status == http.HTTPStatus.OK
         except (OSError, http.client.HTTPException):
             return False
-        return True
+
+
+class Web(Listener):
+    probe = "/readyz"
+
+    def __init__(self, home: Home, env: Mapping[str, str], addresses: Addresses, port: int) -> None:
+        # Ctrl-C must not wait for a client that keeps its connection open.
+        env = {"GUNICORN_CMD_ARGS": "--graceful-timeout=1", **env}
+        super().__init__("web", home, env, addresses, port)
+
+
+class Flower(Listener):
+    probe = "/healthcheck"
+
+    def __init__(self, home: Home, env: Mapping[str, str], addresses: Addresses, port: int) -> None:
+        env = _without_secrets(env) | {"FLOWER_PASSWORD": env["FLOWER_PASSWORD"]}
+        super().__init__("flower", home, env, addresses, port)
 
 
 class SelfExplaining(Part):
@@ -52,42 +74,47 @@ class SelfExplaining(Part):
         return super().failure()
 
 
-def control_plane(home: Home, env: Mapping[str, str], port: int) -> list[Part]:
-    control = ["worker", "--hostname=control@%h", "--without-gossip", "--without-mingle"]
+def control_plane(home: Home, env: Mapping[str, str]) -> list[Part]:
     commands = {
         "dispatcher": [*PYTHON, "inferenceflow", "dispatch"],
-        "control": [*_CELERY, *control, "--pool=prefork"],
-        "beat": [*_CELERY, "beat", "--schedule=beat-schedule"],
+        "control": [*_SERVE, "control"],
+        "beat": [*_SERVE, "beat"],
     }
-    others = [
+    return [
         Part(name, command, logs=home.logs, env=env, cwd=home.path)
         for name, command in commands.items()
     ]
-    return [*others, Web(home, env, port)]
+
+
+def gpu_worker(home: Home, env: Mapping[str, str], worker: LocalWorker) -> Part:
+    gpus = ",".join(worker.options.gpus)
+    return SelfExplaining(
+        worker.name,
+        _worker_command(worker),
+        logs=home.logs,
+        env=_without_secrets(env) | ({"CUDA_VISIBLE_DEVICES": gpus} if gpus else {}),
+        stop_seconds=DRAIN_SECONDS + 10,
+    )
 
 
 def gpu_workers(
     home: Home, env: Mapping[str, str], options: StackOptions, model: Model
 ) -> list[Part]:
+    """Of one model, for a stack that was started with none."""
+    (workers,) = line_up(replace(options, model=model.source, models=())).values()
+    return [gpu_worker(home, env, replace(worker, model=model)) for worker in workers]
+
+
+def _without_secrets(env: Mapping[str, str]) -> dict[str, str]:
     allowed = {name: value for name, value in env.items() if not _NOT_FOR_WORKERS.search(name)}
-    allowed["WORKER_REDIS_URL"] = env.get("WORKER_REDIS_URL") or env["REDIS_URL"]
-    gpus = visible_gpus() if options.engine == "vllm" and options.workers > 1 else []
-    return [
-        SelfExplaining(
-            f"local-{number}",
-            _worker_command(f"local-{number}", options, model),
-            logs=home.logs,
-            env=allowed | ({"CUDA_VISIBLE_DEVICES": ",".join(share)} if share else {}),
-            stop_seconds=DRAIN_SECONDS + 10,
-        )
-        for number, share in enumerate(share_out(gpus, options.workers), start=1)
-    ]
+    return allowed | {"WORKER_REDIS_URL": env.get("WORKER_REDIS_URL") or env["REDIS_URL"]}
 
 
-def _worker_command(name: str, options: StackOptions, model: Model) -> list[str]:
+def _worker_command(worker: LocalWorker) -> list[str]:
+    options = worker.options
     flags = {
-        "--model": model.name,
-        "--name": name,
+        "--model": worker.model.name,
+        "--name": worker.name,
         "--engine": options.engine,
         "--simulated-speed": options.simulated_speed,
         "--slots": options.slots,

@@ -1,30 +1,34 @@
 """The local stack as one object, for `up`, `run`, tests, drills and benchmarks."""
 
 import contextlib
+import functools
 import os
 import signal
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
 from inferenceflow.home import Home, write_env
+from inferenceflow.stack.addresses import Addresses
 from inferenceflow.stack.errors import AlreadyRunningError, StackError
+from inferenceflow.stack.lineup import line_up
 from inferenceflow.stack.locks import lock, try_lock
-from inferenceflow.stack.options import Model, StackOptions, default_model
+from inferenceflow.stack.options import Model, StackOptions
 from inferenceflow.stack.part import Part, stop_together, wait_until
-from inferenceflow.stack.ports import LOOPBACK, free_port, is_free
+from inferenceflow.stack.ports import FLOWER_PORT, LOOPBACK, free_port, usual_or_free_port
 from inferenceflow.stack.preparation import TRIAL_KEY, Preparation
 from inferenceflow.stack.servers import Servers
-from inferenceflow.stack.services import control_plane, gpu_workers
+from inferenceflow.stack.services import Flower, Web, control_plane, gpu_worker
 from inferenceflow.stack.supervisor import Supervisor
+from inferenceflow.stack.waiting import Waiter
 
-REMIND_SECONDS = 20
+# Settings that the stack makes up unless they are given, and the names of their secrets.
+MADE_UP = {"FLOWER_PASSWORD": "flower-password", "METRICS_TOKEN": "metrics-token"}
 _GRACE_SECONDS = 1  # For a port or a lock that a stack just killed has yet to let go of.
 
 
 class Stack:
-    """Its parts: postgres, redis, web, dispatcher, control, beat, and local-1 to local-N."""
+    """Its parts: postgres, redis, web, dispatcher, control, beat, flower and local-1 to local-N."""
 
     def __init__(
         self,
@@ -35,9 +39,11 @@ class Stack:
     ) -> None:
         self.home = Home(home.absolute()) if home else Home()
         self.options = options or StackOptions()
-        model = self.options.model or (default_model() if self.options.workers else None)
-        self.model = Model.of(model) if model else None
+        self.addresses = Addresses.of(self.options.listen)
+        self.lineup = line_up(self.options)
+        self.model = next(iter(self.lineup), None)  # The first.
         self.port = self.options.port or free_port()
+        self.flower_port = self._choose_flower_port()
         self.parts: dict[str, Part] = {}
         self.workers: list[Part] = []
         # All that a management command needs to reach this stack.
@@ -61,12 +67,20 @@ class Stack:
         return f"{self.url}/v1"
 
     @property
+    def flower_url(self) -> str:
+        return f"http://{LOOPBACK}:{self.flower_port}"
+
+    @property
+    def flower_password(self) -> str:
+        return self.env["FLOWER_PASSWORD"]
+
+    @property
     def api_key(self) -> str:
         """The trial tenant's."""
         return self.home.secret_path(TRIAL_KEY).read_text().strip()
 
     def start(self) -> None:
-        """Returns once the API answers and a worker is ready. A failure leaves nothing running."""
+        """Returns once the API answers and each model has a worker. A failure stops it all."""
         try:
             self._claim()
             self._start_servers()
@@ -83,7 +97,10 @@ class Stack:
             raise
 
     def wait_for_all_workers(self) -> None:
-        self._wait_for("every worker", lambda: self._preparation.exit_code == 0)
+        for worker in self.workers:
+            if not self._preparation.saw(worker.name):
+                seen = functools.partial(self._preparation.saw, worker.name)
+                self._wait_for(worker.name, seen, worker, slow=True)
 
     def check(self) -> None:
         """Raises if the stack can no longer do its work."""
@@ -116,6 +133,14 @@ class Stack:
     def stop(self) -> None:
         self._cleanup.close()
 
+    def _choose_flower_port(self) -> int | None:
+        asked = self.options.flower_port
+        if not self.options.flower:
+            return None
+        if asked is None and self.port != FLOWER_PORT:
+            return usual_or_free_port(FLOWER_PORT)
+        return asked or free_port()
+
     def _claim(self) -> None:
         self.home.path.mkdir(parents=True, exist_ok=True, mode=0o700)
         if not wait_until(lambda: self._take(self.home.stack_lock), _GRACE_SECONDS):
@@ -124,13 +149,27 @@ class Stack:
                 " stop it, or choose another INFERENCEFLOW_HOME."
             )
         self.home.client_env.unlink(missing_ok=True)
-        if not wait_until(lambda: is_free(self.port), _GRACE_SECONDS):
-            raise StackError(
-                f"Port {self.port} is in use or not allowed; choose another with --port."
-            )
         if not self._take(self.home.servers_lock):
             self._say("Waiting for a management command to finish with the database")
             self._cleanup.enter_context(lock(self.home.servers_lock))
+        self._check_ports()
+
+    def _check_ports(self) -> None:
+        ports = {
+            "--port": self.port,
+            "--flower-port": self.flower_port,
+            "--redis-port": self.options.redis_port,
+        }
+        taken: set[int] = set()
+        for flag, port in ports.items():
+            if not port:
+                continue
+            is_free = functools.partial(self.addresses.are_free, port)
+            if port in taken or not wait_until(is_free, _GRACE_SECONDS):
+                raise StackError(
+                    f"Port {port} is in use or not allowed; choose another with {flag}."
+                )
+            taken.add(port)
 
     def _take(self, path: Path) -> bool:
         if held := try_lock(path):
@@ -140,24 +179,50 @@ class Stack:
     def _start_servers(self) -> None:
         given = {**os.environ, **self.options.env}
         given = {name: value for name, value in given.items() if self.options.env.get(name) != ""}
-        servers = Servers(self.home, given, durable=self.options.durable)
+        self._waiter = Waiter.from_settings(given, self._say)
+        servers = Servers(
+            self.home,
+            given,
+            durable=self.options.durable,
+            addresses=self.addresses,
+            redis_port=self.options.redis_port,
+        )
         for name, setting in (("PostgreSQL", "DATABASE_URL"), ("Redis", "REDIS_URL")):
             self._say(
                 f"Using the {name} in {setting}" if given.get(setting) else f"Starting {name}"
             )
         self._cleanup.callback(servers.stop)
-        servers.start()
+        servers.start(self._wait_for_server)
         self.parts = {part.name: part for part in servers.parts}
-        self.env = given | servers.settings
-        self.env["INFERENCEFLOW_HOME"] = str(self.home.path)
-        self.env["DJANGO_SETTINGS_MODULE"] = "inferenceflow.settings"
+        self.env = given | servers.settings | self._own_settings(given)
+
+    def _wait_for_server(self, server: Part) -> None:
+        self._waiter.wait(
+            server.name, lambda: server.exit_code is not None or server.is_ready(), server
+        )
+        if server.exit_code is not None:
+            raise server.failure()
+
+    def _own_settings(self, given: Mapping[str, str]) -> dict[str, str]:
+        settings = {name: given.get(name) or self.home.secret(MADE_UP[name]) for name in MADE_UP}
+        settings["INFERENCEFLOW_HOME"] = str(self.home.path)
+        settings["DJANGO_SETTINGS_MODULE"] = "inferenceflow.settings"
+        if self.addresses.is_shared:
+            hosts = [given.get("ALLOWED_HOSTS"), *self.addresses.allowed_hosts]
+            settings["ALLOWED_HOSTS"] = ",".join(filter(None, hosts))
+        if self.flower_port:
+            settings["FLOWER_URL"] = given.get("FLOWER_URL") or self.addresses.url(self.flower_port)
+        return settings
 
     def _start_services(self) -> None:
-        dispatcher, *others = control_plane(self.home, self.env, self.port)
-        if self.model:
-            self.workers = gpu_workers(self.home, self.env, self.options, self.model)
-        names = [worker.name for worker in self.workers]
-        self._preparation = Preparation(self.home, self.env, self.model, names)
+        home, env, addresses = self.home, self.env, self.addresses
+        dispatcher, *others = control_plane(home, env)
+        others.append(Web(home, env, addresses, self.port))
+        if self.flower_port:
+            others.append(Flower(home, env, addresses, self.flower_port))
+        lineup = self.lineup
+        self.workers = [gpu_worker(home, env, each) for model in lineup for each in lineup[model]]
+        self._preparation = Preparation(home, env, lineup, is_shared=addresses.is_shared)
         # These stop from last to first. The dispatcher goes late, to settle what workers finish.
         for group in ([dispatcher], others, [self._preparation, *self.workers]):
             self._cleanup.callback(stop_together, group)
@@ -170,8 +235,9 @@ class Stack:
         self._preparation.start()
         self._supervisor.watch(self._preparation, once=True)
         self._launch(self.workers)  # Early, since they are the slowest to start.
-        what = f"the database and the files of {self.model.name}" if self.model else "the database"
-        self._wait_for(what, self._preparation.is_ready, self._preparation)
+        names = ", ".join(model.name for model in lineup)
+        what = f"the database and the files of {names}" if names else "the database"
+        self._wait_for(what, self._preparation.is_ready, self._preparation, slow=True)
         self._launch([dispatcher, *others])
 
     def _launch(self, parts: Sequence[Part]) -> None:
@@ -181,11 +247,11 @@ class Stack:
             self._supervisor.watch(part)
 
     def _announce(self) -> None:
-        self._wait_for("the API", self.parts["web"].is_ready, self.parts["web"])
-        if self.model and self.workers:
-            slow = ", which can take a few minutes" if self.options.engine == "vllm" else ""
-            what = f"a worker to load {self.model.name}{slow}"
-            self._wait_for(what, self._preparation.saw_a_worker, self.workers[0])
+        for name, what in (("web", "the API"), ("flower", "Flower")):
+            if part := self.parts.get(name):
+                self._wait_for(what, part.is_ready, part)
+        for model in self.lineup:
+            self._wait_for_a_worker(model)
         self._supervisor.starting = False
         self._cleanup.callback(self.home.client_env.unlink, missing_ok=True)
         write_env(self.home.client_env, self.client_env)
@@ -194,15 +260,24 @@ class Stack:
     def client_env(self) -> Mapping[str, str]:
         return {"OPENAI_BASE_URL": self.base_url, "OPENAI_API_KEY": self.api_key}
 
-    def _wait_for(self, what: str, done: Callable[[], bool], part: Part | None = None) -> None:
+    def _wait_for_a_worker(self, model: Model) -> None:
+        if names := [worker.name for worker in self.lineup[model]]:
+            self._wait_for(
+                f"a worker to load {model.name}",
+                lambda: any(map(self._preparation.saw, names)),
+                self.parts[names[0]],
+                slow=True,
+                note=", which can take a few minutes" * (self.options.engine == "vllm"),
+            )
+
+    def _wait_for(
+        self, what: str, done: Callable[[], bool], part: Part, *, slow: bool = False, note: str = ""
+    ) -> None:
         def done_unless_failed() -> bool:
             if self._preparation.exit_code:
                 raise self._preparation.failure()
             self.check()
             return done()
 
-        self._say(f"Waiting for {what}")
-        began = time.monotonic()
-        while not wait_until(done_unless_failed, REMIND_SECONDS):
-            log = part.log if part else self.home.logs
-            self._say(f"Still waiting after {time.monotonic() - began:.0f} s; see {log}")
+        self._say(f"Waiting for {what}{note}")
+        self._waiter.wait(what, done_unless_failed, part, slow=slow)

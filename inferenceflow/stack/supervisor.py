@@ -68,6 +68,7 @@ class Supervisor:
         while not self._stopping.wait(0.1):
             with self._lock:
                 for name, watch in self._watches.items():
+                    watch.part.rotate_log()
                     if not (watch.part.pid or watch.suspended or name in self.given_up):
                         self._tend(watch, time.monotonic())
 

@@ -14,11 +14,12 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 import redis
 from django.conf import settings
 from django.db import transaction
+from django.db.models import QuerySet
 from django.utils import timezone
 
 from billing.errors import DomainError
 from scheduling.fleet.link import Link, get_link
-from scheduling.models import Host, ServedModel
+from scheduling.models import Host, ServedModel, Worker
 from workers.messages import MAX_SLOTS, WAKE_CHANNEL, Address, Priority
 
 logger = logging.getLogger(__name__)
@@ -72,6 +73,11 @@ def revoke_host(name: str) -> bool:
 
 def all_hosts() -> list[Host]:
     return list(Host.objects.select_related("served_model"))
+
+
+def workers_of_host(name: str) -> QuerySet[Worker]:
+    """Its one worker, if there is such a host and it has ever joined."""
+    return Worker.objects.filter(name=name, served_model__hosts__name=name)
 
 
 def align_users(link: Link, hosts: Collection[Host]) -> None:

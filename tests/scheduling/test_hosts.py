@@ -3,7 +3,6 @@ import itertools
 import msgspec
 import pytest
 import redis
-from django.core.management import CommandError, call_command
 
 from scheduling.fleet import screening
 from scheduling.fleet.hosts import issue_host, revoke_host
@@ -76,22 +75,6 @@ def test_the_dispatcher_makes_redis_agree_with_the_database(plant, host):
     Host.objects.all().delete()  # As when it is revoked while Redis is unreachable.
     plant.dispatch()
     assert plant.link.redis.acl_users() == ["default"]
-
-
-def test_the_command_prints_a_url_that_holds_no_secret_of_ours(plant, settings, capsys):
-    settings.HOST_REDIS_URL = "rediss://admin:ours@redis.invalid:6380/0?password=ours"
-
-    call_command("issue_host", "rented", "--model", "tiny")
-
-    url = capsys.readouterr().out.splitlines()[-1]
-    password = redis.connection.parse_url(url)["password"]
-    assert url.startswith("rediss://inferenceflow-host-rented")
-    assert url.endswith(f":{password}@redis.invalid:6380/0")
-    assert password not in str(Host.objects.values().get())
-    with pytest.raises(CommandError, match="cannot name a worker"):
-        call_command("issue_host", "two words", "--model", "tiny")
-    call_command("revoke_host", "rented")
-    assert not Host.objects.exists()
 
 
 def test_a_host_gets_no_more_work_than_its_slot_limit_allows(plant, host, customer):

@@ -5,6 +5,7 @@ import threading
 from contextlib import contextmanager
 from urllib.parse import urlsplit
 
+import httpx
 import openai
 import psycopg
 import pytest
@@ -54,9 +55,40 @@ def task_events(app):
             listener.join()
 
 
+def flower_pages(stack):
+    """Its pages and its API, for both workers and for a lease that is running."""
+    password = ("admin", stack.flower_password)
+    with httpx.Client(base_url=stack.flower_url, auth=password, trust_env=False, timeout=60) as web:
+        leases = []
+        running = {"state": "STARTED", "taskname": "workers.run_lease"}
+        assert wait_until(
+            lambda: leases.extend(web.get("/api/tasks", params=running).json()) or leases, 60
+        )
+        assert wait_until(lambda: len(web.get("/api/workers?refresh=1").json()) == 2, 60)
+        paths = [f"/worker/{name}" for name in web.get("/api/workers").json()]
+        paths += [
+            "/",
+            "/workers?json=1",
+            "/broker",
+            f"/task/{leases[0]}",
+            "/api/tasks",
+            "/api/workers",
+        ]
+        return "".join(web.get(path).raise_for_status().text for path in paths)
+
+
+def metrics(stack):
+    token = {"Authorization": f"Bearer {stack.env['METRICS_TOKEN']}"}
+    return (
+        httpx.get(f"{stack.url}/metrics", headers=token, trust_env=False, timeout=60)
+        .raise_for_status()
+        .text
+    )
+
+
 def test_no_prompt_answer_key_or_boot_id_is_seen_outside_the_results(start_stack):
     env = {"TRACE_REQUESTS": "true", "WEBHOOK_ALLOWED_NETWORKS": "127.0.0.1", "LEASE_SECONDS": "4"}
-    stack = start_stack(simulated_speed=2000, env=env)
+    stack = start_stack(simulated_speed=2000, flower=True, env=env | {"LOG_FORMAT": "json"})
     running, client = Running(stack), Running(stack).client
     app = Celery(broker=stack.env["REDIS_URL"], set_as_current=False, fixups=[])
     said = [{"role": "user", "content": PROMPT}]
@@ -84,6 +116,8 @@ def test_no_prompt_answer_key_or_boot_id_is_seen_outside_the_results(start_stack
             lambda: inspected.append(inspect.active()) or "lease" in str(inspected), 60
         )
         inspected += [inspect.reserved(), inspect.stats(), inspect.conf(), inspect.report()]
+        flower = flower_pages(stack)
+        assert batch.id in flower
         client.batches.cancel(batch.id)
         batch = running.wait(running.submit(lines))
         assert wait_until(lambda: any(batch.id.encode() in c.body for c in receiver.calls), 60)
@@ -105,12 +139,16 @@ def test_no_prompt_answer_key_or_boot_id_is_seen_outside_the_results(start_stack
         "secret key": stack.env["SECRET_KEY"],
         "PostgreSQL's password": urlsplit(stack.env["DATABASE_URL"]).password,
         "Redis's password": urlsplit(stack.env["REDIS_URL"]).password,
+        "Flower's password": stack.flower_password,
+        "metrics token": stack.env["METRICS_TOKEN"],
         "boot id": running.query("SELECT boot_id FROM scheduling_worker")[0][0],
     }
     places = {log.name: log.read_text(errors="replace") for log in stack.home.logs.iterdir()}
     places |= {
         "events": json.dumps(events),
         "inspect": str(inspected),
+        "Flower": flower,
+        "metrics": metrics(stack),
         "rows": str(traces + samples),
     }
     assert [(m, p) for m in markers for p in places if markers[m] in places[p]] == []

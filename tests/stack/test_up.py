@@ -25,7 +25,7 @@ def run_one_line(client):
 
 def test_up_keeps_its_data_and_key_through_a_sigkill_and_stops_clean(cli):
     home, port = Home(cli.home), free_port()
-    first = cli.start("up", "--port", port, *SIMULATED)
+    first = cli.start("up", "--no-flower", "--port", port, *SIMULATED)
     first.wait_for("is ready")
     address = read_env(home.client_env)
     client = openai.OpenAI(base_url=address["OPENAI_BASE_URL"], api_key=address["OPENAI_API_KEY"])
@@ -36,7 +36,7 @@ def test_up_keeps_its_data_and_key_through_a_sigkill_and_stops_clean(cli):
     assert {path.stat().st_mode & 0o777 for path in (home.stack_env, home.client_env)} == {0o600}
 
     first.process.kill()
-    second = cli.start("up", "--port", port, *SIMULATED)
+    second = cli.start("up", "--no-flower", "--port", port, *SIMULATED)
     second.wait_for("is ready")
 
     assert not survivors(first.family)
@@ -57,7 +57,7 @@ def test_up_keeps_its_data_and_key_through_a_sigkill_and_stops_clean(cli):
 def test_every_part_is_started_again_and_a_worker_gets_no_secret(start_stack):
     stack = start_stack(env={"STRIPE_SECRET_KEY": "sk_test_marker"})
     worker_env = " ".join(psutil.Process(stack.parts["local-1"].pid).environ().values())
-    for setting in ("DATABASE_URL", "SECRET_KEY", "STRIPE_SECRET_KEY"):
+    for setting in ("DATABASE_URL", "SECRET_KEY", "STRIPE_SECRET_KEY", "METRICS_TOKEN"):
         assert stack.env[setting] not in worker_env
     before = {name: part.pid for name, part in stack.parts.items()}
     assert set(before) == {"postgres", "redis", "web", "dispatcher", "control", "beat", "local-1"}
@@ -83,6 +83,12 @@ def test_a_busy_port_is_named(cli):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         assert_ends_with_one_sentence(cli("up", "--port", port, *SIMULATED), str(port), "--port")
+
+
+def test_a_weak_key_is_not_used_to_serve_other_machines(cli):
+    up = cli("up", "--port", 0, "--listen", "127.0.0.2", "--workers", 0, SECRET_KEY="hunter2")
+
+    assert_ends_with_one_sentence(up, "SECRET_KEY")
 
 
 def test_a_model_that_cannot_be_loaded_is_named(cli, tmp_path):

@@ -79,7 +79,7 @@ def test_eight_jobs_race_for_a_wallet_that_can_pay_for_three(stack, operator, na
 
 def test_a_confined_host_works_through_a_redis_restart_until_it_is_revoked(stack, operator):
     running = Running(stack)
-    url = operator("issue_host", "rented", "--model", CPU_MODEL).stdout.split()[-1]
+    url = operator("add_host", "rented").stdout.split()[0].removeprefix("WORKER_REDIS_URL=")
     flags = ("--name", "rented", "--model", CPU_MODEL, "--engine", "simulated")
     worker = operator.start("worker", *flags, WORKER_REDIS_URL=url)
     worker.wait_for("Ready")

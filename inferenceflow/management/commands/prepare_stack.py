@@ -1,20 +1,23 @@
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
+import msgspec
 import redis
 from django.conf import settings
 from django.contrib.auth.models import User
+from django.core.checks.security.base import check_secret_key
 from django.core.management import BaseCommand, CommandParser, call_command
 from django.db import OperationalError, close_old_connections, connection
-from django.db.migrations.executor import MigrationExecutor
+from django.db.models import QuerySet
 
 from billing import tenants
 from billing.errors import DomainError
 from billing.models import Tenant
 from billing.money import MICRO_PER_USD
 from inferenceflow.home import Home, write_private
+from inferenceflow.monitoring.health import is_migrated
 from inferenceflow.stack import preparation
 from scheduling.fleet.catalog import register_model
 from scheduling.fleet.workers import live_workers
@@ -24,34 +27,31 @@ from workers.messages import WorkerState
 TRIAL_TENANT = "trial"
 TRIAL_CREDIT_MICRO_USD = 100 * MICRO_PER_USD
 
+WorkerKey = tuple[str, str]  # Its name, and its model's.
+
 
 class Command(BaseCommand):
     help = "Prepare the local stack's database, then wait for its workers. `up` runs this."
     requires_system_checks = []
 
     def add_arguments(self, parser: CommandParser) -> None:
-        parser.add_argument("workers", nargs="*")
-        parser.add_argument("--model")
-        parser.add_argument("--source")
+        parser.add_argument("brief")
 
-    def handle(self, *, workers: list[str], model: str | None, source: str, **_: Any) -> None:
+    def handle(self, *, brief: str, **_: Any) -> None:
+        asked = msgspec.json.decode(brief, type=preparation.Brief)
         try:
-            _reach_servers()
-            _migrate()
-            if model:
-                _serve(model, source)
-            _ensure_accounts(Home())
+            _prepare(asked)
         except DomainError as error:
             self._give_up(str(error))
         # Rows of the last run can still look ready; the dispatcher has not started yet.
-        known = Worker.objects.filter(served_model__name=model).values_list("name", "generation")
-        generations = dict.fromkeys(workers, 0) | {n: g for n, g in known if n in workers}
+        generations = dict.fromkeys(asked.workers.items(), 0)
+        generations |= _generations(Worker.objects.all(), generations)
         self._tell(preparation.PREPARED)
         while generations:
             time.sleep(0.1)
-            for name in _newly_ready(model, generations):
-                del generations[name]
-                self._tell(preparation.WORKER_READY)
+            for name, model in _newly_ready(generations):
+                del generations[name, model]
+                self._tell(preparation.WORKER_READY.format(name))
 
     def _tell(self, line: str) -> None:
         self.stdout.write(line)
@@ -60,6 +60,19 @@ class Command(BaseCommand):
     def _give_up(self, sentence: str) -> NoReturn:
         self.stderr.write(" ".join(sentence.split()))
         raise SystemExit(preparation.Preparation.final_code)
+
+
+def _prepare(asked: preparation.Brief) -> None:
+    if asked.is_shared and check_secret_key(None):
+        raise DomainError(
+            "SECRET_KEY is too weak to serve other machines; unset it, and the stack makes one."
+        )
+    _reach_servers()
+    if not is_migrated():
+        call_command("migrate", interactive=False, skip_checks=True)
+    for model in asked.models:
+        _serve(model.name, model.source)
+    _ensure_accounts(Home())
 
 
 def _reach_servers() -> None:
@@ -78,12 +91,6 @@ def _reach_servers() -> None:
             raise DomainError(
                 f"Redis does not answer ({cause}); start it, or correct or unset {name}."
             ) from error
-
-
-def _migrate() -> None:
-    executor = MigrationExecutor(connection)
-    if executor.migration_plan(executor.loader.graph.leaf_nodes()):
-        call_command("migrate", interactive=False, skip_checks=True)
 
 
 def _serve(name: str, source: str) -> None:
@@ -105,12 +112,16 @@ def _ensure_accounts(home: Home) -> None:
         write_private(key, f"{tenants.issue_key(tenant, name='client.env')}\n")
 
 
-def _newly_ready(model: str | None, generations: Mapping[str, int]) -> list[str]:
-    # Paused ones count too: the operator must be able to start the stack to resume them.
-    ready = live_workers().filter(state=WorkerState.READY, served_model__name=model)
-    ready = ready.filter(name__in=list(generations))
+def _newly_ready(generations: Mapping[WorkerKey, int]) -> list[WorkerKey]:
     try:
-        return [worker.name for worker in ready if worker.generation > generations[worker.name]]
+        # Paused ones count too: the operator must be able to start the stack to resume them.
+        ready = _generations(live_workers().filter(state=WorkerState.READY), generations)
     except OperationalError:  # PostgreSQL is being started again.
         close_old_connections()
         return []
+    return [key for key, generation in ready.items() if generation > generations[key]]
+
+
+def _generations(workers: QuerySet[Worker], keys: Collection[WorkerKey]) -> dict[WorkerKey, int]:
+    rows = workers.values_list("name", "served_model__name", "generation")
+    return {(name, model): generation for name, model, generation in rows if (name, model) in keys}

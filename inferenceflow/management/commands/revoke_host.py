@@ -4,8 +4,7 @@ from django.core.management.base import CommandParser
 
 from inferenceflow.management.base import OperatorCommand
 from scheduling.fleet.draining import drain_warnings
-from scheduling.fleet.hosts import all_hosts, revoke_host
-from scheduling.models import Worker
+from scheduling.fleet.hosts import all_hosts, revoke_host, workers_of_host
 
 
 class Command(OperatorCommand):
@@ -15,7 +14,7 @@ class Command(OperatorCommand):
         parser.add_argument("name")
 
     def handle(self, *, name: str, **options: Any) -> None:
-        self.warn(*drain_warnings(Worker.objects.filter(name=name, served_model__hosts__name=name)))
+        self.warn(*drain_warnings(workers_of_host(name)))
         if revoke_host(name):
             self.stdout.write(f"Revoked {name}.")
         else:

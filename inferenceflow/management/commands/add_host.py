@@ -1,0 +1,109 @@
+import itertools
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from typing import Any
+from urllib.parse import urlsplit
+
+from django.conf import settings
+from django.core.management.base import CommandError, CommandParser
+
+from inferenceflow.management.base import OperatorCommand
+from inferenceflow.stack.arguments import gpu_list, split_engine_args, words
+from inferenceflow.stack.gpus import with_parallelism
+from inferenceflow.stack.lineup import NAME_PREFIX
+from providers.clients.base import is_loopback
+from scheduling.fleet.catalog import get_model, offered_models
+from scheduling.fleet.draining import drain_warnings
+from scheduling.fleet.hosts import issue_host, workers_of_host
+from scheduling.fleet.sources import is_folder
+from scheduling.fleet.workers import live_workers
+from scheduling.models import Host, ServedModel, Worker
+
+
+class Command(OperatorCommand):
+    help = (
+        "Print the one command that joins a GPU host. It gets a Redis user that is confined to "
+        "its own work. Whatever follows -- goes to vLLM."
+    )
+
+    def run_from_argv(self, argv: list[str]) -> None:
+        own, for_vllm = split_engine_args(argv)
+        super().run_from_argv([*own, f"--engine-args={shlex.join(for_vllm)}"])
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        add = parser.add_argument
+        add("name", nargs="?", help="of its worker (default: gpu-1, gpu-2 and so on)")
+        add("--model", help="the served model that it may run (default: the only one)")
+        add("--gpus", type=gpu_list, default=(), metavar="0,1", help="which of the host's to use")
+        add("--engine-args", type=words, action="extend", metavar="'ARGS'", help="for vLLM")
+        add("--engine", choices=["vllm", "simulated"], default="vllm", help="default: vllm")
+        add("--max-slots", type=int, metavar="N", help="default: the setting HOST_MAX_SLOTS")
+
+    def handle(self, *, name: str | None, model: str | None, **options: Any) -> None:
+        served = get_model(model) if model else _only_model()
+        name = name or _unused_name()
+        _refuse_taken(name)
+        warnings = [*_replacing(name), *_obstacles(served)]
+        url = issue_host(name, served, max_slots=options["max_slots"])
+        self.warn(*warnings)
+        self.stderr.write(
+            "On the host, install InferenceFlow with its `gpu` extra, and run this. It holds a "
+            f"password, which is shown only now.\n`inferenceflow revoke_host {name}` ends its "
+            "access.\n\n",
+            str,  # In place of the style of an error.
+        )
+        self.stdout.write(_command(url, name, served, options))
+
+
+def _only_model() -> ServedModel:
+    models = list(offered_models())
+    if len(models) != 1:
+        names = ", ".join(model.name for model in models) or "none yet; see register_model"
+        raise CommandError(f"Choose the host's model with --model (served: {names}).")
+    return models[0]
+
+
+def _unused_name() -> str:
+    used = {*Host.objects.values_list("name", flat=True)}
+    used |= {*Worker.objects.values_list("name", flat=True)}
+    return next(name for n in itertools.count(1) if (name := f"gpu-{n}") not in used)
+
+
+def _refuse_taken(name: str) -> None:
+    """The host would be given that worker's queue."""
+    is_another = live_workers().filter(name=name).exists() and not workers_of_host(name).exists()
+    if is_another or re.fullmatch(rf"{NAME_PREFIX}\d+", name):
+        raise CommandError(f"{name} is the name of one of this service's own workers.")
+
+
+def _replacing(name: str) -> Iterator[str]:
+    if Host.objects.filter(name=name).exists():
+        yield f"The command that {name} was given before no longer works."
+        yield from drain_warnings(workers_of_host(name))
+
+
+def _obstacles(model: ServedModel) -> Iterator[str]:
+    server = urlsplit(settings.WORKER_REDIS_URL).hostname
+    if not settings.HOST_REDIS_URL and is_loopback(server or "localhost"):
+        yield (
+            "Only this machine can reach the Redis in this command. For another, start the stack "
+            "with `up --listen ADDRESS` or set HOST_REDIS_URL, and add the host again."
+        )
+    if is_folder(repository := model.current_revision.repository):
+        yield f"{model} is a folder: copy it to {repository} on the host."
+
+
+def _command(url: str, name: str, model: ServedModel, options: dict[str, Any]) -> str:
+    gpus: Sequence[str] = options["gpus"]
+    # In the environment, since anyone on the host can read a process's arguments.
+    env = {"WORKER_REDIS_URL": url, "CUDA_VISIBLE_DEVICES": ",".join(gpus)}
+    command = ["inferenceflow", "worker", "--name", name, "--model", model.name]
+    for_vllm = options["engine_args"] or ()
+    if options["engine"] == "vllm":
+        for_vllm = with_parallelism(for_vllm, gpus)
+    else:
+        command += ["--engine", options["engine"]]
+    command += ["--", *for_vllm] if for_vllm else []
+    variables = [f"{key}={shlex.quote(value)}" for key, value in env.items() if value]
+    return " ".join([*variables, shlex.join(command)])

@@ -1,0 +1,23 @@
+"""The count of the web's own failures. It is kept in Redis, so that all web processes share it."""
+
+from contextlib import suppress
+from typing import cast
+
+from django.conf import settings
+from redis import RedisError
+
+from inferenceflow.monitoring.health import impatient_redis
+
+_KEY = "inferenceflow:server-errors"
+
+
+def count_server_error() -> None:
+    with suppress(RedisError):
+        impatient_redis(settings.REDIS_URL).incr(_KEY)
+
+
+def server_errors() -> int | None:
+    try:
+        return int(cast(bytes | None, impatient_redis(settings.REDIS_URL).get(_KEY)) or 0)
+    except RedisError:
+        return None

@@ -1,0 +1,78 @@
+"""The addresses at which a stack listens, and those by which other machines reach it."""
+
+import ipaddress
+import socket
+from dataclasses import dataclass
+from typing import Self
+
+import psutil
+
+from inferenceflow.stack.errors import StackError
+from inferenceflow.stack.ports import LOOPBACK, is_free
+
+_LOOPBACK_NAMES = ("localhost", LOOPBACK, "::1")
+_EVERY_IPV4 = "0.0.0.0"
+
+
+@dataclass(frozen=True, slots=True)
+class Addresses:
+    """Loopback is always among them: the stack's own parts and commands use it."""
+
+    bound: tuple[str, ...] = (LOOPBACK,)
+    public: str = LOOPBACK  # What is printed, and given to GPU hosts.
+    aliases: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, listen: str | None) -> Self:
+        if listen in (None, "localhost", LOOPBACK):
+            return cls()
+        name = listen.strip("[]")
+        address = _resolve(name)
+        if not ipaddress.ip_address(address).is_unspecified:
+            return cls(tuple(dict.fromkeys((LOOPBACK, address))), name, (address,))
+        if address != _EVERY_IPV4:
+            raise StackError("To listen on IPv6, give one of this machine's addresses.")
+        own = _own_addresses()
+        public = next((a for a in own if not ipaddress.ip_address(a).is_loopback), LOOPBACK)
+        return cls((address,), public, (*own, socket.gethostname()))
+
+    @property
+    def is_shared(self) -> bool:
+        """With other machines."""
+        return self.bound != (LOOPBACK,)
+
+    @property
+    def allowed_hosts(self) -> list[str]:
+        names = (*_LOOPBACK_NAMES, self.public, *self.aliases)
+        return list(dict.fromkeys(map(bracketed, names)))
+
+    def url(self, port: int, scheme: str = "http") -> str:
+        return f"{scheme}://{bracketed(self.public)}:{port}"
+
+    def are_free(self, port: int) -> bool:
+        return all(is_free(port, address) for address in self.bound)
+
+
+def bracketed(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
+
+
+def _resolve(name: str) -> str:
+    try:
+        found = sorted(socket.getaddrinfo(name, None, type=socket.SOCK_STREAM))  # IPv4 first.
+    except (OSError, UnicodeError):
+        found = []
+    for *_, (address, *_) in found:
+        if is_free(0, str(address)):
+            return str(address)
+    raise StackError(
+        f"{name!r} is not an address of this machine; give --listen one of"
+        f" {', '.join(_own_addresses())}, or {_EVERY_IPV4} for all, without a port."
+    )
+
+
+def _own_addresses() -> list[str]:
+    interfaces = psutil.net_if_addrs().values()
+    return [
+        each.address for of_one in interfaces for each in of_one if each.family == socket.AF_INET
+    ]

@@ -1,0 +1,122 @@
+"""The command line's ways to ask for a local stack."""
+
+import argparse
+import math
+import re
+import shlex
+from dataclasses import replace
+from typing import Any
+
+from inferenceflow.stack.options import CPU_MODEL, GPU_MODEL, Between, ModelOptions
+from inferenceflow.stack.ports import API_PORT, FLOWER_PORT
+from workers.messages import MAX_SLOTS
+
+PORT = Between(0, 65535)
+_MODEL_HELP = f"a Hugging Face name or a folder (default: {GPU_MODEL}; with no GPU, {CPU_MODEL})"
+_TO_VLLM = "Whatever follows -- goes to vLLM, as in: -- --tensor-parallel-size 2"
+
+
+def add_stack_arguments(parser: argparse.ArgumentParser) -> None:
+    """For a command that may need a stack for a while."""
+    group = parser.add_argument_group("local stack", _TO_VLLM)
+    group.add_argument("--port", type=PORT, metavar="N", help="the API's (default: a free one)")
+    group.add_argument("--model", metavar="NAME", help=_MODEL_HELP)
+    _add_worker_arguments(group, action="store")
+    _add_engine_arguments(group)
+
+
+def add_up_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--port", type=PORT, default=API_PORT, metavar="N", help="the API's (default: %(default)s)")
+    add(
+        "--listen",
+        metavar="ADDRESS",
+        help="serve other machines too, at this address or name of this one; 0.0.0.0 is all",
+    )
+    add("--redis-port", type=PORT, metavar="N", help="for GPU hosts (default: the last one used)")
+    add("--flower-port", type=PORT, metavar="N", help=f"default: {FLOWER_PORT}, if it is free")
+    add("--no-flower", dest="flower", action="store_false", help="do without Flower")
+    _add_engine_arguments(parser)
+    group = parser.add_argument_group(
+        "models",
+        "--model repeats. Each option below is for the --model before it or, if there is none,"
+        f" for every model. {_TO_VLLM}",
+    )
+    parser.set_defaults(model=None, models=())
+    group.add_argument("--model", action=_NextModel, metavar="NAME", help=_MODEL_HELP)
+    _add_worker_arguments(group, action=_OfLastModel)
+
+
+def _add_worker_arguments(group: Any, *, action: str | type[argparse.Action]) -> None:
+    def add(flag: str, **options: Any) -> None:
+        group.add_argument(flag, action=action, **options)
+
+    add("--workers", type=Between(0, 256), default=1, metavar="N", help="GPU workers (default: 1)")
+    add("--slots", type=Between(1, MAX_SLOTS), metavar="N", help="requests in one worker at once")
+    add("--gpus", type=gpu_list, default=(), metavar="0,1", help="for its workers to divide")
+    add("--engine-args", type=words, default=(), metavar="'ARGS'", help="for vLLM, in quotes")
+
+
+def _add_engine_arguments(group: Any) -> None:
+    group.add_argument(
+        "--engine",
+        choices=["vllm", "simulated"],
+        default="vllm",
+        help="the simulated engine makes up its answers, for tests (default: vllm)",
+    )
+    group.add_argument(
+        "--simulated-speed",
+        type=_speed,
+        metavar="N",
+        help="a simulated worker's output tokens a second (default: instant)",
+    )
+
+
+class _NextModel(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        if not values.strip():
+            raise argparse.ArgumentError(self, "give a Hugging Face name or a folder")
+        namespace.models = (*namespace.models, ModelOptions(model=values))
+
+
+class _OfLastModel(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        target = namespace.models[-1] if namespace.models else namespace
+        if self.dest == "engine_args":
+            values = (*target.engine_args, *values)
+        if namespace.models:
+            namespace.models = (*namespace.models[:-1], replace(target, **{self.dest: values}))
+        else:
+            setattr(namespace, self.dest, values)
+
+
+def split_engine_args(given: list[str]) -> tuple[list[str], tuple[str, ...]]:
+    """Our own words, and those after `--`."""
+    end = given.index("--") if "--" in given else len(given)
+    own = iter(given[:end])
+    # Left on its own, a value that begins with a dash would be taken for an option.
+    joined = [f"{word}={next(own, '')}" if word == "--engine-args" else word for word in own]
+    return joined, tuple(given[end + 1 :])
+
+
+def gpu_list(text: str) -> tuple[str, ...]:
+    gpus = tuple(gpu.strip() for gpu in text.split(","))
+    if len(set(gpus)) < len(gpus) or not all(re.fullmatch(r"\d+|(GPU|MIG)-\S+", g) for g in gpus):
+        raise argparse.ArgumentTypeError("give each GPU's number or UUID once, as in 0,1")
+    return gpus
+
+
+def words(text: str) -> tuple[str, ...]:
+    try:
+        return tuple(shlex.split(text))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error).lower()) from None
+
+
+def _speed(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError("give a number above 0")

@@ -1,0 +1,52 @@
+"""Waiting for a part to start: never silently, and never for ever."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from inferenceflow.stack.errors import StackError
+from inferenceflow.stack.part import Part, wait_until
+from inferenceflow.terminal import printable
+
+REMIND_SECONDS = 20
+SETTING = "STACK_START_SECONDS"
+_QUICK_SECONDS = 300
+_SLOW_SECONDS = 3600  # Weights may have to be downloaded.
+_QUOTED_CHARACTERS = 160
+
+
+@dataclass(frozen=True, slots=True)
+class Waiter:
+    say: Callable[[str], None]
+    seconds: float | None = None  # For every part, in place of the defaults.
+
+    @classmethod
+    def from_settings(cls, env: Mapping[str, str], say: Callable[[str], None]) -> Self:
+        if not env.get(SETTING):
+            return cls(say)
+        try:
+            if 0 < (seconds := float(env[SETTING])) < math.inf:
+                return cls(say, seconds)
+        except ValueError:
+            pass
+        raise StackError(f"{SETTING} is a number of seconds, above 0.")
+
+    def wait(self, what: str, done: Callable[[], bool], part: Part, *, slow: bool = False) -> None:
+        limit = self.seconds or (_SLOW_SECONDS if slow else _QUICK_SECONDS)
+        began = time.monotonic()
+        while not wait_until(done, min(REMIND_SECONDS, began + limit - time.monotonic())):
+            waited = time.monotonic() - began
+            if waited >= limit:
+                raise StackError(
+                    f"Gave up waiting for {what} after {limit:g} s ({_news(part)});"
+                    f" see {part.log}, or allow more in {SETTING}."
+                )
+            self.say(f"Still waiting for {what} after {waited:.0f} s ({_news(part)})")
+
+
+def _news(part: Part) -> str:
+    # A progress bar draws itself again and again on one line.
+    words = printable(part.last_words().rpartition("\r")[2])[-_QUOTED_CHARACTERS:].rstrip(".")
+    return f"{part.log.name}: {words}" if words else f"{part.log.name} is empty"
