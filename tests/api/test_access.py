@@ -16,8 +16,16 @@ from scheduling.models import Job, StoredFile
 from tests.api.calls import create_batch, error_of
 from tests.factories import make_model
 
-# The admin has its own sign-in, and Stripe signs its calls. Both have tests of their own.
-KEYLESS = ("admin/", "stripe/events", "stripe/return", "docs/", "openapi.json")
+# The admin and the account have a sign-in, and Stripe signs its calls. All have their own tests.
+KEYLESS = (
+    "admin/",
+    "stripe/events",
+    "stripe/return",
+    "docs/",
+    "openapi.json",
+    "sign-in/",
+    "account/",
+)
 SHARED_VALUES = {
     "model_id": "tiny",
     "endpoint": "/v1/chat/completions",
@@ -33,7 +41,7 @@ SHARED_VALUES = {
 def routes(patterns, prefix=""):
     for pattern in patterns:
         path = prefix + str(pattern.pattern)
-        if path in KEYLESS:
+        if path.startswith(KEYLESS):
             continue
         if isinstance(pattern, URLResolver):
             yield from routes(pattern.url_patterns, path)
