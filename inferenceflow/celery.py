@@ -4,7 +4,9 @@ import os
 from typing import Any
 
 from celery import Celery
+from celery.signals import task_prerun
 from django.conf import settings
+from django.db import close_old_connections
 
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "inferenceflow.settings")
 
@@ -17,6 +19,15 @@ def _configuration() -> dict[str, Any]:
 
 app = Celery("inferenceflow", task_cls="inferenceflow.logs:DiscreetTask")
 app.add_defaults(_configuration)
+# Celery would connect anew for each task, which costs more than most of beat's tasks do.
+app.add_defaults({"CELERY_DB_REUSE_MAX": 1000})
 app.set_default()
 app.autodiscover_tasks()
 app.autodiscover_tasks(["inferenceflow.renting"])
+
+
+@task_prerun.connect
+def _check_connection(task: Any, **_: object) -> None:
+    """As Django does before each request, so that a task never starts on a broken one."""
+    if not task.request.is_eager:
+        close_old_connections()

@@ -178,7 +178,7 @@ class Worker:
         match self._decode(task, text):
             case Lease() as lease if self._state is WorkerState.READY:
                 ids = {"job": lease.job, "lease": lease.id}
-                log.info("Took %d requests.", len(lease.requests), extra=ids)
+                log.info("Took %d request(s).", len(lease.requests), extra=ids)
                 self._slots.take(lease, on_end)
                 return
             case Assignment() as assignment:

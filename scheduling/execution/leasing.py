@@ -64,7 +64,7 @@ def _fill(model: ServedModel, workers: Mapping[int, Worker], now: datetime, link
         for worker, order in orders:
             link.send(messages.Address(worker.name, model.name), order)
             ids = {"job": order.job, "lease": order.id, "worker": worker.name}
-            logger.info("leased %d requests", len(order.requests), extra=ids)
+            logger.info("leased %d request(s)", len(order.requests), extra=ids)
         if not short and all(grant.crowd_limit is None for grant in grants):
             return
         unfunded |= short

@@ -92,4 +92,6 @@ def _compile(environment: jinja2.Environment, source: str) -> jinja2.Template:
     # `generation` blocks mark tokens for training, and render as their content.
     source = re.sub(r"(\{%-?\s*)generation(\s*-?%\})", r"\1if true\2", source)
     source = re.sub(r"(\{%-?\s*)endgeneration(\s*-?%\})", r"\1endif\2", source)
-    return environment.from_string(source)
+    template = environment.from_string(source)
+    template.globals = dict(template.globals)  # Each rendering copies them, slowly from a ChainMap.
+    return template

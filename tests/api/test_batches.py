@@ -1,4 +1,5 @@
 import json
+import re
 
 import openai
 import pytest
@@ -105,6 +106,17 @@ def test_batches_are_paged_newest_first(sdk):
     ids = [create_batch(sdk, file).id for _ in range(5)]
 
     assert [batch.id for batch in sdk.batches.list(limit=2)] == ids[::-1]
+
+
+def test_reading_a_batch_touches_none_of_its_lines(client, customer, admitted):
+    path = f"/v1/batches/{admitted().id}"
+
+    with CaptureQueriesContext(connection) as queries:
+        batch = client.get(path, headers={"Authorization": f"Bearer {customer.secret}"}).json()
+
+    assert batch["request_counts"]["total"] == 3
+    assert len(queries) <= 5
+    assert not re.search("scheduling_(request|outcome|lease)", str(queries.captured_queries))
 
 
 def test_a_longer_list_takes_no_more_queries(client, customer, admitted):

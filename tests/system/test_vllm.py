@@ -154,6 +154,36 @@ def test_responses(running):
     running.assert_billed_for_its_answers(batch)
 
 
+def test_the_order_of_requests_changes_no_answer(running):
+    facts = {"Ada": "a red kite", "Bo": "two old boats"}
+    lines = [
+        chat_line(
+            f"{name}-{limit}",
+            messages=ask(f"{name} has {thing}. " * 22 + question),
+            temperature=0,
+            max_tokens=limit,
+        )
+        for limit, question in ((6, "Who is it?"), (10, "What is owned?"), (8, "Go on."))
+        for name, thing in facts.items()
+    ]
+
+    def run(*, reordered):
+        running.query(
+            f"UPDATE scheduling_servedmodel SET reorders_requests = {reordered} RETURNING id"
+        )
+        running.query("UPDATE billing_tenant SET cache_salt = gen_random_uuid() RETURNING id")
+        batch = running.wait(running.submit(lines))
+        bodies = running.bodies(batch.output_file_id)
+        texts = {key: body["choices"][0]["message"]["content"] for key, body in bodies.items()}
+        return texts, batch.usage.input_tokens_details.cached_tokens
+
+    (in_file_order, _), (by_prefix, cached) = run(reordered=False), run(reordered=True)
+
+    assert by_prefix == in_file_order
+    assert len(set(by_prefix.values())) > 2
+    assert cached >= 4 * 128  # All but the first of each group found a block in the cache.
+
+
 def test_requests_share_the_engine_and_a_cancel_aborts_them(running):
     endless = [chat_line(f"r{n}", max_tokens=7000, ignore_eos=True) for n in range(2 * SLOTS)]
     batch = running.submit(endless)
