@@ -89,7 +89,9 @@ def record_usage(outcomes: Iterable[OutcomeRow]) -> None:
             total[2] += outcome.output_tokens
     if totals:
         day = timezone.now().date()
-        values = [value for job_id, total in totals.items() for value in (job_id, day, *total)]
+        values: list[int | date] = []
+        for job_id, total in totals.items():
+            values += [job_id, day, *total]
         with connection.cursor() as cursor:
             cursor.execute(
                 _RECORD.format(", ".join(["(%s, %s, %s, %s, %s)"] * len(totals))), values

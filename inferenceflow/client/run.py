@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -110,7 +111,9 @@ def _collect(
 
 def _shown(exchanges: Iterator[outcomes.Exchange]) -> Iterator[outcomes.Exchange]:
     for request, outcome in exchanges:
-        print(report.exchange(request, parse_object(outcome)))
+        # A terminal that lacks a character must not cut the results short.
+        text = report.exchange(request, parse_object(outcome))
+        print(text.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))
         yield request, outcome
 
 

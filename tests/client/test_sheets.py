@@ -89,9 +89,10 @@ def test_the_prompts_are_the_same_however_the_file_was_saved(read, form):
         ('id\ttext\n1\t"Good" film\n', "in.tsv", ['"Good" film']),
         ('"Hi," I said\r\n\r\na\tb;c\u2028d\n', "in.txt", ['"Hi," I said', "a\tb;c\u2028d"]),
         ("a, b\nc, d\n", "prompts", ["a, b", "c, d"]),
+        ("Hi, text\nBye\n", "in.txt", ["Hi, text", "Bye"]),
         (FORMS["utf-16"], "unicode.txt", TEXTS),
     ],
-    ids=["spaced", "typed commas", "google", "lines", "no suffix", "excel text"],
+    ids=["spaced", "typed commas", "google", "lines", "no suffix", "no header", "excel text"],
 )
 def test_typed_and_unquoted_files(read, content, name, expected):
     assert prompts(read(content, name=name)) == expected

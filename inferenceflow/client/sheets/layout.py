@@ -65,7 +65,7 @@ def find_layout(path: Path, template: str, *, is_csv: bool) -> Layout:
     found = sorted(_candidates(path), key=lambda each: (each.header_row, -len(each.header)))
     if not is_csv:  # Plain lines, unless the first is a header, as in Excel's "Unicode text".
         first = [each for each in found if each.header_row == 1]
-        found = [*(each for each in first if each.header[1:]), PLAIN_LINES, *first]
+        found = [*(each for each in first if _heads_a_table(each, path)), PLAIN_LINES, *first]
     if not found:
         raise ClientError("It has no header; give it a row of column names, then the rows.")
     fitting = (each for each in found if _fits(template, each))
