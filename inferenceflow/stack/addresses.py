@@ -28,6 +28,11 @@ class Addresses:
             return cls()
         name = listen.strip("[]")
         address = _resolve(name)
+        if ipaddress.ip_address(address).is_loopback and not _is_literal(name):
+            raise StackError(
+                f"On this machine, {name} leads to {address}, which no other can reach;"
+                " give --listen an address, and put the name in ALLOWED_HOSTS."
+            )
         if not ipaddress.ip_address(address).is_unspecified:
             return cls(tuple(dict.fromkeys((LOOPBACK, address))), name, (address,))
         if address != _EVERY_IPV4:
@@ -55,6 +60,10 @@ class Addresses:
 
 def bracketed(host: str) -> str:
     return f"[{host}]" if ":" in host else host
+
+
+def _is_literal(name: str) -> bool:
+    return ":" in name or name.replace(".", "").isdecimal()
 
 
 def _resolve(name: str) -> str:

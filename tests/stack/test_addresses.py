@@ -36,3 +36,11 @@ def test_another_machines_address_is_refused(monkeypatch):
 
     with pytest.raises(StackError, match=r"not an address of this machine.*127\.0\.0\.1"):
         Addresses.of("10.0.0.6")
+
+
+def test_a_name_that_leads_to_loopback_is_refused(monkeypatch):
+    """Debian gives a machine's own name the address 127.0.1.1."""
+    monkeypatch.setattr(addresses, "_resolve", lambda _: "127.0.1.1")
+
+    with pytest.raises(StackError, match="no other can reach"):
+        Addresses.of("control")
