@@ -20,7 +20,6 @@ from inferenceflow.client.errors import ClientError
 from inferenceflow.client.sheets.arguments import add_sheet_arguments
 from inferenceflow.home import Home
 from inferenceflow.stack.arguments import (
-    PORT,
     add_stack_arguments,
     add_up_arguments,
     split_engine_args,
@@ -123,7 +122,9 @@ def _serve(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("service", choices=["web", "control", "beat", "flower"])
     add("--listen", action="append", metavar="ADDRESS", help=f"may repeat (default: {LOOPBACK})")
-    add("--port", type=PORT, metavar="N", help=f"default: {API_PORT}, or {FLOWER_PORT} for flower")
+    ports = f"default: {API_PORT}, or {FLOWER_PORT} for flower"
+    add("--port", type=Between(1, 65535), metavar="N", help=ports)
+    add("--schedule", metavar="FILE", help="where beat remembers its last runs (default: memory)")
 
 
 def _run(parser: argparse.ArgumentParser) -> None:

@@ -20,7 +20,7 @@ PLACEHOLDERS = {
     "DATABASE_URL": "postgres:////nonexistent/inferenceflow",
     "REDIS_URL": "redis://127.0.0.1:0/0",
 }
-_NEED_NO_SETTINGS = {"alert_rules", "help", "--help", "-h"}
+_NEED_NO_SETTINGS = {"alert_rules", "spectacular", "help", "--help", "-h"}
 _SELF_CONTAINED = {"benchmark", "drill", "simulate"}  # These never touch the operator's service.
 _SERVICE_OPTIONAL = {"compare_costs", "offers"}
 _MAY_BEGIN_A_HOME = {"restore"}

@@ -11,7 +11,7 @@ from inferenceflow.stack.options import CPU_MODEL, GPU_MODEL, Between, ModelOpti
 from inferenceflow.stack.ports import API_PORT, FLOWER_PORT
 from workers.messages import MAX_SLOTS
 
-PORT = Between(0, 65535)
+_PORT = Between(0, 65535)
 _MODEL_HELP = f"a Hugging Face name or a folder (default: {GPU_MODEL}; with no GPU, {CPU_MODEL})"
 _TO_VLLM = "Whatever follows -- goes to vLLM, as in: -- --tensor-parallel-size 2"
 
@@ -19,7 +19,7 @@ _TO_VLLM = "Whatever follows -- goes to vLLM, as in: -- --tensor-parallel-size 2
 def add_stack_arguments(parser: argparse.ArgumentParser) -> None:
     """For a command that may need a stack for a while."""
     group = parser.add_argument_group("local stack", _TO_VLLM)
-    group.add_argument("--port", type=PORT, metavar="N", help="the API's (default: a free one)")
+    group.add_argument("--port", type=_PORT, metavar="N", help="the API's (default: a free one)")
     group.add_argument("--model", metavar="NAME", help=_MODEL_HELP)
     _add_worker_arguments(group, action="store")
     _add_engine_arguments(group)
@@ -27,14 +27,16 @@ def add_stack_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_up_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--port", type=PORT, default=API_PORT, metavar="N", help="the API's (default: %(default)s)")
+    add(
+        "--port", type=_PORT, default=API_PORT, metavar="N", help="the API's (default: %(default)s)"
+    )
     add(
         "--listen",
         metavar="ADDRESS",
         help="serve other machines too, at this address or name of this one; 0.0.0.0 is all",
     )
-    add("--redis-port", type=PORT, metavar="N", help="for GPU hosts (default: the last one used)")
-    add("--flower-port", type=PORT, metavar="N", help=f"default: {FLOWER_PORT}, if it is free")
+    add("--redis-port", type=_PORT, metavar="N", help="for GPU hosts (default: the last one used)")
+    add("--flower-port", type=_PORT, metavar="N", help=f"default: {FLOWER_PORT}, if it is free")
     add("--no-flower", dest="flower", action="store_false", help="do without Flower")
     _add_engine_arguments(parser)
     group = parser.add_argument_group(

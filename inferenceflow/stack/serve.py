@@ -23,8 +23,9 @@ def serve(arguments: argparse.Namespace) -> int:
         quiet = ("--without-gossip", "--without-mingle")
         _run("celery", *_CELERY, "worker", "--hostname=control@%h", "--pool=prefork", *quiet)
     else:
-        # Its schedule stays in memory, so that it needs no folder to write to.
-        _run("celery", *_CELERY, "beat", "--scheduler=celery.beat:Scheduler")
+        in_memory = "--scheduler=celery.beat:Scheduler"  # It then needs no folder to write to.
+        schedule = f"--schedule={arguments.schedule}" if arguments.schedule else in_memory
+        _run("celery", *_CELERY, "beat", schedule)
     return 0
 
 

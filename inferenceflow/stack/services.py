@@ -78,7 +78,8 @@ def control_plane(home: Home, env: Mapping[str, str]) -> list[Part]:
     commands = {
         "dispatcher": [*PYTHON, "inferenceflow", "dispatch"],
         "control": [*_SERVE, "control"],
-        "beat": [*_SERVE, "beat"],
+        # Or a stack that only ever runs for minutes would never do its hourly tasks.
+        "beat": [*_SERVE, "beat", "--schedule=beat-schedule"],
     }
     return [
         Part(name, command, logs=home.logs, env=env, cwd=home.path)

@@ -39,6 +39,7 @@ def _directions(stack: Stack) -> str:
     sections = {
         "Models": [_model(stack, model) for model in stack.lineup] or ["none"],
         "API": [f"{url}/v1", f"A key with trial credit is in {home.client_env}"],
+        "Docs": [f"{url}/docs/"],
         "Admin": [f"{url}/admin/", f"Sign in as {ADMIN_USER}, with the password in {password}"],
         "Flower": _flower(stack),
         "Metrics": [f"{url}/metrics", f"Send the bearer token in {_place(stack, 'METRICS_TOKEN')}"],

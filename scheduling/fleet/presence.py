@@ -8,6 +8,7 @@ from django.db import transaction
 from django.db.models import QuerySet
 
 from scheduling.fleet import samples, slots
+from scheduling.fleet.draining import drain_warnings
 from scheduling.fleet.workers import live_workers
 from scheduling.models import Job, ModelRevision, ServedModel, Worker, WorkerStart
 from workers import messages
@@ -87,6 +88,9 @@ def _record(worker: Worker, heartbeat: Heartbeat, now: datetime) -> None:
     state = heartbeat.state if assigned or heartbeat.state in _GONE else WorkerState.LOADING
     if state != worker.state:
         logger.info("worker %s is %s", worker, state)
+        if state == WorkerState.DRAINING:
+            for warning in drain_warnings([worker]):
+                logger.warning("%s", warning, extra={"worker": worker.name})
         if state == WorkerState.READY:
             worker.starts.filter(generation=worker.generation, ready_at=None).update(ready_at=now)
     samples.record(worker, heartbeat, now)

@@ -4,6 +4,7 @@ from scheduling.fleet.draining import drain, drain_warnings
 from scheduling.fleet.hosts import issue_host
 from scheduling.models import Job, Worker
 from tests.factories import make_model
+from workers.messages import WorkerState
 
 
 def named(*names):
@@ -59,3 +60,16 @@ def test_revoking_the_last_host_warns(plant, model, customer, capsys):
     call_command("revoke_host", "rented")
 
     assert job.public_id in capsys.readouterr().err
+
+
+def test_the_last_worker_to_be_signalled_brings_a_warning_to_the_log(plant, customer, caplog):
+    first, last = plant.start_worker("a"), plant.start_worker("b")
+    job = plant.submit(customer, 3)
+
+    for worker in (first, last, last):
+        worker.beat(WorkerState.DRAINING)
+        plant.dispatch()
+
+    [warning] = [message for message in caplog.messages if "no ready worker" in message]
+    assert warning.startswith("Without b,")
+    assert job.public_id in warning

@@ -26,7 +26,7 @@ def test_commands_with_nothing_to_work_on_say_so_in_one_line(cli):
         (cli("jobs", OPENAI_API_KEY="meant-for-another-service"), "inferenceflow up"),
         (cli("reconcil"), "no command 'reconcil'"),
         (cli("serve", "web"), "DATABASE_URL"),
-        (cli("serve", "flower", **down), "FLOWER_PASSWORD"),
+        (cli("serve", "flower", FLOWER_PASSWORD="short"), "FLOWER_PASSWORD"),
         (cli("reconcile", **down), "database does not answer"),
     ]:
         [sentence] = command.stderr.splitlines()
