@@ -17,6 +17,7 @@ from billing.pricing import Tokens
 from experiments.models import Run
 from experiments.runs.bench import Bench
 from experiments.runs.corpus import ENDPOINT, Corpus
+from inferenceflow.house_tenants import EXPERIMENT_PREFIX
 from scheduling.files.store import save_upload
 from scheduling.intake.faults import Rejection
 from scheduling.intake.measuring import Measurer
@@ -75,7 +76,7 @@ def store_run(plan: Plan, bench: Bench) -> Run:
     model_name = bench.revision.served_model.name
     dearest = max(tier.price.cost(worst) for tier in rates.tiers_of(model_name))
     tenant = tenants.create_tenant(
-        f"experiment:{plan.name}", credit_micro_usd=dearest + _SPARE_MICRO_USD
+        f"{EXPERIMENT_PREFIX}{plan.name}", credit_micro_usd=dearest + _SPARE_MICRO_USD
     )
     tenants.issue_key(tenant, name="experiment")  # Its secret is kept nowhere.
     return Run.objects.create(

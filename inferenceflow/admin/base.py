@@ -1,31 +1,55 @@
 """What the admin's pages share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from django import forms
-from django.contrib import admin
-from django.contrib.admin.helpers import AdminForm
-from django.db.models import Model
-from django.http import HttpRequest
+from django.contrib import admin, messages
+from django.db.models import Field, Model
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.response import TemplateResponse
+from django.urls import reverse
+from django.utils.http import url_has_allowed_host_and_scheme
 
 from billing.money import format_usd
+from inferenceflow.admin.fields import UsdField
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # The theme has no types, and only the stubs make Django's classes generic.
     ModelAdmin = admin.ModelAdmin[Any]
     TabularInline = admin.TabularInline[Any, Any]
-else:  # Only the stubs make these generic.
-    ModelAdmin, TabularInline = admin.ModelAdmin, admin.TabularInline
+else:
+    from unfold.admin import ModelAdmin, TabularInline
+
+_MONEY = "_micro_usd"
+_MOST_ROWS = 500  # Each is a field of the confirming form, of which Django takes 1,000.
 
 
 class RecordAdmin(ModelAdmin):
     """For rows that services create and nobody deletes. Only the `editable` fields can change."""
 
     editable: tuple[str, ...] = ()
+    empty_hint = ""  # What an empty list tells a new operator.
+    list_per_page = 50
+
+    def get_fields(self, request: HttpRequest, obj: Model | None = None) -> list[Any]:
+        """Whoever cannot edit `x_micro_usd` reads the admin's `x`, which is in dollars."""
+        if self.has_change_permission(request):
+            return list(self.fields or ())
+        return [str(field).removesuffix(_MONEY) for field in self.fields or ()]
 
     def get_readonly_fields(self, request: HttpRequest, obj: Model | None = None) -> list[Any]:
-        return [field for field in self.fields or () if field not in self.editable]
+        return [field for field in self.get_fields(request) if field not in self.editable]
+
+    def formfield_for_dbfield(
+        self, db_field: "Field[Any, Any]", request: HttpRequest, **kwargs: Any
+    ) -> forms.Field | None:
+        if not db_field.name.endswith(_MONEY):
+            return super().formfield_for_dbfield(db_field, request, **kwargs)
+        return UsdField(
+            label=str(db_field.verbose_name).removesuffix(" micro usd").capitalize(),
+            help_text=db_field.help_text,
+            required=not db_field.blank,
+        )
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return False
@@ -44,18 +68,56 @@ class RecordAdmin(ModelAdmin):
         # The dispatcher writes these rows too. Saving a whole one would undo its work.
         obj.save(update_fields=form.changed_data)
 
+    def response_action(self, request: HttpRequest, queryset: Any) -> HttpResponse | None:
+        """An action that a button began ends on that button's page."""
+        response = super().response_action(request, queryset)
+        if isinstance(response, HttpResponseRedirect):
+            return HttpResponseRedirect(_way_back(request))
+        return response
+
     def page(self, request: HttpRequest, template: str, **context: Any) -> TemplateResponse:
         context = {**self.admin_site.each_context(request), "opts": self.opts, **context}
         return TemplateResponse(request, f"admin/inferenceflow/{template}.html", context)
 
-    def form_page(self, request: HttpRequest, form: forms.Form, **context: Any) -> TemplateResponse:
-        """Asks for the arguments of a service."""
-        visible = [field.name for field in form.visible_fields()]
-        layout = AdminForm(form, [(None, {"fields": visible})], {})  # type: ignore[arg-type]
-        return self.page(request, "service_form", form=form, layout=layout, **context)
+    def confirmation(
+        self, request: HttpRequest, rows: Sequence[Model], **context: Any
+    ) -> TemplateResponse | None:
+        """The page that asks before an action. It posts the same action again, `confirmed`."""
+        if len(rows) > _MOST_ROWS:
+            self.message_user(request, f"Select at most {_MOST_ROWS} at a time.", messages.ERROR)
+            return None
+        action = {"action": request.POST["action"], "rows": rows, "back": _way_back(request)}
+        return self.page(request, "service_form", **action, **context)
 
 
-def usd(path: str, label: str, *, sortable: bool = True) -> Callable[..., str]:
+class ReadOnlyInline(TabularInline):
+    def has_add_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+
+def is_confirmed(request: HttpRequest) -> bool:
+    return "confirmed" in request.POST
+
+
+def may_view(request: HttpRequest, model: type[Model]) -> bool:
+    return admin.site.get_model_admin(model).has_view_permission(request)
+
+
+def list_url(model: type[Model]) -> str:
+    return reverse(f"admin:{model._meta.app_label}_{model._meta.model_name}_changelist")
+
+
+def row_url(row: Model) -> str:
+    return reverse(f"admin:{row._meta.app_label}_{row._meta.model_name}_change", args=[row.pk])
+
+
+def usd(path: str, label: str, *, sortable: bool = True, empty: str = "-") -> Callable[..., str]:
     """A column or read-only field that shows micro-USD in dollars. `path` may follow relations."""
 
     @admin.display(description=label, ordering=path if sortable else None)
@@ -63,6 +125,12 @@ def usd(path: str, label: str, *, sortable: bool = True) -> Callable[..., str]:
         value: Any = row
         for name in path.split("__"):
             value = None if value is None else getattr(value, name)
-        return "-" if value is None else format_usd(value)
+        return empty if value is None else format_usd(value)
 
     return show
+
+
+def _way_back(request: HttpRequest) -> str:
+    back = request.POST.get("back", "")
+    is_ours = back.startswith("/") and url_has_allowed_host_and_scheme(back, allowed_hosts=None)
+    return back if is_ours else request.get_full_path()

@@ -2,13 +2,15 @@ from typing import Any
 
 from django import forms
 from django.contrib import admin
+from django.db.models import Count, Q, QuerySet
 from django.http import HttpRequest
 from django.utils.timesince import timesince
+from unfold.widgets import UnfoldAdminSelectWidget
 
 from billing.errors import DomainError
 from billing.models import Rate
 from billing.money import format_usd
-from inferenceflow.admin.base import ModelAdmin, RecordAdmin, TabularInline, usd
+from inferenceflow.admin.base import ModelAdmin, ReadOnlyInline, RecordAdmin, usd
 from inferenceflow.admin.fields import UsdField, WindowField
 from scheduling.fleet.slots import check_override
 from scheduling.fleet.workers import ready_workers
@@ -16,19 +18,10 @@ from scheduling.models import ModelRevision, Recommendation, ServedModel
 from scheduling.policy.durations import format_duration
 
 
-class RevisionInline(TabularInline):
+class RevisionInline(ReadOnlyInline):
     model = ModelRevision
     fields = ("revision", "tokenizer_revision", "context_length", "is_current", "created_at")
     ordering = ("-created_at",)
-
-    def has_add_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return False
-
-    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return False
-
-    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return False
 
 
 class ServedModelForm(forms.ModelForm):  # type: ignore[type-arg]
@@ -52,35 +45,37 @@ class ServedModelForm(forms.ModelForm):  # type: ignore[type-arg]
 class ServedModelAdmin(RecordAdmin):
     """Models are added by `register_model`, which needs the model hub and perhaps a token."""
 
+    empty_hint = "Register one with `inferenceflow register_model Qwen/Qwen3-4B`."
     form = ServedModelForm
     editable = (
         "accepts_jobs",
+        "hourly_cost_micro_usd",
         "default_output_limit",
         "fixed_slots",
         "adaptive_slots",
         "trace_requests",
     )
-    list_display = (
-        "name",
-        "current_revision",
-        "workers_ready",
-        "accepts_jobs",
-        "default_output_limit",
-        "capacity",
-    )
+    list_display = ("name", "workers_ready", "accepts_jobs", "hourly_cost", "capacity")
     fields = ("name", "current_revision", "workers_ready", "capacity", "planned", *editable)
     search_fields = ("name",)
     inlines = (RevisionInline,)
 
-    def workers_ready(self, model: ServedModel) -> int:
-        return ready_workers().filter(served_model=model).count()
+    hourly_cost = usd("hourly_cost_micro_usd", "a worker, an hour", empty="unknown")
 
-    def capacity(self, model: ServedModel) -> str | None:
-        advice = Recommendation.objects.filter(served_model=model).first()
-        return str(advice) if advice else None
+    def get_queryset(self, request: HttpRequest) -> QuerySet[ServedModel]:
+        ready = Count("workers", filter=Q(workers__in=ready_workers()))
+        models = ServedModel.objects.select_related("recommendation")
+        return models.annotate(ready=ready).order_by("name")
+
+    def workers_ready(self, model: Any) -> int:
+        return int(model.ready)
+
+    @admin.display(description="planner's advice")
+    def capacity(self, model: ServedModel) -> Recommendation | None:
+        return getattr(model, "recommendation", None)
 
     def planned(self, model: ServedModel) -> str | None:
-        advice = Recommendation.objects.filter(served_model=model).first()
+        advice = self.capacity(model)
         return f"{timesince(advice.made_at)} ago" if advice else None
 
 
@@ -94,7 +89,9 @@ def _check_rate(micro_usd: int) -> None:
 
 
 class RateForm(forms.ModelForm):  # type: ignore[type-arg]
-    model_name = forms.ChoiceField(label="Served model", choices=_model_names)
+    model_name = forms.ChoiceField(
+        label="Served model", choices=_model_names, widget=UnfoldAdminSelectWidget
+    )
     window = WindowField(help_text="Such as 1h. A job takes the longest tier within its window.")
     input_rate = UsdField(help_text="USD for a million input tokens.", validators=[_check_rate])
     output_rate = UsdField(help_text="USD for a million output tokens.", validators=[_check_rate])
@@ -102,6 +99,7 @@ class RateForm(forms.ModelForm):  # type: ignore[type-arg]
 
 @admin.register(Rate)
 class RateAdmin(ModelAdmin):
+    empty_hint = "A model gets three tiers when it is registered."
     form = RateForm
     list_display = ("model_name", "tier", "input", "output")
     list_filter = ("model_name",)

@@ -1,10 +1,11 @@
-"""Form fields that read and show amounts and windows as the commands do."""
+"""Form fields in the theme. They read and show amounts and windows as the commands do."""
 
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
 from django import forms
+from unfold.widgets import UnfoldAdminTextInputWidget
 
 from billing.errors import DomainError
 from billing.money import format_usd, parse_usd
@@ -13,8 +14,14 @@ from scheduling.policy.durations import format_duration, parse_duration
 T = TypeVar("T")
 
 
+class TextField(forms.CharField):
+    widget = UnfoldAdminTextInputWidget
+
+
 class UsdField(forms.Field):
     """Typed in dollars; its value is in micro-USD."""
+
+    widget = UnfoldAdminTextInputWidget
 
     def to_python(self, value: str | None) -> int | None:
         return _parse(parse_usd, value)
@@ -24,6 +31,8 @@ class UsdField(forms.Field):
 
 
 class WindowField(forms.Field):
+    widget = UnfoldAdminTextInputWidget
+
     def to_python(self, value: str | None) -> timedelta | None:
         return _parse(parse_duration, value)
 

@@ -3,6 +3,7 @@
 from django.contrib import admin
 from django.utils import timezone
 
+from inferenceflow.admin import marks
 from inferenceflow.admin.base import RecordAdmin, usd
 from inferenceflow.renting import display
 from providers.models import Finding, Instance
@@ -10,9 +11,10 @@ from providers.models import Finding, Instance
 
 @admin.register(Instance)
 class InstanceAdmin(RecordAdmin):
+    empty_hint = "Nothing has been rented. `inferenceflow offers` lists what could be."
     list_display = (
         "name",
-        "state",
+        "status",
         "model_name",
         "gpu",
         "estimated_spend",
@@ -40,6 +42,10 @@ class InstanceAdmin(RecordAdmin):
     hourly = usd("hourly_micro_usd", "compute, an hour")
     storage_hourly = usd("storage_hourly_micro_usd", "disk, an hour")
 
+    @admin.display(ordering="state")
+    def status(self, instance: Instance) -> str:
+        return marks.badge(instance.state)
+
     def pod(self, instance: Instance) -> str:
         return instance.provider_id or "-"
 
@@ -53,6 +59,7 @@ class InstanceAdmin(RecordAdmin):
 
 @admin.register(Finding)
 class FindingAdmin(RecordAdmin):
+    empty_hint = "The watchdog has found nothing wrong with a rented machine."
     list_display = fields = ("subject", "kind", "message", "first_seen_at", "last_seen_at")
     list_filter = ("kind",)
     search_fields = ("subject",)

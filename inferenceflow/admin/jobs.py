@@ -1,119 +1,115 @@
+from datetime import datetime
+from typing import Any
+
 from django.contrib import admin, messages
 from django.db.models import QuerySet
-from django.http import HttpRequest
-from django.utils.html import format_html_join
+from django.http import HttpRequest, HttpResponse
+from django.utils import timezone
 
 from billing.errors import DomainError
-from inferenceflow.admin.base import RecordAdmin, usd
+from inferenceflow.admin import marks
+from inferenceflow.admin.base import RecordAdmin, is_confirmed, usd
 from scheduling.execution.jobs import waiting_reasons
 from scheduling.execution.stopping import cancel_job
 from scheduling.models import Job
 
-_SECTIONS = {
-    None: (
-        "public_id",
-        "tenant",
-        "status",
-        "waiting_reason",
-        "progress",
-        "errors_by_code",
-        "faults",
-    ),
-    "Asked for": (
-        "served_model",
-        "revision",
-        "endpoint",
-        "completion_window",
-        "strict",
-        "max_cost",
-        "skip_invalid_lines",
-        "metadata",
-        "api_key",
-    ),
-    "Bill": (
-        "cost",
-        "held",
-        "input_tokens",
-        "output_tokens",
-        "input_price",
-        "output_price",
-        "hold",
-    ),
-    "Times": ("deadline_at", "expires_at", "timeline", "predicted"),
-    "Files": ("input_file", "output_file", "error_file"),
+_STEPS = {
+    "created_at": "Created",
+    "validated_at": "Validated",
+    "in_progress_at": "Admitted",
+    "finalizing_at": "Last request ended",
+    "cancelling_at": "Cancel asked for",
+    "completed_at": "Completed",
+    "failed_at": "Failed",
+    "expired_at": "Expired",
+    "cancelled_at": "Cancelled",
+    "deadline_at": "Deadline",
+    "purged_at": "Results deleted",
 }
 
 
 @admin.register(Job)
 class JobAdmin(RecordAdmin):
-    fieldsets = [(title, {"fields": fields}) for title, fields in _SECTIONS.items()]
+    """Its page reads the job's totals, and never its lines."""
+
+    empty_hint = "Jobs appear when a tenant sends a batch. Try `inferenceflow run FILE`."
+    fields = ("public_id",)  # Its template shows the rest.
     list_display = (
-        "public_id",
+        "job",
         "tenant",
         "served_model",
-        "status",
-        "progress",
+        "state",
+        "answered",
         "cost",
-        "created_at",
         "deadline_at",
     )
     list_select_related = ("tenant", "hold", "revision__served_model")
-    list_filter = ("status", "revision__served_model")
+    list_filter = ("status", "strict", "revision__served_model")
     search_fields = ("public_id", "tenant__name")
     actions = ("cancel",)
 
     cost = usd("hold__cost_micro_usd", "cost", sortable=False)
-    held = usd("hold__held_micro_usd", "held")
-    max_cost = usd("max_cost_micro_usd", "max cost")
-    input_price = usd("input_rate", "a million input tokens")
-    output_price = usd("output_rate", "a million output tokens")
+
+    @admin.display(ordering="pk")
+    def job(self, job: Job) -> str:
+        return job.public_id
 
     @admin.display(description="model", ordering="revision__served_model__name")
     def served_model(self, job: Job) -> str:
         return job.revision.served_model.name if job.revision else "-"
 
-    def progress(self, job: Job) -> str:
-        failed = f", {job.failed_requests:,} failed" if job.failed_requests else ""
-        return f"{job.answered_requests:,} of {job.total_requests:,} answered{failed}"
+    @admin.display(description="status", ordering="status")
+    def state(self, job: Job) -> str:
+        return marks.badge(job.status)
 
-    def waiting_reason(self, job: Job) -> str:
-        return waiting_reasons([job]).get(job.pk, "-")
+    def answered(self, job: Job) -> str:
+        return marks.progress(job)
 
-    def faults(self, job: Job) -> str:
-        rows = (
-            (
-                f"Line {fault['line']}: " if fault.get("line") else "",
-                fault["message"],
-                fault["code"],
-            )
-            for fault in job.errors
-        )
-        return format_html_join("", "{}{} ({})<br>", rows) or "-"
-
-    def timeline(self, job: Job) -> str:
-        steps = ("created", "validated", *Job.Status.values[1:])
-        reached = sorted((at, step) for step in steps if (at := getattr(job, f"{step}_at")))
-        rows = ((f"{at:%Y-%m-%d %H:%M:%S}", step.replace("_", " ")) for at, step in reached)
-        return format_html_join("", "{} {}<br>", rows)
-
-    def predicted(self, job: Job) -> str:
-        rows = (
-            (
-                "First" if each.is_first else "Latest",
-                *(f"{at:%Y-%m-%d %H:%M:%S}" for at in (each.finish_at, each.finish_by)),
-                each.source,
-            )
-            for each in job.predictions.order_by("-is_first")
-        )
-        return format_html_join("", "{}: at {}, and by {} ({})<br>", rows) or "-"
+    def render_change_form(
+        self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> HttpResponse:
+        job: Job = context["original"]
+        predictions = {each.is_first: each for each in job.predictions.all()}
+        context |= {
+            "now": timezone.now(),
+            "is_active": job.status in Job.ACTIVE,
+            "waiting_reason": waiting_reasons([job]).get(job.pk),
+            "timeline": _timeline(job),
+            "first": predictions.get(True),
+            "latest": predictions.get(False),
+            # In a template, a customer's key named "items" would hide the method.
+            "metadata": list((job.metadata or {}).items()),
+            "errors_by_code": sorted(job.errors_by_code.items(), key=lambda item: -item[1]),
+        }
+        return super().render_change_form(request, context, *args, **kwargs)
 
     @admin.action(description="Cancel the selected jobs", permissions=["act"])
-    def cancel(self, request: HttpRequest, jobs: QuerySet[Job]) -> None:
+    def cancel(self, request: HttpRequest, selection: QuerySet[Job]) -> HttpResponse | None:
+        jobs = list(selection)
+        if not is_confirmed(request):
+            return self.confirmation(
+                request,
+                jobs,
+                title="Cancel these jobs?" if len(jobs) > 1 else "Cancel this job?",
+                text="Answers so far are kept and billed. The other requests end unrun, and free.",
+                button="Yes, cancel",
+                variant="danger",
+            )
         for job in jobs:
-            try:
-                cancel_job(job.pk)
-            except DomainError as error:
-                self.message_user(request, f"{job}: {error}", messages.WARNING)
-            else:
-                self.log_change(request, job, "Cancelled.")
-                self.message_user(request, f"Cancelled {job}.")
+            self._cancel(request, job)
+        return None
+
+    def _cancel(self, request: HttpRequest, job: Job) -> None:
+        try:
+            cancel_job(job.pk)
+        except DomainError as error:
+            self.message_user(request, f"{job}: {error}", messages.WARNING)
+        else:
+            self.log_change(request, job, "Cancelled.")
+            self.message_user(request, f"Cancelled {job}.", messages.SUCCESS)
+
+
+def _timeline(job: Job) -> list[tuple[datetime, str]]:
+    steps = _STEPS | ({"expires_at": "Expires"} if job.status in Job.ACTIVE else {})
+    reached = [(at, step) for field, step in steps.items() if (at := getattr(job, field))]
+    return sorted(reached, key=lambda pair: pair[0])

@@ -1,17 +1,18 @@
 from typing import Any, cast
 
 from django import forms
-from django.contrib import admin
+from django.contrib import admin, messages
 from django.core.exceptions import PermissionDenied
 from django.db import transaction
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
+from unfold.widgets import UnfoldAdminIntegerFieldWidget, UnfoldAdminSelectWidget
 
 from billing import tenants
 from billing.errors import DomainError
 from billing.models import ApiKey, Tenant
-from inferenceflow.admin.base import ModelAdmin, RecordAdmin, usd
-from inferenceflow.admin.fields import UsdField
+from inferenceflow.admin.base import ModelAdmin, RecordAdmin, is_confirmed, list_url, usd
+from inferenceflow.admin.fields import TextField, UsdField
 
 
 class IssuingForm(forms.Form):
@@ -21,18 +22,35 @@ class IssuingForm(forms.Form):
 
 
 class NewTenantForm(IssuingForm):
-    name = forms.CharField(max_length=200)
+    name = TextField(max_length=200)
     credit = UsdField(label="Opening credit (USD)", required=False)
+    allowance = UsdField(
+        label="Monthly allowance (USD)", required=False, help_text="For an internal team."
+    )
+    weight = forms.IntegerField(
+        min_value=1,
+        max_value=2**31 - 1,
+        initial=1,
+        required=False,
+        widget=UnfoldAdminIntegerFieldWidget,
+        help_text=Tenant._meta.get_field("weight").help_text,
+    )
 
     @transaction.atomic
     def issue(self) -> str:
-        name, credit = self.cleaned_data["name"], self.cleaned_data["credit"]
-        return tenants.issue_key(tenants.create_tenant(name, credit_micro_usd=credit or 0))
+        given = self.cleaned_data
+        tenant = tenants.create_tenant(
+            given["name"],
+            credit_micro_usd=given["credit"] or 0,
+            monthly_allowance_micro_usd=given["allowance"] or 0,
+            weight=given["weight"] or 1,
+        )
+        return tenants.issue_key(tenant)
 
 
 class NewKeyForm(IssuingForm):
-    tenant = forms.ModelChoiceField(Tenant.objects.order_by("name"))
-    name = forms.CharField(max_length=200, required=False, help_text="What the key is for.")
+    tenant = forms.ModelChoiceField(Tenant.objects.order_by("name"), widget=UnfoldAdminSelectWidget)
+    name = TextField(max_length=200, required=False, help_text="What the key is for.")
 
     def issue(self) -> str:
         return tenants.issue_key(self.cleaned_data["tenant"], name=self.cleaned_data["name"])
@@ -60,7 +78,10 @@ class IssuingAdmin(RecordAdmin):
                 return self._show_secret(request, form.issue())
             except DomainError as error:
                 form.add_error(None, str(error))
-        return self.form_page(request, form, title=f"Add {self.opts.verbose_name}", button="Create")
+        title, back = f"Add {self.opts.verbose_name}", list_url(self.model)
+        return self.page(
+            request, "service_form", form=form, title=title, back=back, button="Create"
+        )
 
     def _show_secret(self, request: HttpRequest, secret: str) -> HttpResponse:
         key = cast(ApiKey, tenants.authenticate(secret))
@@ -72,15 +93,17 @@ class IssuingAdmin(RecordAdmin):
 @admin.register(Tenant)
 class TenantAdmin(IssuingAdmin):
     add_form = NewTenantForm
-    editable = ("name", "weight", "max_concurrent_requests")
+    empty_hint = "A tenant is a customer or a team. Add one to get its first API key."
+    editable = ("name", "weight", "monthly_allowance_micro_usd", "max_concurrent_requests")
     fields = (*editable, "wallet", "available", "held", "created_at")
-    list_display = (*editable, "available", "held", "created_at")
+    list_display = ("name", "available", "held", "monthly_allowance", "weight", "created_at")
     list_select_related = ("wallet",)
     search_fields = ("name",)
     ordering = ("name",)
 
     available = usd("wallet__available_micro_usd", "available")
     held = usd("wallet__held_micro_usd", "held")
+    monthly_allowance = usd("monthly_allowance_micro_usd", "monthly allowance")
 
     def added(self, key: ApiKey) -> Tenant:
         return key.tenant
@@ -89,6 +112,7 @@ class TenantAdmin(IssuingAdmin):
 @admin.register(ApiKey)
 class ApiKeyAdmin(IssuingAdmin):
     add_form = NewKeyForm
+    empty_hint = "A new tenant comes with its first key."
     editable = ("name",)
     fields = ("hint", "tenant", "name", "created_at", "revoked_at")
     list_display = fields
@@ -97,9 +121,22 @@ class ApiKeyAdmin(IssuingAdmin):
     actions = ("revoke",)
 
     @admin.action(description="Revoke the selected keys", permissions=["act"])
-    def revoke(self, request: HttpRequest, keys: QuerySet[ApiKey]) -> None:
-        live = list(keys.filter(revoked_at=None))
-        for key in live:
+    def revoke(self, request: HttpRequest, selection: QuerySet[ApiKey]) -> HttpResponse | None:
+        keys = list(selection.filter(revoked_at=None))
+        if not keys:
+            self.message_user(request, "Those keys are revoked already.", messages.WARNING)
+            return None
+        if not is_confirmed(request):
+            return self.confirmation(
+                request,
+                keys,
+                title="Revoke these keys?" if len(keys) > 1 else "Revoke this key?",
+                text="A revoked key is refused at once, and for good. Its jobs go on.",
+                button="Yes, revoke",
+                variant="danger",
+            )
+        for key in keys:
             tenants.revoke_key(key)
             self.log_change(request, key, "Revoked.")
-        self.message_user(request, f"Revoked {len(live)} key(s). Their jobs go on.")
+        self.message_user(request, f"Revoked {', '.join(map(str, keys))}.", messages.SUCCESS)
+        return None

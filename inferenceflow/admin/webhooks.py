@@ -6,6 +6,7 @@ from inferenceflow.models import Delivery, WebhookEndpoint
 
 @admin.register(WebhookEndpoint)
 class WebhookEndpointAdmin(RecordAdmin):
+    empty_hint = "Tenants add their own, through the API."
     list_display = ("public_id", "tenant", "name", "last_error", "disabled_at", "deleted_at")
     fields = (*list_display, "url", "event_types", "created_at")
     search_fields = ("public_id", "tenant__name")
@@ -13,6 +14,7 @@ class WebhookEndpointAdmin(RecordAdmin):
 
 @admin.register(Delivery)
 class DeliveryAdmin(RecordAdmin):
+    empty_hint = "One appears when a job ends, if its tenant has a webhook endpoint."
     fields = list_display = (
         "event_id",
         "endpoint",

@@ -1,20 +1,26 @@
-from django.contrib import admin
-from django.template.loader import render_to_string
+from typing import Any
+
+from django.contrib import admin, messages
+from django.db.models import QuerySet
+from django.http import HttpRequest, HttpResponse
 from django.utils import timezone
 
-from inferenceflow.admin.base import RecordAdmin
-from scheduling.fleet.workers import is_silent
+from inferenceflow.admin import marks
+from inferenceflow.admin.base import RecordAdmin, is_confirmed, usd
+from scheduling.fleet import draining
+from scheduling.fleet.workers import status_of
 from scheduling.models import Worker
-from workers.messages import WorkerState
 
 
 @admin.register(Worker)
 class WorkerAdmin(RecordAdmin):
-    editable = ("paused",)
-    list_display = ("name", "served_model", "status", "paused", "slots", "hardware", "last_seen_at")
+    empty_hint = "Start one with `inferenceflow up`, or join a host with `inferenceflow add_host`."
+    editable = ("hourly_cost_micro_usd",)
+    list_display = ("name", "served_model", "status", "slots", "hardware", "last_seen_at")
     # Never `boot_id`, by which the worker's reports are recognised.
     fields = (
         *list_display,
+        *editable,
         "started_at",
         "generation",
         "revision",
@@ -22,16 +28,48 @@ class WorkerAdmin(RecordAdmin):
         "slot_policy",
         "configured_slots",
         "reported_slots",
-        "latest_samples",
     )
     list_filter = ("served_model", "paused")
     search_fields = ("name",)
     ordering = ("served_model", "name")
+    actions = ("drain", "resume")
+
+    hourly_cost = usd("hourly_cost_micro_usd", "hourly cost")
 
     def status(self, worker: Worker) -> str:
-        stopped = worker.state == WorkerState.STOPPED.value
-        return "silent" if not stopped and is_silent(worker, timezone.now()) else worker.state
+        return marks.badge(status_of(worker, timezone.now()))
 
-    def latest_samples(self, worker: Worker) -> str:
-        samples = worker.samples.order_by("-ended_at")[:20]
-        return render_to_string("admin/inferenceflow/samples.html", {"samples": samples})
+    def render_change_form(
+        self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> HttpResponse:
+        context["samples"] = context["original"].samples.order_by("-ended_at")[:20]
+        return super().render_change_form(request, context, *args, **kwargs)
+
+    @admin.action(description="Drain the selected workers", permissions=["act"])
+    def drain(self, request: HttpRequest, selection: QuerySet[Worker]) -> HttpResponse | None:
+        workers = list(selection)
+        if not is_confirmed(request):
+            warnings = draining.drain_warnings(workers)
+            return self.confirmation(
+                request,
+                workers,
+                title="Drain these workers?" if len(workers) > 1 else "Drain this worker?",
+                text="A drained worker finishes what it holds, and is paused until you resume it.",
+                warnings=warnings,
+                button="Drain anyway" if warnings else "Yes, drain",
+                variant="danger" if warnings else "primary",
+            )
+        draining.drain(workers)
+        self._report(request, workers, "Drained")
+        return None
+
+    @admin.action(description="Resume the selected workers", permissions=["act"])
+    def resume(self, request: HttpRequest, selection: QuerySet[Worker]) -> None:
+        workers = list(selection)
+        selection.update(paused=False)
+        self._report(request, workers, "Resumed")
+
+    def _report(self, request: HttpRequest, workers: list[Worker], done: str) -> None:
+        for worker in workers:
+            self.log_change(request, worker, f"{done}.")
+        self.message_user(request, f"{done} {', '.join(map(str, workers))}.", messages.SUCCESS)

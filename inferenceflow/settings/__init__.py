@@ -1,5 +1,6 @@
 """All settings, a module for each topic."""
 
+from inferenceflow.settings.admin import *  # noqa: F403
 from inferenceflow.settings.deadlines import *  # noqa: F403
 from inferenceflow.settings.fleet import *  # noqa: F403
 from inferenceflow.settings.limits import *  # noqa: F403

@@ -2,6 +2,7 @@
 
 INSTALLED_APPS = [
     "inferenceflow",  # First, so that its templates extend the admin's.
+    "unfold",
     "django.contrib.admin",
     "django.contrib.auth",
     "django.contrib.contenttypes",
@@ -38,7 +39,9 @@ TEMPLATES = [
                 "django.contrib.auth.context_processors.auth",
                 "django.contrib.messages.context_processors.messages",
                 "inferenceflow.books.admin_alarm",
-            ]
+            ],
+            # Not in `templatetags`, which the theme loads while the admin is half imported.
+            "libraries": {"operations": "inferenceflow.admin.tags"},
         },
     }
 ]

@@ -64,6 +64,9 @@ def _begin_generation(worker: Worker, heartbeat: Heartbeat, now: datetime) -> No
             f"Another worker has since started as {worker.name!r}: give each its own --name."
         )
     worker.revision = _choose_revision(worker, heartbeat.revision, now)
+    if worker.pk:
+        replaced = worker.starts.filter(generation=worker.generation)
+        replaced.update(ended_at=worker.last_seen_at or now)
     worker.generation += 1
     worker.boot_id, worker.started_at = heartbeat.boot_id, now
     worker.state = WorkerState.LOADING

@@ -1,6 +1,10 @@
 import pytest
+from django.contrib.auth.models import Permission
+from django.utils import timezone
 
-from tests.factories import make_customer
+from scheduling.models import Worker
+from tests.factories import make_customer, make_model
+from tests.jobs import admitted_job
 
 
 @pytest.fixture
@@ -14,3 +18,36 @@ def operator(db, client, django_user_model):
     user = django_user_model.objects.create(username="ops", is_staff=True, is_superuser=True)
     client.force_login(user)
     return client
+
+
+@pytest.fixture
+def staff(db, client, django_user_model):
+    """Signs the same browser in as staff who have only the permissions that are named."""
+
+    def sign_in(*codenames):
+        user, _ = django_user_model.objects.get_or_create(username="staff", is_staff=True)
+        user.user_permissions.set(Permission.objects.filter(codename__in=codenames))
+        client.force_login(user)
+        return client
+
+    return sign_in
+
+
+@pytest.fixture
+def job(customer):
+    make_model()
+    return admitted_job(customer)
+
+
+@pytest.fixture
+def worker(job, settings):
+    settings.WORKER_SILENT_SECONDS = 600
+    return Worker.objects.create(
+        name="gpu-1",
+        served_model=job.revision.served_model,
+        revision=job.revision,
+        state="ready",
+        slots=32,
+        boot_id="boot-marker",
+        last_seen_at=timezone.now(),
+    )

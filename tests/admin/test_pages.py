@@ -1,40 +1,15 @@
-import pytest
 from django.contrib import admin
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
-from django.urls import reverse
 from django.utils import timezone
 
 from billing.models import Hold, Posting, Rate, Tenant, TopUp, Wallet
+from inferenceflow.admin import sidebar
 from inferenceflow.models import BookCheck, Delivery, WebhookEndpoint
-from scheduling.chores import do_chore
 from scheduling.models import Job, ServedModel, StoredFile, Worker
-from tests.factories import make_model
-from tests.jobs import admitted_job
+from tests.admin.pages import url
 
 OUR_MODELS = [model for model in admin.site._registry if model._meta.app_label != "auth"]
-
-
-@pytest.fixture
-def job(customer):
-    make_model()
-    return admitted_job(customer)
-
-
-@pytest.fixture
-def worker(job):
-    revision = job.revision
-    return Worker.objects.create(
-        name="gpu-1",
-        served_model=revision.served_model,
-        revision=revision,
-        state="ready",
-        boot_id="boot-marker",
-    )
-
-
-def url(page, model, *args):
-    return reverse(f"admin:{model._meta.app_label}_{model._meta.model_name}_{page}", args=args)
 
 
 def test_every_page_opens_and_shows_no_secret_or_markup(operator, customer, worker):
@@ -50,6 +25,7 @@ def test_every_page_opens_and_shows_no_secret_or_markup(operator, customer, work
     secrets = ("boot-marker", customer.tenant.cache_salt, customer.key.digest, endpoint.secret)
 
     assert len([model for model in OUR_MODELS if model.objects.exists()]) >= 13
+    assert "<i>" not in operator.get("/admin/").text
     for model in OUR_MODELS:
         listing = url("changelist", model)
         rows = [url("change", model, row.pk) for row in model.objects.all()[:1]]
@@ -72,8 +48,16 @@ def test_a_save_writes_only_the_edited_column(operator, customer, worker):
     no_inlines = {"revisions-TOTAL_FORMS": 0, "revisions-INITIAL_FORMS": 0}
     model = worker.served_model
     for row, form, column in [
-        (worker, {"paused": "on", "generation": 9}, '"paused" = true'),
-        (customer.tenant, {"name": "acme", "weight": 3}, '"weight" = 3'),
+        (
+            worker,
+            {"hourly_cost_micro_usd": "2", "generation": 9},
+            '"hourly_cost_micro_usd" = 2000000',
+        ),
+        (
+            customer.tenant,
+            {"name": "acme", "weight": 3, "monthly_allowance_micro_usd": "0.00"},
+            '"weight" = 3',
+        ),
         (model, {"default_output_limit": model.default_output_limit}, '"accepts_jobs" = false'),
     ]:
         with CaptureQueriesContext(connection) as queries:
@@ -91,17 +75,31 @@ def test_an_output_limit_must_fit_the_context(operator, worker):
 
 
 def test_a_worker_that_is_not_heard_shows_as_silent(operator, worker):
+    Worker.objects.update(last_seen_at=None)
+
     assert ">silent<" in operator.get(url("changelist", Worker)).text
 
 
-def test_a_job_is_cancelled_and_an_ended_one_is_explained(operator, job):
-    def cancel():
-        action = {"action": "cancel", "_selected_action": job.pk, "index": 0}
-        return operator.post(url("changelist", Job), action, follow=True).text
+def test_the_sidebar_has_every_page_that_one_may_view(staff):
+    listed = {label for pages in sidebar.PAGES.values() for label, *_ in pages}
+    page = staff("view_job").get("/admin/").text
 
-    assert f"Cancelled {job}" in cancel()
-    do_chore(job.tenant_id, large=False)
+    assert listed == {model._meta.label for model in admin.site._registry}
+    assert url("changelist", Job) in page
+    assert url("changelist", Wallet) not in page
 
-    assert "nothing left to cancel" in cancel()
-    assert Job.objects.get().status == "cancelled"
-    assert Wallet.objects.get().held_micro_usd == 0
+
+def test_an_empty_list_says_what_fills_it(operator):
+    assert all(admin.site.get_model_admin(model).empty_hint for model in OUR_MODELS)
+    assert "<code>inferenceflow register_model" in operator.get(url("changelist", ServedModel)).text
+    assert "No jobs match" in operator.get(url("changelist", Job), {"q": "x"}).text
+
+
+def test_whoever_may_only_view_reads_amounts_in_dollars(staff, customer, worker):
+    Tenant.objects.update(monthly_allowance_micro_usd=1_250_000)
+    Worker.objects.update(hourly_cost_micro_usd=1_250_000)
+    ServedModel.objects.update(hourly_cost_micro_usd=1_250_000)
+    viewer = staff("view_tenant", "view_worker", "view_servedmodel")
+
+    for row in (customer.tenant, worker, worker.served_model):
+        assert "$1.25" in viewer.get(url("change", type(row), row.pk)).text

@@ -15,6 +15,14 @@ def test_a_new_tenant_gets_a_wallet_and_a_key(operator):
     assert "$12.50" in operator.get(TENANTS).text
 
 
+def test_a_team_gets_its_allowance_and_weight_at_once(operator):
+    operator.post(f"{TENANTS}add/", {"name": "lab", "allowance": "40", "weight": 3})
+
+    tenant = Tenant.objects.get()
+    assert (tenant.weight, tenant.wallet.available_micro_usd) == (3, 40_000_000)
+    assert 'value="40.00"' in operator.get(f"{TENANTS}{tenant.pk}/change/").text
+
+
 def test_a_refused_tenant_is_explained_in_the_form(operator, customer):
     assert "exists already" in operator.post(f"{TENANTS}add/", {"name": "acme"}).text
     assert "not an amount" in operator.post(f"{TENANTS}add/", {"name": "b", "credit": "-1"}).text
@@ -35,7 +43,7 @@ def test_a_secret_is_shown_once_and_kept_nowhere(operator, customer):
 def test_only_the_selected_key_is_revoked(operator, customer):
     other = secret_on(operator.post(f"{KEYS}add/", {"tenant": customer.tenant.pk}))
 
-    operator.post(KEYS, {"action": "revoke", "_selected_action": customer.key.pk, "index": 0})
+    operator.post(KEYS, {"action": "revoke", "_selected_action": customer.key.pk, "confirmed": 1})
 
     assert authenticate(customer.secret) is None
     assert authenticate(other) == ApiKey.objects.get(revoked_at=None)

@@ -1,9 +1,7 @@
-import re
-
 import pytest
-from django.contrib.auth.models import Permission
 
 from billing.models import Posting, Wallet
+from tests.admin.pages import hidden_fields
 
 WALLETS = "/admin/billing/wallet/"
 
@@ -12,8 +10,7 @@ WALLETS = "/admin/billing/wallet/"
 def form(operator, customer):
     """The credit form as a browser would fill it in."""
     selection = {"action": "credit", "_selected_action": customer.tenant.pk, "index": 0}
-    page = operator.post(WALLETS, selection).text
-    hidden = dict(re.findall(r'<input type="hidden" name="(\w+)" value="([^"]*)"', page))
+    hidden = hidden_fields(operator.post(WALLETS, selection).text)
     return hidden | {"amount": "2.50", "reason": "Invoice 17"}
 
 
@@ -28,15 +25,13 @@ def test_a_form_sent_twice_credits_once(operator, form):
 
 def test_credit_needs_a_positive_amount_and_a_reason(operator, form):
     for fault in ({"amount": "0"}, {"amount": "-1"}, {"amount": "1,50"}, {"reason": " "}):
-        assert "errorlist" in operator.post(WALLETS, form | fault).text
+        assert operator.post(WALLETS, form | fault).context["form"].errors.keys() == fault.keys()
 
     assert Wallet.objects.get().available_micro_usd == 5_000_000
 
 
-def test_staff_who_may_only_view_cannot_credit_or_issue(operator, form, django_user_model):
-    viewer = django_user_model.objects.create(username="viewer", is_staff=True)
-    viewer.user_permissions.set(Permission.objects.filter(codename__startswith="view_"))
-    operator.force_login(viewer)
+def test_staff_who_may_only_view_cannot_credit_or_issue(operator, form, staff):
+    staff("view_wallet", "view_tenant", "view_apikey")
 
     assert operator.post(WALLETS, form).status_code == 200
     assert Wallet.objects.get().available_micro_usd == 5_000_000

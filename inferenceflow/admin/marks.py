@@ -1,0 +1,34 @@
+"""Small pieces of markup that both the lists and the templates use."""
+
+from django.utils.html import format_html
+from django.utils.safestring import SafeString
+
+from scheduling.models import Job
+
+_TONES = {
+    "good": ("completed", "ready", "active", "paid"),
+    "busy": ("validating", "in_progress", "finalizing", "loading", "creating"),
+    "warn": ("cancelling", "expired", "paused", "draining", "deleting"),
+    "bad": ("failed", "silent", "crashed", "mismatched"),
+}
+_TONE_OF = {status: tone for tone, statuses in _TONES.items() for status in statuses}
+
+
+def badge(status: str) -> SafeString:
+    tone = _TONE_OF.get(status, "")
+    return format_html('<span class="badge {}">{}</span>', tone, status.replace("_", " "))
+
+
+def meter(part: float, whole: float, label: str) -> SafeString:
+    return format_html(
+        '<span class="meter"><progress value="{}" max="{}" aria-label="{label}"></progress>'
+        "<span>{label}</span></span>",
+        part,
+        whole or 1,
+        label=label,
+    )
+
+
+def progress(job: Job) -> SafeString:
+    label = f"{job.answered_requests:,} of {job.total_requests:,}"
+    return meter(job.answered_requests, job.total_requests, label)

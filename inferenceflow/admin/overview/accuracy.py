@@ -1,0 +1,57 @@
+"""The first predictions of recent jobs, against when they really finished."""
+
+import statistics
+from dataclasses import asdict, dataclass
+
+from inferenceflow.house_tenants import house_tenants
+from scheduling.models import Job, Prediction
+
+RECENT_JOBS = 200
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Finish:
+    """Seconds from when the prediction was made."""
+
+    job: str
+    predicted: float
+    real: float
+    within_bound: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Accuracy:
+    finishes: list[Finish]
+
+    @property
+    def within_bound(self) -> int:
+        return sum(finish.within_bound for finish in self.finishes)
+
+    @property
+    def median_error_percent(self) -> float:
+        return 100 * statistics.median(abs(f.predicted - f.real) / f.real for f in self.finishes)
+
+    @property
+    def plot(self) -> list[dict[str, object]]:
+        return [asdict(finish) for finish in self.finishes]
+
+
+def accuracy() -> Accuracy | None:
+    """Leaves out the jobs that were stopped, or held up by their own wallet."""
+    judged = Prediction.objects.filter(
+        is_first=True, job__status=Job.Status.COMPLETED, job__stop="", job__waited_for_credit=False
+    ).exclude(job__tenant__in=house_tenants())
+    rows = judged.order_by("-pk").values_list(
+        "job__public_id", "made_at", "finish_at", "finish_by", "job__completed_at"
+    )
+    finishes = [
+        Finish(
+            job=job,
+            predicted=(finish_at - made_at).total_seconds(),
+            real=(completed_at - made_at).total_seconds(),
+            within_bound=completed_at <= finish_by,
+        )
+        for job, made_at, finish_at, finish_by, completed_at in rows[:RECENT_JOBS]
+        if completed_at and completed_at > made_at
+    ]
+    return Accuracy(finishes) if finishes else None

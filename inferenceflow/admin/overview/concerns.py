@@ -1,0 +1,86 @@
+"""What needs an operator, in sentences. Each function judges one panel's figures."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from django.conf import settings
+from django.template.defaultfilters import pluralize
+
+from inferenceflow.admin.base import list_url, row_url
+from inferenceflow.admin.overview.queue import Queue
+from inferenceflow.models import BookCheck
+from inferenceflow.monitoring.figures import Backlog, WorkerLoad
+from providers.models import Finding
+from providers.watchdog import MISSED_AFTER
+from scheduling.models import Job, Recommendation
+from scheduling.policy.planner import Action
+
+_PLANNER_MISSED_AFTER = timedelta(minutes=2)
+_BEAT = "Check that beat and the control worker run."
+# The other kinds tell of something that is over.
+_OPEN_FINDINGS = (Finding.Kind.STRANGER, Finding.Kind.UNCONFIRMED, Finding.Kind.UNREACHABLE)
+
+
+@dataclass(frozen=True, slots=True)
+class Concern:
+    text: str
+    link: str
+    urgent: bool = False
+
+
+def about_jobs(queue: Queue, backlogs: list[Backlog]) -> Iterator[Concern]:
+    jobs = list_url(Job)
+    running = f"{jobs}?status__exact=in_progress"
+    if count := queue.promises_at_risk:
+        text = f"{count:,} {pluralize(count, 'promise is,promises are')} at risk."
+        yield Concern(text, f"{running}&strict__exact=1", urgent=True)
+    for backlog in backlogs:
+        if not backlog.ready_workers and backlog.jobs > backlog.unfunded_jobs:
+            text = f"{backlog.model} has jobs waiting, and no ready worker."
+            link = f"{running}&revision__served_model__id__exact={backlog.model.pk}"
+            yield Concern(text, link, urgent=True)
+    if count := queue.late:
+        text = f"{count:,} best-effort {pluralize(count, 'job is,jobs are')} late, or will be."
+        yield Concern(text, f"{running}&strict__exact=0")
+    if count := queue.set_back:
+        text = f"The control worker is retrying {count:,} job{pluralize(count)}: read its log."
+        yield Concern(text, f"{jobs}?status__in=validating,finalizing,cancelling")
+
+
+def about_workers(loads: list[WorkerLoad]) -> Iterator[Concern]:
+    """A worker that was drained first is expected to go."""
+    advice = {
+        "silent": "is silent: check it, and the dispatcher",
+        "crashed": "crashed: read its log",
+    }
+    for load in loads:
+        if load.status in advice and not load.worker.paused:
+            yield Concern(f"Worker {load.worker} {advice[load.status]}.", row_url(load.worker))
+
+
+def about_plans(plans: list[Recommendation], now: datetime) -> Iterator[Concern]:
+    if plans and now - max(plan.made_at for plan in plans) > _PLANNER_MISSED_AFTER:
+        link = row_url(plans[0].served_model)
+        yield Concern(f"The planner has stopped. {_BEAT}", link, urgent=True)
+        return
+    for plan in plans:
+        if plan.action == Action.ADD:
+            yield Concern(f"{plan.served_model}: {plan}", row_url(plan.served_model))
+
+
+def about_findings(findings: list[Finding], now: datetime) -> Iterator[Concern]:
+    for finding in findings:
+        if finding.kind in _OPEN_FINDINGS and now - finding.last_seen_at < MISSED_AFTER:
+            urgent = finding.kind == Finding.Kind.UNCONFIRMED
+            yield Concern(finding.message, row_url(finding), urgent=urgent)
+
+
+def about_books(check: BookCheck | None, now: datetime) -> Iterator[Concern]:
+    if check is None:
+        return
+    if check.mismatch_count:
+        yield Concern("The books do not balance.", row_url(check), urgent=True)
+    overdue = timedelta(seconds=2 * settings.RECONCILE_SECONDS) + _PLANNER_MISSED_AFTER
+    if now - check.checked_at > overdue:
+        yield Concern(f"The check of the books is overdue. {_BEAT}", row_url(check))

@@ -1,0 +1,84 @@
+"""What the admin's templates write amounts, times and buttons with."""
+
+import re
+from datetime import datetime, timedelta
+from typing import Any, cast
+
+from django import template
+from django.contrib import admin
+from django.db.models import Model
+from django.utils import timezone
+from django.utils.html import escape, format_html
+from django.utils.safestring import SafeString, mark_safe
+
+from billing.money import MICRO_PER_CENT, format_usd
+from inferenceflow.admin import marks
+from inferenceflow.admin.base import RecordAdmin, list_url, row_url
+from inferenceflow.renting import display
+from scheduling.policy.durations import format_duration
+
+register = template.Library()
+register.filter("badge", marks.badge)
+register.filter("progress", marks.progress)
+register.filter("row_url", row_url)
+register.filter("usd", format_usd)
+
+
+@register.filter
+def about_usd(micro_usd: int | None) -> str:
+    """To the cent from ten cents up."""
+    is_large = micro_usd is not None and abs(micro_usd) >= 10 * MICRO_PER_CENT
+    return display.usd(round(micro_usd, -4) if micro_usd and is_large else micro_usd)
+
+
+@register.filter
+def number(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.0f}"
+
+
+@register.filter
+def apart_from(one: datetime, other: datetime) -> str:
+    """In its two largest units."""
+    seconds = abs((one - other).total_seconds())
+    unit = 3600 if seconds > 86400 else 60 if seconds > 3600 else 1
+    return format_duration(timedelta(seconds=round(seconds / unit) * unit))
+
+
+@register.filter
+def from_now(moment: datetime) -> SafeString:
+    now = timezone.now()
+    span = apart_from(moment, now)
+    text = f"in {span}" if moment > now else f"{span} ago"
+    return format_html('<time title="{}">{}</time>', display.moment(moment), text)
+
+
+@register.filter
+def with_code(text: str) -> SafeString:
+    return mark_safe(re.sub("`(.+?)`", r"<code>\1</code>", escape(text)))
+
+
+@register.simple_tag
+def gauge(part: float | None, whole: float | None = None) -> str:
+    """A fraction as a percentage, or a part of a whole."""
+    if part is None:
+        return "-"
+    if whole is None:
+        return marks.meter(part, 1, f"{part:.0%}")
+    return marks.meter(part, whole, f"{part:,} of {whole:,}")
+
+
+@register.inclusion_tag("admin/inferenceflow/action_button.html", takes_context=True)
+def action_button(
+    context: template.RequestContext, row: Model, action: str, label: str, size: str = ""
+) -> dict[str, Any]:
+    """Runs one of a list's actions on one row. Nothing, for an operator who may not."""
+    model_admin = cast(RecordAdmin, admin.site.get_model_admin(type(row)))
+    return {
+        "allowed": model_admin.has_act_permission(context.request),
+        "url": list_url(type(row)),
+        "back": context.request.get_full_path(),
+        "row": row,
+        "action": action,
+        "label": label,
+        "size": size,
+    }
