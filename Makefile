@@ -4,7 +4,7 @@ DEVICE ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo cpu)
 
 BIN := .venv/bin
 UV := $(BIN)/uv
-CPU_TORCH := torch==2.13.0+cpu
+CPU_TORCH := -r requirements/cpu-torch.txt
 LOCKS := requirements/worker-$(DEVICE).txt requirements/dev.txt
 INSTALL := $(UV) pip install --python $(BIN)/python --no-deps --compile-bytecode
 COMPILE := $(UV) pip compile --quiet --universal --python-version 3.11 --generate-hashes \
@@ -13,7 +13,7 @@ COMPILE := $(UV) pip compile --quiet --universal --python-version 3.11 --generat
 MAKEMIGRATIONS := $(BIN)/python -W ignore::RuntimeWarning -m django makemigrations \
 	--settings tests.settings
 
-.PHONY: install demo test lint lock migrations
+.PHONY: install demo test lint site lock migrations
 
 install: .venv/installed-$(DEVICE)
 
@@ -29,6 +29,10 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(MAKEMIGRATIONS) --check --dry-run
+
+# SITE_URL is the address at which it will be published.
+site: install
+	$(BIN)/zensical build --strict --clean
 
 lock: | $(UV)
 	$(COMPILE) pyproject.toml -o requirements/control.txt
