@@ -1,0 +1,5 @@
+authors:
+  inferenceflow:
+    name: InferenceFlow
+    description: The project
+    avatar: assets/logo.svg
