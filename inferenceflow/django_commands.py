@@ -21,7 +21,8 @@ PLACEHOLDERS = {
     "REDIS_URL": "redis://127.0.0.1:0/0",
 }
 _NEED_NO_SETTINGS = {"alert_rules", "spectacular", "help", "--help", "-h"}
-_SELF_CONTAINED = {"benchmark", "drill", "install_cpu_engine", "simulate"}  # These never touch the operator's service.
+# These never touch the operator's service.
+_SELF_CONTAINED = {"benchmark", "drill", "install_cpu_engine", "simulate"}
 _SERVICE_OPTIONAL = {"compare_costs", "offers"}
 _MAY_BEGIN_A_HOME = {"restore"}
 _INTERNAL = {"prepare_stack"}
