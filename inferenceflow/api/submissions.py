@@ -3,7 +3,7 @@
 import difflib
 from typing import Any
 
-from drf_spectacular.utils import OpenApiParameter
+from drf_spectacular.utils import OpenApiExample, OpenApiParameter, extend_schema_serializer
 from rest_framework import serializers
 from rest_framework.request import Request
 
@@ -27,6 +27,7 @@ class Options(serializers.Serializer[Any]):
     skip_invalid_lines = serializers.BooleanField(default=None, allow_null=True)
 
 
+@extend_schema_serializer(examples=[OpenApiExample("Sooner", {"completion_window": "1h"})])
 class Terms(Options):
     """What a new batch may have otherwise than the one that it retries."""
 
@@ -55,6 +56,15 @@ class Terms(Options):
                 raise serializers.ValidationError({field: f"Did you mean {meant[0]!r}?"})
 
 
+_EXAMPLE = {
+    "input_file_id": "file-…",
+    "endpoint": Job.Endpoint.CHAT.value,
+    "completion_window": "6h",
+    "max_cost_usd": "2.50",
+}
+
+
+@extend_schema_serializer(examples=[OpenApiExample("With a cap", _EXAMPLE)])
 class BatchRequest(Terms):
     """The options may also stand in `metadata`, as strings."""
 
