@@ -33,6 +33,7 @@ _MOST_REQUESTS = 4096
 _MOST_ROUNDS = 3
 _MOST_JOBS = 8  # In one phase.
 _NO_WORKER_SECONDS = 30
+_INPUTS_A_LINE = 8  # Of embeddings.
 _TOKEN_IDS = range(100, 250)  # In any vocabulary.
 
 
@@ -53,7 +54,7 @@ PHASES = (
 )
 EMBEDDING_PHASES = (
     Phase(name="long inputs", crowd=0.25, input=256, output=0),
-    Phase(name="short inputs", crowd=1.5, input=32, output=0),
+    Phase(name="short inputs", crowd=0.5, input=32, output=0),
 )
 
 
@@ -118,10 +119,14 @@ class Calibration:
         return (job.finalizing_at - job.in_progress_at).total_seconds()
 
     def _line(self, number: int, input_tokens: int, output: int) -> str:
-        prompt = random.choices(_TOKEN_IDS, k=input_tokens)  # Never in the prefix cache.
-        completion = {"prompt": prompt, "max_tokens": output, "ignore_eos": True}
-        embedding = {"input": prompt, "encoding_format": "base64"}
-        body = {"model": self._revision.served_model.name, **(completion if output else embedding)}
+        def prompt() -> list[int]:
+            return random.choices(_TOKEN_IDS, k=input_tokens)  # Never in the prefix cache.
+
+        body: dict[str, object] = {"model": self._revision.served_model.name}
+        if output:
+            body |= {"prompt": prompt(), "max_tokens": output, "ignore_eos": True}
+        else:
+            body["input"] = [prompt() for _ in range(_INPUTS_A_LINE)]
         return json.dumps({"custom_id": str(number), "body": body})
 
     def _wait_for(self, job: Job) -> Job:

@@ -1,12 +1,15 @@
 """A job's outcomes as the lines of OpenAI's output and error files."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import accumulate
 from tempfile import SpooledTemporaryFile
 from typing import NamedTuple
 
 from django.core.files import File
-from django.db.models import Func, IntegerField, QuerySet
+from django.db import connection, transaction
+from django.db.models import BooleanField, Func, IntegerField, QuerySet
+from django.db.models.expressions import RawSQL
 
 from billing.errors import DomainError, NotFoundError
 from scheduling.files.store import write_content
@@ -21,6 +24,14 @@ _BODY_BYTES = Func("body", function="octet_length", output_field=IntegerField())
 class ResultLine(NamedTuple):
     number: int
     json: str
+
+
+@contextmanager
+def in_index_order() -> Iterator[None]:
+    """Outcomes outgrow their statistics, and a job that looks small is read whole for each page."""
+    with transaction.atomic(), connection.cursor() as cursor:
+        cursor.execute("SET LOCAL enable_sort = off; SET LOCAL enable_incremental_sort = off")
+        yield
 
 
 def line_id(job: Job, number: int | str) -> str:
@@ -49,19 +60,23 @@ def finished_lines(job: Job, *, after: str, limit: int) -> tuple[list[ResultLine
     # Until then, validation may write its rejected lines anew.
     is_settled = job.validated_at and job.status != Job.Status.VALIDATING
     outcomes = Outcome.objects.all() if is_settled else Outcome.objects.none()
-    # As a range, since for `job = N` PostgreSQL may walk all jobs' rows by the primary key.
-    ours = outcomes.filter(job__gte=job.pk, job__lte=job.pk).order_by("job_id", "pk")
-    return _page(job, ours.filter(pk__gt=_position(job, outcomes, after) if after else 0), limit)
+    position = _position(job, outcomes, after) if after else 0
+    # Given `job = N AND id > M`, PostgreSQL may walk all later jobs' rows by the primary key.
+    is_later = RawSQL("(job_id, id) > (%s, %s)", [job.pk, position], output_field=BooleanField())
+    return _page(job, outcomes.filter(is_later, job__lte=job.pk).order_by("job_id", "pk"), limit)
 
 
+@in_index_order()
 def _position(job: Job, outcomes: QuerySet[Outcome], after: str) -> int:
     number = after.removeprefix(line_id(job, ""))
     if number != after and number.isdecimal():
-        for position in outcomes.filter(job=job, line=int(number)).values_list("pk", flat=True):
-            return position
+        onward = outcomes.filter(job=job, line__gte=int(number)).order_by("line")
+        if (found := onward.only("line").first()) and found.line == int(number):
+            return found.pk
     raise DomainError(f"{after!r} is not an id from this list.", param="after")
 
 
+@in_index_order()
 def _page(job: Job, outcomes: QuerySet[Outcome], limit: int) -> tuple[list[ResultLine], bool]:
     sizes = list(outcomes.values_list(_BODY_BYTES, flat=True)[: limit + 1])
     if not sizes:

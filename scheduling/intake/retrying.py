@@ -15,6 +15,7 @@ from django.db.models import Q
 from billing.errors import ConflictError
 from billing.models import ApiKey
 from scheduling.files import store
+from scheduling.files.results import in_index_order
 from scheduling.intake.faults import Fault
 from scheduling.intake.reader import TextLine, read_lines
 from scheduling.intake.submission import Submission, earlier_job, parse_window, submit_job
@@ -128,10 +129,15 @@ def _number_of(line: TextLine | Fault) -> int | None:
 
 
 def _unanswered(job: Job) -> Iterator[int]:
-    """Without the malformed lines: alone, a repeated custom_id or another model's would run."""
-    well_formed = Q(status_code__isnull=False) | Q(error_code__in=Job.Stop.values)
-    failures = job.outcomes.exclude(error_code="").filter(well_formed)
-    numbers, last = failures.order_by("line").values_list("line", flat=True), 0
-    while page := list(numbers.filter(line__gt=last)[:_PAGE_ROWS]):
+    last = 0
+    while page := _unanswered_after(job, last):
         yield from page
         last = page[-1]
+
+
+@in_index_order()
+def _unanswered_after(job: Job, line: int) -> list[int]:
+    """Without the malformed lines: alone, a repeated custom_id or another model's would run."""
+    well_formed = Q(status_code__isnull=False) | Q(error_code__in=Job.Stop.values)
+    failures = job.outcomes.filter(well_formed, line__gt=line).exclude(error_code="")
+    return list(failures.order_by("line").values_list("line", flat=True)[:_PAGE_ROWS])

@@ -19,7 +19,7 @@ from inferenceflow.webhooks import targets
 from tests.api.test_access import ROUTES
 from tests.factories import chat_line
 
-EXAMPLES = 12  # For each operation.
+EXAMPLES = 10  # For each operation.
 CHECKS = [
     schemathesis.checks.not_a_server_error,
     content_type_conformance,

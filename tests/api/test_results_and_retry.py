@@ -4,7 +4,9 @@ import gzip
 import json
 
 import pytest
+from django.db import connection, transaction
 
+from scheduling import bulk
 from scheduling.files import results
 from scheduling.files.retention import purge_jobs
 from scheduling.intake import retrying
@@ -15,6 +17,7 @@ from tests.races import overtaken_by
 from tests.scheduling.plant import fresh, lines_of
 
 LINES = [chat_line(f"r{n}", max_tokens=10) for n in range(6)]
+TABLE = "scheduling_outcome"
 TOO_LONG = chat_line("long", "x" * 3000)
 
 
@@ -84,6 +87,29 @@ def test_large_answers_make_shorter_pages(plant, worker, http, customer, monkeyp
 
     assert (len(page["data"]), page["has_more"]) == (2, True)
     assert len(read_on(http, job, [], limit=100)) == len(lines_of(fresh(job).output_file)) == 6
+
+
+def test_a_page_reads_only_its_own_rows_while_the_statistics_lag(plant, customer):
+    jobs = [plant.submit(customer, 1) for _ in range(2)]
+    read = "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables WHERE relname = %s"
+    with transaction.atomic(), connection.cursor() as cursor:
+        bulk.add_outcomes(
+            [bulk.OutcomeRow(job.pk, n, "1", 200, "", "{}") for job in jobs for n in range(1, 5001)]
+        )
+        cursor.execute(
+            "UPDATE pg_class SET reltuples = 1, relpages = 100 WHERE relname = %s", [TABLE]
+        )
+        before = cursor.execute(read, [TABLE]).fetchone()[0]
+
+        pages = [
+            results.finished_lines(job, after=results.line_id(job, line), limit=10)[0]
+            for job in jobs
+            for line in (1, 5000)
+        ]
+
+        assert list(map(len, pages)) == [10, 0, 10, 0]
+        assert cursor.execute(read, [TABLE]).fetchone()[0] - before < 100
+        transaction.set_rollback(True)
 
 
 def test_results_refuse_a_foreign_cursor_and_go_with_their_files(plant, worker, http, customer):
