@@ -5,6 +5,7 @@ from django.contrib import admin
 from inferenceflow.admin import (
     books,
     catalog,
+    identities,
     instances,
     jobs,
     operators,
@@ -17,6 +18,7 @@ from inferenceflow.admin import (
 __all__ = [
     "books",
     "catalog",
+    "identities",
     "instances",
     "jobs",
     "operators",

@@ -19,6 +19,7 @@ PAGES = {
     "Customers": [
         ("billing.Tenant", "Tenants", "groups"),
         ("billing.ApiKey", "API keys", "key"),
+        ("inferenceflow.Identity", "Identities", "fingerprint"),
         ("inferenceflow.WebhookEndpoint", "Webhook endpoints", "webhook"),
         ("inferenceflow.Delivery", "Webhook deliveries", "outbox"),
     ],

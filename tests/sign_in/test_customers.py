@@ -76,12 +76,14 @@ def test_keys_are_limited_and_need_the_pages_own_form(sign_in):
     assert forged.post("/account/keys").status_code == 403
 
 
-def test_no_key_is_made_after_signing_out_or_being_blocked(sign_in):
+def test_no_key_is_made_after_signing_out_or_being_blocked(sign_in, admin_client):
     left, stayed = (sign_in(START, "sam", **SAM).client for _ in range(2))
 
     left.post("/account/sign-out")
     left.post("/account/keys", follow=True)
-    Identity.objects.update(is_blocked=True)
+    identity_page = f"/admin/inferenceflow/identity/{Identity.objects.get().pk}/change/"
+    assert "sam@example.com" in admin_client.get(identity_page).text
+    admin_client.post(identity_page, {"is_blocked": "on"})
     stayed.post("/account/keys", follow=True)
 
     assert ApiKey.objects.count() == 1

@@ -1,7 +1,13 @@
+import html
+import re
+import runpy
+
 import pytest
 from django.contrib.auth.models import User
+from django.core.exceptions import ImproperlyConfigured
 from django.test import Client
 
+from inferenceflow.settings import sign_in as sign_in_settings
 from inferenceflow.sign_in.models import Identity
 from tests.sign_in.conftest import answer
 
@@ -24,8 +30,11 @@ def is_in(client):
         {"userinfo": {"groups": ["ops"]}},
     ],
 )
-def test_a_named_operator_reaches_the_page_they_asked_for(sign_in, claims):
-    page = sign_in(f"{START}?next=/admin/billing/wallet/", "kim", **claims)
+def test_a_named_operator_reaches_the_page_they_asked_for(sign_in, client, claims):
+    form = client.get("/admin/billing/wallet/", follow=True)
+    button = re.search(f'href="({START}[^"]*)"', form.text)[1]
+
+    page = sign_in(html.unescape(button), "kim", **claims)
 
     assert (page.status_code, page.wsgi_request.path) == (200, "/admin/billing/wallet/")
     assert not User.objects.get().has_usable_password()
@@ -124,3 +133,16 @@ def test_without_a_provider_there_is_no_sign_in(client, settings):
 
     for path in (START, "/sign-in/callback", "/sign-in/customer", "/account/"):
         assert client.get(path).status_code == 404
+    assert START not in client.get("/admin/login/").text
+
+
+@pytest.mark.parametrize(
+    ("address", "cause"),
+    [("http://id.invalid", "https://"), ("https://id.invalid", "needs OIDC_CLIENT_ID")],
+)
+def test_an_unsafe_or_partial_setting_stops_the_start(monkeypatch, address, cause):
+    monkeypatch.setenv("OIDC_ISSUER", address)
+    monkeypatch.delenv("OIDC_CLIENT_ID", raising=False)
+
+    with pytest.raises(ImproperlyConfigured, match=cause):
+        runpy.run_path(sign_in_settings.__file__)

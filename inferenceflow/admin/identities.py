@@ -1,0 +1,14 @@
+from django.contrib import admin
+
+from inferenceflow.admin.base import RecordAdmin
+from inferenceflow.models import Identity
+
+
+@admin.register(Identity)
+class IdentityAdmin(RecordAdmin):
+    empty_hint = "One appears when an operator or a customer first uses single sign-on."
+    editable = ("is_blocked",)
+    list_display = ("subject", "email", "tenant", "user", "is_blocked", "created_at")
+    fields = ("issuer", *list_display)
+    list_select_related = ("tenant", "user")
+    search_fields = ("email", "subject", "tenant__name")
