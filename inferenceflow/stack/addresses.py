@@ -24,7 +24,7 @@ class Addresses:
 
     @classmethod
     def of(cls, listen: str | None) -> Self:
-        if listen in (None, "localhost", LOOPBACK):
+        if listen is None or listen in ("localhost", LOOPBACK):
             return cls()
         name = listen.strip("[]")
         address = _resolve(name)

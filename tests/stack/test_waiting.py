@@ -1,9 +1,12 @@
+import psutil
 import pytest
 
+from inferenceflow.django_commands import PLACEHOLDERS
 from inferenceflow.stack import waiting
 from inferenceflow.stack.errors import StackError
 from inferenceflow.stack.part import Part, wait_until
 from inferenceflow.stack.waiting import Waiter
+from tests.stacks import survivors
 
 
 @pytest.fixture
@@ -24,11 +27,13 @@ def test_a_part_that_never_becomes_ready_is_reported_and_then_given_up(stuck, mo
     assert said[0].startswith("Still waiting for a model")
 
 
-def test_a_stack_that_gives_up_leaves_nothing_running(start_stack, tmp_path):
-    with pytest.raises(StackError, match="Gave up waiting for"):
-        start_stack(env={"STACK_START_SECONDS": "0.001"})
+def test_a_stack_that_gives_up_leaves_nothing_running(start_stack):
+    before = set(psutil.Process().children(recursive=True))
 
-    assert not (tmp_path / "home/postgres/data/postmaster.pid").exists()
+    with pytest.raises(StackError, match="Gave up waiting for the database"):
+        start_stack(env=PLACEHOLDERS | {"STACK_START_SECONDS": "0.001"})
+
+    assert not survivors(set(psutil.Process().children(recursive=True)) - before)
 
 
 @pytest.mark.parametrize("seconds", ["0", "soon", "nan"])
