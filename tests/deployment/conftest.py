@@ -4,6 +4,7 @@ import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
+import psycopg
 import pytest
 
 from inferenceflow.stack.conda import installed_programs
@@ -59,3 +60,11 @@ def bucket(s3_server, monkeypatch):
         "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
     }
     return Bucket(folder, env)
+
+
+@pytest.fixture
+def empty_database_url(database_url):
+    name = f"empty_{uuid.uuid4().hex}"
+    with psycopg.connect(database_url, autocommit=True) as server:
+        server.execute(f"CREATE DATABASE {name}")
+    return f"{database_url.rpartition('/')[0]}/{name}"

@@ -7,7 +7,6 @@ import tracemalloc
 import uuid
 from datetime import timedelta
 
-import psycopg
 import pytest
 from django.core.exceptions import ImproperlyConfigured
 from django.core.files import File
@@ -105,14 +104,13 @@ def test_memory_does_not_grow_with_a_file(customer, client, tmp_path):
     assert peak < 32 * MIB
 
 
-def test_a_backup_is_restored_into_an_empty_prefix(customer, bucket, database_url, cli, tmp_path):
+def test_a_backup_is_restored_into_an_empty_prefix(
+    customer, bucket, empty_database_url, cli, tmp_path
+):
     kept, lost = upload(customer, b"kept"), upload(customer, b"lost")
     default_storage.delete(lost.storage_name)
-    name = f"restored_{uuid.uuid4().hex}"
-    with psycopg.connect(database_url, autocommit=True) as server:
-        server.execute(f"CREATE DATABASE {name}")
     service = {
-        "DATABASE_URL": f"{database_url.rpartition('/')[0]}/{name}",
+        "DATABASE_URL": empty_database_url,
         "REDIS_URL": "redis://127.0.0.1:0",
         "SECRET_KEY": uuid.uuid4().hex + uuid.uuid4().hex,
     }

@@ -1,0 +1,192 @@
+"""docker/, as far as it can be checked without a Docker engine."""
+
+import contextlib
+import json
+import os
+import re
+import secrets
+import shutil
+import subprocess
+import sysconfig
+import tomllib
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from experiments.drill.tiny_model import write_tiny_model
+from inferenceflow.stack.conda import installed_programs
+from inferenceflow.stack.part import Part, wait_until
+from inferenceflow.stack.ports import LOOPBACK, free_port
+from inferenceflow.stack.redis import Redis
+from tests.factories import CHAT_TEMPLATE
+from tests.stacks import chat_line
+from tests.system.running import Running
+
+ROOT = Path(__file__).parents[2]
+PROGRAMS = Path(sysconfig.get_path("scripts"))
+CONTROL_PLANE = ("migrate", "web", "dispatcher", "control", "beat")
+STAGING = ("--file=compose.yaml", "--file=compose.staging.yaml")
+GPU = "--profile=gpu"
+SPENDING = (
+    "PROVISIONING_ENABLED",
+    "REVIEWED_GPU_EXPERIMENT_ENABLED",
+    "STRIPE_ENABLED",
+    "PUBLIC_BETA_ENABLED",
+    "GUARD_ENABLED",
+)
+OUTSIDE = (
+    *("RUNPOD_API_KEY", "GUARD_RUNPOD_API_KEY", "VAST_API_KEY", "LAMBDA_API_KEY"),
+    *("STRIPE_SECRET_KEY", "STRIPE_WEBHOOK_SECRET"),
+    *("DATABASE_URL", "REDIS_URL", "WORKER_REDIS_URL", "HOST_REDIS_URL", "STORAGE_ROOT"),
+)
+
+
+@pytest.fixture
+def compose(tmp_path):
+    """`docker compose config`, once the example's secrets are filled in and `settings` added."""
+    program = installed_programs("docker-compose", otherwise="the tests need it") / "docker-compose"
+    folder = shutil.copytree(ROOT / "docker", tmp_path / "docker")
+    example = (folder / "env.example").read_text()
+
+    def services(*options, **settings):
+        filled = re.sub(r"=$", lambda _: f"={secrets.token_hex(32)}", example, flags=re.M)
+        (folder / ".env").write_text(filled + "".join(f"{k}={v}\n" for k, v in settings.items()))
+        command = [program, *options, "config", "--format=json"]
+        done = subprocess.run(command, cwd=folder, env={}, capture_output=True, text=True)
+        if done.returncode or done.stderr:
+            raise ValueError(done.stderr)
+        return json.loads(done.stdout)["services"]
+
+    return services
+
+
+def instruction(image, name):
+    return re.findall(rf"^{name} (.*)", (ROOT / f"docker/{image}.Dockerfile").read_text(), re.M)[-1]
+
+
+def test_the_dockerfiles_pass_the_linter():
+    # Its slow checks would ask a registry about the base images.
+    command = [PROGRAMS / "tally", "lint", "--slow-checks=off", "--fail-level=warning"]
+    command += ["--context=.", "docker/control.Dockerfile", "docker/worker.Dockerfile"]
+
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_the_images_agree_with_the_project(compose):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    copied = set(re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.M))
+    postgres = compose()["postgres"]["image"].removeprefix("postgres:")
+    vllm = instruction("worker", "FROM").removeprefix("vllm/vllm-openai:v")
+
+    assert project["project"]["optional-dependencies"]["gpu"] == [f"vllm=={vllm}"]
+    assert set(project["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]) < copied
+    assert f"postgresql-client-{postgres} " in (ROOT / "docker/control.Dockerfile").read_text()
+
+
+def test_the_worker_comes_with_the_gpu_profile_and_gets_no_other_secret(compose):
+    plain, with_gpu = compose(), compose(GPU, STRIPE_SECRET_KEY="sk_test_1")
+
+    assert set(plain) == {"postgres", "redis", "flower", *CONTROL_PLANE}
+    assert set(with_gpu["worker"]["environment"]) == {"WORKER_REDIS_URL", "HF_TOKEN", "LOG_FORMAT"}
+    assert {port["host_ip"] for s in with_gpu.values() for port in s.get("ports", ())} == {LOOPBACK}
+
+
+@pytest.mark.parametrize(
+    "name", ["SECRET_KEY", "POSTGRES_PASSWORD", "REDIS_PASSWORD", "FLOWER_PASSWORD"]
+)
+def test_a_missing_secret_is_named(compose, name):
+    with pytest.raises(ValueError, match=f"{name}.*set it in docker/.env"):
+        compose(**{name: ""})
+
+
+def test_staging_spends_nothing_even_with_the_settings_of_production(compose):
+    settings = dict.fromkeys(SPENDING, "true") | dict.fromkeys(OUTSIDE, "of-production")
+
+    production, staging = compose(GPU, **settings), compose(*STAGING, GPU, **settings)
+
+    assert "of-production" not in json.dumps(staging)
+    assert staging["web"]["image"] != production["web"]["image"]
+    for name in CONTROL_PLANE:
+        assert settings.items() <= production[name]["environment"].items()
+        assert {staging[name]["environment"][switch] for switch in SPENDING} == {"false"}
+
+
+class Containers:
+    """Runs services' commands with their settings, each in a folder of its own, on loopback."""
+
+    def __init__(self, services, folder):
+        self.services, self.folder, self.parts = services, folder, []
+        self.ports = {"8000": str(free_port()), "5555": str(free_port())}
+
+    def run(self, name, *command):
+        """`command`, or else the service's own, to its end."""
+        done = self._call(name, self._entry(name, command or self.services[name]["command"]))
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    def start(self, name, *more):
+        command = self._entry(name, [*self.services[name]["command"], *more])
+        self.parts.append(Part(name, command, logs=self.folder, **self._inside(name)))
+        self.parts[-1].start()
+
+    def is_healthy(self, name):
+        if dead := [part for part in self.parts if part.exit_code is not None]:
+            raise dead[0].failure()
+        _, program, *arguments = self.services[name]["healthcheck"]["test"]
+        return not self._call(name, [PROGRAMS / program, *map(self._local, arguments)]).returncode
+
+    def close(self):
+        for part in self.parts:
+            part.kill()
+
+    def _entry(self, name, command):
+        image = self.services[name]["image"].rpartition("-")[2]
+        [program] = json.loads(instruction(image, "ENTRYPOINT"))
+        return [PROGRAMS / program, *map(self._local, command)]
+
+    def _local(self, word):
+        word = word.replace("0.0.0.0", LOOPBACK)
+        return re.sub(r"\b(8000|5555)\b", lambda port: self.ports[port[0]], word)
+
+    def _call(self, name, command):
+        return subprocess.run(command, capture_output=True, text=True, **self._inside(name))
+
+    def _inside(self, name):
+        home = self.folder / name
+        home.mkdir(exist_ok=True)
+        env = {key: os.environ[key] for key in ("PATH", "PYTHONPATH") if key in os.environ}
+        env |= {key: value for key, value in self.services[name]["environment"].items() if value}
+        return {"cwd": home, "env": env | {"HOME": str(home), "TMPDIR": str(home)}}
+
+
+@pytest.fixture
+def containers(compose, bucket, empty_database_url, tmp_path):
+    with Redis(tmp_path, logs=tmp_path) as redis:
+        own = {"DATABASE_URL": empty_database_url, "MODEL": "tiny"}
+        own |= {"REDIS_URL": redis.url, "WORKER_REDIS_URL": redis.url, "HTTPS_ONLY": "false"}
+        with contextlib.closing(Containers(compose(GPU, **own, **bucket.env), tmp_path)) as them:
+            yield them
+
+
+def test_the_services_run_a_batch_with_no_disk_in_common(containers, bucket, tmp_path):
+    (tmp_path / "tiny").mkdir()
+    write_tiny_model(tmp_path / "tiny", CHAT_TEMPLATE)
+    containers.run("migrate")
+    for name in ("web", "dispatcher", "control", "beat", "flower"):
+        containers.start(name)
+    containers.run("web", "register_model", str(tmp_path / "tiny"))
+    containers.start("worker", "--engine=simulated")
+    key = containers.run("web", "create_tenant", "acme", "--credit", "25").split()[-1]
+    assert wait_until(lambda: all(map(containers.is_healthy, ("web", "flower"))), 300)
+    url = f"http://{LOOPBACK}:{containers.ports['8000']}/v1"
+    service = Running(SimpleNamespace(base_url=url, api_key=key))
+
+    batch = service.wait(service.submit(chat_line(f"q{n}", model="tiny") for n in range(20)))
+
+    assert (batch.status, batch.request_counts.completed) == ("completed", 20)
+    service.assert_billed_for_its_answers(batch)
+    assert len(bucket.files()) == 2
+    assert [part.name for part in containers.parts if part.exit_code is not None] == []
