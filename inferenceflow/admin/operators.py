@@ -11,7 +11,7 @@ admin.site.unregister([Group, User])
 
 
 @admin.register(User)
-class UserAdmin(auth.UserAdmin, ModelAdmin):  # type: ignore[type-arg,misc]
+class UserAdmin(auth.UserAdmin, ModelAdmin):  # type: ignore[type-arg]
     form = forms.UserChangeForm
     add_form = forms.UserCreationForm
     change_password_form = forms.AdminPasswordChangeForm

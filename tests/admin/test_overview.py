@@ -11,7 +11,7 @@ from inferenceflow.books import check_books
 from inferenceflow.models import BookCheck
 from providers.models import Finding
 from scheduling.fleet.planning import refresh_recommendations
-from scheduling.models import Job, Recommendation, Worker, WorkerStart
+from scheduling.models import Job, Recommendation, ServedModel, Worker, WorkerStart
 from tests.admin.pages import panel, predict, rent, sample, url
 from tests.factories import make_customer, make_model
 from tests.jobs import admitted_job
@@ -82,7 +82,7 @@ TROUBLES = {
     "gpu-1 is silent": lambda: Worker.objects.update(last_seen_at=ago(minutes=11)),
     "gpu-1 crashed": lambda: Worker.objects.update(state="crashed"),
     "tiny: Add 2 workers": lambda: Recommendation.objects.update(action="add", count=2),
-    "The planner has stopped": lambda: Recommendation.objects.update(made_at=ago(minutes=3)),
+    "planner is not running": lambda: Recommendation.objects.update(made_at=ago(minutes=3)),
     "Pod 7": lambda: find("unconfirmed", ago(seconds=1)),
     "The books do not balance": lambda: BookCheck.objects.update(mismatch_count=1),
     "books is overdue": lambda: BookCheck.objects.update(checked_at=ago(hours=1)),
@@ -100,6 +100,12 @@ def test_each_trouble_is_named_and_leads_to_a_page(operator, all_well, words):
     followed = operator.get(link)
     assert followed.status_code == 200
     assert " match</h2>" not in followed.text
+
+
+def test_a_beat_that_never_ran_is_not_taken_for_health(operator, worker):
+    ServedModel.objects.update(created_at=ago(minutes=3))
+
+    assert "Check that beat" in panel(operator.get("/admin/"), "verdict")
 
 
 def test_a_promise_at_risk_is_listed_first(operator, customer, job, worker):

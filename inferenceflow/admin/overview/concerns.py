@@ -13,7 +13,7 @@ from inferenceflow.models import BookCheck
 from inferenceflow.monitoring.figures import Backlog, WorkerLoad
 from providers.models import Finding
 from providers.watchdog import MISSED_AFTER
-from scheduling.models import Job, Recommendation
+from scheduling.models import Job, Recommendation, ServedModel
 from scheduling.policy.planner import Action
 
 _PLANNER_MISSED_AFTER = timedelta(minutes=2)
@@ -59,10 +59,13 @@ def about_workers(loads: list[WorkerLoad]) -> Iterator[Concern]:
             yield Concern(f"Worker {load.worker} {advice[load.status]}.", row_url(load.worker))
 
 
-def about_plans(plans: list[Recommendation], now: datetime) -> Iterator[Concern]:
-    if plans and now - max(plan.made_at for plan in plans) > _PLANNER_MISSED_AFTER:
-        link = row_url(plans[0].served_model)
-        yield Concern(f"The planner has stopped. {_BEAT}", link, urgent=True)
+def about_plans(
+    plans: list[Recommendation], oldest: ServedModel | None, now: datetime
+) -> Iterator[Concern]:
+    """The planner is due from when the oldest model was registered."""
+    planned_at = max((plan.made_at for plan in plans), default=None)
+    if oldest and now - (planned_at or oldest.created_at) > _PLANNER_MISSED_AFTER:
+        yield Concern(f"The planner is not running. {_BEAT}", row_url(oldest), urgent=True)
         return
     for plan in plans:
         if plan.action == Action.ADD:

@@ -80,7 +80,8 @@ def _fleet(now: datetime) -> Panel:
 
 def _planner(now: datetime) -> Panel:
     plans = list(Recommendation.objects.select_related("served_model").order_by("served_model"))
-    return {"plans": plans, "concerns": concerns.about_plans(plans, now)}
+    oldest = ServedModel.objects.order_by("created_at").first()
+    return {"plans": plans, "concerns": concerns.about_plans(plans, oldest, now)}
 
 
 def _money(choice: str, now: datetime) -> Panel:
