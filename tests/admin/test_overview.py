@@ -174,6 +174,7 @@ def test_no_page_reads_a_request_and_none_asks_more_of_a_bigger_service(operator
             yield address, len(queries)
 
     grow("a")
+    operator.get(url("change", Job, job.pk))  # Django looks its content type up only once.
     small = dict(queries_by_page())
     for name in "bcd":
         grow(name)
