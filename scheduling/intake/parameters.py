@@ -111,7 +111,8 @@ def _normalise_chat(body: ChatBody) -> None:
 
 def text_of(content: str | list[ContentPart] | None, param: str, kinds: Container[str]) -> str:
     """`kinds` are the endpoint's names for a part that is text."""
-    content = required(content, param)
+    if content is None:
+        raise _missing(param)
     if isinstance(content, str):
         return content
     for part in content:
