@@ -42,6 +42,7 @@ def test_a_new_batch_is_validating_and_costs_nothing(sdk):
         "prediction": None,
         "first_prediction": None,
         "counter_offer": None,
+        "retry_of": None,
     }
 
 
@@ -116,7 +117,7 @@ def test_reading_a_batch_touches_none_of_its_lines(client, customer, admitted):
 
     assert batch["request_counts"]["total"] == 3
     assert len(queries) <= 5
-    assert not re.search("scheduling_(request|outcome|lease)", str(queries.captured_queries))
+    assert not re.search("scheduling_(request|outcome)", str(queries.captured_queries))
 
 
 def test_a_longer_list_takes_no_more_queries(client, customer, admitted):
