@@ -20,9 +20,11 @@ from workers.engines.vllm_setup import check_build, fingerprint
 from workers.worker import Settings, Worker
 
 GPU_SLOTS = 256
-CPU_SLOTS = 16  # More gives a CPU no more tokens a second.
+CPU_SLOTS = 16
 INSTANT_SLOTS = 256
-GROWTH = 4  # Without --slots, adaptive slots may reach this many times vLLM's default.
+# Without --slots, adaptive slots may reach as many as vLLM itself would run at once.
+MOST_GPU_SLOTS = 1024
+MOST_CPU_SLOTS = 128
 
 
 class _Choice(NamedTuple):
@@ -163,8 +165,8 @@ def _choose_engine(options: argparse.Namespace) -> _Choice:
     check_build(has_gpu=bool(gpus))
     vllm = VllmEngine(options.vllm_arguments, has_gpu=bool(gpus))
     label = hardware.describe(gpus, fingerprint(options.vllm_arguments, has_gpu=bool(gpus)))
-    slots = GPU_SLOTS if gpus else CPU_SLOTS
-    return _Choice(vllm, label, slots, GROWTH * slots, has_gpu=bool(gpus))
+    slots, most = (GPU_SLOTS, MOST_GPU_SLOTS) if gpus else (CPU_SLOTS, MOST_CPU_SLOTS)
+    return _Choice(vllm, label, slots, most, has_gpu=bool(gpus))
 
 
 def configure(arguments: list[str]) -> tuple[Settings, Engine]:

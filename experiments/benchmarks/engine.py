@@ -100,7 +100,7 @@ def measure(
     comparisons = {}
     with connected_stack(options) as stack:
         model = register_model(options.model or default_model(), context_length=CONTEXT_TOKENS)
-        by_cache = sorted(design.workloads, key=lambda name: not WORKLOADS[name].small_cache)
+        by_cache = sorted(design.workloads, key=lambda name: WORKLOADS[name].small_cache)
         for small, names in itertools.groupby(by_cache, lambda name: WORKLOADS[name].small_cache):
             say(f"Starting two engines with a {'small' if small else 'roomy'} cache")
             arguments = (*_engine_arguments(small_cache=small), *options.engine_args)
