@@ -76,9 +76,16 @@ def _standing_retry(job: Job, submission: Submission) -> Job | None:
     may_cost = Q(status__in=Job.ACTIVE) | Q(answered_requests__gt=0) | Q(retries__isnull=False)
     retry = job.retries.filter(may_cost).last()
     if retry and retry.submission_digest != submission.digest:
-        message = f"This batch was retried as {retry}: once that has ended, retry it instead."
-        raise ConflictError(message, code="batch_already_retried")
+        raise _already_retried(retry)
+    # A retry that answered nothing made way for another of the same lines.
+    if job.retry_of and (rival := job.retry_of.retries.filter(may_cost).exclude(pk=job.pk).last()):
+        raise _already_retried(rival)
     return retry
+
+
+def _already_retried(retry: Job) -> ConflictError:
+    message = f"These lines were retried as {retry}: once that has ended, retry it instead."
+    return ConflictError(message, code="batch_already_retried")
 
 
 def _check_retryable(job: Job) -> None:

@@ -182,6 +182,18 @@ def test_a_retry_that_is_sent_again_does_not_pay_again(plant, worker, http, cust
     assert http.post(url).json()["id"] != first
 
 
+def test_a_retry_that_made_way_is_not_retried_beside_its_successor(plant, worker, http, customer):
+    url = f"/batches/{cancelled(plant, worker, http, customer)}/retry"
+    first = http.post(url).json()["id"]
+    http.post(f"/batches/{first}/cancel")
+    plant.do_chores()
+    second = http.post(url).json()["id"]
+
+    refusal = error_of(http.post(f"/batches/{first}/retry"), 409)
+
+    assert (refusal["code"], second in refusal["message"]) == ("batch_already_retried", True)
+
+
 def test_a_retry_that_cannot_be_made_says_why(plant, worker, http, customer):
     def refusal(job):
         return error_of(http.post(f"/batches/{job}/retry"), 409)["code"]
