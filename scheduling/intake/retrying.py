@@ -118,7 +118,11 @@ def _copy_unanswered(job: Job) -> StoredFile:
             raise ConflictError(message, code="nothing_to_retry")
         content = File(copy, f"{job.public_id}_retry.jsonl")
         content.size = copy.tell()
-        return store.save_upload(job.tenant, content, filename=str(content.name))
+        original = job.input_file
+        life = original.expires_at - original.created_at if original.expires_at else None
+        return store.save_upload(
+            job.tenant, content, filename=str(content.name), expires_after=life
+        )
 
 
 def _write_unanswered(job: Job, copy: IO[bytes]) -> None:

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+from datetime import timedelta
 
 import pytest
 from django.db import connection, transaction
@@ -148,6 +149,17 @@ def test_a_retry_leaves_out_malformed_lines(plant, worker, http, customer):
     job = cancelled(plant, worker, http, customer, lines, answered=[0], skip_invalid_lines=True)
 
     assert input_of(http, http.post(f"/batches/{job}/retry").json()) == [LINES[1]]
+
+
+def test_a_retrys_file_is_kept_no_longer_than_the_original(plant, worker, http, customer):
+    job = cancelled(plant, worker, http, customer)
+    job.input_file.expires_at = job.input_file.created_at + timedelta(hours=1)
+    job.input_file.save()
+
+    batch = http.post(f"/batches/{job}/retry").json()
+
+    copy = http.get(f"/files/{batch['input_file_id']}").json()
+    assert copy["expires_at"] - copy["created_at"] == 3600
 
 
 def test_a_refused_batch_is_retried_whole_on_new_terms(plant, http, customer):
