@@ -23,7 +23,7 @@ def require_beta() -> None:
 
 
 def open_session(request: HttpRequest, identity: Identity) -> None:
-    request.session.cycle_key()
+    request.session.flush()  # Or an operator's session would be renewed with it, unchecked.
     request.session[_IDENTITY] = identity.pk
     request.session[_WANTS_KEY] = bool(identity.tenant and not identity.tenant.keys.exists())
 

@@ -1,6 +1,7 @@
 """The way to the provider and back."""
 
 import logging
+from datetime import timedelta
 
 from django.conf import settings
 from django.contrib.auth import login
@@ -17,7 +18,8 @@ from inferenceflow.sign_in import account, people, provider
 logger = logging.getLogger(__name__)
 
 # The provider is asked only at sign-in, so this is how long someone it has dropped may stay.
-SESSION_SECONDS = 8 * 3600
+# Given in seconds, Django would count it anew from each change to the session.
+SESSION_LIFE = timedelta(hours=8)
 _ADMIN_PAGE = "sign_in_admin_page"  # In the session: where an operator is going. Else a customer.
 
 
@@ -52,7 +54,7 @@ def callback(request: HttpRequest) -> HttpResponse:
             account.open_session(request, people.admit_customer(person))
     except DomainError as error:
         return _refusal(request, error)
-    request.session.set_expiry(SESSION_SECONDS)
+    request.session.set_expiry(SESSION_LIFE)
     logger.info("subject %r signed in as %s", person.subject, "operator" if page else "customer")
     return redirect(page or "sign_in:account")
 

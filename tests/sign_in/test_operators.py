@@ -38,7 +38,7 @@ def test_a_named_operator_reaches_the_page_they_asked_for(sign_in, client, claim
 
     assert (page.status_code, page.wsgi_request.path) == (200, "/admin/billing/wallet/")
     assert not User.objects.get().has_usable_password()
-    assert page.client.session.get_expiry_age() == 8 * 3600
+    assert page.client.session.get_expiry_age() == pytest.approx(8 * 3600, abs=600)
 
 
 @pytest.mark.parametrize(
@@ -80,6 +80,16 @@ def test_one_who_is_no_longer_named_loses_their_sessions(sign_in):
 
     assert sign_in(START, "kim", groups=[]).status_code == 403
     assert not is_in(before)
+
+
+def test_only_an_operators_sign_in_renews_their_session(sign_in):
+    client = sign_in(START, "kim", groups=["ops"]).client
+    ends_at = client.session.get_expiry_date()
+
+    client.get(START)
+    assert client.session.get_expiry_date() == ends_at
+    client.get(answer(client.get("/sign-in/customer"), "kim", groups=[]))
+    assert not is_in(client)
 
 
 def test_signing_in_undoes_neither_narrowed_permissions_nor_deactivation(sign_in):
