@@ -98,6 +98,12 @@ def test_typed_and_unquoted_files(read, content, name, expected):
     assert prompts(read(content, name=name)) == expected
 
 
+def test_windows_1252_may_hold_a_pair_that_is_also_utf_8(read):
+    text = "Schöne Grüße für die Tür, „viel Spaß“"
+
+    assert prompts(read(f"text\n{text}".encode("cp1252"))) == [text]
+
+
 def test_a_huge_cell_and_another_encoding(read):
     text = "привет " * 100_000
 
@@ -133,6 +139,7 @@ def test_places_are_filled_and_other_braces_stay(template, expected):
         ("\n", "{text}", "no header"),
         (b"PK\x03\x04", "{text}", "save the sheet as CSV"),
         ("text\né\n".encode() + b"\xff", "{text}", "Line 3 is not utf-8"),
+        ("text\n привет".encode("cp1251"), "{text}", "give --encoding"),
     ],
 )
 def test_a_refusal_names_its_cause(read, content, template, cause):

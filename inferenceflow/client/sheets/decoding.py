@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import zlib
 
 from inferenceflow.client.errors import ClientError
@@ -9,6 +10,7 @@ from inferenceflow.terminal import say
 from scheduling.intake.decoding import GZIP_MARK
 
 _WORKBOOK_MARKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_NON_LATIN_WORD = re.compile(rb"[\x80-\xff]{4,}")
 
 
 def decode(data: bytes, encoding: str | None) -> str:
@@ -31,8 +33,16 @@ def decode(data: bytes, encoding: str | None) -> str:
 
 def _encoding_of(data: bytes) -> str:
     encoding = json.detect_encoding(data)
-    # Damaged UTF-8 still has some whole characters beyond ASCII; a code page has none.
-    if encoding == "utf-8" and not data.isascii() and data.decode(errors="ignore").isascii():
+    if encoding == "utf-8" and _is_western_code_page(data):
         say("The file is not UTF-8, so it is read as Windows-1252; --encoding names another")
         return "windows-1252"
     return encoding
+
+
+def _is_western_code_page(data: bytes) -> bool:
+    """Not damaged UTF-8, nor another script, which would be sent and paid for as nonsense."""
+    valid = data.decode(errors="ignore")
+    stray = len(data) - len(valid.encode())
+    # A few of a code page's pairs, such as ß before a closing quote, are UTF-8 by chance.
+    whole = len(valid) - len(valid.encode("ascii", errors="ignore"))
+    return stray > 5 * whole and stray > 2 * sum(map(len, _NON_LATIN_WORD.findall(data)))
