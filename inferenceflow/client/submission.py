@@ -11,7 +11,7 @@ import openai
 from openai.types import Batch
 
 from inferenceflow.client.batch_file import BatchFile
-from inferenceflow.client.batches import UNFINISHED
+from inferenceflow.client.batches import UNFINISHED, extension
 from inferenceflow.home import Home, write_private
 
 _DIGEST_KEY = "inferenceflow_run"
@@ -45,6 +45,7 @@ class Submission:
             if (
                 batch.status in UNFINISHED
                 and (batch.metadata or {}).get(_DIGEST_KEY) == self._digest
+                and not extension(batch).get("retry_of")  # It has the metadata, but not every line.
             ):
                 return batch
         return None
