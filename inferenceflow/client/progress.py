@@ -51,7 +51,7 @@ def _retrieve(connection: Connection, batch_id: str) -> Batch:
 
 
 class Speedometer:
-    """Output tokens a second, over about the last half minute in which any were counted."""
+    """Tokens a second, over about the last half minute in which any were counted."""
 
     def __init__(self) -> None:
         self._samples: deque[tuple[float, int]] = deque()
@@ -68,7 +68,8 @@ class Speedometer:
 
 def _describe(batch: Batch, speedometer: Speedometer) -> str:
     totals = Totals.of(batch)
-    speed = speedometer.read(time.monotonic(), totals.output_tokens)
+    tokens = totals.output_tokens or totals.input_tokens  # Embeddings have no output.
+    speed = speedometer.read(time.monotonic(), tokens)
     if not totals.lines:
         return batch.status
     facts = [f"{totals.ended:,}/{totals.lines:,} lines"]

@@ -1,0 +1,18 @@
+from unittest import mock
+
+import pytest
+from openai.types import Batch
+
+from inferenceflow.client import progress
+
+
+@pytest.mark.parametrize(("output_tokens", "counted"), [(7, 7), (0, 500)])
+def test_the_speed_is_of_output_or_for_embeddings_of_input(output_tokens, counted):
+    batch = Batch.construct(
+        status="in_progress",
+        request_counts={"total": 2, "completed": 1, "failed": 0},
+        usage={"input_tokens": 500, "output_tokens": output_tokens},
+    )
+    speedometer = mock.Mock(read=lambda now, tokens: tokens)
+
+    assert f"1/2 lines, {counted} tokens/s" in progress._describe(batch, speedometer)
