@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import itertools
-import json
 import time
 from datetime import datetime
 
@@ -14,7 +13,7 @@ from inferenceflow.client import report
 from inferenceflow.client.batches import FINAL, Totals, extension
 from inferenceflow.client.connection import Connection, any_service_is_known, connect
 from inferenceflow.client.errors import ClientError
-from inferenceflow.formats import table
+from inferenceflow.formats import as_json, table
 from inferenceflow.home import Home
 from inferenceflow.stack.options import StackOptions
 
@@ -27,7 +26,7 @@ def list_jobs(arguments: argparse.Namespace) -> int:
         pages = connection.client.batches.list(limit=min(arguments.limit, 100))
         batches = list(itertools.islice(pages, arguments.limit))
         if arguments.json:
-            print(json.dumps([batch.to_dict() for batch in batches], indent=2), flush=True)
+            print(as_json([batch.to_dict() for batch in batches]), flush=True)
         elif batches:
             print(table(_COLUMNS, [_row(batch) for batch in batches]), flush=True)
         else:

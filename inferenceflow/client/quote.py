@@ -1,14 +1,13 @@
 """`inferenceflow quote`."""
 
 import argparse
-import json
 import time
 from datetime import timedelta
 from typing import Any, cast
 
 from billing.money import format_usd
 from inferenceflow.client.opening import file_and_service
-from inferenceflow.formats import table
+from inferenceflow.formats import as_json, table
 from scheduling.policy.durations import format_duration
 
 _COLUMNS = ("WINDOW", "LIKELY COST", "WORST COST", "DONE IN", "AT LATEST", "CAN BE PROMISED")
@@ -23,7 +22,7 @@ def quote(arguments: argparse.Namespace) -> int:
         finally:
             client.files.delete(upload_id)
         if arguments.json:
-            print(json.dumps(reply["data"], indent=2), flush=True)
+            print(as_json(reply["data"]), flush=True)
         else:
             print(table(_COLUMNS, [_row(each) for each in reply["data"]]), flush=True)
             print(_basis(reply["data"][0]["prediction"]), flush=True)
