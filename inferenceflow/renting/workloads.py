@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from django.conf import settings
 from django.db import OperationalError
 
 from billing.errors import DomainError
@@ -18,12 +17,13 @@ from providers.costs import Measurement
 from providers.fit import ModelSize
 from scheduling.fleet.catalog import DEFAULT_MAX_CONTEXT, DEFAULT_MAX_OUTPUT
 from scheduling.fleet.sources import Snapshot, fetch_snapshot
-from scheduling.intake.bodies import ChatBody, CompletionBody
+from scheduling.intake import drafts
+from scheduling.intake.bodies import Body
 from scheduling.intake.chat_template import ChatTemplate
 from scheduling.intake.faults import Fault, Rejection
-from scheduling.intake.parameters import check_body
-from scheduling.intake.reader import FileLimits, read_lines
+from scheduling.intake.reader import read_lines
 from scheduling.intake.tokenizer import Tokenizer
+from scheduling.intake.validation import file_limits
 from scheduling.models import ModelRevision
 
 _LINES_AT_ONCE = 1000
@@ -74,42 +74,44 @@ def model_named_in(path: Path) -> str:
 def count_tokens(path: Path, model: Model) -> Counts:
     tokenizer = Tokenizer(model.snapshot.text("tokenizer.json"))
     template = ChatTemplate(model.snapshot.chat_templates, model.snapshot.special_tokens)
+    embedding_size = model.snapshot.embedding_size
     counts, bodies = Counts(), _bodies(path)
     while group := list(itertools.islice(bodies, _LINES_AT_ONCE)):
         texts: list[str] = []
         for number, fields in group:
             try:
-                prompts, choices, limit = _request(fields, template)
+                draft = _draft(fields, template, embedding_size)
             except Rejection as rejection:
                 raise DomainError(f"Line {number} of {path}: {rejection}") from None
+            prompts, body = draft.prompts, draft.body
             texts += [prompt for prompt in prompts if isinstance(prompt, str)]
             counts.input_tokens += sum(len(p) for p in prompts if not isinstance(p, str))
-            counts.output_tokens += len(prompts) * choices * (limit or model.default_output_limit)
+            if isinstance(body, Body):
+                limit = body.max_tokens or model.default_output_limit
+                counts.output_tokens += len(prompts) * body.n * limit
         counts.requests += len(group)
         counts.input_tokens += sum(map(len, tokenizer.encode(texts, add_special_tokens=False)))
     return counts
 
 
-def _request(fields: dict[str, Any], template: ChatTemplate) -> tuple[list[Any], int, int | None]:
-    """Its prompts, each a text or token ids, the choices for each, and their limit."""
+def _draft(
+    fields: dict[str, Any], template: ChatTemplate, embedding_size: int | None
+) -> drafts.Draft:
+    """A line need not have a `url`, so the model and the body tell its endpoint."""
     fields.pop("model", None)
-    if "prompt" not in fields:
-        chat = check_body(fields, ChatBody)
-        return [template.render(chat)], chat.n, chat.max_tokens
-    body = check_body(fields, CompletionBody)
-    is_one = isinstance(body.prompt, str) or any(isinstance(item, int) for item in body.prompt)
-    return [body.prompt] if is_one else list(body.prompt), body.n, body.max_tokens
+    if embedding_size:
+        return drafts.draft_embedding(fields, embedding_size)
+    if "input" in fields:
+        return drafts.draft_response(fields, template)
+    if "prompt" in fields:
+        return drafts.draft_completion(fields)
+    return drafts.draft_chat(fields, template)
 
 
 def _bodies(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    limits = FileLimits(
-        file_bytes=settings.MAX_FILE_BYTES,
-        lines=settings.MAX_FILE_LINES,
-        line_bytes=settings.MAX_LINE_BYTES,
-    )
     try:
         with path.open("rb") as file:
-            for line in read_lines(file, limits):
+            for line in read_lines(file, file_limits()):
                 if isinstance(line, Fault):
                     raise line
                 yield line.number, _body(line.text, f"Line {line.number} of {path}")

@@ -10,7 +10,7 @@ from inferenceflow.celery import app
 from inferenceflow.renting import catalog
 from providers import guard, shopping
 from scheduling.fleet.catalog import register_model
-from tests.factories import CHAT_TEMPLATE, chat_line, jsonl
+from tests.factories import CHAT_TEMPLATE, chat_line, jsonl, make_embedding_model
 from tests.providers.stand_ins.runpod import RTX_4090
 from tests.providers.test_costs import QWEN3_4B
 
@@ -119,6 +119,25 @@ def test_a_batch_file_is_counted_and_every_offer_accounted_for(everyone, qwen, t
     assert report["ranked"][0]["offer"]["id"] == RTX_4090
     assert report["ranked"][0]["throughput_basis"] == "measured (trial)"
     assert len(report["ranked"]) + len(report["excluded"]) == 8
+
+
+@pytest.mark.parametrize(
+    ("body", "tokens"),
+    [
+        ({"model": "qwen", "input": "Hello", "max_output_tokens": 7}, (len("user:Hello\n"), 7)),
+        ({"model": "encoder", "input": ["ab", "cde"]}, (5, 0)),
+    ],
+    ids=["responses", "embeddings"],
+)
+def test_responses_and_embeddings_are_counted_too(runpod, qwen, tmp_path, body, tokens):
+    make_embedding_model(tmp_path / "encoder")
+    config = QWEN3_4B | {"architectures": ["BertModel"]}
+    (tmp_path / "encoder" / "config.json").write_text(json.dumps(config))
+    (tmp_path / "batch.jsonl").write_bytes(jsonl([{"body": body}]))
+
+    workload = json.loads(run("compare_costs", tmp_path / "batch.jsonl", "--json"))["workload"]
+
+    assert (workload["input_tokens"], workload["output_tokens"]) == tokens
 
 
 @pytest.mark.parametrize(
