@@ -19,7 +19,7 @@ from experiments.runs.bench import Bench
 from experiments.runs.corpus import ENDPOINT, Corpus
 from inferenceflow.house_tenants import EXPERIMENT_PREFIX
 from scheduling.files.store import save_upload
-from scheduling.intake.faults import Rejection
+from scheduling.intake.faults import Fault, Rejection
 from scheduling.intake.measuring import Measurer
 from scheduling.intake.submission import Submission, submit_job
 from scheduling.models import Job, ModelRevision, StoredFile
@@ -106,7 +106,11 @@ def _slots(plan: Plan, bench: Bench) -> int | None:
 
 def _worst_case(corpus: Corpus, revision: ModelRevision) -> Tokens:
     """Also refuses a corpus that validation would, before it takes a name."""
-    measurer, bodies, total = Measurer(revision, ENDPOINT), corpus.bodies(), Tokens()
+    try:
+        measurer = Measurer(revision, ENDPOINT)
+    except Fault as fault:
+        raise DomainError(f"A run needs a chat model. {fault}") from None
+    bodies, total = corpus.bodies(), Tokens()
     while chunk := list(itertools.islice(bodies, 256)):
         for measured in measurer.measure(chunk):
             if isinstance(measured, Rejection):

@@ -8,7 +8,7 @@ from providers.models import Throughput
 from scheduling.fleet.slots import set_slot_policy
 from scheduling.models import Job, ServedModel, Worker
 from tests.experiments.played import experiment, experiment_json
-from tests.factories import make_model
+from tests.factories import make_embedding_model, make_model
 from workers.hardware import describe
 
 FOUR_FIXED = ("--policy", "fixed", "--requests", 4)
@@ -122,6 +122,14 @@ def test_bad_options_change_nothing(lab, worker, arguments, complaint):
     with pytest.raises(CommandError, match=complaint):
         experiment("run", *arguments)
     assert not Run.objects.exists()
+
+
+def test_a_model_that_cannot_chat_is_refused(lab, tmp_path):
+    make_embedding_model(tmp_path / "encoder")
+    lab.plant.start_worker(model="encoder")
+
+    with pytest.raises(CommandError, match="needs a chat model"):
+        experiment("run", "a", *FOUR_FIXED)
 
 
 def test_it_needs_ready_workers_of_one_kind_and_one_model(lab):
