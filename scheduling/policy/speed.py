@@ -12,6 +12,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from workers.messages import MAX_SLOTS
+
 HALF_LIFE_SECONDS = 300  # Of busy time. Older evidence counts for less.
 _BLOCK = 5  # Samples judged together: a job lasts longer than the noise of one.
 _MARGINS = (1.02, 2.0)
@@ -47,11 +49,13 @@ def fit_speed(samples: Sequence[Sample]) -> Speed | None:
     costs *= np.average(seconds, weights=weights**2) / np.average(work @ costs, weights=weights**2)
     blocks = np.arange(0, max(1, len(table) - _BLOCK + 1), _BLOCK)
     slowness = np.add.reduceat(seconds, blocks) / np.add.reduceat(work @ costs, blocks).clip(1e-9)
+    # A step gives each request one token. With no output, only the slots limit a batch.
+    batch = float((work[:, 2] / work[:, 0]).max()) or MAX_SLOTS
     return Speed(
         step=float(costs[0]),
         input=float(costs[1]),
         output=float(costs[2]),
-        largest_batch=max(1.0, float((work[:, 2] / work[:, 0]).max())),
+        largest_batch=max(1.0, batch),
         margin=float(np.clip(np.quantile(slowness, 0.9), *_MARGINS)),
     )
 

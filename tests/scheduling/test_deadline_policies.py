@@ -245,6 +245,17 @@ def test_work_with_no_output_is_priced_by_its_input():
     assert (speed.step, speed.input, speed.output) == pytest.approx((0, 0.002, 0))
 
 
+def test_a_promise_of_work_with_no_output_counts_its_tenants_limit():
+    capacity = Capacity.of([(fit_speed([Sample(2, 5, 1000, 0)]), 32)])
+    two_seconds = replace(job(0, 0, 10, tokens=0, time_left=10, promised=True), mean_input=100)
+
+    def is_promised(limit):
+        tenants = {0: TenantStanding(limit=limit)}
+        return PromiseBook([], tenants, capacity, RULES).can_promise(two_seconds)
+
+    assert (is_promised(None), is_promised(1)) == (True, False)
+
+
 def test_speed_is_learnt_for_steps_input_and_output_apart():
     draw, samples = random.Random(1), []
     for _ in range(200):
