@@ -9,14 +9,13 @@ from django.db.models import QuerySet
 
 from scheduling.fleet import samples, slots
 from scheduling.fleet.draining import drain_warnings
-from scheduling.fleet.workers import live_workers
+from scheduling.fleet.workers import ENDED_STATES, live_workers
 from scheduling.models import Job, ModelRevision, ServedModel, Worker, WorkerStart
 from workers import messages
 from workers.messages import Assignment, Dismissal, Heartbeat, Order, WorkerState
 
 logger = logging.getLogger(__name__)
 
-_GONE = (WorkerState.STOPPED, WorkerState.CRASHED)
 # What `samples` and `slots` keep on a worker.
 _TRACKED = ("window", "sampled_counters", "slots", "slot_policy", "slot_state", "measured_at")
 
@@ -42,7 +41,7 @@ def hear(model: ServedModel, name: str, heartbeat: Heartbeat, now: datetime) -> 
 
 
 def reply(worker: Worker, heartbeat: Heartbeat, now: datetime) -> Order | None:
-    if heartbeat.state in _GONE or worker.revision is None:
+    if heartbeat.state in ENDED_STATES or worker.revision is None:
         return None
     if (heartbeat.generation, heartbeat.slots) != (worker.generation, worker.slots):
         return Assignment(
@@ -88,7 +87,7 @@ def _begin_generation(worker: Worker, heartbeat: Heartbeat, now: datetime) -> No
 def _record(worker: Worker, heartbeat: Heartbeat, now: datetime) -> None:
     # A boot from before a restored backup may have loaded anything; it counts once it agrees.
     assigned = heartbeat.generation == worker.generation
-    state = heartbeat.state if assigned or heartbeat.state in _GONE else WorkerState.LOADING
+    state = heartbeat.state if assigned or heartbeat.state in ENDED_STATES else WorkerState.LOADING
     if state != worker.state:
         logger.info("worker %s is %s", worker, state)
         if state == WorkerState.DRAINING:

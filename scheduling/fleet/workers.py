@@ -9,7 +9,7 @@ from django.utils import timezone
 from scheduling.models import Worker
 from workers.messages import WorkerState
 
-_ENDED = (WorkerState.STOPPED, WorkerState.CRASHED)
+ENDED_STATES = (WorkerState.STOPPED, WorkerState.CRASHED)
 
 
 def live_workers(now: datetime | None = None) -> QuerySet[Worker]:
@@ -29,12 +29,12 @@ def is_silent(worker: Worker, now: datetime) -> bool:
 
 
 def is_running(worker: Worker, now: datetime) -> bool:
-    return worker.state not in _ENDED and not is_silent(worker, now)
+    return worker.state not in ENDED_STATES and not is_silent(worker, now)
 
 
 def status_of(worker: Worker, now: datetime) -> str:
     """Its own state, unless it is `silent` or `paused`."""
-    if worker.state not in _ENDED and is_silent(worker, now):
+    if worker.state not in ENDED_STATES and is_silent(worker, now):
         return "silent"
     return "paused" if worker.paused and worker.state == WorkerState.READY else worker.state
 
