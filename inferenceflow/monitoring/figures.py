@@ -44,7 +44,7 @@ def backlogs(now: datetime) -> list[Backlog]:
     by_model = _running_jobs().values("revision__served_model")
     totals = {
         row.pop("revision__served_model"): row
-        for row in by_model.annotate(
+        for row in by_model.annotate(  # type: ignore[no-redef]  # Job has `requests` too.
             jobs=Count("pk"),
             requests=Sum(F("total_requests") - F("answered_requests") - F("failed_requests")),
             unfunded_jobs=Count("pk", filter=Q(credit_needed_micro_usd__gt=0)),
