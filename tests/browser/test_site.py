@@ -130,7 +130,7 @@ def test_a_diagram_is_described_readable_on_a_phone_and_has_a_dark_mode(site, pa
 def test_the_search_finds_a_setting(site, page):
     page.goto(site.url)
     page.locator(".md-search__button").click()
-    page.keyboard.type("HOST_MAX_SLOTS")
+    page.locator("input[role=combobox]").fill("HOST_MAX_SLOTS")  # It comes with the index.
 
     expect(page.locator("a[href*='settings/'][href$='#workers-and-timers']")).to_be_visible()
 
