@@ -21,6 +21,7 @@ from tests.stacks import SIMULATED
 ROOT = Path(__file__).parents[2]
 UV = Path(sysconfig.get_path("scripts"), "uv")
 PACKAGES = ("billing", "experiments", "inferenceflow", "providers", "scheduling", "workers")
+BYTECODE = "__pycache__"  # Files come and go there while other tests run.
 
 
 def call(*command, **options):
@@ -34,14 +35,17 @@ def wheel(tmp_path_factory):
     """Built from what .dockerignore lets through, so that the images can build it too."""
     source = tmp_path_factory.mktemp("source")
     for name in re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.M):
-        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / name)
+        if (ROOT / name).is_dir():
+            shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns(BYTECODE))
+        else:
+            shutil.copy(ROOT / name, source / name)
     call(UV, "build", "--wheel", "--python", sys.executable, cwd=source)
     return next(source.glob("dist/*.whl"))
 
 
 def test_it_holds_every_file_of_every_package_and_the_cpu_locks(wheel):
     paths = (path for package in PACKAGES for path in (ROOT / package).rglob("*"))
-    ours = {str(p.relative_to(ROOT)) for p in paths if p.is_file() and p.suffix != ".pyc"}
+    ours = {str(p.relative_to(ROOT)) for p in paths if BYTECODE not in p.parts and p.is_file()}
 
     with zipfile.ZipFile(wheel) as archive:
         names = set(archive.namelist())
