@@ -73,9 +73,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _overview() -> str:
     from inferenceflow.django_commands import summaries
 
+    sections = {"Commands": COMMANDS, "Management commands": summaries()}
+    width = max(len(name) for commands in sections.values() for name in commands)
     lines = ["usage: inferenceflow COMMAND [OPTIONS]"]
-    for title, commands in (("Commands", COMMANDS), ("Management commands", summaries())):
-        lines += ["", f"{title}:", *(f"  {name:<17}{text}" for name, text in commands.items())]
+    for title, commands in sections.items():
+        lines += ["", f"{title}:"]
+        lines += [f"  {name:<{width}}  {text}" for name, text in commands.items()]
     lines += ["", "COMMAND --help tells more. Django's own commands, such as migrate, work too."]
     return "\n".join(lines)
 

@@ -11,6 +11,7 @@ def test_help_needs_no_settings(cli):
     assert (overview.code, one.code) == (0, 0)
     listed = {line.split()[0] for line in overview.stdout.splitlines() if line.startswith("  ")}
     assert {"up", "run", "jobs", "cancel", "worker", "create_tenant", "reconcile"} <= listed
+    assert "install_cpu_engine" in listed  # The longest name, apart from its summary.
     assert "--credit" in one.stdout
 
 
