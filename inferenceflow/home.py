@@ -15,10 +15,6 @@ def home_path() -> Path:
     return Path(os.environ.get("INFERENCEFLOW_HOME") or "~/.inferenceflow").expanduser().absolute()
 
 
-def stack_env_path() -> Path:
-    return Home().stack_env
-
-
 @dataclass(frozen=True)
 class Home:
     path: Path = field(default_factory=home_path)

@@ -13,7 +13,6 @@ from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
 
-import msgspec
 from django.conf import settings
 from django.core.files.storage import default_storage
 from django.db import connection, transaction
@@ -23,6 +22,7 @@ from django.utils import timezone
 from billing.errors import ConflictError, DomainError
 from inferenceflow.backup import dumps
 from inferenceflow.backup.archive import DATABASE, FILES, MANIFEST, SECRETS, Manifest
+from inferenceflow.formats import as_json
 from inferenceflow.home import Home
 from inferenceflow.stack.servers import SERVER_PASSWORDS
 from scheduling.models import StoredFile
@@ -97,7 +97,7 @@ def _finish(
     # A bare ZipInfo is stored as it is: pg_dump has compressed it.
     with archive.open(zipfile.ZipInfo(DATABASE), "w", force_zip64=True) as target:
         dumps.dump(snapshot, target)
-    archive.writestr(MANIFEST, msgspec.json.format(msgspec.json.encode(manifest)))
+    archive.writestr(MANIFEST, as_json(manifest))
     return manifest
 
 

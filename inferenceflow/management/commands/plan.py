@@ -1,10 +1,10 @@
-import json
 from typing import Any
 
 from django.core.management.base import CommandParser
 from django.forms import model_to_dict
 from django.utils import timezone
 
+from inferenceflow.formats import as_json
 from inferenceflow.management.base import OperatorCommand
 from scheduling.fleet.planning import refresh_recommendations
 
@@ -23,7 +23,7 @@ class Command(OperatorCommand):
                 | {"served_model": each.served_model.name, "made_at": each.made_at.isoformat()}
                 for each in recommendations
             ]
-            self.stdout.write(json.dumps(rows, indent=2))
+            self.stdout.write(as_json(rows))
             return
         lines = [f"{each.served_model}: {each}" for each in recommendations]
         self.stdout.write("\n".join(lines) or "No model is served yet: run `register_model`.")

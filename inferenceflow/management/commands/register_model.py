@@ -66,10 +66,9 @@ class Command(OperatorCommand):
             revision__is_current=False,
         ).count()
         if left:
-            self.stderr.write(
-                f"Warning: {left} unfinished job(s) keep an earlier revision of {model}. Leave a "
-                "worker running on it until they end, or cancel them.",
-                self.style.WARNING,
+            self.warn(
+                f"{left} unfinished job(s) keep an earlier revision of {model}. Leave a "
+                "worker running on it until they end, or cancel them."
             )
 
 
