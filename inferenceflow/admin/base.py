@@ -22,6 +22,7 @@ else:
 
 _MONEY = "_micro_usd"
 _MOST_ROWS = 500  # Each is a field of the confirming form, of which Django takes 1,000.
+_SECRETS = {"boot_id", "cache_salt", "digest", "old_secret", "secret"}
 
 
 class RecordAdmin(ModelAdmin):
@@ -50,6 +51,11 @@ class RecordAdmin(ModelAdmin):
             help_text=db_field.help_text,
             required=not db_field.blank,
         )
+
+    def lookup_allowed(self, lookup: str, value: str, request: Any = None) -> bool:
+        """Django filters by any column, so `?secret__startswith=` would spell one out."""
+        is_secret = not _SECRETS.isdisjoint(lookup.split("__"))
+        return not is_secret and super().lookup_allowed(lookup, value, request)
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return False

@@ -35,6 +35,18 @@ def test_every_page_opens_and_shows_no_secret_or_markup(operator, customer, work
             assert not [text for text in (*secrets, "<i>") if text in page.text], address
 
 
+def test_no_list_is_filtered_by_a_secret(operator):
+    for model, field, status in [
+        (WebhookEndpoint, "secret", 400),
+        (WebhookEndpoint, "old_secret", 400),
+        (Worker, "boot_id", 400),
+        (Tenant, "cache_salt", 400),
+        (Tenant, "name", 200),
+    ]:
+        page = operator.get(url("changelist", model), {f"{field}__startswith": "a"})
+        assert page.status_code == status, field
+
+
 def test_records_cannot_be_deleted_nor_money_and_jobs_edited(operator, worker):
     for model in set(OUR_MODELS) - {Rate}:
         for row in model.objects.all()[:1]:
