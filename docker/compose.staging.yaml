@@ -1,5 +1,6 @@
 # An overlay that cannot spend money or reach production's data, whatever .env says:
-#   docker compose -f compose.yaml -f compose.staging.yaml up --detach
+#   docker compose -p inferenceflow-staging -f compose.yaml -f compose.staging.yaml up --detach
+# Keep the -p: a COMPOSE_PROJECT_NAME in .env outranks this name, and leads to production's volumes.
 name: inferenceflow-staging
 
 x-own-redis: &own-redis

@@ -26,7 +26,11 @@ from tests.system.running import Running
 ROOT = Path(__file__).parents[2]
 PROGRAMS = Path(sysconfig.get_path("scripts"))
 CONTROL_PLANE = ("migrate", "web", "dispatcher", "control", "beat")
-STAGING = ("--file=compose.yaml", "--file=compose.staging.yaml")
+STAGING = (
+    "--project-name=inferenceflow-staging",
+    "--file=compose.yaml",
+    "--file=compose.staging.yaml",
+)
 GPU = "--profile=gpu"
 SPENDING = (
     "PROVISIONING_ENABLED",
