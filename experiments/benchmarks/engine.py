@@ -19,7 +19,6 @@ from scheduling.fleet.catalog import register_model
 
 CONTEXT_TOKENS = 2048
 _SIZING_SHARE = 0.2  # Of a run's length, that a trial must last to size it.
-_SIZING_MARGIN = 1.25
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -30,6 +29,7 @@ class Workload:
     questions: int  # About each document.
     output_tokens: int
     small_cache: bool = False
+    margin: float = 1.25  # Over what a trial suggests: a short one runs in smaller, slower batches.
 
     def prompts(self, documents: int, seed: int) -> list[str]:
         """Document by document."""
@@ -40,7 +40,7 @@ class Workload:
 
 _SHARED = Workload(document_tokens=450, questions=5, output_tokens=16)
 WORKLOADS = {
-    "independent": Workload(document_tokens=60, questions=1, output_tokens=32),
+    "independent": Workload(document_tokens=60, questions=1, output_tokens=32, margin=1.55),
     "shared_prefix": replace(_SHARED, small_cache=True),
     "shared_prefix_roomy": _SHARED,
 }
@@ -141,13 +141,21 @@ class _Race:
     def run(self) -> Comparison:
         for side in (self.baseline.run, self._run_ours):  # An engine's first steps are slow.
             side(self._lines(self.workload.prompts(1, self.design.seed)))
-        prompts = self.workload.prompts(self._documents(), self.design.seed)
-        random.Random(self.design.seed).shuffle(prompts)
-        lines = self._lines(prompts)
-        theirs, ours = [self._told("run-batch", self.baseline.run(lines))], []
-        for _ in range(self.design.rounds):
-            ours.append(self._told("InferenceFlow", self._run_ours(lines)))
+        documents = self._documents()
+        while True:
+            prompts = self.workload.prompts(documents, self.design.seed)
+            random.Random(self.design.seed).shuffle(prompts)
+            lines = self._lines(prompts)
+            theirs = [self._told("run-batch", self.baseline.run(lines))]
+            ours = [self._told("InferenceFlow", self._run_ours(lines))]
+            if (quicker := min(theirs[0].seconds, ours[0].seconds)) >= self.design.seconds:
+                break
+            self.say(f"{self.name}: that was too short, so it starts again with more")
+            documents = self._fitting(documents, quicker)
+        while len(theirs) <= self.design.rounds:
             theirs.append(self._told("run-batch", self.baseline.run(lines)))
+            if len(ours) < self.design.rounds:
+                ours.append(self._told("InferenceFlow", self._run_ours(lines)))
         return Comparison.of(theirs, ours, len(lines), self.bench.worker.hardware)
 
     def _documents(self) -> int:
@@ -157,7 +165,10 @@ class _Race:
             documents *= 2
             prompts = self.workload.prompts(documents, self.design.seed)
             seconds = self.baseline.run(self._lines(prompts)).seconds
-        fitting = math.ceil(documents * _SIZING_MARGIN * self.design.seconds / seconds)
+        return self._fitting(documents, seconds)
+
+    def _fitting(self, documents: int, seconds: float) -> int:
+        fitting = math.ceil(documents * self.workload.margin * self.design.seconds / seconds)
         if self.workload.questions == 1:
             return fitting
         return max(fitting, math.ceil(2 * _small_cache_tokens() / self.workload.document_tokens))

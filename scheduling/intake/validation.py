@@ -155,7 +155,8 @@ def _mark_validated(job: Job, revision: ModelRevision, *, forces_lengths: bool) 
         highest=Max("output_limit", default=0),
     )
     is_uneven = runnable["highest"] * runnable["count"] > runnable["output"]
-    if revision.served_model.reorders_requests and is_uneven:
+    # Under a cap, the dearest request could end the job before any had run.
+    if revision.served_model.reorders_requests and is_uneven and job.max_cost_micro_usd is None:
         ordering.start_long_requests_first(job, runnable["count"])
     Job.objects.filter(pk=job.pk).update(
         validated_at=timezone.now(),

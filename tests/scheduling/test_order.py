@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from scheduling.models import ServedModel
 from scheduling.policy.prefixes import place, prefix_key
 from tests.factories import chat_line, make_customer
+from tests.scheduling.plant import fresh
 
 
 def questions(documents, each, *, preamble="", limit=lambda document, question: 10):
@@ -60,6 +61,15 @@ def test_requests_in_no_group_go_by_length_and_then_by_line(plant, customer, tex
 
     bodies = [json.loads(bytes(request.body)) for request in leased_in_order(plant, worker)]
     assert [body["seed"] for body in bodies] == [1, 4, 3, 0, 2]
+
+
+def test_a_request_that_a_cap_cannot_pay_for_is_not_moved_ahead(plant, customer):
+    lines = [chat_line("cheap", max_tokens=10), chat_line("dear", max_tokens=1000)]
+    job = plant.submit(customer, lines, max_cost_micro_usd=50)
+
+    plant.run(plant.start_worker())
+
+    assert (fresh(job).answered_requests, fresh(job).stop) == (1, "max_cost_reached")
 
 
 def test_a_model_can_keep_to_the_files_order(plant, customer):

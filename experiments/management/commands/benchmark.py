@@ -55,7 +55,7 @@ class Command(OperatorCommand):
             f"{name}: {each.spread} times the speed of run-batch, which against itself gave "
             f"{each.baseline_against_itself} ({each.requests:,} requests on {each.hardware})."
             for name, each in found.items()
-        ]
+        ] + ["With a roomy cache the gain should vanish."] * ("shared_prefix_roomy" in found)
 
     def _control(self, options: dict[str, Any]) -> tuple[object, list[str]]:
         rounds, scale = options["rounds"], options["percent"] / 100
