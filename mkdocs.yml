@@ -29,6 +29,7 @@ nav:
       - Architecture: architecture.md
       - Scheduling: scheduling.md
       - Capacity: capacity.md
+      - Performance: performance.md
       - Reliability: reliability.md
       - Contributing: contributing.md
   - Blog:

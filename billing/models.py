@@ -135,6 +135,7 @@ class Posting(models.Model):
     created_at = models.DateTimeField(default=timezone.now)
 
     class Meta:
+        indexes = [models.Index(name="postings_by_time", fields=["created_at"])]
         constraints = [
             models.CheckConstraint(name="posting_moves_money", condition=Q(amount_micro_usd__gt=0)),
             models.CheckConstraint(

@@ -53,6 +53,7 @@ class ServedModelAdmin(RecordAdmin):
         "default_output_limit",
         "fixed_slots",
         "adaptive_slots",
+        "reorders_requests",
         "trace_requests",
     )
     list_display = ("name", "workers_ready", "accepts_jobs", "hourly_cost", "capacity")
