@@ -333,6 +333,10 @@ class Migration(migrations.Migration):
                 fields=("tenant", "month"), name="one_allowance_a_month"
             ),
         ),
+        migrations.AddIndex(
+            model_name="posting",
+            index=models.Index(fields=["created_at"], name="postings_by_time"),
+        ),
         migrations.AddConstraint(
             model_name="posting",
             constraint=models.CheckConstraint(
