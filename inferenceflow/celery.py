@@ -20,7 +20,7 @@ def _configuration() -> dict[str, Any]:
 app = Celery("inferenceflow", task_cls="inferenceflow.logs:DiscreetTask")
 app.add_defaults(_configuration)
 # Celery would connect anew for each task, which costs more than most of beat's tasks do.
-app.add_defaults({"CELERY_DB_REUSE_MAX": 1000})
+app.add_defaults(lambda: {"CELERY_DB_REUSE_MAX": 1000})
 app.set_default()
 app.autodiscover_tasks()
 app.autodiscover_tasks(["inferenceflow.renting"])

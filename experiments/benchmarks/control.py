@@ -129,7 +129,8 @@ class _Load:
 
 def _against_celery(load: _Load, rounds: int, say: Callable[[str], None]) -> Throughput:
     stack = load.bench.stack
-    url = no_op.app.conf.broker_url = stack.env["REDIS_URL"]
+    url = stack.env["REDIS_URL"]
+    no_op.app.conf.update(broker_url=url)
     command = [*PYTHON, "celery", f"--app={no_op.__name__}", f"--broker={url}", "worker"]
     command += ["--pool=prefork", "--concurrency=2", "--hostname=no-op@%h"]
     ours, theirs = [], []

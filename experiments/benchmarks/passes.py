@@ -90,7 +90,7 @@ def _median_pass(bench: Bench) -> float:
     def has_answered(leased: int) -> bool:
         return sum(b'"result"' in report for report in link.redis.lrange(reports, 0, -1)) >= leased
 
-    seconds = []
+    seconds: list[float] = []
     with one_session():
         dispatcher.survey()
         dispatcher.run_passes(expire=False)

@@ -92,6 +92,7 @@ def test_a_group_stays_on_one_worker_as_slots_come_free_one_by_one(plant, custom
         request = worker.take()[0]
         seen[document_of(request)].add(worker.address.worker)
         worker.answer(request)
+        worker.beat()
 
     assert len(seen) == 8
     assert sum(len(names) > 1 for names in seen.values()) <= 1  # The last is shared out.
