@@ -19,8 +19,9 @@ def draw(comparisons: Mapping[str, Comparison], path: Path) -> None:
         ):
             places = range(first, 2 * len(seconds), 2)
             axes.bar_label(axes.bar(places, seconds, color=colour, label=label), fmt="%.0f")
-        axes.set_title(f"{name}: {found.ratio:.2f} times as fast", fontsize=11)
+        axes.set_title(f"{name}: {found.ratio:.2f}x", fontsize=11)
         axes.set_xticks([])
+        axes.margins(y=0.1)
         axes.spines[["top", "right"]].set_visible(False)
     panels[0].set_ylabel("Seconds for the same file")
     figure.suptitle(f"Runs in their order, on {machine_of(found.hardware)}")
