@@ -70,7 +70,11 @@ def test_a_save_writes_only_the_edited_column(operator, customer, worker):
             {"name": "acme", "weight": 3, "monthly_allowance_micro_usd": "0.00"},
             '"weight" = 3',
         ),
-        (model, {"default_output_limit": model.default_output_limit}, '"accepts_jobs" = false'),
+        (
+            model,
+            {"default_output_limit": model.default_output_limit, "reorders_requests": "on"},
+            '"accepts_jobs" = false',
+        ),
     ]:
         with CaptureQueriesContext(connection) as queries:
             operator.post(url("change", type(row), row.pk), form | no_inlines)
