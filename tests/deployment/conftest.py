@@ -37,7 +37,7 @@ class Bucket:
         return [path for path in self.folder.rglob("*") if path.is_file()]
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")  # No longer: without its cache, it spins on a core.
 def s3_server(tmp_path_factory):
     with S3Server(tmp_path_factory.mktemp("s3")) as server:
         yield server
