@@ -10,6 +10,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
+from itertools import islice
 
 from django.conf import settings
 from django.db.models import Count, Q, QuerySet
@@ -27,21 +29,19 @@ logger = logging.getLogger(__name__)
 
 MAX_VALIDATION_SETBACKS = 10
 # Small files that come together are all validated first, so that each prediction counts the others.
-BURST_JOBS = 8
-BURST_SECONDS = 1
+BURST_JOBS = 32
+BURST_SECONDS = 2
+_POLL_SECONDS = 0.03
 
 
 def do_chore(tenant_id: int, *, large: bool) -> None:
     """Finish one of the tenant's jobs and admit others, as far as there are turns for them."""
     due = _due(large).filter(tenant_id=tenant_id).order_by("pk")
     is_new = Q(validated_at=None) | Q(status=Job.Status.VALIDATING)
+    take_in = partial(_take_in, most=1 if large else BURST_JOBS)
     for turn, jobs, work in (
         (try_lock(Lock.FINISHING, 2 * tenant_id + large), due.exclude(is_new), _finish_one),
-        (
-            _validation_turn(tenant_id, large),
-            due.filter(is_new),
-            _take_in_one if large else _take_in,
-        ),
+        (_validation_turn(tenant_id, large), due.filter(is_new), take_in),
     ):
         with turn as ours:
             worked = ours and work(jobs)
@@ -100,12 +100,9 @@ def _attempt(step: Callable[[Job], None], job: Job) -> None:
         row.update(setbacks=0, retry_at=None)
 
 
-def _take_in(jobs: QuerySet[Job], most: int = BURST_JOBS) -> bool:
-    taken: list[int] = []
-    until = time.monotonic() + BURST_SECONDS
-    while len(taken) < most and time.monotonic() < until:
-        if not (job := jobs.exclude(pk__in=taken).first()):
-            break
+def _take_in(jobs: QuerySet[Job], most: int) -> bool:
+    taken = []
+    for job in islice(_burst(jobs), most):
         taken.append(job.pk)
         if job.setbacks >= MAX_VALIDATION_SETBACKS:
             _attempt(_give_up, job)
@@ -116,8 +113,19 @@ def _take_in(jobs: QuerySet[Job], most: int = BURST_JOBS) -> bool:
     return bool(taken)
 
 
-def _take_in_one(jobs: QuerySet[Job]) -> bool:
-    return _take_in(jobs, most=1)
+def _burst(jobs: QuerySet[Job]) -> Iterator[Job]:
+    """Those that are there, and those that come on their heels. A backlog waits for none."""
+    patience = timedelta(seconds=settings.BURST_WAIT_SECONDS * settings.SCHEDULER_V2_ENABLED)
+    ends_at = time.monotonic() + BURST_SECONDS
+    wait_until = timezone.now()
+    while time.monotonic() < ends_at:
+        if job := jobs.first():
+            jobs, wait_until = jobs.exclude(pk=job.pk), job.created_at + patience
+            yield job
+        elif timezone.now() < wait_until:
+            time.sleep(_POLL_SECONDS)
+        else:
+            return
 
 
 def _validate(job: Job) -> None:

@@ -25,3 +25,5 @@ for _name in (
 
 with mock.patch.dict(os.environ, PLACEHOLDERS):
     from inferenceflow.settings import *  # noqa: F403
+
+BURST_WAIT_SECONDS = 0

@@ -2,6 +2,7 @@
 
 import random
 import statistics
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -63,14 +64,21 @@ class Accuracy:
 
 
 def measure(
-    options: StackOptions, *, jobs: int, seed: int, calibrate_for: int, say: Callable[[str], None]
+    options: StackOptions,
+    *,
+    jobs: int,
+    seed: int,
+    calibrate_for: int,
+    say: Callable[[str], None],
+    gap: float = 0,
 ) -> Accuracy:
+    """`gap` is the seconds between a wave's jobs. With one, no prediction can count the next."""
     with connected_stack(options) as stack:
         model = register_model(options.model or default_model())
         say("Starting an engine")
         with bench_of(stack, model, options) as bench:
             Calibration(model, seconds=calibrate_for, say=say).run()
-            verdicts = _run_waves(bench, jobs, random.Random(seed), say)
+            verdicts = _run_waves(bench, jobs, gap, random.Random(seed), say)
             worker = bench.worker
     return Accuracy(
         engine=worker.engine,
@@ -89,15 +97,16 @@ def measure(
 
 
 def _run_waves(
-    bench: Bench, jobs: int, draw: random.Random, say: Callable[[str], None]
+    bench: Bench, jobs: int, gap: float, draw: random.Random, say: Callable[[str], None]
 ) -> list[Verdict]:
     customer = new_customer(bench.stack)
     verdicts: list[Verdict] = []
     while len(verdicts) < jobs:
-        wave = []
+        wave: list[Job] = []
         for task in draw.choices(TASKS, k=min(draw.choice(_WAVES), jobs - len(verdicts))):
             prompts = [_prompt(task, draw) for _ in range(draw.choice(_SIZES))]
             lines = chat_lines(bench.model.name, prompts, max_tokens=task.max_tokens)
+            time.sleep(gap if wave else 0)
             wave.append(submit(customer, lines))
         for verdict in map(_judge, when_ended(bench, wave)):
             say(

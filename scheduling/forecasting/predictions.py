@@ -36,16 +36,25 @@ def predict_new(job: Job, situation: Situation) -> Prediction | None:
     forecast = situation.forecast(evidence, [job, *_arriving_with(job)]).get(job.pk or 0)
     if forecast is None:
         return None
-    return _prediction(job, forecast, situation, evidence, *_learn_bound(evidence))
+    return _prediction(job, forecast, situation, evidence, _learn_bound(evidence))
 
 
 def _arriving_with(job: Job) -> list[Job]:
     """Jobs that are validated, and so about to share the engines with it."""
     waiting = Job.objects.filter(status=Job.Status.VALIDATING, revision=job.revision_id)
-    others = [each for each in waiting.order_by("pk") if each.open_requests and each != job]
-    for other in others:
-        other.lengths = asdict(lengths_for(other))
-    return others
+    others = waiting.select_related("tenant").order_by("pk")
+    return [other for other in others if other.lengths and other != job]
+
+
+def note_arrival(job: Job) -> None:
+    """Mark the running jobs whose first prediction could not count this one."""
+    Prediction.objects.filter(
+        is_first=True,
+        joined=False,
+        made_at__lt=job.validated_at,
+        job__status=Job.Status.IN_PROGRESS,
+        job__revision=job.revision_id,
+    ).update(joined=True)
 
 
 def keep(predictions: Sequence[Prediction]) -> None:
@@ -78,9 +87,11 @@ def refresh_forecasts() -> None:
         Prediction.objects.filter(job__in=baseless).exclude(basis="").update(basis="")
 
 
-def _learn_bound(evidence: Evidence) -> tuple[Bound, int]:
-    history = judged_predictions(evidence)
-    return Bound.learn(history), len(history)
+def _learn_bound(evidence: Evidence) -> Bound:
+    joined = Prediction.objects.filter(
+        joined=True, basis=evidence.basis, job__status=Job.Status.IN_PROGRESS
+    )
+    return Bound.learn(judged_predictions(evidence), joined.count())
 
 
 def judged_predictions(evidence: Evidence) -> list[Judged]:
@@ -100,10 +111,10 @@ def judged_predictions(evidence: Evidence) -> list[Judged]:
         job__stop="",
         job__waited_for_credit=False,
     ).order_by("-pk")
-    rows = judged.values_list("made_at", "finish_at", "exposure", "job__completed_at")[:_ERRORS]
+    rows = judged.values_list("made_at", "finish_at", "exposure", "job__completed_at", "joined")
     return [
-        Judged((predicted - made).total_seconds(), exposure, (real - made).total_seconds())
-        for made, predicted, exposure, real in rows
+        Judged((predicted - made).total_seconds(), exposure, (real - made).total_seconds(), joined)
+        for made, predicted, exposure, real, joined in rows[:_ERRORS]
         if real
     ]
 
@@ -123,21 +134,16 @@ def _predict_running(jobs: dict[int, Job], situation: Situation) -> list[Predict
     evidence = situation.evidence
     if not settings.SCHEDULER_V2_ENABLED or evidence is None:
         return []
-    bound, judged = _learn_bound(evidence)
+    bound = _learn_bound(evidence)
     return [
-        _prediction(jobs[job_id], forecast, situation, evidence, bound, judged)
+        _prediction(jobs[job_id], forecast, situation, evidence, bound)
         for job_id, forecast in situation.forecast(evidence).items()
         if job_id in jobs
     ]
 
 
 def _prediction(
-    job: Job,
-    forecast: Forecast,
-    situation: Situation,
-    evidence: Evidence,
-    bound: Bound,
-    judged: int,
+    job: Job, forecast: Forecast, situation: Situation, evidence: Evidence, bound: Bound
 ) -> Prediction:
     now, kinds = situation.now, " and ".join(map(str, evidence.fits))
     return Prediction(
@@ -155,6 +161,6 @@ def _prediction(
             "speeds": evidence.provenance(now),
             "lengths": job.lengths,
             "other_jobs": sum(other.id != job.pk for other in situation.backlog.jobs),
-            "measured_errors": judged,
+            "measured_errors": bound.evidence,
         },
     )

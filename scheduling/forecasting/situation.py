@@ -56,8 +56,8 @@ class Situation:
         moving = [job for job in jobs if tenants[job.tenant_id].limit != 0]
         estimator = DeadlineEstimator(evidence.capacity, scheduling_rules())
         medians = estimator.medians(moving, tenants, self.model.fair_clock)
-        exposures = estimator.exposures(moving)
-        return {key: Forecast(median, exposures[key]) for key, median in medians.items()}
+        crowded = estimator.medians(moving, tenants, self.model.fair_clock, followed=True)
+        return {key: Forecast(end, max(0, crowded[key] - end)) for key, end in medians.items()}
 
     def promise_book(self, evidence: Evidence, new: Job) -> PromiseBook:
         tenants = self._tenants([new])

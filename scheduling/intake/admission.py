@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict
 
 from django.conf import settings
 from django.db import transaction
@@ -14,7 +13,6 @@ from billing.money import format_usd
 from scheduling import bulk, nudges
 from scheduling.execution import transitions
 from scheduling.forecasting import predictions
-from scheduling.forecasting.history import lengths_for
 from scheduling.forecasting.promises import PromiseRefusedError, check_promise
 from scheduling.forecasting.situation import Situation
 from scheduling.intake.faults import Fault
@@ -68,12 +66,12 @@ def _admit(job_id: int) -> None:
 
 def _forecast(job: Job, revision: ModelRevision) -> None:
     """Raises if the job is strict and cannot be promised."""
-    job.lengths = asdict(lengths_for(job))
     if not (job.strict or settings.SCHEDULER_V2_ENABLED):
         return
     situation = Situation.read(revision, timezone.now())
     if job.strict:
         check_promise(job, situation)
+    predictions.note_arrival(job)
     if prediction := predictions.predict_new(job, situation):
         predictions.keep([prediction])
 

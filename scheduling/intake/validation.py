@@ -6,6 +6,7 @@ reads the rows until the job is admitted, and a second attempt starts by discard
 
 import json
 from collections.abc import Iterable
+from dataclasses import asdict
 
 from django.conf import settings
 from django.db.models import Count, Max, Sum
@@ -16,6 +17,7 @@ from scheduling import bulk
 from scheduling.bulk import OutcomeRow, RequestRow
 from scheduling.files.store import open_file
 from scheduling.fleet.catalog import get_model
+from scheduling.forecasting.history import lengths_for
 from scheduling.intake import duplicates, ordering
 from scheduling.intake.envelope import Envelope, open_envelope
 from scheduling.intake.faults import Fault, Rejection
@@ -63,7 +65,6 @@ class _Loader:
         self.faults: list[Fault] = []
         self.revision: ModelRevision | None = None  # That of the first line with a known model.
         self.forces_lengths = False
-        self._reorders = False
         self._unknown_model: tuple[str, str] | None = None
         self._envelopes: list[Envelope] = []
         self._outcomes: list[OutcomeRow] = []
@@ -109,7 +110,6 @@ class _Loader:
         if self._unknown_model is None or self._unknown_model[0] != name:
             try:
                 self.revision = get_model(name).current_revision
-                self._reorders = self.revision.served_model.reorders_requests
                 return None
             except NotFoundError as error:
                 self._unknown_model = (name, str(error))
@@ -123,6 +123,7 @@ class _Loader:
 
     def _flush(self) -> None:
         requests = []
+        reorders = self.revision and self.revision.served_model.reorders_requests
         for envelope, verdict in zip(self._envelopes, self._measure(), strict=True):
             start = (self.job.pk, envelope.line, json.dumps(envelope.custom_id))
             if isinstance(verdict, Rejection):
@@ -133,7 +134,7 @@ class _Loader:
             else:
                 worst = verdict.worst
                 self.forces_lengths |= verdict.forces_length
-                prefix = prefix_key(verdict.tokens) if self._reorders else b""
+                prefix = prefix_key(verdict.tokens) if reorders else b""
                 requests.append(RequestRow(*start, verdict.body, worst.input, worst.output, prefix))
         bulk.add_requests(requests)
         bulk.add_outcomes(self._outcomes)
@@ -158,14 +159,18 @@ def _mark_validated(job: Job, revision: ModelRevision, *, forces_lengths: bool) 
     # Under a cap, the dearest request could end the job before any had run.
     if revision.served_model.reorders_requests and is_uneven and job.max_cost_micro_usd is None:
         ordering.start_long_requests_first(job, runnable["count"])
-    Job.objects.filter(pk=job.pk).update(
-        validated_at=timezone.now(),
-        revision=revision,
-        forces_lengths=forces_lengths,
-        total_requests=runnable["count"] + sum(errors.values()),
-        failed_requests=sum(errors.values()),
-        errors_by_code=errors,
-        open_input_tokens=runnable["input"],
-        open_output_limit=runnable["output"],
-        highest_limit=runnable["highest"],
-    )
+    found = {
+        "validated_at": timezone.now(),
+        "revision": revision,
+        "forces_lengths": forces_lengths,
+        "total_requests": runnable["count"] + sum(errors.values()),
+        "failed_requests": sum(errors.values()),
+        "errors_by_code": errors,
+        "open_input_tokens": runnable["input"],
+        "open_output_limit": runnable["output"],
+        "highest_limit": runnable["highest"],
+    }
+    if runnable["count"]:
+        measured = Job(tenant_id=job.tenant_id, endpoint=job.endpoint, **found)
+        found["lengths"] = asdict(lengths_for(measured))
+    Job.objects.filter(pk=job.pk).update(**found)

@@ -857,6 +857,7 @@ class Migration(migrations.Migration):
                 ("finish_at", models.DateTimeField()),
                 ("finish_by", models.DateTimeField()),
                 ("exposure", models.FloatField(default=0)),
+                ("joined", models.BooleanField(default=False)),
                 ("calibrated", models.BooleanField()),
                 ("source", models.TextField()),
                 ("provenance", models.JSONField()),

@@ -35,6 +35,7 @@ class Prediction(models.Model):
     finish_at = models.DateTimeField()  # The median.
     finish_by = models.DateTimeField()  # The 95% bound.
     exposure = models.FloatField(default=0)  # Seconds that later jobs could cost it.
+    joined = models.BooleanField(default=False)  # A job that it could not count came while it ran.
     calibrated = models.BooleanField()
     source = models.TextField()
     provenance = models.JSONField()

@@ -1,7 +1,8 @@
 """How far past its median a job may finish, from how earlier predictions fared.
 
-A job that leaves slots free is *exposed*: later jobs may join it in the engine, and slow it several
-times over. Such jobs are judged apart, or their misses would loosen every other job's bound.
+A job can be late for two reasons, which are learnt apart. The estimator may be wrong about the work
+that it knows of. Or later jobs may *join* it in the engine, which can slow a short job several
+times over. A job's *exposure* is what it would lose if they kept every slot busy.
 """
 
 import math
@@ -10,10 +11,12 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 CONFIDENCE = 0.95
-_LEAST_FACTOR = 1.15
-_UNPROVEN_FACTOR = 1.35
 _PROVEN_AFTER = 39  # With fewer errors, the 95th percentile would be the worst of them.
-_EXPOSED = 0.25  # Of the median.
+_LEAST_FACTOR = 1.15
+_DOUBT = 0.25  # Added to that at first. It fades until the errors speak for themselves.
+_EXPOSED = 0.25  # Of the median. A smaller exposure is lost among the other errors.
+_OFTEN_JOINED = 0.1
+_UNPROVEN_CROWDING = 0.75
 
 
 class Judged(NamedTuple):
@@ -22,26 +25,39 @@ class Judged(NamedTuple):
     median: float
     exposure: float
     real: float
+    joined: bool = False
 
     @property
     def was_exposed(self) -> bool:
         return self.exposure > _EXPOSED * self.median
+
+    @property
+    def was_crowded(self) -> bool:
+        return self.joined and self.was_exposed
 
 
 @dataclass(frozen=True, slots=True)
 class Bound:
     factor: float
     crowding: float  # The share of their exposure that jobs have suffered.
+    evidence: int = 0  # Judged predictions.
 
     @classmethod
-    def learn(cls, history: Sequence[Judged]) -> Self:
+    def learn(cls, history: Sequence[Judged], joined_now: int = 0) -> Self:
+        """`joined_now` counts running jobs: they show that jobs overlap before any is late."""
         # The added second keeps tiny jobs from swamping the rest.
-        errors = [(j.real + 1) / (j.median + 1) for j in history if not j.was_exposed]
-        floor = _LEAST_FACTOR if len(errors) >= _PROVEN_AFTER else _UNPROVEN_FACTOR
-        factor = _high(errors, floor)
-        alone = cls(factor, 0)
-        delays = [(j.real - alone.of(j.median, 0)) / j.exposure for j in history if j.was_exposed]
-        return cls(factor, _high(delays, 0))
+        errors = [(j.real + 1) / (j.median + 1) for j in history if not j.was_crowded]
+        doubt = _DOUBT * max(0, 1 - len(errors) / _PROVEN_AFTER)
+        alone = cls(_high(errors, _LEAST_FACTOR + doubt), 0)
+        delays = [
+            (j.real - alone.of(j.median, 0)) / j.exposure if j.joined else 0
+            for j in history
+            if j.was_exposed
+        ]
+        joined = joined_now + sum(j.joined for j in history)
+        overlap = joined > _OFTEN_JOINED * (joined_now + len(history))
+        least = _UNPROVEN_CROWDING if overlap and len(history) < _PROVEN_AFTER else 0
+        return cls(alone.factor, _high(delays, least), len(history))
 
     def of(self, median: float, exposure: float) -> float:
         return (median + 1) * self.factor - 1 + self.crowding * exposure

@@ -1,11 +1,13 @@
 """When jobs will finish, if dispatch goes on as it does and nothing else arrives."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from scheduling.policy.backlog import OpenJob, Rules, TenantStanding, token_seconds
-from scheduling.policy.playout import play, requests_of
+from scheduling.policy.playout import followers_of, play, requests_of
 from scheduling.policy.speed import Capacity
 from scheduling.policy.triage import Triage, triage
 
@@ -20,29 +22,29 @@ class DeadlineEstimator:
     rules: Rules
 
     def medians(
-        self, jobs: Sequence[OpenJob], tenants: Mapping[int, TenantStanding], fair_clock: float
+        self,
+        jobs: Sequence[OpenJob],
+        tenants: Mapping[int, TenantStanding],
+        fair_clock: float,
+        *,
+        followed: bool = False,
     ) -> dict[int, float]:
-        """Seconds from now, by job id."""
+        """Seconds from now, by job id. If `followed`, more of the same work queues behind them
+        all, and takes each slot that they leave."""
         order = triage(jobs, tenants, self.capacity, self.rules)
         queue_ends = self._queue_ends(order, tenants, fair_clock)
         longest_played = min(_MOST_PLAYED, _MOST_PLAYED_BATCHES * self.capacity.batch)
         if sum(job.requests for job in jobs) <= longest_played:
-            ends = self._played_ends(order, queue_ends)
+            ends = self._played_ends(order, queue_ends, followed)
         else:
-            ends = self._averaged_ends(jobs, queue_ends)
-        pace = token_seconds(jobs, self.capacity)
-        return {
-            job.id: max(ends[job.id], self._when_limited(job, tenants[job.tenant_id].limit, pace))
-            + FINISHING_SECONDS
-            for job in jobs
-        }
+            ends = self._averaged_ends(jobs, queue_ends, followed)
+        for job_id, end in self._limited_ends(order, tenants).items():
+            ends[job_id] = max(ends[job_id], end)
+        return {job.id: ends[job.id] + FINISHING_SECONDS for job in jobs}
 
-    def exposures(self, jobs: Sequence[OpenJob]) -> dict[int, float]:
-        """The seconds that each would lose if requests like its own took the slots left free."""
-        free = max(0, self.capacity.batch - sum(job.requests for job in jobs))
-        return {job.id: free * job.request_seconds(self.capacity) for job in jobs}
-
-    def _played_ends(self, order: Triage, queue_ends: Mapping[int, float]) -> dict[int, float]:
+    def _played_ends(
+        self, order: Triage, queue_ends: Mapping[int, float], followed: bool
+    ) -> dict[int, float]:
         leased, turns, oldest = [], [], 0.0
         for queue in (order.promises, *order.queues.values()):
             start = 0.0
@@ -56,11 +58,14 @@ class DeadlineEstimator:
         # Those in an engine are half done, on average, unless their jobs have only just come.
         begun = play(leased[: round(self.capacity.batch)], self.capacity)
         done = min(oldest, max(begun.values(), default=0) / 2)
-        ends = play(leased + queued, self.capacity)
+        requests = leased + queued
+        if followed:
+            requests += followers_of(requests, self.capacity)
+        ends = play(requests, self.capacity)
         return {job_id: max(end - done, end / 2) for job_id, end in ends.items()}
 
     def _averaged_ends(
-        self, jobs: Sequence[OpenJob], queue_ends: Mapping[int, float]
+        self, jobs: Sequence[OpenJob], queue_ends: Mapping[int, float], followed: bool
     ) -> dict[int, float]:
         leased = self._leased_seconds(jobs)
         idle_at = leased + sum(map(self._queued_seconds, jobs))
@@ -77,7 +82,7 @@ class DeadlineEstimator:
             # That request runs among others' if there are any left, else in an emptying engine.
             among_others = start + job.lengths.longest * pace
             last_of_all = idle_at + self._steps_while_emptying(job) * self.capacity.step
-            ends[job.id] = min(among_others, last_of_all)
+            ends[job.id] = among_others if followed else min(among_others, last_of_all)
         return ends
 
     def _queued_seconds(self, job: OpenJob) -> float:
@@ -135,10 +140,22 @@ class DeadlineEstimator:
         evenness = math.exp(-2 * (math.ceil(waves) - 1) * lengths.spread / max(lengths.mean, 1))
         return lengths.longest - lengths.mean + evenness * (math.ceil(waves) - waves) * lengths.mean
 
-    def _when_limited(self, job: OpenJob, limit: int | None, pace: float) -> float:
-        if limit is None or limit >= self.capacity.batch:
-            return 0
-        tokens = job.requests * job.lengths.mean / max(limit, 1)
-        return tokens * (
-            self.capacity.step + (pace - self.capacity.step) * limit / self.capacity.batch
-        )
+    def _limited_ends(
+        self, order: Triage, tenants: Mapping[int, TenantStanding]
+    ) -> dict[int, float]:
+        """A tenant that may not fill the engines runs its jobs in turn, through its few slots."""
+        batch = self.capacity.batch
+        jobs = list(chain(order.promises, *order.queues.values()))
+        work, done, tokens = (defaultdict[int, float](float) for _ in range(3))
+        for job in jobs:
+            work[job.tenant_id] += job.requests * job.request_seconds(self.capacity)
+        ends, all_work = {}, sum(work.values())
+        for job in jobs:
+            key, limit = job.tenant_id, tenants[job.tenant_id].limit
+            if limit and limit < batch:
+                done[key] += job.requests * job.request_seconds(self.capacity)
+                tokens[key] += job.requests * job.lengths.mean
+                alone = done[key] + tokens[key] * self.capacity.step * (1 / limit - 1 / batch)
+                # Other tenants fill the remaining slots, for as long as they have work.
+                ends[job.id] = min(done[key] * batch / limit, alone + all_work - work[key])
+        return ends

@@ -6,13 +6,15 @@ each request that ends speeds up the others.
 
 import heapq
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from scheduling.policy.backlog import OpenJob
 from scheduling.policy.speed import Capacity
 
 _GOLDEN = (math.sqrt(5) - 1) / 2  # Its multiples spread evenly, however few are taken.
+_FOLLOWING_BATCHES = 2
+_NO_JOB = -1
 
 
 class Played(NamedTuple):
@@ -30,6 +32,13 @@ def requests_of(job: OpenJob) -> list[Played]:
     ]
     outputs[outputs.index(max(outputs))] = lengths.longest
     return [Played(job.id, job.mean_input, output) for output in outputs]
+
+
+def followers_of(requests: Sequence[Played], capacity: Capacity) -> list[Played]:
+    """An even sample of them, large enough to keep the engines full while the last ones run."""
+    count = round(_FOLLOWING_BATCHES * capacity.batch) if requests else 0
+    sample = (requests[int(n * _GOLDEN % 1 * len(requests))] for n in range(count))
+    return [request._replace(job_id=_NO_JOB) for request in sample]
 
 
 def play(requests: Iterable[Played], capacity: Capacity) -> dict[int, float]:

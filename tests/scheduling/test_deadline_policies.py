@@ -222,21 +222,84 @@ def test_leased_requests_are_half_done_unless_their_job_is_newer(age, left):
     assert medians(replace(running, queued=0, leased=10))[1] == pytest.approx(left, abs=1)
 
 
-def judged(*errors, exposure=0):
-    return [Judged(99, exposure, 100 * error - 1) for error in errors]
+@pytest.mark.parametrize(("requests", "alone", "followed"), [(1, 55, 100), (10, 100, 100)])
+def test_later_work_slows_a_job_only_through_the_slots_that_it_leaves(requests, alone, followed):
+    jobs, estimator = [job(1, 1, requests, tokens=1000)], DeadlineEstimator(CAPACITY, RULES)
+
+    assert estimator.medians(jobs, TENANTS, 0) == {1: pytest.approx(alone, abs=1)}
+    assert estimator.medians(jobs, TENANTS, 0, followed=True) == {1: pytest.approx(followed, abs=1)}
+
+
+def test_later_work_slows_the_last_requests_of_a_job_that_fills_the_engine():
+    jobs, estimator = [job(1, 1, 11, tokens=1000)], DeadlineEstimator(CAPACITY, RULES)
+
+    assert estimator.medians(jobs, TENANTS, 0)[1] == pytest.approx(100 + 55, abs=1)
+    assert estimator.medians(jobs, TENANTS, 0, followed=True)[1] == pytest.approx(200, abs=1)
+
+
+def limited_medians(*jobs, capacity=CAPACITY):
+    tenants = TENANTS | {1: TenantStanding(limit=2)}
+    return DeadlineEstimator(capacity, RULES).medians(jobs, tenants, 0)
+
+
+@pytest.mark.parametrize(
+    ("others", "seconds"),
+    [
+        ([], 5000 * (0.05 + 2 * 0.005)),
+        ([job(0, 1)], 2 * 5000 * (0.05 + 2 * 0.005)),  # Its tenant's earlier job has the two slots.
+        ([job(2, 2, 100_000)], 5000 * (0.05 + 10 * 0.005)),  # Another tenant fills the rest.
+    ],
+)
+def test_a_prediction_counts_its_tenants_limit(others, seconds):
+    assert limited_medians(job(1, 1), *others)[1] == pytest.approx(seconds, abs=1)
+
+
+def test_a_prediction_of_work_with_no_output_counts_its_tenants_limit():
+    capacity = replace(CAPACITY, input=0.001, output=0, step=0)
+    own, other = (replace(job(n, n, 1000 * n**6, tokens=0), mean_input=100) for n in (1, 2))
+
+    assert limited_medians(own, capacity=capacity)[1] == pytest.approx(100, abs=1)
+    assert limited_medians(own, other, capacity=capacity)[1] == pytest.approx(500, abs=1)
+
+
+def judged(*errors, exposure=0, joined=False):
+    return [Judged(99, exposure, 100 * error - 1, joined) for error in errors]
 
 
 def test_the_bound_comes_from_measured_errors():
     assert Bound.learn(judged(*(1 + n / 100 for n in range(99)))).of(99, 0) == pytest.approx(193)
     assert Bound.learn(judged(0.9, 2, 3)).of(99, 0) == pytest.approx(199)
-    assert Bound.learn(judged(0.9, 3)).of(99, 0) == pytest.approx(134)  # One miss is an accident.
+    assert Bound.learn(judged(0.9, 1, 3)) == Bound.learn(judged(1, 1, 1))  # One miss: an accident.
+
+
+@pytest.mark.parametrize(("exact", "factor"), [(0, 1.4), (13, 1.317), (39, 1.15), (99, 1.15)])
+def test_the_bound_tightens_as_predictions_prove_right(exact, factor):
+    assert Bound.learn(judged(*[1] * exact, exposure=400)).factor == pytest.approx(factor, abs=1e-3)
 
 
 def test_crowded_jobs_widen_only_the_bounds_of_jobs_that_could_be_crowded():
-    bound = Bound.learn(judged(1, 1, 1) + judged(1, 3.35, 5, exposure=400))
+    bound = Bound.learn(judged(1, 2, 2) + judged(1, 6, 9, exposure=400, joined=True))
 
-    assert bound.of(99, 0) == pytest.approx(134)
-    assert bound.of(99, 400) == pytest.approx(334)
+    assert bound.of(99, 0) == pytest.approx(199)
+    assert bound.of(99, 400) == pytest.approx(599)
+
+
+def test_a_late_job_that_nobody_joined_is_no_sign_of_crowding():
+    bound = Bound.learn(judged(1, 2, 2, exposure=400))
+
+    assert (bound.factor, bound.crowding) == (2, 0)
+
+
+@pytest.mark.parametrize(
+    ("alone", "joined", "joined_now", "crowding"),
+    [(0, 0, 0, 0), (0, 0, 1, 0.75), (3, 1, 0, 0.75), (12, 1, 0, 0), (0, 39, 1, 0)],
+)
+def test_where_jobs_overlap_crowding_is_assumed_until_it_is_measured(
+    alone, joined, joined_now, crowding
+):
+    history = judged(*[1] * alone, exposure=400) + judged(*[1] * joined, exposure=400, joined=True)
+
+    assert Bound.learn(history, joined_now).crowding == crowding
 
 
 def test_work_with_no_output_is_priced_by_its_input():

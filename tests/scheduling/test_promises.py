@@ -5,17 +5,19 @@ tokens, so with no history each line is one second of work.
 """
 
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 from django.core.files.base import ContentFile
 from django.utils import timezone
 
 from billing.errors import DomainError
+from scheduling import chores
 from scheduling.files.store import save_upload
 from scheduling.forecasting.predictions import refresh_forecasts
 from scheduling.intake import sampling
 from scheduling.intake.quotes import quote
-from scheduling.models import Job, SpeedFit, Worker, WorkerSample
+from scheduling.models import Job, Prediction, SpeedFit, Worker, WorkerSample
 from scheduling.policy.durations import parse_duration
 from tests.factories import CHAT, chat_line, jsonl, make_customer
 from tests.scheduling.plant import fresh
@@ -104,6 +106,38 @@ def test_jobs_that_come_together_are_predicted_together(plant, customer, worker)
     plant.submit(customer, 40, window="1h")
 
     assert predicted_seconds(first) == pytest.approx(120, abs=1)
+    assert not Prediction.objects.filter(joined=True).exists()
+
+
+def test_a_small_job_waits_a_moment_for_its_tenants_next(
+    plant, customer, worker, settings, monkeypatch
+):
+    report_speed()
+    settings.BURST_WAIT_SECONDS, pauses = 600, []
+
+    def send_the_next(seconds):
+        pauses.append(seconds)
+        later = plant.submit(customer, 40, window="1h", admit=False)
+        Job.objects.filter(pk=later.pk).update(created_at=timezone.now() - timedelta(minutes=10))
+
+    monkeypatch.setattr(chores, "time", SimpleNamespace(monotonic=lambda: 0, sleep=send_the_next))
+
+    assert predicted_seconds(plant.submit(customer, 80)) == pytest.approx(120, abs=1)
+    assert len(pauses) == 1  # None after the second, which had waited long enough.
+
+
+def test_once_jobs_overlap_a_bound_allows_for_a_full_engine(plant, customer, worker):
+    report_speed()
+    first, second = (plant.submit(customer, 1).predictions.get(is_first=True) for _ in range(2))
+    first.refresh_from_db()
+
+    assert (first.joined, second.joined) == (True, False)
+    # A hundred steps, each 0.005 seconds longer for every request in the batch.
+    assert (first.exposure, second.exposure) == pytest.approx((3.5, 3))
+    assert (first.finish_by - first.made_at).total_seconds() == pytest.approx(5.8 * 1.4 - 1)
+    assert (second.finish_by - second.made_at).total_seconds() == pytest.approx(
+        6.3 * 1.4 - 1 + 0.75 * 3
+    )
 
 
 def test_late_predictions_widen_the_next_bound(plant, customer, worker):
