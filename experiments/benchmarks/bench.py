@@ -1,11 +1,9 @@
 """A scratch stack that this process's own models and services act on."""
 
 import contextlib
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import environ
 from celery import current_app
@@ -16,7 +14,7 @@ from django.utils import timezone
 from billing.errors import DomainError
 from inferenceflow.stack.options import Model, StackOptions
 from inferenceflow.stack.part import Part, stop_together
-from inferenceflow.stack.scratch import scratch_options
+from inferenceflow.stack.scratch import scratch_stack
 from inferenceflow.stack.services import gpu_workers
 from inferenceflow.stack.stack import Stack
 from scheduling.fleet.workers import ready_workers
@@ -29,12 +27,7 @@ POLL_SECONDS = 0.25  # Seldom, since the engine may share this machine's cores.
 @contextlib.contextmanager
 def connected_stack(options: StackOptions) -> Iterator[Stack]:
     """With no worker yet, and fsync on. Only for a command that has no other database."""
-    bare = replace(scratch_options(options), workers=0, model=None, durable=True)
-    with (
-        tempfile.TemporaryDirectory(prefix="inferenceflow-") as folder,
-        Stack(Path(folder), bare) as stack,
-    ):
-        stack.wait_for_all_workers()
+    with scratch_stack(replace(options, workers=0, model=None), durable=True) as stack:
         connection.settings_dict.update(environ.Env.db_url_config(stack.env["DATABASE_URL"]))
         redis_url = stack.env["REDIS_URL"]
         current_app.conf.update(broker_url=redis_url)

@@ -10,21 +10,21 @@ from inferenceflow.stack.options import SERVICE_SETTINGS, StackOptions
 from inferenceflow.stack.stack import Stack
 
 
-def scratch_options(options: StackOptions) -> StackOptions:
-    """With servers of its own, whatever the environment names, and no fsync."""
+def scratch_options(options: StackOptions, *, durable: bool = False) -> StackOptions:
+    """With servers of its own, whatever the environment names."""
     return replace(
-        options, env=dict.fromkeys(SERVICE_SETTINGS, "") | {**options.env}, durable=False
+        options, env=dict.fromkeys(SERVICE_SETTINGS, "") | {**options.env}, durable=durable
     )
 
 
 @contextlib.contextmanager
 def scratch_stack(
-    options: StackOptions, *, say: Callable[[str], None] = lambda _: None
+    options: StackOptions, *, durable: bool = False, say: Callable[[str], None] = lambda _: None
 ) -> Iterator[Stack]:
     """Started in a temporary home, with every worker ready."""
     with (
         tempfile.TemporaryDirectory(prefix="inferenceflow-") as folder,
-        Stack(Path(folder), scratch_options(options), say=say) as stack,
+        Stack(Path(folder), scratch_options(options, durable=durable), say=say) as stack,
     ):
         stack.wait_for_all_workers()
         yield stack
