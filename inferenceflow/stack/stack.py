@@ -179,6 +179,8 @@ class Stack:
     def _start_servers(self) -> None:
         given = {**os.environ, **self.options.env}
         given = {name: value for name, value in given.items() if self.options.env.get(name) != ""}
+        if self.options.redis_port and given.get("REDIS_URL"):
+            raise StackError("REDIS_URL is set, so --redis-port has no Redis to start: drop one.")
         self._waiter = Waiter.from_settings(given, self._say)
         servers = Servers(
             self.home,

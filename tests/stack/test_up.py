@@ -85,6 +85,14 @@ def test_a_busy_port_is_named(cli):
         assert_ends_with_one_sentence(cli("up", "--port", port, *SIMULATED), str(port), "--port")
 
 
+def test_a_port_for_a_redis_that_it_does_not_start_is_refused(cli):
+    ports = ("--port", 0, "--redis-port", free_port())
+
+    up = cli("up", *ports, *SIMULATED, REDIS_URL=f"redis://127.0.0.1:{free_port()}/0")
+
+    assert_ends_with_one_sentence(up, "--redis-port", "REDIS_URL")
+
+
 def test_a_weak_key_is_not_used_to_serve_other_machines(cli):
     up = cli("up", "--port", 0, "--listen", "127.0.0.2", "--workers", 0, SECRET_KEY="hunter2")
 
