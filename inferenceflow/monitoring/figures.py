@@ -6,8 +6,9 @@ costs the same with a million of them.
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from typing import Any
 
-from django.db.models import Count, F, Max, OuterRef, Q, QuerySet, Subquery, Sum
+from django.db.models import Case, Count, F, Max, OuterRef, Q, QuerySet, Subquery, Sum, When
 
 from scheduling.fleet.workers import is_running, ready_workers, status_of
 from scheduling.models import Job, Prediction, ServedModel, Worker, WorkerSample
@@ -36,7 +37,12 @@ class WorkerLoad:
     status: str
     in_flight: int | None = None
     kv_usage: float | None = None
-    tokens_per_second: float | None = None  # Of output.
+    tokens_per_second: float | None = None  # Written or, by an embedding model, embedded.
+
+    @property
+    def output_per_second(self) -> float | None:
+        revision = self.worker.revision
+        return None if revision and revision.embedding_size else self.tokens_per_second
 
 
 def backlogs(now: datetime) -> list[Backlog]:
@@ -76,10 +82,21 @@ def promises_at_risk(now: datetime) -> QuerySet[Job]:
 
 def worker_loads(now: datetime) -> list[WorkerLoad]:
     """Of the workers that were heard in the last hour."""
-    heard = Worker.objects.filter(last_seen_at__gte=now - GONE_AFTER).select_related("served_model")
-    workers = list(heard.order_by("served_model__name", "name"))
+    heard = Worker.objects.filter(last_seen_at__gte=now - GONE_AFTER)
+    workers = list(
+        heard.select_related("served_model", "revision").order_by("served_model__name", "name")
+    )
     speeds = _speeds(workers, now)
     return [_load(worker, speeds.get(worker.pk, 0), now) for worker in workers]
+
+
+def productive_samples(workers: list[Worker], *, since: datetime) -> QuerySet[Any]:
+    """Each with the `tokens` that it wrote or, for an embedding model, embedded."""
+    tokens = Case(
+        When(revision__embedding_size__gt=0, then="input_tokens"), default="output_tokens"
+    )
+    recent = WorkerSample.objects.filter(worker__in=workers, ended_at__gte=since, seconds__gt=0)
+    return recent.annotate(tokens=tokens).filter(tokens__gt=0)
 
 
 def _running_jobs() -> QuerySet[Job]:
@@ -92,10 +109,8 @@ def _predicted(field: str) -> Subquery:
 
 def _speeds(workers: list[Worker], now: datetime) -> dict[int, float]:
     """A worker with no sample in the window is idle: a busy one makes one every few seconds."""
-    recent = WorkerSample.objects.filter(
-        worker__in=workers, ended_at__gte=now - SPEED_WINDOW, output_tokens__gt=0
-    )
-    sums = recent.values_list("worker").annotate(Sum("output_tokens"), Sum("seconds"))
+    recent = productive_samples(workers, since=now - SPEED_WINDOW)
+    sums = recent.values_list("worker").annotate(Sum("tokens"), Sum("seconds"))
     return {worker: float(tokens) / seconds for worker, tokens, seconds in sums}
 
 

@@ -106,7 +106,7 @@ def _workers(now: datetime) -> Iterator[Metric]:
     for name, field, meaning in (
         ("worker_requests", "in_flight", "Requests in its engine."),
         ("worker_kv_usage_ratio", "kv_usage", "The share of its KV cache in use."),
-        ("worker_output_tokens_per_second", "tokens_per_second", "Its speed of late."),
+        ("worker_output_tokens_per_second", "output_per_second", "Its speed of late."),
     ):
         yield _gauge(name, meaning, labels, {key: getattr(w, field) for key, w in loads.items()})
 

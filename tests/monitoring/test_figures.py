@@ -3,7 +3,7 @@ from datetime import timedelta
 from django.utils import timezone
 
 from inferenceflow.monitoring.figures import backlogs, promises_at_risk, worker_loads
-from scheduling.models import Job, Prediction, Worker
+from scheduling.models import Job, ModelRevision, Prediction, Worker
 from tests.factories import make_model
 from workers.messages import Counters, Telemetry
 
@@ -70,3 +70,17 @@ def test_a_workers_load_is_shown_only_while_it_is_heard(plant):
     assert loads() == [("ready", 3, 0.25, 50)]
     assert loads(minutes=1) == [("silent", None, None, None)]
     assert loads(hours=2) == []
+
+
+def test_an_embedding_workers_speed_is_of_its_input(plant):
+    worker = plant.start_worker()
+    for seconds in (0, 4, 8):
+        counters = Counters(seconds=seconds, busy_seconds=seconds, input_tokens=900 * seconds)
+        worker.extra["telemetry"] = Telemetry(in_flight=3, counters=counters)
+        worker.beat()
+        plant.dispatch()
+    ModelRevision.objects.update(embedding_size=384)
+
+    (load,) = worker_loads(Worker.objects.get().last_seen_at)
+
+    assert (load.tokens_per_second, load.output_per_second) == (900, None)

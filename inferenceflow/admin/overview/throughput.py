@@ -1,10 +1,11 @@
-"""Output tokens a second on each served model, over the last minutes."""
+"""Tokens a second on each served model, over the last minutes."""
 
 from collections import defaultdict
 from datetime import datetime, timedelta
 
 from inferenceflow.admin.overview.periods import Period
-from scheduling.models import Worker, WorkerSample
+from inferenceflow.monitoring.figures import productive_samples
+from scheduling.models import Worker
 
 PERIOD = Period("last 10 minutes", timedelta(seconds=10), 62, "%H:%M:%S")
 
@@ -13,19 +14,17 @@ def throughput_plot(workers: list[Worker], now: datetime) -> dict[str, object] |
     # The last steps are left out: samples that reach into them are still to come.
     starts = PERIOD.starts(now - PERIOD.step / 2)[1:-1]
     model_of = {worker.pk: worker.served_model.name for worker in workers}
-    samples = WorkerSample.objects.filter(
-        worker__in=workers, ended_at__gt=starts[0], output_tokens__gt=0, seconds__gt=0
-    )
+    samples = productive_samples(workers, since=starts[0])
     speeds: dict[str, list[float]] = defaultdict(lambda: [0.0] * len(starts))
     step = PERIOD.step.total_seconds()
     for worker, ended_at, seconds, tokens in samples.values_list(
-        "worker", "ended_at", "seconds", "output_tokens"
+        "worker", "ended_at", "seconds", "tokens"
     ):
         # Shared among the steps that it spans, or a steady speed would look jagged.
         end = (ended_at - starts[0]).total_seconds() / step
         start = end - seconds / step
         for index in range(max(0, int(start)), min(len(starts), int(end) + 1)):
             overlap = min(end, index + 1) - max(start, index)
-            speeds[model_of[worker]][index] += (tokens or 0) / seconds * overlap
+            speeds[model_of[worker]][index] += tokens / seconds * overlap
     models = {name: [round(speed, 1) for speed in speeds[name]] for name in sorted(speeds)}
     return {"labels": PERIOD.labels(starts), "models": models} if models else None
