@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
-from itertools import islice
 
 from django.conf import settings
 from django.db.models import Count, Q, QuerySet
@@ -29,16 +28,18 @@ logger = logging.getLogger(__name__)
 
 MAX_VALIDATION_SETBACKS = 10
 # Small files that come together are all validated first, so that each prediction counts the others.
-BURST_JOBS = 32
-BURST_SECONDS = 2
+# None is held back for longer than this, or than this share of its window.
+LONGEST_BURST = timedelta(seconds=5)
+_BURST_SHARE = 0.02
+_ADMISSIONS_A_CHORE = 16
 _POLL_SECONDS = 0.03
 
 
 def do_chore(tenant_id: int, *, large: bool) -> None:
-    """Finish one of the tenant's jobs and admit others, as far as there are turns for them."""
+    """Finish one of the tenant's jobs and take in another, as far as there are turns for them."""
     due = _due(large).filter(tenant_id=tenant_id).order_by("pk")
     is_new = Q(validated_at=None) | Q(status=Job.Status.VALIDATING)
-    take_in = partial(_take_in, most=1 if large else BURST_JOBS)
+    take_in = partial(_take_in, large=large)
     for turn, jobs, work in (
         (try_lock(Lock.FINISHING, 2 * tenant_id + large), due.exclude(is_new), _finish_one),
         (_validation_turn(tenant_id, large), due.filter(is_new), take_in),
@@ -100,32 +101,38 @@ def _attempt(step: Callable[[Job], None], job: Job) -> None:
         row.update(setbacks=0, retry_at=None)
 
 
-def _take_in(jobs: QuerySet[Job], most: int) -> bool:
-    taken = []
-    for job in islice(_burst(jobs), most):
-        taken.append(job.pk)
-        if job.setbacks >= MAX_VALIDATION_SETBACKS:
-            _attempt(_give_up, job)
-        elif job.validated_at is None:
-            _attempt(_validate, job)
-    for job in jobs.filter(pk__in=taken).exclude(validated_at=None):
-        _attempt(lambda job: admit_job(job.pk), job)
-    return bool(taken)
+def _take_in(jobs: QuerySet[Job], *, large: bool) -> bool:
+    unread, validated = jobs.filter(validated_at=None), jobs.exclude(validated_at=None)
+    if job := unread.first():
+        _attempt_or_give_up(_validate, job)
+        if not large and _burst_goes_on(unread, list(validated)):
+            return True
+    admitted = validated[:_ADMISSIONS_A_CHORE]
+    for each in admitted:
+        _attempt_or_give_up(lambda job: admit_job(job.pk), each)
+    return bool(job or admitted)
 
 
-def _burst(jobs: QuerySet[Job]) -> Iterator[Job]:
-    """Those that are there, and those that come on their heels. A backlog waits for none."""
-    patience = timedelta(seconds=settings.BURST_WAIT_SECONDS * settings.SCHEDULER_V2_ENABLED)
-    ends_at = time.monotonic() + BURST_SECONDS
-    wait_until = timezone.now()
-    while time.monotonic() < ends_at:
-        if job := jobs.first():
-            jobs, wait_until = jobs.exclude(pk=job.pk), job.created_at + patience
-            yield job
-        elif timezone.now() < wait_until:
-            time.sleep(_POLL_SECONDS)
-        else:
-            return
+def _burst_goes_on(unread: QuerySet[Job], held: list[Job]) -> bool:
+    """Whether another file has come, or comes in a moment, while those held can still wait."""
+    if not (held and settings.SCHEDULER_V2_ENABLED):
+        return False
+    ends_at = min(
+        job.created_at + min(LONGEST_BURST, _BURST_SHARE * (job.deadline_at - job.created_at))
+        for job in held
+    )
+    quiet_at = held[-1].created_at + timedelta(seconds=settings.BURST_WAIT_SECONDS)
+    while (now := timezone.now()) < ends_at:
+        if unread.exists():
+            return True
+        if now >= quiet_at:
+            break
+        time.sleep(_POLL_SECONDS)
+    return False
+
+
+def _attempt_or_give_up(step: Callable[[Job], None], job: Job) -> None:
+    _attempt(_give_up if job.setbacks >= MAX_VALIDATION_SETBACKS else step, job)
 
 
 def _validate(job: Job) -> None:

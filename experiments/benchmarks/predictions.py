@@ -3,7 +3,7 @@
 import random
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from experiments.benchmarks.batches import (
@@ -71,14 +71,16 @@ def measure(
     calibrate_for: int,
     say: Callable[[str], None],
     gap: float = 0,
+    wave: int | None = None,
 ) -> Accuracy:
-    """`gap` is the seconds between a wave's jobs. With one, no prediction can count the next."""
+    """`gap` is the seconds between a wave's jobs, and `wave` their number, if not one to three."""
     with connected_stack(options) as stack:
         model = register_model(options.model or default_model())
         say("Starting an engine")
         with bench_of(stack, model, options) as bench:
             Calibration(model, seconds=calibrate_for, say=say).run()
-            verdicts = _run_waves(bench, jobs, gap, random.Random(seed), say)
+            waves = (wave,) if wave else _WAVES
+            verdicts = _run_waves(bench, jobs, waves, gap, random.Random(seed), say)
             worker = bench.worker
     return Accuracy(
         engine=worker.engine,
@@ -97,13 +99,18 @@ def measure(
 
 
 def _run_waves(
-    bench: Bench, jobs: int, gap: float, draw: random.Random, say: Callable[[str], None]
+    bench: Bench,
+    jobs: int,
+    waves: Sequence[int],
+    gap: float,
+    draw: random.Random,
+    say: Callable[[str], None],
 ) -> list[Verdict]:
     customer = new_customer(bench.stack)
     verdicts: list[Verdict] = []
     while len(verdicts) < jobs:
         wave: list[Job] = []
-        for task in draw.choices(TASKS, k=min(draw.choice(_WAVES), jobs - len(verdicts))):
+        for task in draw.choices(TASKS, k=min(draw.choice(waves), jobs - len(verdicts))):
             prompts = [_prompt(task, draw) for _ in range(draw.choice(_SIZES))]
             lines = chat_lines(bench.model.name, prompts, max_tokens=task.max_tokens)
             time.sleep(gap if wave else 0)

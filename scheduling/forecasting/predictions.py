@@ -36,7 +36,10 @@ def predict_new(job: Job, situation: Situation) -> Prediction | None:
     forecast = situation.forecast(evidence, [job, *_arriving_with(job)]).get(job.pk or 0)
     if forecast is None:
         return None
-    return _prediction(job, forecast, situation, evidence, _learn_bound(evidence))
+    unread = Job.objects.filter(
+        tenant=job.tenant_id, status=Job.Status.VALIDATING, validated_at=None
+    )
+    return _prediction(job, forecast, situation, evidence, _learn_bound(evidence, unread.count()))
 
 
 def _arriving_with(job: Job) -> list[Job]:
@@ -87,11 +90,12 @@ def refresh_forecasts() -> None:
         Prediction.objects.filter(job__in=baseless).exclude(basis="").update(basis="")
 
 
-def _learn_bound(evidence: Evidence) -> Bound:
+def _learn_bound(evidence: Evidence, coming: int = 0) -> Bound:
+    """`coming` counts jobs that are known to follow, but whose work is not known yet."""
     joined = Prediction.objects.filter(
         joined=True, basis=evidence.basis, job__status=Job.Status.IN_PROGRESS
     )
-    return Bound.learn(judged_predictions(evidence), joined.count())
+    return Bound.learn(judged_predictions(evidence), joined.count() + coming)
 
 
 def judged_predictions(evidence: Evidence) -> list[Judged]:

@@ -100,30 +100,54 @@ def test_history_is_the_tenants_own(plant, customer, worker):
     assert plant.submit(make_customer("other"), 8).lengths["mean"] == 100
 
 
-def test_jobs_that_come_together_are_predicted_together(plant, customer, worker):
+@pytest.fixture
+def long_bursts(monkeypatch):
+    monkeypatch.setattr(chores, "LONGEST_BURST", timedelta(minutes=10))
+
+
+def test_jobs_that_come_together_are_predicted_together(plant, customer, worker, long_bursts):
     report_speed()
     first = plant.submit(customer, 80, admit=False)
-    plant.submit(customer, 40, window="1h")
+    for _ in range(20):
+        plant.submit(customer, 2, window="6h", admit=False)
+
+    plant.do_chores()
 
     assert predicted_seconds(first) == pytest.approx(120, abs=1)
-    assert not Prediction.objects.filter(joined=True).exists()
+    assert Prediction.objects.filter(is_first=True, joined=False).count() == 21
 
 
 def test_a_small_job_waits_a_moment_for_its_tenants_next(
-    plant, customer, worker, settings, monkeypatch
+    plant, customer, worker, long_bursts, settings, monkeypatch
 ):
     report_speed()
-    settings.BURST_WAIT_SECONDS, pauses = 600, []
+    settings.BURST_WAIT_SECONDS = 600
 
-    def send_the_next(seconds):
-        pauses.append(seconds)
-        later = plant.submit(customer, 40, window="1h", admit=False)
-        Job.objects.filter(pk=later.pk).update(created_at=timezone.now() - timedelta(minutes=10))
+    def send_the_next(_):
+        settings.BURST_WAIT_SECONDS = 0
+        plant.submit(customer, 40, window="6h", admit=False)
 
-    monkeypatch.setattr(chores, "time", SimpleNamespace(monotonic=lambda: 0, sleep=send_the_next))
+    monkeypatch.setattr(chores, "time", SimpleNamespace(sleep=send_the_next))
 
     assert predicted_seconds(plant.submit(customer, 80)) == pytest.approx(120, abs=1)
-    assert len(pauses) == 1  # None after the second, which had waited long enough.
+
+
+@pytest.mark.parametrize(("window", "waited"), [("24h", 6), ("1m", 2)])
+def test_a_job_that_can_wait_no_longer_is_admitted_with_room_for_the_rest(
+    plant, customer, worker, window, waited
+):
+    report_speed()
+    first = plant.submit(customer, 1, window=window, admit=False)
+    Job.objects.update(created_at=first.created_at - timedelta(seconds=waited))
+    second = plant.submit(customer, 1, admit=False)
+
+    chores.do_chore(customer.tenant.pk, large=False)
+
+    assert (fresh(first).status, fresh(second).status) == ("in_progress", "validating")
+    prediction = first.predictions.get(is_first=True)
+    assert (prediction.finish_by - prediction.made_at).total_seconds() == pytest.approx(
+        5.8 * 1.4 - 1 + 0.75 * 3.5
+    )
 
 
 def test_once_jobs_overlap_a_bound_allows_for_a_full_engine(plant, customer, worker):

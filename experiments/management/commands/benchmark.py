@@ -74,6 +74,7 @@ class Command(OperatorCommand):
             seed=options["seed"],
             calibrate_for=options["calibrate_for"],
             gap=options["gap"],
+            wave=options["wave"],
             say=self._say,
         )
         return found, [
@@ -165,6 +166,7 @@ def _add_slots_arguments(parser: CommandParser) -> None:
 
 def _add_predictions_arguments(parser: CommandParser) -> None:
     _number(parser, "--jobs", 1, 1000, "to predict", default=24)
+    _number(parser, "--wave", 1, 1000, "jobs sent together (default: one to three)")
     _number(parser, "--gap", 0, 3600, "seconds between the jobs of a wave", default=0)
     _number(parser, "--calibrate-for", 4, 3600, "seconds", default=DEFAULT_SECONDS)
     _add_engine_arguments(parser)
