@@ -17,7 +17,15 @@ from workers.messages import Assignment, Dismissal, Heartbeat, Order, WorkerStat
 logger = logging.getLogger(__name__)
 
 # What `samples` and `slots` keep on a worker.
-_TRACKED = ("window", "sampled_counters", "slots", "slot_policy", "slot_state", "measured_at")
+_TRACKED = (
+    "window",
+    "sampled_counters",
+    "slots",
+    "reach",
+    "slot_policy",
+    "slot_state",
+    "measured_at",
+)
 
 
 class RefusedWorkerError(Exception):

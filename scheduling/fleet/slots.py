@@ -9,7 +9,7 @@ from django.db import transaction
 
 from billing.errors import DomainError
 from scheduling.models import Host, ServedModel, Worker
-from scheduling.policy.adaptive import AdaptiveDispatch, Reading, SlotState
+from scheduling.policy.adaptive import AdaptiveDispatch, Reading, SlotState, requests_fitting
 from workers.messages import MAX_SLOTS, Heartbeat, WorkerState
 
 
@@ -53,13 +53,21 @@ def adjust(worker: Worker, heartbeat: Heartbeat, now: datetime) -> None:
     worker.slot_policy = policy_of(worker.served_model)
     reading = _read(worker, heartbeat, now)
     if worker.slot_policy != Worker.SlotPolicy.ADAPTIVE or heartbeat.state != WorkerState.READY:
-        worker.slots = _allowed(worker, heartbeat, worker.served_model.fixed_slots)
+        worker.slots = ceiling = _allowed(worker, heartbeat, worker.served_model.fixed_slots)
         worker.slot_state = None
-        return
-    ceiling = _allowed(worker, heartbeat, heartbeat.most_slots)
-    policy = AdaptiveDispatch(initial=heartbeat.configured_slots, ceiling=ceiling)
-    state = policy.decide(msgspec.convert(worker.slot_state, SlotState | None), reading, now)
-    worker.slots, worker.slot_state = state.slots, msgspec.to_builtins(state)
+    else:
+        ceiling = _allowed(worker, heartbeat, heartbeat.most_slots)
+        policy = AdaptiveDispatch(initial=heartbeat.configured_slots, ceiling=ceiling)
+        state = policy.decide(msgspec.convert(worker.slot_state, SlotState | None), reading, now)
+        worker.slots, worker.slot_state = state.slots, msgspec.to_builtins(state)
+    worker.reach = min(ceiling, _reach(worker, reading))
+
+
+def _reach(worker: Worker, reading: Reading | None) -> int:
+    if reading is None:
+        return worker.slots
+    # An idle engine says nothing of its cache, so what it last ran still counts.
+    return requests_fitting(reading) if reading.running else worker.reach
 
 
 def _allowed(worker: Worker, heartbeat: Heartbeat, wanted: int | None) -> int:

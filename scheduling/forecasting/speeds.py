@@ -64,7 +64,8 @@ def evidence_of(workers: Sequence[Worker], now: datetime) -> Evidence | None:
     # A pause for KV pressure ends by itself, so it does not count as having no slots.
     speeds = [(Speed(**fit.speed), w.slots or w.configured_slots or 1) for w, fit in counted]
     used = sorted({fit for _, fit in counted}, key=lambda fit: fit.pk)
-    return Evidence(Capacity.of(speeds), len(counted), used, is_enough=bool(proven))
+    capacity = Capacity.of(speeds, reach=sum(worker.reach for worker, _ in counted))
+    return Evidence(capacity, len(counted), used, is_enough=bool(proven))
 
 
 def learn_speeds(workers: Sequence[Worker]) -> None:

@@ -580,6 +580,7 @@ class Migration(migrations.Migration):
                         default=0, help_text="In force. At 0 it gets no leases."
                     ),
                 ),
+                ("reach", models.PositiveIntegerField(default=0)),
                 (
                     "reported_slots",
                     models.PositiveIntegerField(default=0, help_text="In its last heartbeat."),

@@ -33,6 +33,8 @@ class Worker(models.Model):
     hardware = models.CharField(max_length=200, blank=True)
     configured_slots = models.PositiveIntegerField(default=0)
     slots = models.PositiveIntegerField(default=0, help_text="In force. At 0 it gets no leases.")
+    # Requests that it may come to run at once, by its most slots and its KV cache.
+    reach = models.PositiveIntegerField(default=0)
     reported_slots = models.PositiveIntegerField(default=0, help_text="In its last heartbeat.")
     slot_policy = models.CharField(max_length=20, choices=SlotPolicy, default=SlotPolicy.CONFIGURED)
     slot_state = models.JSONField(null=True)  # Of `policy.adaptive`, while that decides.

@@ -66,8 +66,12 @@ class AdaptiveDispatch:
         """Slots that stand empty, or whose requests queue in the engine, prove no need of more."""
         if reading.preempted or _requests_running(reading) < FULL * limit:
             return limit
-        fitting = int(_requests_running(reading) * TARGET_KV / max(reading.kv_usage, 1e-6))
-        return min(limit + max(1, self.initial // 2), fitting, self.ceiling)
+        return min(limit + max(1, self.initial // 2), requests_fitting(reading), self.ceiling)
+
+
+def requests_fitting(reading: Reading) -> int:
+    """How many requests like those that are running the cache has room for."""
+    return int(_requests_running(reading) * TARGET_KV / max(reading.kv_usage, 1e-6))
 
 
 def _requests_running(reading: Reading) -> float:

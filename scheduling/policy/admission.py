@@ -51,9 +51,9 @@ class PromiseBook:
         if limit is None:
             return seconds
         # A tenant that may not fill the reserved share still occupies it for as long as it runs.
-        return seconds * max(1, self.rules.reserved_share * self.capacity.batch / max(limit, 1))
+        return seconds * max(1, self.rules.reserved_share * self.capacity.crowd / max(limit, 1))
 
     def _slowest_pace(self, new: OpenJob) -> float:
         """With every batch full: other jobs may arrive at any time."""
-        full_batch = self.capacity.batch * self.capacity.output
+        full_batch = self.capacity.crowd * self.capacity.output
         return max(full_batch, token_seconds([*self.jobs, new], self.capacity))

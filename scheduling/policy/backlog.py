@@ -62,6 +62,7 @@ def token_seconds(jobs: Sequence[OpenJob], capacity: Capacity) -> float:
     """How long one request waits for each of its tokens while these jobs run."""
     seconds = sum(job.requests * job.request_seconds(capacity) for job in jobs)
     output = sum(job.requests * job.lengths.mean for job in jobs)
-    fill = min(1, sum(job.requests for job in jobs) / capacity.batch)
+    running = min(capacity.crowd, sum(job.requests for job in jobs))
     when_full = capacity.batch * seconds / output if output else 0
-    return capacity.step + fill * max(0, when_full - capacity.step)
+    fill = running / capacity.batch
+    return max(capacity.step + min(1, fill) * max(0, when_full - capacity.step), fill * when_full)

@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 CONFIDENCE = 0.95
 _PROVEN_AFTER = 39  # With fewer errors, the 95th percentile would be the worst of them.
 _LEAST_FACTOR = 1.15
-_DOUBT = 0.25  # Added to that at first. It fades until the errors speak for themselves.
+_DOUBT = 0.15  # Added to that at first. It fades until the errors speak for themselves.
 _EXPOSED = 0.25  # Of the median. A smaller exposure is lost among the other errors.
 _OFTEN_JOINED = 0.1
 _UNPROVEN_CROWDING = 0.75

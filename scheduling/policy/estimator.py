@@ -33,7 +33,7 @@ class DeadlineEstimator:
         all, and takes each slot that they leave."""
         order = triage(jobs, tenants, self.capacity, self.rules)
         queue_ends = self._queue_ends(order, tenants, fair_clock)
-        longest_played = min(_MOST_PLAYED, _MOST_PLAYED_BATCHES * self.capacity.batch)
+        longest_played = min(_MOST_PLAYED, _MOST_PLAYED_BATCHES * self.capacity.crowd)
         if sum(job.requests for job in jobs) <= longest_played:
             ends = self._played_ends(order, queue_ends, followed)
         else:
@@ -56,7 +56,7 @@ class DeadlineEstimator:
                 start, oldest = end, max(oldest, job.age if job.leased else 0)
         queued = [request for _, request in sorted(turns, key=lambda turn: turn[0])]
         # Those in an engine are half done, on average, unless their jobs have only just come.
-        begun = play(leased[: round(self.capacity.batch)], self.capacity)
+        begun = play(leased[: round(self.capacity.crowd)], self.capacity)
         done = min(oldest, max(begun.values(), default=0) / 2)
         requests = leased + queued
         if followed:
@@ -91,7 +91,7 @@ class DeadlineEstimator:
     def _leased_seconds(self, jobs: Sequence[OpenJob]) -> float:
         """Those in an engine are half done, on average."""
         count = sum(job.leased for job in jobs)
-        left = 1 - min(1, self.capacity.batch / count) / 2 if count else 0
+        left = 1 - min(1, self.capacity.crowd / count) / 2 if count else 0
         return left * sum(job.leased * job.request_seconds(self.capacity) for job in jobs)
 
     def _queue_ends(
@@ -144,7 +144,7 @@ class DeadlineEstimator:
         self, order: Triage, tenants: Mapping[int, TenantStanding]
     ) -> dict[int, float]:
         """A tenant that may not fill the engines runs its jobs in turn, through its few slots."""
-        batch = self.capacity.batch
+        batch, crowd = self.capacity.batch, self.capacity.crowd
         jobs = list(chain(order.promises, *order.queues.values()))
         work, done, tokens = (defaultdict[int, float](float) for _ in range(3))
         for job in jobs:
@@ -152,10 +152,11 @@ class DeadlineEstimator:
         ends, all_work = {}, sum(work.values())
         for job in jobs:
             key, limit = job.tenant_id, tenants[job.tenant_id].limit
-            if limit and limit < batch:
+            if limit and limit < crowd:
                 done[key] += job.requests * job.request_seconds(self.capacity)
                 tokens[key] += job.requests * job.lengths.mean
-                alone = done[key] + tokens[key] * self.capacity.step * (1 / limit - 1 / batch)
+                extra_steps = tokens[key] * max(0, 1 / limit - 1 / batch)
+                alone = done[key] + extra_steps * self.capacity.step
                 # Other tenants fill the remaining slots, for as long as they have work.
-                ends[job.id] = min(done[key] * batch / limit, alone + all_work - work[key])
+                ends[job.id] = min(done[key] * crowd / limit, alone + all_work - work[key])
         return ends

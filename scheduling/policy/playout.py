@@ -36,7 +36,7 @@ def requests_of(job: OpenJob) -> list[Played]:
 
 def followers_of(requests: Sequence[Played], capacity: Capacity) -> list[Played]:
     """An even sample of them, large enough to keep the engines full while the last ones run."""
-    count = round(_FOLLOWING_BATCHES * capacity.batch) if requests else 0
+    count = round(_FOLLOWING_BATCHES * capacity.crowd) if requests else 0
     sample = (requests[int(n * _GOLDEN % 1 * len(requests))] for n in range(count))
     return [request._replace(job_id=_NO_JOB) for request in sample]
 
@@ -49,12 +49,13 @@ def play(requests: Iterable[Played], capacity: Capacity) -> dict[int, float]:
 
     def end_one() -> None:
         nonlocal step, seconds
-        seconds += (running[0][0] - step) * (capacity.step + len(running) * token_cost)
+        pace = max(capacity.step + len(running) * token_cost, len(running) * capacity.output)
+        seconds += (running[0][0] - step) * pace
         step, job_id = heapq.heappop(running)
         ends[job_id] = seconds
 
     for request in requests:
-        while running and (len(running) >= round(capacity.batch) or running[0][0] <= step):
+        while running and (len(running) >= round(capacity.crowd) or running[0][0] <= step):
             end_one()
         seconds += request.input * capacity.input
         heapq.heappush(running, (step + request.output, request.job_id))

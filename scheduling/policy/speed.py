@@ -82,11 +82,18 @@ class Capacity:
     input: float
     output: float
     step: float  # The fixed cost of one worker's step.
-    batch: float  # Requests that run at once.
+    batch: float  # Requests that have been seen to run at once.
     margin: float
+    reach: float = 0  # As many as the slots and the caches would let in.
+
+    @property
+    def crowd(self) -> float:
+        """Requests that may come to run at once. Beyond `batch`, each is taken to slow the others
+        in proportion: no speed is counted on that has not been seen."""
+        return max(self.batch, self.reach)
 
     @classmethod
-    def of(cls, workers: Sequence[tuple[Speed, int]]) -> Self:
+    def of(cls, workers: Sequence[tuple[Speed, int]], reach: float = 0) -> Self:
         """From each worker's speed and slots."""
         batches = [(speed, min(slots, speed.largest_batch)) for speed, slots in workers]
         return cls(
@@ -95,6 +102,7 @@ class Capacity:
             step=max(speed.step for speed, _ in batches),
             batch=sum(batch for _, batch in batches),
             margin=max(speed.margin for speed, _ in batches),
+            reach=reach,
         )
 
     def seconds(self, input_tokens: float, output_tokens: float) -> float:

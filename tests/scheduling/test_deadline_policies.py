@@ -237,6 +237,25 @@ def test_later_work_slows_the_last_requests_of_a_job_that_fills_the_engine():
     assert estimator.medians(jobs, TENANTS, 0, followed=True)[1] == pytest.approx(200, abs=1)
 
 
+def test_a_job_shares_its_steps_with_as_many_requests_as_the_slots_will_let_in():
+    jobs = [job(1, 1, 1, tokens=100), job(2, 1, 39, tokens=1000)]
+
+    def ends(reach):
+        return DeadlineEstimator(replace(CAPACITY, reach=reach), RULES).medians(jobs, TENANTS, 0)
+
+    assert ends(0)[1] - FINISHING_SECONDS == pytest.approx(100 * 10 * 0.01)
+    assert ends(40)[1] - FINISHING_SECONDS == pytest.approx(100 * 40 * 0.01)
+    assert ends(40)[2] - FINISHING_SECONDS == pytest.approx(39_100 * 0.01)  # No faster than seen.
+
+
+def test_a_promise_has_room_for_its_longest_request_in_the_fullest_engine():
+    def shortest(reach):
+        empty = PromiseBook([], TENANTS, replace(CAPACITY, reach=reach), RULES)
+        return empty.shortest_window(job(1, 1, 1, tokens=100, promised=True), range(100))
+
+    assert (shortest(0), shortest(40)) == (12, 42)
+
+
 def limited_medians(*jobs, capacity=CAPACITY):
     tenants = TENANTS | {1: TenantStanding(limit=2)}
     return DeadlineEstimator(capacity, RULES).medians(jobs, tenants, 0)
@@ -272,7 +291,7 @@ def test_the_bound_comes_from_measured_errors():
     assert Bound.learn(judged(0.9, 1, 3)) == Bound.learn(judged(1, 1, 1))  # One miss: an accident.
 
 
-@pytest.mark.parametrize(("exact", "factor"), [(0, 1.4), (13, 1.317), (39, 1.15), (99, 1.15)])
+@pytest.mark.parametrize(("exact", "factor"), [(0, 1.3), (13, 1.25), (39, 1.15), (99, 1.15)])
 def test_the_bound_tightens_as_predictions_prove_right(exact, factor):
     assert Bound.learn(judged(*[1] * exact, exposure=400)).factor == pytest.approx(factor, abs=1e-3)
 

@@ -146,8 +146,19 @@ def test_a_job_that_can_wait_no_longer_is_admitted_with_room_for_the_rest(
     assert (fresh(first).status, fresh(second).status) == ("in_progress", "validating")
     prediction = first.predictions.get(is_first=True)
     assert (prediction.finish_by - prediction.made_at).total_seconds() == pytest.approx(
-        5.8 * 1.4 - 1 + 0.75 * 3.5
+        5.8 * 1.3 - 1 + 0.75 * 3.5
     )
+
+
+def test_a_prediction_counts_on_the_slots_that_a_worker_will_reach(
+    plant, customer, worker, long_bursts
+):
+    report_speed()
+    Worker.objects.update(reach=32)
+    short = plant.submit(customer, [chat_line("short", max_tokens=10)], admit=False)
+    plant.submit(customer, 31)
+
+    assert predicted_seconds(short) == pytest.approx(10 * 32 / 100, abs=0.5)
 
 
 def test_once_jobs_overlap_a_bound_allows_for_a_full_engine(plant, customer, worker):
@@ -158,9 +169,9 @@ def test_once_jobs_overlap_a_bound_allows_for_a_full_engine(plant, customer, wor
     assert (first.joined, second.joined) == (True, False)
     # A hundred steps, each 0.005 seconds longer for every request in the batch.
     assert (first.exposure, second.exposure) == pytest.approx((3.5, 3))
-    assert (first.finish_by - first.made_at).total_seconds() == pytest.approx(5.8 * 1.4 - 1)
+    assert (first.finish_by - first.made_at).total_seconds() == pytest.approx(5.8 * 1.3 - 1)
     assert (second.finish_by - second.made_at).total_seconds() == pytest.approx(
-        6.3 * 1.4 - 1 + 0.75 * 3
+        6.3 * 1.3 - 1 + 0.75 * 3
     )
 
 

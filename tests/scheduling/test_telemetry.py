@@ -116,6 +116,22 @@ def test_slots_rise_only_where_allowed(
     assert report(plant, worker, 1, kv_usage=0.1, **FULL) == slots
 
 
+@pytest.mark.parametrize(
+    ("adaptive", "kv_usage", "reach"),
+    [(True, 0.01, 64), (True, 0.25, 28), (False, 0.01, 8), (True, None, 8)],
+)
+def test_a_workers_reach_follows_its_ceiling_and_cache_and_outlasts_the_work(
+    plant, model, adaptive, kv_usage, reach
+):
+    set_slot_policy(model, adaptive=adaptive)
+    worker = plant.start_worker(slots=8, most_slots=64)
+
+    report(plant, worker, 1, kv_usage=kv_usage, **FULL)
+    report(plant, worker, 2, kv_usage=kv_usage and 0, running=0, waiting=0)
+
+    assert Worker.objects.get().reach == reach
+
+
 def test_an_untrusted_host_cannot_raise_its_own_ceiling(plant, model):
     set_slot_policy(model, adaptive=True)
     worker = plant.start_worker(slots=8, most_slots=4096)
