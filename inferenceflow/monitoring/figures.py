@@ -41,8 +41,7 @@ class WorkerLoad:
 
     @property
     def output_per_second(self) -> float | None:
-        revision = self.worker.revision
-        return None if revision and revision.embedding_size else self.tokens_per_second
+        return None if self.worker.embeds else self.tokens_per_second
 
 
 def backlogs(now: datetime) -> list[Backlog]:

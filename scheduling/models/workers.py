@@ -54,6 +54,10 @@ class Worker(models.Model):
         return self.name
 
     @property
+    def embeds(self) -> bool:
+        return bool(self.revision and self.revision.embedding_size)
+
+    @property
     def address(self) -> Address:
         return Address(self.name, self.served_model.name)
 

@@ -11,7 +11,15 @@ from inferenceflow.books import check_books
 from inferenceflow.models import BookCheck
 from providers.models import Finding
 from scheduling.fleet.planning import refresh_recommendations
-from scheduling.models import Job, Recommendation, ServedModel, Worker, WorkerStart
+from scheduling.models import (
+    Job,
+    ModelRevision,
+    Recommendation,
+    ServedModel,
+    Worker,
+    WorkerSample,
+    WorkerStart,
+)
 from tests.admin.pages import panel, predict, rent, sample, url
 from tests.factories import make_customer, make_model
 from tests.jobs import admitted_job
@@ -139,6 +147,15 @@ def test_a_steady_speed_is_plotted_flat(worker):
         sample(worker, now - timedelta(seconds=back), seconds=3, output_tokens=300)
 
     assert throughput_plot([worker], now)["models"]["tiny"][-7:] == [0, 30, *[100] * 5]
+
+
+def test_an_embedding_model_is_plotted_by_its_input(worker):
+    now = datetime(2025, 3, 1, 12, 0, 7, tzinfo=UTC)
+    sample(worker, now - timedelta(seconds=17), seconds=10, output_tokens=0)
+    WorkerSample.objects.update(input_tokens=5000)
+    ModelRevision.objects.update(embedding_size=384)
+
+    assert max(throughput_plot([Worker.objects.get()], now)["models"]["tiny (input)"]) == 500
 
 
 def test_staff_see_only_the_panels_whose_pages_they_may_view(staff, all_well):

@@ -13,7 +13,7 @@ PERIOD = Period("last 10 minutes", timedelta(seconds=10), 62, "%H:%M:%S")
 def throughput_plot(workers: list[Worker], now: datetime) -> dict[str, object] | None:
     # The last steps are left out: samples that reach into them are still to come.
     starts = PERIOD.starts(now - PERIOD.step / 2)[1:-1]
-    model_of = {worker.pk: worker.served_model.name for worker in workers}
+    model_of = {worker.pk: _label(worker) for worker in workers}
     samples = productive_samples(workers, since=starts[0])
     speeds: dict[str, list[float]] = defaultdict(lambda: [0.0] * len(starts))
     step = PERIOD.step.total_seconds()
@@ -28,3 +28,8 @@ def throughput_plot(workers: list[Worker], now: datetime) -> dict[str, object] |
             speeds[model_of[worker]][index] += tokens / seconds * overlap
     models = {name: [round(speed, 1) for speed in speeds[name]] for name in sorted(speeds)}
     return {"labels": PERIOD.labels(starts), "models": models} if models else None
+
+
+def _label(worker: Worker) -> str:
+    name = worker.served_model.name
+    return f"{name} (input)" if worker.embeds else name
