@@ -3,7 +3,9 @@ import socket
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
+import boto3
 import psycopg
 import pytest
 
@@ -20,7 +22,7 @@ class S3Server(Part):
         self.buckets.mkdir()
         rclone = installed_programs("rclone", otherwise="the tests need it") / "rclone"
         command = [rclone, "serve", "s3", self.buckets, f"--addr={LOOPBACK}:{self.port}"]
-        command += ["--auth-key=tester,not-a-secret", "--config=", "--dir-cache-time=0s"]
+        command += ["--auth-key=tester,not-a-secret", "--config="]
         super().__init__("s3", command, logs=folder)
 
     def is_ready(self):
@@ -37,7 +39,7 @@ class Bucket:
         return [path for path in self.folder.rglob("*") if path.is_file()]
 
 
-@pytest.fixture(scope="module")  # No longer: without its cache, it spins on a core.
+@pytest.fixture(scope="module")
 def s3_server(tmp_path_factory):
     with S3Server(tmp_path_factory.mktemp("s3")) as server:
         yield server
@@ -49,7 +51,6 @@ def bucket(s3_server, monkeypatch):
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         monkeypatch.delenv(name)
     folder = s3_server.buckets / f"bucket-{uuid.uuid4().hex}"
-    folder.mkdir()
     env = {
         "STORAGE_ROOT": f"s3://{folder.name}/some/prefix/",
         "AWS_ENDPOINT_URL": f"http://{LOOPBACK}:{s3_server.port}",
@@ -59,6 +60,9 @@ def bucket(s3_server, monkeypatch):
         "AWS_CONFIG_FILE": os.devnull,
         "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
     }
+    # Through the server, which caches its folders. With that cache off, it spins and hangs.
+    with mock.patch.dict(os.environ, env):
+        boto3.Session().client("s3").create_bucket(Bucket=folder.name)
     return Bucket(folder, env)
 
 
