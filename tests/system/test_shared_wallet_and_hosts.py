@@ -86,7 +86,9 @@ def test_a_confined_host_works_through_a_redis_restart_until_it_is_revoked(stack
 
     with stack.outage("local-1", orderly=True), stack.outage("local-2", orderly=True):
         assert running.wait(running.submit([chat_line("before")])).status == "completed"
-        stack.kill("redis")
+        # Left to itself, Redis may be back between two heartbeats.
+        with stack.outage("redis"):
+            worker.wait_for("Cannot report to Redis")
         worker.wait_for("Redis takes reports again")
         assert running.wait(running.submit([chat_line("after")])).status == "completed"
 
