@@ -6,6 +6,7 @@ times over. A job's *exposure* is what it would lose if they kept every slot bus
 """
 
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -15,8 +16,7 @@ _PROVEN_AFTER = 39  # With fewer errors, the 95th percentile would be the worst 
 _LEAST_FACTOR = 1.15
 _DOUBT = 0.15  # Added to that at first. It fades until the errors speak for themselves.
 _EXPOSED = 0.25  # Of the median. A smaller exposure is lost among the other errors.
-_OFTEN_JOINED = 0.1
-_UNPROVEN_CROWDING = 0.75
+_MOST_FOLLOWERS = 6  # Allowed for at first, where every job is joined.
 
 
 class Judged(NamedTuple):
@@ -41,6 +41,8 @@ class Bound:
     factor: float
     crowding: float  # The share of their exposure that jobs have suffered.
     evidence: int = 0  # Judged predictions.
+    followers: float = 0  # Later jobs that are allowed for until crowding is proven.
+    usual_seconds: float = 0  # What each of them is taken to cost.
 
     @classmethod
     def learn(cls, history: Sequence[Judged], joined_now: int = 0) -> Self:
@@ -54,13 +56,19 @@ class Bound:
             for j in history
             if j.was_exposed
         ]
-        joined = joined_now + sum(j.joined for j in history)
-        overlap = joined > _OFTEN_JOINED * (joined_now + len(history))
-        least = _UNPROVEN_CROWDING if overlap and len(history) < _PROVEN_AFTER else 0
-        return cls(alone.factor, _high(delays, least), len(history))
+        usual = statistics.fmean(j.real for j in history) if history else 0
+        followers = _followers(history, joined_now) if len(history) < _PROVEN_AFTER else 0
+        return cls(alone.factor, _high(delays, 0), len(history), followers, usual)
 
     def of(self, median: float, exposure: float) -> float:
-        return (median + 1) * self.factor - 1 + self.crowding * exposure
+        assumed = min(exposure, self.followers * max(median, self.usual_seconds))
+        return (median + 1) * self.factor - 1 + max(assumed, self.crowding * exposure)
+
+
+def _followers(history: Sequence[Judged], joined_now: int) -> float:
+    """Squared, since where more jobs are joined, each is also joined by more."""
+    joined = joined_now + sum(j.joined for j in history)
+    return _MOST_FOLLOWERS * (joined / (joined_now + len(history) + 1)) ** 2
 
 
 def _high(values: Sequence[float], floor: float) -> float:

@@ -288,7 +288,8 @@ def judged(*errors, exposure=0, joined=False):
 def test_the_bound_comes_from_measured_errors():
     assert Bound.learn(judged(*(1 + n / 100 for n in range(99)))).of(99, 0) == pytest.approx(193)
     assert Bound.learn(judged(0.9, 2, 3)).of(99, 0) == pytest.approx(199)
-    assert Bound.learn(judged(0.9, 1, 3)) == Bound.learn(judged(1, 1, 1))  # One miss: an accident.
+    # One miss may be an accident.
+    assert Bound.learn(judged(0.9, 1, 3)).factor == Bound.learn(judged(1, 1, 1)).factor
 
 
 @pytest.mark.parametrize(("exact", "factor"), [(0, 1.3), (13, 1.25), (39, 1.15), (99, 1.15)])
@@ -297,10 +298,11 @@ def test_the_bound_tightens_as_predictions_prove_right(exact, factor):
 
 
 def test_crowded_jobs_widen_only_the_bounds_of_jobs_that_could_be_crowded():
-    bound = Bound.learn(judged(1, 2, 2) + judged(1, 6, 9, exposure=400, joined=True))
+    bound = Bound.learn(judged(1, 2, 2) + judged(1, 4, 9, exposure=400, joined=True))
+    bound = replace(bound, followers=0)
 
     assert bound.of(99, 0) == pytest.approx(199)
-    assert bound.of(99, 400) == pytest.approx(599)
+    assert bound.of(99, 400) == pytest.approx(399)
 
 
 def test_a_late_job_that_nobody_joined_is_no_sign_of_crowding():
@@ -310,15 +312,24 @@ def test_a_late_job_that_nobody_joined_is_no_sign_of_crowding():
 
 
 @pytest.mark.parametrize(
-    ("alone", "joined", "joined_now", "crowding"),
-    [(0, 0, 0, 0), (0, 0, 1, 0.75), (3, 1, 0, 0.75), (12, 1, 0, 0), (0, 39, 1, 0)],
+    ("alone", "joined", "joined_now", "seconds"),
+    [
+        (0, 0, 0, 0),
+        (0, 0, 1, 1.5 * 10),  # With no history, a follower is taken to be like the job itself.
+        (8, 1, 0, 0.06 * 99),
+        (4, 4, 1, 1.5 * 99),
+        (0, 19, 0, 400),  # No number of them can cost more than the exposure.
+        (0, 39, 1, 0),
+    ],
 )
-def test_where_jobs_overlap_crowding_is_assumed_until_it_is_measured(
-    alone, joined, joined_now, crowding
+def test_until_crowding_is_measured_it_is_assumed_as_far_as_jobs_overlap(
+    alone, joined, joined_now, seconds
 ):
     history = judged(*[1] * alone, exposure=400) + judged(*[1] * joined, exposure=400, joined=True)
 
-    assert Bound.learn(history, joined_now).crowding == crowding
+    bound = Bound.learn(history, joined_now)
+
+    assert bound.of(10, 400) - bound.of(10, 0) == pytest.approx(seconds)
 
 
 def test_work_with_no_output_is_priced_by_its_input():

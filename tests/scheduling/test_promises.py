@@ -146,7 +146,7 @@ def test_a_job_that_can_wait_no_longer_is_admitted_with_room_for_the_rest(
     assert (fresh(first).status, fresh(second).status) == ("in_progress", "validating")
     prediction = first.predictions.get(is_first=True)
     assert (prediction.finish_by - prediction.made_at).total_seconds() == pytest.approx(
-        5.8 * 1.3 - 1 + 0.75 * 3.5
+        5.8 * 1.3 - 1 + 3.5
     )
 
 
@@ -170,9 +170,7 @@ def test_once_jobs_overlap_a_bound_allows_for_a_full_engine(plant, customer, wor
     # A hundred steps, each 0.005 seconds longer for every request in the batch.
     assert (first.exposure, second.exposure) == pytest.approx((3.5, 3))
     assert (first.finish_by - first.made_at).total_seconds() == pytest.approx(5.8 * 1.3 - 1)
-    assert (second.finish_by - second.made_at).total_seconds() == pytest.approx(
-        6.3 * 1.3 - 1 + 0.75 * 3
-    )
+    assert (second.finish_by - second.made_at).total_seconds() == pytest.approx(6.3 * 1.3 - 1 + 3)
 
 
 def test_late_predictions_widen_the_next_bound(plant, customer, worker):
