@@ -11,7 +11,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
 from tests.workers.control_plane import MODEL, chat, lasting, make_lease
-from workers.engines import CHAT, COMPLETIONS, RejectedError
+from workers.engines import CHAT, COMPLETIONS, EMBEDDINGS, RejectedError
 from workers.engines.simulated import SimulatedEngine
 
 
@@ -119,6 +119,18 @@ def test_speed_rises_with_the_requests_in_flight_up_to_32():
 
     assert one < sixteen < 900
     assert [full, crowded] == pytest.approx([1000, 1000])
+
+
+def test_the_inputs_of_one_embedding_request_run_side_by_side():
+    async def run():
+        engine = SimulatedEngine(speed=1000)
+        await engine.load(replace(MODEL, embedding_size=4))
+        lease = make_lease({1: {"input": ["cat"] * 40}}, endpoint=EMBEDDINGS)
+        await engine.answer(lease, replace(lease.requests[0], input_tokens=4000))
+        return asyncio.get_running_loop().time()
+
+    with asyncio.Runner(loop_factory=SkippingLoop) as runner:
+        assert runner.run(run()) == pytest.approx(4)
 
 
 def test_worker_loads_no_torch_or_vllm_until_it_needs_them():

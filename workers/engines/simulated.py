@@ -117,7 +117,10 @@ class _Decoder:
         self._order = itertools.count()
         self._timer: asyncio.TimerHandle | None = None
 
-    async def generate(self, tokens: int) -> None:
+    async def generate(self, tokens: int, parts: int = 1) -> None:
+        await asyncio.gather(*(self._generate((tokens + n) // parts) for n in range(parts)))
+
+    async def _generate(self, tokens: int) -> None:
         end = asyncio.get_running_loop().create_future()
         start = self.position()
         self._spans[end] = (start, tokens)
@@ -238,7 +241,7 @@ class SimulatedEngine:
         body, tokens = _decode(request, _EmbeddingBody), request.input_tokens
         prompts = _each(body.input)
         self._inject_faults(prompts)
-        await self._work(tokens)
+        await self._work(tokens, parts=len(prompts))
         data = [
             {"object": "embedding", "index": index, "embedding": body.draw(prompt, size)}
             for index, prompt in enumerate(prompts)
@@ -257,13 +260,14 @@ class SimulatedEngine:
         else:
             meter.record(steps=steps, input_tokens=prompt_tokens, output_tokens=tokens)
 
-    async def _work(self, tokens: int, *, prompt_tokens: int = 0) -> None:
+    async def _work(self, tokens: int, *, prompt_tokens: int = 0, parts: int = 1) -> None:
+        """`parts` run side by side, as the inputs of one embedding request do in vLLM."""
         meter = self._meter or Meter()
         with meter.request():
             at_once = 0 if self._decoder else tokens
             self._record(meter, steps=at_once, tokens=at_once, prompt_tokens=prompt_tokens)
             if self._decoder and not self._dead:
-                await self._decoder.generate(tokens)
+                await self._decoder.generate(tokens, parts)
             if self._hung:
                 await asyncio.Event().wait()
             if self._dead:
