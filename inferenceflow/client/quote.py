@@ -47,7 +47,10 @@ def _from_now(unix_time: int) -> str:
 
 def _basis(prediction: dict[str, Any] | None) -> str:
     if prediction is None:
-        return "No time can be given until a worker is ready and its speed has been measured."
+        return (
+            "No time can be given: either no worker is ready whose speed has been measured, or the"
+            " service has predictions switched off."
+        )
     return (
         f"{'Calibrated' if prediction['calibrated'] else 'Not calibrated'}: {prediction['source']}."
     )
