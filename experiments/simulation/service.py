@@ -1,6 +1,7 @@
 """The control plane in SimPy: it keeps the books in memory, and asks the same policies."""
 
 import enum
+import math
 import random
 from collections import Counter, defaultdict, deque
 from collections.abc import Generator
@@ -43,7 +44,9 @@ class Run:
     queue: deque[Task]
     open_input: int
     open_output: int  # The truth, which only the clairvoyant may see.
+    longest_input: int
     lengths: Lengths
+    booked_output: float = math.inf
     promised: bool = False
     leased: int = 0
     answers: list[Task] = field(default_factory=list)
@@ -91,10 +94,16 @@ class Service:
             totals = sum(task.input for task in job.tasks), sum(task.output for task in job.tasks)
             asked = self._asked(len(job.tasks), totals[0])
             lengths = expect_lengths(asked, self._history[job.tenant_id])
-            run = Run(job, deque(job.tasks), *totals, lengths)
+            run = Run(
+                job, deque(job.tasks), *totals, max(task.input for task in job.tasks), lengths
+            )
             self._learn_lengths(run)
+            if self._speed is None:  # A short trace may be over before the first beat.
+                self._learn_speed()
             # A job that is refused comes straight back as best-effort.
             run.promised = job.strict and self._can_promise(run)
+            if run.promised and self._policy == Policy.INFERENCEFLOW:
+                run.booked_output = len(job.tasks) * run.lengths.mean_bound
             self._open[job.id] = run
             self.runs.append(run)
             run.predicted_seconds = self._predict(run)
@@ -118,10 +127,8 @@ class Service:
     def _beat(self) -> Process:
         while self._rules.deadline_aware and self._is_work_to_come():
             yield self.env.timeout(BEAT_SECONDS)
-            if self._policy == Policy.INFERENCEFLOW and any(
-                e.leased for e in self._engines.values()
-            ):
-                self._speed = fit_speed(self._samples)
+            if any(engine.leased for engine in self._engines.values()):
+                self._learn_speed()
             for run in self._open.values():
                 if run.leased:
                     self._learn_lengths(run)
@@ -166,6 +173,7 @@ class Service:
         run.leased -= 1
         run.open_input -= task.input
         run.open_output -= task.output
+        run.booked_output -= task.output
         run.answers.append(task)
         tenant, tokens = run.job.tenant_id, weigh(Tokens(task.input, task.output))
         if not run.promised:
@@ -216,8 +224,14 @@ class Service:
             queued=len(run.queue),
             leased=run.leased,
             mean_input=run.open_input / (len(run.queue) + run.leased),
+            longest_input=min(run.longest_input, run.open_input),
             lengths=run.lengths,
+            booked_output=run.booked_output,
         )
+
+    def _learn_speed(self) -> None:
+        if self._policy == Policy.INFERENCEFLOW:
+            self._speed = fit_speed(self._samples)
 
     def _learn_lengths(self, run: Run) -> None:
         count = len(run.queue) + run.leased

@@ -2,7 +2,7 @@
 
 import csv
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from typing import NamedTuple
 from billing.errors import DomainError
 
 MIN_REQUESTS = 50
+_MOST_TOKENS = 10**8
 _FORMATS = (
     "A trace is CSV with TIMESTAMP, ContextTokens and GeneratedTokens, or JSON Lines with "
     "timestamp (ms), input_length and output_length."
@@ -39,13 +40,12 @@ def read_trace(path: Path) -> list[TracedRequest]:
 
 def _parse(path: Path, lines: list[tuple[int, str]]) -> Iterator[TracedRequest]:
     is_json = lines[0][1].lstrip().startswith("{")
-    header = _cells(lines[0][1])
     for number, line in lines if is_json else lines[1:]:
         try:
-            at, input_tokens, output = _from_json(line) if is_json else _from_csv(header, line)
-            if min(input_tokens, output) < 0:
+            at, input_tokens, output = _from_json(line) if is_json else _from_csv(lines[0][1], line)
+            if not (0 <= input_tokens <= _MOST_TOKENS and 0 <= output <= _MOST_TOKENS):
                 raise ValueError
-        except (ValueError, KeyError, TypeError, OverflowError):
+        except (ValueError, KeyError, TypeError, OverflowError, RecursionError, csv.Error):
             raise DomainError(f"Line {number} of {path} is not a request. {_FORMATS}") from None
         yield TracedRequest(at, max(1, input_tokens), max(1, output))
 
@@ -55,8 +55,8 @@ def _from_json(line: str) -> tuple[float, int, int]:
     return int(row["timestamp"]) / 1000, int(row["input_length"]), int(row["output_length"])
 
 
-def _from_csv(header: Iterable[str], line: str) -> tuple[float, int, int]:
-    row = dict(zip(header, _cells(line), strict=True))
+def _from_csv(header: str, line: str) -> tuple[float, int, int]:
+    row = dict(zip(_cells(header), _cells(line), strict=True))
     at = datetime.fromisoformat(row["TIMESTAMP"]).timestamp()
     return at, int(row["ContextTokens"]), int(row["GeneratedTokens"])
 

@@ -45,10 +45,9 @@ def offer(trace: Sequence[TracedRequest], *, load: float, seed: int) -> Workload
     draw = random.Random(seed)
     groups = _group(trace, draw)
     span = sum(TRUE_CAPACITY.seconds(r.input, r.output) for r in trace) / load
-    jobs = []
-    for job_id, (tasks, at) in enumerate(
-        zip(groups, _arrivals(trace, len(groups), draw), strict=True)
-    ):
+    jobs, arrivals = [], _arrivals(trace, len(groups), draw)
+    warm_at = min(WARM_UP, arrivals[len(arrivals) // 2])  # A trace's last time may be far off.
+    for job_id, (tasks, at) in enumerate(zip(groups, arrivals, strict=True)):
         window = _run_time_alone(tasks) * _log_uniform(draw, *SLACK)
         jobs.append(
             OfferedJob(
@@ -57,7 +56,7 @@ def offer(trace: Sequence[TracedRequest], *, load: float, seed: int) -> Workload
                 arrival=at * span,
                 deadline=at * span + window,
                 strict=draw.random() < 0.5,
-                scored=at >= WARM_UP,
+                scored=at >= warm_at,
                 tasks=tasks,
             )
         )

@@ -1,10 +1,11 @@
 """The database's state, read into the frozen values that the policies take."""
 
+import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from django.conf import settings
 from django.db.models import Count, F
@@ -48,33 +49,32 @@ def read_backlog(model: ServedModel, revision_id: int, flight: Flight, now: date
         status=Job.Status.IN_PROGRESS,
         revision_id=revision_id,
         credit_needed_micro_usd__lte=F("tenant__wallet__available_micro_usd"),
-    ).values_list(
-        "id",
-        "tenant_id",
-        "created_at",
-        "deadline_at",
-        "strict",
-        F("total_requests") - F("answered_requests") - F("failed_requests"),
-        "open_input_tokens",
-        "lengths",
+    ).values(
+        *("id", "tenant_id", "created_at", "deadline_at", "strict", "lengths"),
+        *("open_input_tokens", "open_output_limit", "longest_input"),
+        left=F("total_requests") - F("answered_requests") - F("failed_requests"),
+        booked=F("booked_output") - F("output_tokens"),
     )
-    jobs = []
-    for job_id, tenant_id, created, deadline, strict, left, input_tokens, lengths in rows:
-        leased = min(left, flight.by_job[job_id])  # Without the model's lock, the flight is older.
-        jobs.append(
-            OpenJob(
-                id=job_id,
-                tenant_id=tenant_id,
-                time_left=(deadline - now).total_seconds(),
-                age=(now - created).total_seconds(),
-                promised=strict,
-                queued=left - leased,
-                leased=leased,
-                mean_input=input_tokens / left,
-                lengths=Lengths(**lengths),
-            )
-        )
+    jobs = [_open_job(row, flight, now) for row in rows]
     return Backlog(jobs, _standings(model, jobs, flight) if jobs else {})
+
+
+def _open_job(row: Mapping[str, Any], flight: Flight, now: datetime) -> OpenJob:
+    left, booked = row["left"], row["booked"]
+    leased = min(left, flight.by_job[row["id"]])  # Without the model's lock, the flight is older.
+    return OpenJob(
+        id=row["id"],
+        tenant_id=row["tenant_id"],
+        time_left=(row["deadline_at"] - now).total_seconds(),
+        age=(now - row["created_at"]).total_seconds(),
+        promised=row["strict"],
+        queued=left - leased,
+        leased=leased,
+        mean_input=row["open_input_tokens"] / left,
+        longest_input=min(row["longest_input"], row["open_input_tokens"]),
+        lengths=Lengths(**row["lengths"]),
+        booked_output=math.inf if booked is None or booked >= row["open_output_limit"] else booked,
+    )
 
 
 def split_off_suspects(backlog: Backlog) -> tuple[list[OpenJob], list[Suspects]]:

@@ -20,7 +20,6 @@ from scheduling.policy.planner import (
     Capacity,
     CapacityPlanner,
     Ceilings,
-    Due,
     Rental,
 )
 from workers.messages import WorkerState
@@ -82,19 +81,7 @@ def _advise(planner: CapacityPlanner, model: ServedModel, now: datetime) -> Advi
     running = Job.objects.filter(status=Job.Status.IN_PROGRESS, credit_needed_micro_usd=0)
     if not running.filter(revision__served_model=model).exists():
         return planner.advise_idle((now - _last_active_at(model)).total_seconds())
-    if (backlog := outlook.backlog(model)) is None:
-        return planner.advise(None)
-    return planner.advise(
-        [
-            Due(
-                due_in=(work.deadline - now).total_seconds(),
-                worker_seconds=work.worker_seconds,
-                shortest_seconds=work.shortest_seconds,
-                promised=work.promised,
-            )
-            for work in backlog
-        ]
-    )
+    return planner.advise(outlook.backlog(model, now))
 
 
 def _last_active_at(model: ServedModel) -> datetime:

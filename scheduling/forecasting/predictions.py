@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import timedelta
+from functools import cache
 
 from django.conf import settings
-from django.db.models import Exists, OuterRef
 from django.utils import timezone
 
 from scheduling.forecasting.history import lengths_for
+from scheduling.forecasting.record import TrackRecord
 from scheduling.forecasting.situation import Forecast, Situation
 from scheduling.forecasting.speeds import Evidence
-from scheduling.models import Job, ModelRevision, Prediction, WorkerStart
-from scheduling.policy.bounds import Bound, Judged
+from scheduling.models import Job, ModelRevision, Prediction
+from scheduling.policy.bounds import Bound, of_promise
 
-_ERRORS = 200
 _FURTHEST_SECONDS = 10 * 365 * 86400  # A host may report any speed.
 _UPDATED = [
     "made_at",
@@ -39,7 +39,8 @@ def predict_new(job: Job, situation: Situation) -> Prediction | None:
     unread = Job.objects.filter(
         tenant=job.tenant_id, status=Job.Status.VALIDATING, validated_at=None
     )
-    return _prediction(job, forecast, situation, evidence, _learn_bound(evidence, unread.count()))
+    bound = TrackRecord.read(evidence.basis).bound_for(job.tenant_id, unread.count())
+    return _prediction(job, forecast, situation, evidence, bound)
 
 
 def _arriving_with(job: Job) -> list[Job]:
@@ -90,39 +91,6 @@ def refresh_forecasts() -> None:
         Prediction.objects.filter(job__in=baseless).exclude(basis="").update(basis="")
 
 
-def _learn_bound(evidence: Evidence, coming: int = 0) -> Bound:
-    """`coming` counts jobs that are known to follow, but whose work is not known yet."""
-    joined = Prediction.objects.filter(
-        joined=True, basis=evidence.basis, job__status=Job.Status.IN_PROGRESS
-    )
-    return Bound.learn(judged_predictions(evidence), joined.count() + coming)
-
-
-def judged_predictions(evidence: Evidence) -> list[Judged]:
-    """Recent first predictions, leaving out jobs that their own money cut short or held up, and
-    those during which a worker started: one outage would widen every bound after it."""
-    if not evidence.basis:
-        return []
-    starts = WorkerStart.objects.filter(
-        worker__served_model=OuterRef("job__revision__served_model"),
-        started_at__range=(OuterRef("made_at"), OuterRef("job__completed_at")),
-    )
-    judged = Prediction.objects.filter(
-        ~Exists(starts),
-        is_first=True,
-        basis=evidence.basis,
-        job__status=Job.Status.COMPLETED,
-        job__stop="",
-        job__waited_for_credit=False,
-    ).order_by("-pk")
-    rows = judged.values_list("made_at", "finish_at", "exposure", "job__completed_at", "joined")
-    return [
-        Judged((predicted - made).total_seconds(), exposure, (real - made).total_seconds(), joined)
-        for made, predicted, exposure, real, joined in rows[:_ERRORS]
-        if real
-    ]
-
-
 def _relearn_lengths(jobs: dict[int, Job], situation: Situation) -> bool:
     changed = False
     for view in situation.backlog.jobs:
@@ -138,9 +106,9 @@ def _predict_running(jobs: dict[int, Job], situation: Situation) -> list[Predict
     evidence = situation.evidence
     if not settings.SCHEDULER_V2_ENABLED or evidence is None:
         return []
-    bound = _learn_bound(evidence)
+    bound_for = cache(TrackRecord.read(evidence.basis).bound_for)
     return [
-        _prediction(jobs[job_id], forecast, situation, evidence, bound)
+        _prediction(jobs[job_id], forecast, situation, evidence, bound_for(jobs[job_id].tenant_id))
         for job_id, forecast in situation.forecast(evidence).items()
         if job_id in jobs
     ]
@@ -150,12 +118,15 @@ def _prediction(
     job: Job, forecast: Forecast, situation: Situation, evidence: Evidence, bound: Bound
 ) -> Prediction:
     now, kinds = situation.now, " and ".join(map(str, evidence.fits))
+    latest = bound.of(*forecast)
+    if job.strict:
+        latest = of_promise(latest, forecast.median, (job.deadline_at - now).total_seconds())
     return Prediction(
         job_id=job.pk,
         is_first=False,
         made_at=now,
         finish_at=now + timedelta(seconds=min(forecast.median, _FURTHEST_SECONDS)),
-        finish_by=now + timedelta(seconds=min(bound.of(*forecast), _FURTHEST_SECONDS)),
+        finish_by=now + timedelta(seconds=min(latest, _FURTHEST_SECONDS)),
         exposure=forecast.exposure,
         calibrated=evidence.calibrated,
         source=f"speed of {kinds}; output lengths from {job.lengths['source']}",

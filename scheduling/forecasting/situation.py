@@ -46,6 +46,7 @@ class Situation:
             promised=new.strict,
             queued=new.open_requests,
             mean_input=new.open_input_tokens / new.open_requests,
+            longest_input=new.longest_input,
             lengths=Lengths(**new.lengths),
         )
 

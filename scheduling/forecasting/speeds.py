@@ -2,14 +2,14 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from datetime import datetime, timedelta
 from typing import Any
 
 from django.conf import settings
 
 from scheduling.models import SpeedFit, Worker, WorkerSample
-from scheduling.policy.speed import Capacity, Sample, Speed, fit_speed
+from scheduling.policy.speed import Capacity, Overhead, Sample, Speed, fit_speed
 
 _SAMPLES = 1000
 # Enough to calibrate on: this much time or, from a very quick engine, this much work.
@@ -65,7 +65,8 @@ def evidence_of(workers: Sequence[Worker], now: datetime) -> Evidence | None:
     speeds = [(Speed(**fit.speed), w.slots or w.configured_slots or 1) for w, fit in counted]
     used = sorted({fit for _, fit in counted}, key=lambda fit: fit.pk)
     capacity = Capacity.of(speeds, reach=sum(worker.reach for worker, _ in counted))
-    return Evidence(capacity, len(counted), used, is_enough=bool(proven))
+    overhead = Overhead(1 / settings.CONTROL_REQUESTS_PER_SECOND, settings.ROUND_TRIP_SECONDS)
+    return Evidence(replace(capacity, overhead=overhead), len(counted), used, bool(proven))
 
 
 def learn_speeds(workers: Sequence[Worker]) -> None:

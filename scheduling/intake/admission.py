@@ -1,6 +1,7 @@
 """Let a validated job run, or turn it down. Nothing is held for a job that is turned down."""
 
 import logging
+import math
 from collections.abc import Sequence
 
 from django.conf import settings
@@ -71,6 +72,7 @@ def _forecast(job: Job, revision: ModelRevision) -> None:
     situation = Situation.read(revision, timezone.now())
     if job.strict:
         check_promise(job, situation)
+        job.booked_output = math.ceil(job.open_requests * Lengths(**job.lengths).mean_bound)
     predictions.note_arrival(job)
     if prediction := predictions.predict_new(job, situation):
         predictions.keep([prediction])

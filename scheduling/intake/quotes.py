@@ -39,6 +39,7 @@ def quote(tenant: Tenant, input_file_id: str, endpoint: str) -> list[Quote]:
         open_input_tokens=estimate.worst.input,
         open_output_limit=estimate.worst.output,
         highest_limit=estimate.highest_limit,
+        longest_input=estimate.longest_input,
         forces_lengths=estimate.forces_lengths,
     )
     job.lengths = asdict(lengths_for(job))

@@ -26,6 +26,7 @@ class FileEstimate:
     requests: int
     worst: Tokens
     highest_limit: int
+    longest_input: int
     forces_lengths: bool
 
 
@@ -49,6 +50,7 @@ def estimate_file(file: StoredFile, endpoint: str) -> FileEstimate:
         requests=round(scale * len(worst)),
         worst=Tokens(round(scale * total.input), round(scale * total.output)),
         highest_limit=max(each.output for each in worst),
+        longest_input=max(each.input for each in worst),
         forces_lengths=any(isinstance(v, Measured) and v.forces_length for v in verdicts),
     )
 

@@ -154,6 +154,7 @@ def _mark_validated(job: Job, revision: ModelRevision, *, forces_lengths: bool) 
         input=Sum("input_tokens", default=0),
         output=Sum("output_limit", default=0),
         highest=Max("output_limit", default=0),
+        longest_input=Max("input_tokens", default=0),
     )
     is_uneven = runnable["highest"] * runnable["count"] > runnable["output"]
     # Under a cap, the dearest request could end the job before any had run.
@@ -169,6 +170,7 @@ def _mark_validated(job: Job, revision: ModelRevision, *, forces_lengths: bool) 
         "open_input_tokens": runnable["input"],
         "open_output_limit": runnable["output"],
         "highest_limit": runnable["highest"],
+        "longest_input": runnable["longest_input"],
     }
     if runnable["count"]:
         measured = Job(tenant_id=job.tenant_id, endpoint=job.endpoint, **found)

@@ -183,6 +183,8 @@ class Migration(migrations.Migration):
                 ("output_rate", models.PositiveBigIntegerField(default=0)),
                 ("late_input_rate", models.PositiveBigIntegerField(default=0)),
                 ("late_output_rate", models.PositiveBigIntegerField(default=0)),
+                ("booked_output", models.PositiveBigIntegerField(null=True)),
+                ("longest_input", models.PositiveIntegerField(default=0)),
                 ("credit_needed_micro_usd", models.PositiveBigIntegerField(default=0)),
                 ("waited_for_credit", models.BooleanField(default=False)),
                 ("total_requests", models.PositiveIntegerField(default=0)),

@@ -106,6 +106,8 @@ class Job(models.Model):
     output_rate = models.PositiveBigIntegerField(default=0)
     late_input_rate = models.PositiveBigIntegerField(default=0)
     late_output_rate = models.PositiveBigIntegerField(default=0)
+    booked_output = models.PositiveBigIntegerField(null=True)  # Tokens that a promise counted on.
+    longest_input = models.PositiveIntegerField(default=0)
 
     # While it waits for credit: how much its next request needs.
     credit_needed_micro_usd = models.PositiveBigIntegerField(default=0)

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from scheduling.policy.backlog import OpenJob, Rules, TenantStanding, token_seconds
+from scheduling.policy.backlog import OVERHEAD_MARGIN, OpenJob, Rules, TenantStanding, token_seconds
 from scheduling.policy.speed import Capacity
 
 
@@ -24,16 +24,19 @@ class PromiseBook:
         promises = [job for job in self.jobs if job.promised and job.time_left > 0] + [new]
         pace = self._slowest_pace(new)
         # What is leased cannot be taken back, whatever the shares are.
-        blocking = sum(
-            job.leased * job.request_seconds(self.capacity) for job in self.jobs if not job.promised
-        )
+        blocking = sum(self._leased_seconds(job, new) for job in self.jobs)
         due = own = longest = 0.0
+        any_confined = False
         for job in sorted(promises, key=lambda job: (job.time_left, job is new)):
             seconds = self._booking(job)
             due += seconds
             own += seconds if job.tenant_id == new.tenant_id else 0
-            longest = max(longest, job.lengths.longest_bound * pace)
-            needed = max(due / share, due + blocking, own / (share * self.rules.tenant_share))
+            blocking -= self._leased_seconds(job, new)
+            longest = max(longest, job.longest_seconds_bound(self.capacity, pace))
+            # With few slots, it cannot make up for a wait by taking everything afterwards.
+            any_confined |= self._is_confined(job)
+            behind_leases = due / share + blocking if any_confined else due + blocking
+            needed = max(due / share, behind_leases, own / (share * self.rules.tenant_share))
             if job.time_left >= new.time_left and needed + longest > job.time_left:
                 return False
         return True
@@ -46,12 +49,26 @@ class PromiseBook:
         return windows[index] if index < len(windows) else None
 
     def _booking(self, job: OpenJob) -> float:
-        seconds = job.requests * job.request_seconds_bound(self.capacity)
+        """A tenant that may not fill the reserved share still occupies it while it runs."""
+        confined = self._through_limit(job, job.engine_seconds_bound(self.capacity))
+        alone = job.request_seconds_bound(self.capacity)
+        return job.requests * max(alone, self.rules.reserved_share * confined)
+
+    def _is_confined(self, job: OpenJob) -> bool:
+        return self._booking(job) > job.requests * job.request_seconds_bound(self.capacity)
+
+    def _leased_seconds(self, job: OpenJob, new: OpenJob) -> float:
+        """Those of the new job's own tenant may be holding the few slots that it is allowed."""
+        if job.tenant_id == new.tenant_id and self._is_confined(job):
+            return job.leased * self._through_limit(job, job.engine_seconds(self.capacity))
+        return job.leased * job.request_seconds(self.capacity)
+
+    def _through_limit(self, job: OpenJob, engine_seconds: float) -> float:
+        """The time for each request that its tenant's limit allows, with the engines full."""
         limit = self.tenants[job.tenant_id].limit
-        if limit is None:
-            return seconds
-        # A tenant that may not fill the reserved share still occupies it for as long as it runs.
-        return seconds * max(1, self.rules.reserved_share * self.capacity.crowd / max(limit, 1))
+        round_trip = OVERHEAD_MARGIN * self.capacity.overhead.round_trip
+        in_flight = engine_seconds * self.capacity.crowd + round_trip
+        return 0 if limit is None else in_flight / max(limit, 1)
 
     def _slowest_pace(self, new: OpenJob) -> float:
         """With every batch full: other jobs may arrive at any time."""

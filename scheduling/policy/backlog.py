@@ -1,5 +1,6 @@
 """The work that waits for one revision's workers, as every scheduling policy sees it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ from scheduling.policy.lengths import Lengths
 from scheduling.policy.speed import Capacity
 
 OUTPUT_WEIGHT = 2  # In tenants' shares, an output token counts as this many input tokens.
+OVERHEAD_MARGIN = 2  # The control plane's time is a setting, and is not measured.
 
 
 def weigh(tokens: Tokens) -> int:
@@ -33,21 +35,38 @@ class OpenJob:
     queued: int  # What could be leased now.
     leased: int = 0
     mean_input: float
+    longest_input: float = 0
     lengths: Lengths
+    booked_output: float = math.inf  # What is left of the tokens that a promise was made for.
 
     @property
     def requests(self) -> int:
         return self.queued + self.leased
 
     @property
+    def overruns(self) -> bool:
+        return self.requests * self.lengths.mean > self.booked_output
+
+    @property
     def request_weight(self) -> float:
         return self.mean_input + OUTPUT_WEIGHT * self.lengths.mean
 
-    def request_seconds(self, capacity: Capacity) -> float:
+    def engine_seconds(self, capacity: Capacity) -> float:
         return capacity.seconds(self.mean_input, self.lengths.mean)
 
-    def request_seconds_bound(self, capacity: Capacity) -> float:
+    def engine_seconds_bound(self, capacity: Capacity) -> float:
         return capacity.margin * capacity.seconds(self.mean_input, self.lengths.mean_bound)
+
+    def request_seconds(self, capacity: Capacity) -> float:
+        return max(self.engine_seconds(capacity), capacity.overhead.handling)
+
+    def request_seconds_bound(self, capacity: Capacity) -> float:
+        handling = OVERHEAD_MARGIN * capacity.overhead.handling
+        return max(self.engine_seconds_bound(capacity), handling)
+
+    def longest_seconds_bound(self, capacity: Capacity, pace: float) -> float:
+        """Of one request, which only one worker can run. `pace` is the seconds for each token."""
+        return self.longest_input * capacity.lone_input + self.lengths.longest_bound * pace
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -60,7 +79,7 @@ class TenantStanding:
 
 def token_seconds(jobs: Sequence[OpenJob], capacity: Capacity) -> float:
     """How long one request waits for each of its tokens while these jobs run."""
-    seconds = sum(job.requests * job.request_seconds(capacity) for job in jobs)
+    seconds = sum(job.requests * job.engine_seconds(capacity) for job in jobs)
     output = sum(job.requests * job.lengths.mean for job in jobs)
     running = min(capacity.crowd, sum(job.requests for job in jobs))
     when_full = capacity.batch * seconds / output if output else 0

@@ -65,6 +65,11 @@ class Bound:
         return (median + 1) * self.factor - 1 + max(assumed, self.crowding * exposure)
 
 
+def of_promise(bound: float, median: float, time_left: float) -> float:
+    """Dispatch defends a promise, so its deadline is a bound, unless it is close to being lost."""
+    return min(bound, max(time_left, (median + 1) * _LEAST_FACTOR - 1))
+
+
 def _followers(history: Sequence[Judged], joined_now: int) -> float:
     """Squared, since where more jobs are joined, each is also joined by more."""
     joined = joined_now + sum(j.joined for j in history)

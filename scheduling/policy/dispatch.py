@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from scheduling.policy.backlog import OpenJob, Rules, TenantStanding
+from scheduling.policy.reserve import Reserve
 from scheduling.policy.speed import Capacity
 from scheduling.policy.triage import Triage, triage
 from workers.messages import Priority
@@ -70,14 +71,15 @@ def plan(
     rules: Rules,
 ) -> Plan:
     order = triage(jobs, tenants, capacity, rules)
-    room = _Room(workers, tenants)
+    slots, window = sum(w.slots for w in workers), sum(w.window for w in workers)
+    room = _Room(workers, tenants, Reserve.of(order, tenants, rules, slots=slots, window=window))
     promises, fair = (
         deque(order.promises),
         _FairQueue(order, tenants, turns.fair_clock, room, rules),
     )
     owed = turns.owed_to_promises
     while room.is_left():
-        promise, other = room.first_wanting(promises), fair.peek()
+        promise, other = room.first_promise(promises), fair.peek()
         is_contest = promise and other and promise.id not in order.at_risk
         if promise and (owed >= 0 or not is_contest):
             job, count, gain = (
@@ -97,12 +99,13 @@ class _Room:
     """What is still free while a plan is made."""
 
     def __init__(
-        self, workers: Sequence[WorkerLoad], tenants: Mapping[int, TenantStanding]
+        self, workers: Sequence[WorkerLoad], tenants: Mapping[int, TenantStanding], reserve: Reserve
     ) -> None:
         self.grants: list[Grant] = []
         self.by_job = Counter[int]()
         self.by_tenant = Counter[int]()
-        self._tenants = tenants
+        self.unreserved = reserve.unreserved
+        self._tenants, self._reserve = tenants, reserve
         self._free = {w: w.window - w.leased for w in workers if w.leased < w.window}
 
     def is_left(self) -> bool:
@@ -112,6 +115,8 @@ class _Room:
         tenant, queued = self._tenants[job.tenant_id], job.queued - self.by_job[job.id]
         if tenant.limit is None:
             return queued
+        if job.tenant_id in self._reserve.tenant_ids and not job.promised:
+            return 0
         return max(0, min(queued, tenant.limit - tenant.leased - self.by_tenant[job.tenant_id]))
 
     def first_wanting(self, jobs: deque[OpenJob]) -> OpenJob | None:
@@ -119,10 +124,16 @@ class _Room:
             jobs.popleft()
         return jobs[0] if jobs else None
 
+    def first_promise(self, jobs: deque[OpenJob]) -> OpenJob | None:
+        while (job := self.first_wanting(jobs)) and not self._allowance(job):
+            jobs.popleft()
+        return job
+
     def take(self, job: OpenJob, priority: Priority) -> int:
         """One lease for the job, on the emptiest worker."""
         worker = max(self._free, key=lambda w: self._free[w] / w.window)
-        count = min(self.wanted(job), self._free[worker], worker.lease_size)
+        count = min(self.wanted(job), self._free[worker], worker.lease_size, self._allowance(job))
+        self.unreserved -= count * (job.id not in self._reserve.job_ids)
         self._free[worker] -= count
         if not self._free[worker]:
             del self._free[worker]
@@ -132,6 +143,9 @@ class _Room:
             Grant(worker_id=worker.id, job_id=job.id, count=count, priority=priority)
         )
         return count
+
+    def _allowance(self, job: OpenJob) -> int:
+        return job.queued if job.id in self._reserve.job_ids else self.unreserved
 
 
 class _FairQueue:
@@ -160,7 +174,7 @@ class _FairQueue:
             self._line_up(key)
 
     def peek(self) -> OpenJob | None:
-        while self._turns:
+        while self._turns and self._room.unreserved:
             if job := self._next_of(self._turns[0][1]):
                 return job
             heapq.heappop(self._turns)

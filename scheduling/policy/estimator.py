@@ -38,9 +38,21 @@ class DeadlineEstimator:
             ends = self._played_ends(order, queue_ends, followed)
         else:
             ends = self._averaged_ends(jobs, queue_ends, followed)
-        for job_id, end in self._limited_ends(order, tenants).items():
+        for job_id, end in self._limited_ends(order, tenants, followed).items():
             ends[job_id] = max(ends[job_id], end)
-        return {job.id: ends[job.id] + FINISHING_SECONDS for job in jobs}
+        return {job.id: max(ends[job.id], self._least(job)) + FINISHING_SECONDS for job in jobs}
+
+    def work_by_ends(
+        self, jobs: Sequence[OpenJob], tenants: Mapping[int, TenantStanding], fair_clock: float
+    ) -> dict[int, float]:
+        """The seconds of anyone's work that are done by the time each job ends."""
+        order, leased = triage(jobs, tenants, self.capacity, self.rules), self._leased_seconds(jobs)
+        return {key: leased + s for key, s in self._queue_ends(order, tenants, fair_clock).items()}
+
+    def _least(self, job: OpenJob) -> float:
+        """However many workers there are."""
+        handling = job.requests * self.capacity.overhead.handling
+        return max(job.longest_input * self.capacity.lone_input, handling)
 
     def _played_ends(
         self, order: Triage, queue_ends: Mapping[int, float], followed: bool
@@ -141,22 +153,24 @@ class DeadlineEstimator:
         return lengths.longest - lengths.mean + evenness * (math.ceil(waves) - waves) * lengths.mean
 
     def _limited_ends(
-        self, order: Triage, tenants: Mapping[int, TenantStanding]
+        self, order: Triage, tenants: Mapping[int, TenantStanding], followed: bool
     ) -> dict[int, float]:
-        """A tenant that may not fill the engines runs its jobs in turn, through its few slots."""
-        batch, crowd = self.capacity.batch, self.capacity.crowd
+        """A tenant with a limit runs its jobs in turn, through the slots that it is allowed."""
+        capacity = self.capacity
         jobs = list(chain(order.promises, *order.queues.values()))
-        work, done, tokens = (defaultdict[int, float](float) for _ in range(3))
+        work, done, tokens, requests = (defaultdict[int, float](float) for _ in range(4))
         for job in jobs:
-            work[job.tenant_id] += job.requests * job.request_seconds(self.capacity)
-        ends, all_work = {}, sum(work.values())
+            work[job.tenant_id] += job.requests * job.engine_seconds(capacity)
+        ends, all_work = {}, math.inf if followed else sum(work.values())
         for job in jobs:
-            key, limit = job.tenant_id, tenants[job.tenant_id].limit
-            if limit and limit < crowd:
-                done[key] += job.requests * job.request_seconds(self.capacity)
+            key = job.tenant_id
+            if limit := tenants[key].limit:
+                done[key] += job.requests * job.engine_seconds(capacity)
                 tokens[key] += job.requests * job.lengths.mean
-                extra_steps = tokens[key] * max(0, 1 / limit - 1 / batch)
-                alone = done[key] + extra_steps * self.capacity.step
+                requests[key] += job.requests
+                extra_steps = tokens[key] * max(0, 1 / limit - 1 / capacity.batch)
+                alone = done[key] + extra_steps * capacity.step
                 # Other tenants fill the remaining slots, for as long as they have work.
-                ends[job.id] = min(done[key] * crowd / limit, alone + all_work - work[key])
+                running = min(done[key] * capacity.crowd / limit, alone + all_work - work[key])
+                ends[job.id] = running + requests[key] * capacity.overhead.round_trip / limit
         return ends

@@ -8,6 +8,8 @@ from typing import Self
 HISTORY_JOBS = 20
 MIN_OWN_ANSWERS = 16
 MIN_ANSWERS_FOR_A_BOUND = 100
+SURPRISE = 1.5  # Answers this much longer than expected are of another task.
+_LEAST_SURPRISING = 4  # Answers.
 _Z = 1.645  # One-sided 95%.
 _LEAST_DRIFT = 0.03  # Between jobs, even where their means have agreed so far.
 _RECORD_MARGIN = 1.5  # Over the longest answer seen.
@@ -78,11 +80,18 @@ def expect_lengths(
     """`history` is newest first."""
     if not asked.limit:  # Embeddings.
         return at_limits(asked)
+    expected = _learn(asked, history, "tenant history") if history else at_limits(asked)
+    if own is None:
+        return expected
+    seen = _learn(asked, [own], "own answers")
+    chance = _Z * expected.spread / math.sqrt(own.count)
+    if own.count >= _LEAST_SURPRISING and seen.mean > SURPRISE * (expected.mean + chance):
+        return seen
     # Short answers finish first, so its own mislead until they outnumber those in flight.
-    if own and own.count >= max(MIN_OWN_ANSWERS, 2 * leased):
-        enough = own.count >= MIN_ANSWERS_FOR_A_BOUND
-        return _learn(asked, [own] if enough else [own, *history], "own answers")
-    return _learn(asked, history, "tenant history") if history else at_limits(asked)
+    if own.count < max(MIN_OWN_ANSWERS, 2 * leased):
+        return expected
+    enough = own.count >= MIN_ANSWERS_FOR_A_BOUND
+    return seen if enough else _learn(asked, [own, *history], "own answers")
 
 
 def _learn(asked: Asked, jobs: Sequence[Answers], source: str) -> Lengths:

@@ -1,7 +1,8 @@
 """Whether a served model needs more workers, or fewer, to meet its deadlines.
 
 Work is laid end to end, the earliest deadline first, against the time that workers will have by
-each deadline. A new worker is taken to be as fast as the present ones. Times are seconds from now.
+each deadline. A best-effort job must also make it with the turns that other tenants take meanwhile.
+A new worker is taken to be as fast as the present ones. Times are seconds from now.
 """
 
 import enum
@@ -29,8 +30,14 @@ class Action(enum.StrEnum):
 class Due:
     due_in: float
     worker_seconds: float
+    shared_seconds: float = 0  # Of one worker: all the work that dispatch does before it ends.
     shortest_seconds: float = 0  # No number of workers can beat this.
+    limited_seconds: float = 0  # Nor this, which its tenant's limit on requests in flight sets.
     promised: bool = False
+
+    @property
+    def is_held_back(self) -> bool:
+        return self.limited_seconds > max(self.due_in, 0)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -84,8 +91,13 @@ class CapacityPlanner:
 
     def advise(self, backlog: Sequence[Due] | None) -> Advice:
         """For a model that has jobs to run. `backlog` is None while their time is not known."""
-        needed, missed, lost = self._shortfall(backlog or [])
-        late = f" A new worker would come too late for {_jobs(lost)}." if lost else ""
+        held = [job for job in backlog or [] if job.is_held_back]
+        needed, missed, lost = self._shortfall([j for j in backlog or [] if not j.is_held_back])
+        notes = []
+        if lost:
+            notes.append(f"A new worker would come too late for {_jobs(lost)}.")
+        if held:
+            notes.append(f"{_jobs(held)} will be late for a tenant's limit on concurrent requests.")
         if needed:
             advice = self._add(needed, f"{_jobs(missed)} would be late with the present workers.")
         elif not self.fleet:
@@ -94,12 +106,14 @@ class CapacityPlanner:
             advice = _keep("The workers' speed is not known yet: run `inferenceflow calibrate`.")
         elif lost:
             advice = _keep(f"A worker takes {_span(self.startup_seconds)} to start.")
+        elif held:
+            advice = _keep("More workers would not help.")
         elif spare := self._spare(backlog):
             reason = f"Every deadline holds with {spare} fewer of the rented workers."
             advice = Advice(Action.RELEASE, spare, reason)
         else:
             advice = _keep("The present workers meet every deadline.")
-        return Advice(advice.action, advice.count, advice.reason + late, too_late=bool(lost))
+        return Advice(advice.action, advice.count, " ".join([advice.reason, *notes]), bool(lost))
 
     @property
     def _newcomer(self) -> Capacity:
@@ -117,7 +131,9 @@ class CapacityPlanner:
         needed, ahead, missed, lost = 0, 0.0, list[Due](), list[Due]()
         first_ready_in = min([self.startup_seconds, *(worker.ready_in for worker in self.fleet)])
         for job in sorted(backlog, key=lambda job: job.due_in):
-            lack = ahead + job.worker_seconds - _supply(self.fleet, job.due_in)
+            lack = max(ahead + job.worker_seconds, job.shared_seconds) - _supply(
+                self.fleet, job.due_in
+            )
             more = math.ceil(lack / max(self._newcomer.seconds_by(job.due_in), 1))
             # A worker that would start for longer than it works is worth only a deadline saved.
             is_marginal = job.due_in < 2 * self.startup_seconds and more > max(self._allowed, 1)
@@ -164,7 +180,7 @@ def _fits_easily(backlog: Sequence[Due], fleet: Sequence[Capacity]) -> bool:
     ahead = 0.0
     for job in sorted(backlog, key=lambda job: job.due_in):
         ahead += job.worker_seconds
-        if ahead > RELEASE_LOAD * _supply(fleet, job.due_in):
+        if max(ahead, job.shared_seconds) > RELEASE_LOAD * _supply(fleet, job.due_in):
             return False
     return True
 
@@ -175,7 +191,7 @@ def _keep(reason: str) -> Advice:
 
 def _span(seconds: float) -> str:
     return format_duration(
-        timedelta(seconds=seconds if seconds < 600 else round(seconds / 60) * 60)
+        timedelta(seconds=max(1, seconds) if seconds < 600 else round(seconds / 60) * 60)
     )
 
 

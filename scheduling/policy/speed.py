@@ -6,7 +6,7 @@ share, and a cost for each input and each output token.
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -75,6 +75,13 @@ def _fit_without_negatives(
     return min(fits, key=lambda costs: float(np.square(work @ costs - seconds).sum()))
 
 
+class Overhead(NamedTuple):
+    """What the control plane takes for each request, in seconds. Short requests wait for it."""
+
+    handling: float = 0  # To lease and settle it, while the engines run others.
+    round_trip: float = 0  # From its end until the next one that it made room for starts.
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Capacity:
     """Ready workers taken together, with their batches full. Costs are in seconds of them all."""
@@ -85,6 +92,8 @@ class Capacity:
     batch: float  # Requests that have been seen to run at once.
     margin: float
     reach: float = 0  # As many as the slots and the caches would let in.
+    lone_input: float = 0  # The cost of an input token on the slowest worker by itself.
+    overhead: Overhead = field(default_factory=Overhead)
 
     @property
     def crowd(self) -> float:
@@ -103,6 +112,7 @@ class Capacity:
             batch=sum(batch for _, batch in batches),
             margin=max(speed.margin for speed, _ in batches),
             reach=reach,
+            lone_input=max(speed.input for speed, _ in batches),
         )
 
     def seconds(self, input_tokens: float, output_tokens: float) -> float:

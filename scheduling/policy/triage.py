@@ -1,9 +1,11 @@
 """Which jobs come first, and which need more than their share. Dispatch follows this order, and
 the estimator predicts from it."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from scheduling.policy.backlog import OpenJob, Rules, TenantStanding, token_seconds
 from scheduling.policy.speed import Capacity
@@ -41,9 +43,11 @@ def triage(
 
 
 def _rank_promises(order: Triage, capacity: Capacity, rules: Rules, pace: float) -> None:
-    """One that is lost already goes last, or it would drag the others down with it."""
+    """One that overruns its booking, or is lost already, must not drag the others down with it."""
+    sound = [job for job in order.promises if not job.overruns]
+    overrunning = [job for job in order.promises if job.overruns]
     kept, lost, likely, bound = [], [], 0.0, 0.0
-    for job in order.promises:
+    for job in _fit_in(overrunning, sound, 1, capacity, pace):
         seconds = job.queued * job.request_seconds(capacity)
         if likely + seconds > job.time_left:
             lost.append(job)
@@ -51,9 +55,40 @@ def _rank_promises(order: Triage, capacity: Capacity, rules: Rules, pace: float)
         kept.append(job)
         likely += seconds
         bound += job.requests * job.request_seconds_bound(capacity)
-        if bound > rules.reserved_share * (job.time_left - job.lengths.longest_bound * pace):
+        if bound > rules.reserved_share * _time_to_start(job, capacity, pace):
             order.at_risk = {each.id for each in kept}
-    order.promises = kept + lost
+    order.promises = _fit_in(lost, kept, rules.reserved_share, capacity, pace)
+
+
+def _fit_in(
+    guests: Sequence[OpenJob],
+    hosts: Sequence[OpenJob],
+    share: float,
+    capacity: Capacity,
+    pace: float,
+) -> list[OpenJob]:
+    """Each guest goes by its deadline, but behind any host that could not spare it the time."""
+    due = accumulate(job.requests * job.request_seconds_bound(capacity) for job in hosts)
+    slacks = [
+        share * _time_to_start(job, capacity, pace) - seconds
+        for job, seconds in zip(hosts, due, strict=True)
+    ]
+    spare_from = list(accumulate(reversed(slacks), min, initial=math.inf))[::-1]
+    merged, place, taken = list[OpenJob](), 0, 0.0
+    for guest in guests:
+        taken += guest.requests * guest.request_seconds_bound(capacity)
+        while place < len(hosts) and (
+            hosts[place].time_left <= guest.time_left or spare_from[place] < taken
+        ):
+            merged.append(hosts[place])
+            place += 1
+        merged.append(guest)
+    return [*merged, *hosts[place:]]
+
+
+def _time_to_start(job: OpenJob, capacity: Capacity, pace: float) -> float:
+    """Until its last request must have started."""
+    return job.time_left - job.longest_seconds_bound(capacity, pace)
 
 
 def _rank_the_rest(

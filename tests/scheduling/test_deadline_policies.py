@@ -1,55 +1,20 @@
-"""Dispatch, admission and the estimator, with no database.
-
-The workers here make 100 tokens a second in batches of 10, and read for free. A request has 10
-output tokens, so ten requests are one second of work.
-"""
+"""Dispatch and the estimator, with no database."""
 
 import random
-from collections import Counter
 from dataclasses import replace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from scheduling.policy.admission import PromiseBook
-from scheduling.policy.backlog import OpenJob, Rules, TenantStanding
-from scheduling.policy.bounds import Bound, Judged
+from scheduling.policy.backlog import Rules, TenantStanding
+from scheduling.policy.bounds import Bound, Judged, of_promise
 from scheduling.policy.dispatch import Turns, WorkerLoad, plan
 from scheduling.policy.estimator import FINISHING_SECONDS, DeadlineEstimator
-from scheduling.policy.lengths import Answers, Asked, at_limits, expect_lengths
+from scheduling.policy.lengths import Answers, Asked, expect_lengths
 from scheduling.policy.speed import Capacity, Sample, fit_speed
+from tests.scheduling.backlogs import CAPACITY, DAY, RULES, TENANTS, granted, grants_of, job
 from workers.messages import Priority
-
-CAPACITY = Capacity(input=0, output=0.01, step=0.05, batch=10, margin=1)
-TENANTS = dict.fromkeys(range(4), TenantStanding())
-DAY = 86_400
-RULES = Rules()
-
-
-def job(job_id, tenant_id, queued=1000, *, tokens=10, time_left=DAY, **fields):
-    lengths = at_limits(Asked(count=queued, limit=tokens, input=0, highest_limit=tokens))
-    return OpenJob(
-        id=job_id,
-        tenant_id=tenant_id,
-        time_left=time_left,
-        queued=queued,
-        mean_input=0,
-        lengths=lengths,
-        **fields,
-    )
-
-
-def granted(grants, field="job_id"):
-    counts = Counter()
-    for grant in grants:
-        counts[getattr(grant, field)] += grant.count
-    return counts
-
-
-def grants_of(jobs, tenants=TENANTS, rules=RULES, room=120):
-    workers = [WorkerLoad(id=n, slots=4, leased=0) for n in range(room // 6)]
-    return plan(workers, jobs, tenants, Turns(), CAPACITY, rules).grants
 
 
 @given(
@@ -74,6 +39,8 @@ def test_a_plan_keeps_every_limit_and_leaves_no_usable_room(loads, demands, limi
     is_full = all(w.leased + by_worker[w.id] >= w.window for w in workers)
     for j in jobs:
         assert by_job[j.id] <= j.queued
+        if any(each.promised and limits[each.tenant_id] for each in jobs):
+            continue  # Room may be kept for it.
         assert by_job[j.id] == j.queued or is_full or by_tenant[j.tenant_id] == limits[j.tenant_id]
 
 
@@ -143,44 +110,6 @@ def test_an_old_job_keeps_a_share_behind_its_tenants_newer_ones(old):
     assert granted(grants_of(jobs)) == {1: 15, 2: 105}
 
 
-def book(*jobs, tenants=TENANTS, rules=RULES):
-    return PromiseBook(jobs, tenants, CAPACITY, rules)
-
-
-def promise(job_id, seconds_of_work, time_left, tenant_id=1):
-    return job(job_id, tenant_id, 10 * seconds_of_work, time_left=time_left, promised=True)
-
-
-def test_a_promise_fits_the_reserved_share_with_room_for_one_request():
-    assert book().can_promise(promise(1, 70, 101.1))
-    assert not book().can_promise(promise(1, 70, 100.9))
-
-
-def test_a_new_promise_never_breaks_an_older_one():
-    older = book(promise(1, 60, 102, tenant_id=2))
-
-    assert older.can_promise(promise(2, 10, 50))
-    assert not older.can_promise(promise(2, 12, 50))
-
-
-def test_a_tenants_cap_and_concurrency_limit_bound_what_it_may_book():
-    new = promise(1, 40, 102)
-
-    assert book().can_promise(new)
-    assert not book(rules=Rules(tenant_share=0.5)).can_promise(new)
-    assert not book(tenants={1: TenantStanding(limit=3)}).can_promise(new)
-
-
-@given(st.lists(st.tuples(st.integers(1, 50), st.integers(1, 400)), max_size=6), st.integers(1, 99))
-def test_the_counter_offer_is_the_shortest_window_that_is_accepted(promises, work):
-    promised = book(*(promise(n, *each) for n, each in enumerate(promises, start=1)))
-    new = promise(0, work, 0)
-
-    offer = promised.shortest_window(new, range(1, 1000))
-
-    assert offer == next(s for s in range(1000) if promised.can_promise(replace(new, time_left=s)))
-
-
 def medians(*jobs):
     return DeadlineEstimator(CAPACITY, RULES).medians(jobs, TENANTS, 0)
 
@@ -246,14 +175,6 @@ def test_a_job_shares_its_steps_with_as_many_requests_as_the_slots_will_let_in()
     assert ends(0)[1] - FINISHING_SECONDS == pytest.approx(100 * 10 * 0.01)
     assert ends(40)[1] - FINISHING_SECONDS == pytest.approx(100 * 40 * 0.01)
     assert ends(40)[2] - FINISHING_SECONDS == pytest.approx(39_100 * 0.01)  # No faster than seen.
-
-
-def test_a_promise_has_room_for_its_longest_request_in_the_fullest_engine():
-    def shortest(reach):
-        empty = PromiseBook([], TENANTS, replace(CAPACITY, reach=reach), RULES)
-        return empty.shortest_window(job(1, 1, 1, tokens=100, promised=True), range(100))
-
-    assert (shortest(0), shortest(40)) == (12, 42)
 
 
 def limited_medians(*jobs, capacity=CAPACITY):
@@ -332,21 +253,24 @@ def test_until_crowding_is_measured_it_is_assumed_as_far_as_jobs_overlap(
     assert bound.of(10, 400) - bound.of(10, 0) == pytest.approx(seconds)
 
 
+@pytest.mark.parametrize(("time_left", "bound"), [(500, 300), (200, 200), (100, 114)])
+def test_a_promises_bound_is_its_deadline_at_most_unless_it_is_nearly_lost(time_left, bound):
+    assert of_promise(300, 99, time_left) == pytest.approx(bound)
+
+
+def test_no_number_of_workers_speeds_up_one_long_input():
+    capacity = Capacity.of([(fit_speed([Sample(2, 5, 1000, 0)]), 32)] * 4)
+    line = replace(job(1, 1, 1, tokens=0), mean_input=10_000, longest_input=10_000)
+
+    ends = DeadlineEstimator(capacity, RULES).medians([line], TENANTS, 0)
+
+    assert ends[1] - FINISHING_SECONDS == pytest.approx(20)
+
+
 def test_work_with_no_output_is_priced_by_its_input():
     speed = fit_speed([Sample(2, 5, 1000, 0), Sample(4, 10, 2000, 0)])
 
     assert (speed.step, speed.input, speed.output) == pytest.approx((0, 0.002, 0))
-
-
-def test_a_promise_of_work_with_no_output_counts_its_tenants_limit():
-    capacity = Capacity.of([(fit_speed([Sample(2, 5, 1000, 0)]), 32)])
-    two_seconds = replace(job(0, 0, 10, tokens=0, time_left=10, promised=True), mean_input=100)
-
-    def is_promised(limit):
-        tenants = {0: TenantStanding(limit=limit)}
-        return PromiseBook([], tenants, capacity, RULES).can_promise(two_seconds)
-
-    assert (is_promised(None), is_promised(1)) == (True, False)
 
 
 def test_speed_is_learnt_for_steps_input_and_output_apart():
@@ -384,3 +308,10 @@ def test_a_promise_counts_output_at_its_limit_until_history_bounds_it():
     assert 100 < expect_lengths(ASKED, [answers(300, 100)]).mean_bound < 120
     # Answers that a low limit cut short say nothing of answers under a high one.
     assert expect_lengths(ASKED, [answers(300, 16, limit=16)]).mean_bound == 1000
+
+
+@pytest.mark.parametrize(("count", "seen", "mean"), [(4, 400, 400), (3, 400, 100), (4, 200, 100)])
+def test_answers_far_longer_than_history_count_at_once(count, seen, mean):
+    lengths = expect_lengths(ASKED, [answers(300, 100)], own=answers(count, seen), leased=256)
+
+    assert lengths.mean == pytest.approx(mean)

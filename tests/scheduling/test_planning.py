@@ -8,6 +8,7 @@ import pytest
 from django.core.management import call_command
 from django.utils import timezone
 
+from billing.models import Tenant
 from providers import shopping
 from providers.fit import ModelSize
 from providers.models import CachedOffers, Instance
@@ -16,7 +17,7 @@ from scheduling.fleet.planning import refresh_recommendations
 from scheduling.fleet.tasks import plan_capacity
 from scheduling.forecasting.speeds import learn_speeds
 from scheduling.models import Recommendation, Worker, WorkerSample, WorkerStart
-from tests.factories import chat_line, make_model
+from tests.factories import chat_line, make_customer, make_model
 
 MINUTE = timedelta(minutes=1)
 
@@ -88,6 +89,26 @@ def test_it_counts_the_measured_start_and_rents_nothing(plant, customer, capsys)
 
     WorkerStart.objects.update(started_at=timezone.now() - 105 * MINUTE)
     assert (advice().action, advice().too_late) == ("keep", True)
+
+
+def test_it_counts_the_turns_of_other_tenants(plant, customer):
+    start_worker(plant, took=2 * MINUTE)
+    submit_an_hours_work(plant, customer, "90m")
+    assert advice().action == "keep"
+
+    submit_an_hours_work(plant, make_customer("patient"), "24h")
+
+    assert (advice().action, advice().count) == ("add", 1)
+
+
+@pytest.mark.parametrize("limit", [0, 1])
+def test_it_adds_no_worker_for_a_job_that_its_tenants_limit_makes_late(plant, customer, limit):
+    start_worker(plant, took=2 * MINUTE)
+    Tenant.objects.update(max_concurrent_requests=limit)
+    submit_an_hours_work(plant, customer, "40m")
+
+    assert advice().action == "keep"
+    assert "1 job will be late for a tenant's limit" in advice().reason
 
 
 def test_it_names_the_offer_and_counts_what_is_rented(plant, customer, offers):

@@ -185,6 +185,40 @@ def test_late_predictions_widen_the_next_bound(plant, customer, worker):
     assert (prediction.finish_by - prediction.made_at).total_seconds() > 3.5 * 80
 
 
+def test_one_tenants_surprising_answers_widen_only_its_own_bounds(plant, customer, worker):
+    erratic = make_customer("erratic")
+    plant.submit(erratic, 120)
+    plant.run(worker, output_tokens=10)
+    report_speed()
+    for _ in range(2):
+        plant.submit(erratic, 8)
+        plant.run(worker, output_tokens=100)
+    Job.objects.update(completed_at=timezone.now() + timedelta(seconds=36))
+
+    def bound_over_median(sender):
+        prediction = plant.submit(sender, 80).predictions.get(is_first=True)
+        made_at = prediction.made_at
+        return (prediction.finish_by - made_at) / (prediction.finish_at - made_at)
+
+    assert bound_over_median(customer) < 1.5
+    assert bound_over_median(erratic) > 3
+
+
+def test_a_limit_of_one_request_is_predicted_and_promised_with_its_round_trips(
+    plant, customer, worker
+):
+    report_speed()
+    customer.tenant.max_concurrent_requests = 1
+    customer.tenant.save()
+    lines = [chat_line(f"r{n}", max_tokens=1) for n in range(600)]
+
+    refused = plant.submit(customer, lines, window="90s", strict=True)
+
+    # Each takes a step, of 0.045 seconds alone and 0.08 in a full engine, and a round trip.
+    assert parse_duration(refused.counter_offer).total_seconds() > 600 * (0.08 + 2 * 0.05)
+    assert predicted_seconds(plant.submit(customer, lines)) == pytest.approx(57, abs=1)
+
+
 def test_a_job_that_outlasted_a_restart_does_not_widen_the_bound(plant, customer, worker):
     report_speed()
     paused = plant.submit(make_customer("other"), 8)
@@ -216,6 +250,27 @@ def test_a_promise_holds_its_worst_case_and_is_dispatched_first(plant, customer,
 
     assert job.hold.held_micro_usd == 2011
     assert (worker.leases[0].job, worker.leases[0].priority) == (job.public_id, Priority.PROMISE)
+
+
+def test_a_promise_with_answers_far_longer_than_booked_yields_to_an_older_one(
+    plant, customer, worker
+):
+    plant.submit(customer, 120)
+    plant.run(worker, output_tokens=10)
+    report_speed()
+    surprising = plant.submit(customer, 100, window="100s", strict=True)
+    plant.dispatch()
+    honest = plant.submit(make_customer("other"), 50, window="110s", strict=True)
+    assert (surprising.status, honest.status) == ("in_progress", "in_progress")
+
+    worker.answer_all(output_tokens=100)
+    plant.dispatch()
+    refresh_forecasts()
+    worker.answer_all(output_tokens=100)
+    plant.dispatch()
+    worker.take()
+
+    assert worker.leases[-1].job == honest.public_id
 
 
 def test_a_refusal_costs_nothing_and_its_counter_offer_is_accepted(plant, customer, worker):

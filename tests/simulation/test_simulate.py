@@ -52,7 +52,14 @@ def test_both_formats_give_the_same_seeded_figures_and_a_plot(tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [("a,b\n1,2\n", "Line 2"), ('{"timestamp": 1}', "Line 1"), ("", "0 requests")],
+    [
+        ("a,b\n1,2\n", "Line 2"),
+        ('{"timestamp": 1}', "Line 1"),
+        ("", "0 requests"),
+        pytest.param("a,b\n1," + "2" * 200_000, "Line 2", id="long cell"),
+        pytest.param('{"a": ' + "[" * 200_000, "Line 1", id="nesting"),
+        pytest.param(as_json_lines([TracedRequest(0, 10**400, 1)]), "Line 1", id="huge length"),
+    ],
 )
 def test_what_is_not_a_trace_is_refused(tmp_path, text, cause):
     (tmp_path / "trace").write_text(text)
@@ -66,6 +73,19 @@ def test_a_trace_is_read_in_order_of_time(tmp_path):
     (tmp_path / "trace").write_text(as_json_lines(trace[::-1]))
 
     assert read_trace(tmp_path / "trace") == trace
+
+
+def test_a_json_line_may_be_longer_than_a_csv_cell(tmp_path):
+    trace = made_up_trace(60)
+    (tmp_path / "trace").write_text(f'{{"note": "{"x" * 200_000}", ' + as_json_lines(trace)[1:])
+
+    assert read_trace(tmp_path / "trace") == trace
+
+
+def test_one_distant_time_does_not_make_the_whole_run_a_warm_up():
+    jobs = offer([*made_up_trace(599), TracedRequest(10**9, 1, 1)], load=1, seed=0).jobs
+
+    assert sum(job.scored for job in jobs) >= len(jobs) / 2
 
 
 def test_under_overload_promises_hold_and_fifo_does_worse():
