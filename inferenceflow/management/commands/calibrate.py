@@ -42,6 +42,6 @@ def _summary(evidence: Evidence) -> str:
     if not any(fit.output_tokens for fit in evidence.fits):
         return f"Its workers ({kinds}) embed {reading} tokens a second."
     return (
-        f"With {capacity.batch:.0f} requests at once, its workers ({kinds}) read {reading} or "
+        f"In batches of {capacity.batch:.0f}, its workers ({kinds}) read {reading} or "
         f"write {1 / capacity.output:,.0f} tokens a second."
     )
