@@ -16,7 +16,8 @@ _PROVEN_AFTER = 39  # With fewer errors, the 95th percentile would be the worst 
 _LEAST_FACTOR = 1.15
 _DOUBT = 0.15  # Added to that at first. It fades until the errors speak for themselves.
 _EXPOSED = 0.25  # Of the median. A smaller exposure is lost among the other errors.
-_MOST_FOLLOWERS = 6  # Allowed for at first, where every job is joined.
+_MOST_FOLLOWERS = 9  # Allowed for at first, where every job is joined and that does harm.
+_HARMFUL = 0.2  # Of an exposure, summed over the jobs that lost some beyond their margin.
 
 
 class Judged(NamedTuple):
@@ -51,14 +52,12 @@ class Bound:
         errors = [(j.real + 1) / (j.median + 1) for j in history if not j.was_crowded]
         doubt = _DOUBT * max(0, 1 - len(errors) / _PROVEN_AFTER)
         alone = cls(_high(errors, _LEAST_FACTOR + doubt), 0)
-        delays = [
-            (j.real - alone.of(j.median, 0)) / j.exposure if j.joined else 0
-            for j in history
-            if j.was_exposed
-        ]
+        losses = [(j.real - alone.of(j.median, 0)) / j.exposure for j in history if j.was_crowded]
+        spared = [0] * sum(j.was_exposed and not j.joined for j in history)
         usual = statistics.fmean(j.real for j in history) if history else 0
-        followers = _followers(history, joined_now) if len(history) < _PROVEN_AFTER else 0
-        return cls(alone.factor, _high(delays, 0), len(history), followers, usual)
+        is_proven = len(history) >= _PROVEN_AFTER
+        followers = 0 if is_proven else _followers(history, joined_now) * _harm(losses)
+        return cls(alone.factor, _high([*losses, *spared], 0), len(history), followers, usual)
 
     def of(self, median: float, exposure: float) -> float:
         assumed = min(exposure, self.followers * max(median, self.usual_seconds))
@@ -74,6 +73,12 @@ def _followers(history: Sequence[Judged], joined_now: int) -> float:
     """Squared, since where more jobs are joined, each is also joined by more."""
     joined = joined_now + sum(j.joined for j in history)
     return _MOST_FOLLOWERS * (joined / (joined_now + len(history) + 1)) ** 2
+
+
+def _harm(losses: Sequence[float]) -> float:
+    """From 0 to 1. Later jobs are feared at first, and then only if they have done some."""
+    seen = sum(max(0, loss) for loss in losses) / _HARMFUL
+    return min(1, seen**2 + 1 / (1 + len(losses)) ** 2)
 
 
 def _high(values: Sequence[float], floor: float) -> float:

@@ -236,21 +236,31 @@ def test_a_late_job_that_nobody_joined_is_no_sign_of_crowding():
     ("alone", "joined", "joined_now", "seconds"),
     [
         (0, 0, 0, 0),
-        (0, 0, 1, 1.5 * 10),  # With no history, a follower is taken to be like the job itself.
-        (8, 1, 0, 0.06 * 99),
-        (4, 4, 1, 1.5 * 99),
-        (0, 19, 0, 400),  # No number of them can cost more than the exposure.
-        (0, 39, 1, 0),
+        (0, 0, 1, 2.25 * 10),  # With no history, a follower is taken to be like the job itself.
+        (8, 1, 0, 0.09 * 199),
+        (4, 1, 2, 9 * (3 / 8) ** 2 * 199),
+        (0, 1, 9, 400),  # No number of them can cost more than the exposure.
+        (38, 1, 1, 0),
     ],
 )
 def test_until_crowding_is_measured_it_is_assumed_as_far_as_jobs_overlap(
     alone, joined, joined_now, seconds
 ):
-    history = judged(*[1] * alone, exposure=400) + judged(*[1] * joined, exposure=400, joined=True)
+    history = [Judged(199, 400, 199)] * alone + [Judged(99, 200, 199, joined=True)] * joined
 
     bound = Bound.learn(history, joined_now)
 
     assert bound.of(10, 400) - bound.of(10, 0) == pytest.approx(seconds)
+
+
+def test_later_jobs_are_allowed_for_less_as_they_prove_harmless():
+    def allowed(*lateness):
+        return Bound.learn(judged(*lateness, exposure=400, joined=True)).followers
+
+    feared = 9 * (9 / 10) ** 2
+    assert allowed(*[1] * 9) == pytest.approx(feared / 100)
+    assert allowed(*[1] * 8, 1.7) == pytest.approx(feared * (1 / 4 + 1 / 100))
+    assert allowed(*[1] * 8, 3) == pytest.approx(feared)
 
 
 @pytest.mark.parametrize(("time_left", "bound"), [(500, 300), (200, 200), (100, 114)])
