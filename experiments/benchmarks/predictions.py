@@ -3,7 +3,7 @@
 import random
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from experiments.benchmarks.batches import (
@@ -42,6 +42,13 @@ TASKS = (
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Sending:
+    gap: float = 0  # Seconds between a wave's jobs.
+    wave: int | None = None  # Their number, if not one to three.
+    largest_first: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Verdict:
     requests: int
     max_tokens: int
@@ -70,17 +77,14 @@ def measure(
     seed: int,
     calibrate_for: int,
     say: Callable[[str], None],
-    gap: float = 0,
-    wave: int | None = None,
+    sending: Sending,
 ) -> Accuracy:
-    """`gap` is the seconds between a wave's jobs, and `wave` their number, if not one to three."""
     with connected_stack(options) as stack:
         model = register_model(options.model or default_model())
         say("Starting an engine")
         with bench_of(stack, model, options) as bench:
             Calibration(model, seconds=calibrate_for, say=say).run()
-            waves = (wave,) if wave else _WAVES
-            verdicts = _run_waves(bench, jobs, waves, gap, random.Random(seed), say)
+            verdicts = _run_waves(bench, jobs, sending, random.Random(seed), say)
             worker = bench.worker
     return Accuracy(
         engine=worker.engine,
@@ -101,19 +105,24 @@ def measure(
 def _run_waves(
     bench: Bench,
     jobs: int,
-    waves: Sequence[int],
-    gap: float,
+    sending: Sending,
     draw: random.Random,
     say: Callable[[str], None],
 ) -> list[Verdict]:
     customer = new_customer(bench.stack)
     verdicts: list[Verdict] = []
     while len(verdicts) < jobs:
+        size = draw.choice((sending.wave,) if sending.wave else _WAVES)
+        drawn = [
+            ([_prompt(task, draw) for _ in range(draw.choice(_SIZES))], task.max_tokens)
+            for task in draw.choices(TASKS, k=min(size, jobs - len(verdicts)))
+        ]
+        if sending.largest_first:
+            drawn.sort(key=lambda job: _rough_tokens(*job), reverse=True)
         wave: list[Job] = []
-        for task in draw.choices(TASKS, k=min(draw.choice(waves), jobs - len(verdicts))):
-            prompts = [_prompt(task, draw) for _ in range(draw.choice(_SIZES))]
-            lines = chat_lines(bench.model.name, prompts, max_tokens=task.max_tokens)
-            time.sleep(gap if wave else 0)
+        for prompts, max_tokens in drawn:
+            lines = chat_lines(bench.model.name, prompts, max_tokens=max_tokens)
+            time.sleep(sending.gap if wave else 0)
             wave.append(submit(customer, lines))
         for verdict in map(_judge, when_ended(bench, wave)):
             say(
@@ -122,6 +131,10 @@ def _run_waves(
             )
             verdicts.append(verdict)
     return verdicts
+
+
+def _rough_tokens(prompts: list[str], max_tokens: int) -> int:
+    return sum(len(prompt.split()) + max_tokens for prompt in prompts)
 
 
 def _prompt(task: Task, draw: random.Random) -> str:

@@ -5,7 +5,7 @@ from inferenceflow.stack.options import CPU_MODEL
 
 def test_a_rehearsal_judges_each_job_by_its_first_prediction(cli):
     rehearsal = ("--simulated-speed", 1000, "--model", CPU_MODEL, "--calibrate-for", 14)
-    waves = ("--jobs", 3, "--wave", 2, "--gap", 1)
+    waves = ("--jobs", 3, "--wave", 2, "--gap", 1, "--largest-first")
 
     command = cli("benchmark", "predictions", *waves, *rehearsal, "--json")
 

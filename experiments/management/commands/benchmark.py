@@ -73,8 +73,9 @@ class Command(OperatorCommand):
             jobs=options["jobs"],
             seed=options["seed"],
             calibrate_for=options["calibrate_for"],
-            gap=options["gap"],
-            wave=options["wave"],
+            sending=predictions.Sending(
+                gap=options["gap"], wave=options["wave"], largest_first=options["largest_first"]
+            ),
             say=self._say,
         )
         return found, [
@@ -168,6 +169,9 @@ def _add_predictions_arguments(parser: CommandParser) -> None:
     _number(parser, "--jobs", 1, 1000, "to predict", default=24)
     _number(parser, "--wave", 1, 1000, "jobs sent together (default: one to three)")
     _number(parser, "--gap", 0, 3600, "seconds between the jobs of a wave", default=0)
+    parser.add_argument(
+        "--largest-first", action="store_true", help="send each wave's jobs by falling size"
+    )
     _number(parser, "--calibrate-for", 4, 3600, "seconds", default=DEFAULT_SECONDS)
     _add_engine_arguments(parser)
 
