@@ -37,6 +37,7 @@ class Run:
     fixed_slots: int | None  # None for adaptive slots.
     seconds: float  # From the first lease to the last settlement.
     output_tokens_per_second: float
+    steps: int | None  # Of the engine. Unlike seconds, they do not vary with the machine.
     preemptions: int | None
     slots_seen: list[int]
 
@@ -149,7 +150,7 @@ def _run(bench: Bench, bodies: Sequence[dict[str, Any]], fixed_slots: int | None
         fixed_slots=fixed_slots,
         seconds=seconds,
         output_tokens_per_second=span["tokens"] / seconds,
-        preemptions=samples.aggregate(total=Sum("preemptions"))["total"],
+        **samples.aggregate(steps=Sum("steps"), preemptions=Sum("preemptions")),
         slots_seen=list(samples.order_by("ended_at").values_list("slots", flat=True)),
     )
 

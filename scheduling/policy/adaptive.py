@@ -2,7 +2,7 @@
 
 A fuller engine is no slower until its cache runs out; then vLLM preempts requests, and computes
 them again. A starved engine always is. So slots rise fast while the cache has room for more of
-the same requests, and fall to just under what it holds.
+the same requests, and fall to about what it holds.
 """
 
 from dataclasses import dataclass, replace
@@ -12,8 +12,10 @@ STALE_AFTER = timedelta(seconds=20)  # Longer than a CPU's slowest step.
 COOLDOWN_AFTER_RISE = timedelta(seconds=0.5)
 COOLDOWN_AFTER_FALL = timedelta(seconds=3)
 TARGET_KV = 0.9  # Running requests grow, so they need some room.
-CRITICAL_KV = 0.98  # The engine could start nothing, so a pause starves it of nothing.
-DECREASE = 0.9
+SPARE_SLOTS = 2  # Beyond that. In a small cache, one request too few costs a tenth of the speed.
+FULL_KV = 0.98
+CRITICAL_QUEUE = 0.5  # Of the running requests. It feeds the engine until a pause is lifted.
+DECREASE = 0.5
 FULL = 0.9  # A heartbeat may fall between a request's end and its successor's start.
 
 
@@ -49,13 +51,14 @@ class AdaptiveDispatch:
             return start
         state = state or start
         # Only running requests can free the cache, so an empty engine is never paused.
-        critical = reading.kv_usage >= CRITICAL_KV and reading.running > 0
+        is_full = reading.kv_usage >= FULL_KV and reading.running > 0
+        critical = is_full and reading.waiting >= CRITICAL_QUEUE * reading.running
         state = replace(state, limit=min(state.limit, self.ceiling), paused=critical)
         if state.cool_until and reading.measured_at < state.cool_until:
             return state
         # vLLM tells of a preemption late, so one counts only while the cache is still full.
-        if critical or (reading.preempted and reading.kv_usage >= TARGET_KV):
-            limit = max(1, int(DECREASE * _requests_running(reading)))
+        if is_full or (reading.preempted and reading.kv_usage >= TARGET_KV):
+            limit = max(int(DECREASE * state.limit), _enough(reading))
             if limit < state.limit:
                 return replace(state, limit=limit, cool_until=now + COOLDOWN_AFTER_FALL)
         elif (limit := self._risen(state.limit, reading)) > state.limit:
@@ -66,12 +69,18 @@ class AdaptiveDispatch:
         """Slots that stand empty, or whose requests queue in the engine, prove no need of more."""
         if reading.preempted or _requests_running(reading) < FULL * limit:
             return limit
-        return min(limit + max(1, self.initial // 2), requests_fitting(reading), self.ceiling)
+        return min(limit + self.initial, _enough(reading), self.ceiling)
+
+
+def _enough(reading: Reading) -> int:
+    return requests_fitting(reading) + SPARE_SLOTS
 
 
 def requests_fitting(reading: Reading) -> int:
     """How many requests like those that are running the cache has room for."""
-    return int(_requests_running(reading) * TARGET_KV / max(reading.kv_usage, 1e-6))
+    # Those that the engine has not counted yet hold none of it.
+    holding = min(reading.running, _requests_running(reading))
+    return int(holding * TARGET_KV / max(reading.kv_usage, 1e-6))
 
 
 def _requests_running(reading: Reading) -> float:

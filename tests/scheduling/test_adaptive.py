@@ -1,3 +1,4 @@
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -45,17 +46,17 @@ def drive(fitting, *, state=None, choices=1):
 
 
 def test_with_a_roomy_cache_slots_rise_in_equal_steps_to_the_ceiling():
-    assert drive(1000)[:7] == [24, 32, 40, 48, 56, 64, 64]
+    assert drive(1000)[:4] == [32, 48, 64, 64]
 
 
 @pytest.mark.parametrize("choices", [1, 4])
-@pytest.mark.parametrize(("fitting", "settled"), [(10, 9), (40, 36)])
-def test_slots_settle_just_under_what_the_cache_holds(fitting, settled, choices):
+@pytest.mark.parametrize(("fitting", "settled"), [(10, 11), (40, 38)])
+def test_slots_settle_at_about_what_the_cache_holds(fitting, settled, choices):
     assert set(drive(fitting, choices=choices)[10:]) == {settled}
 
 
 def test_slots_recover_when_the_requests_get_shorter():
-    assert drive(1000, state=SlotState(limit=1))[8] == 64
+    assert drive(1000, state=SlotState(limit=1))[3] == 64
 
 
 @pytest.mark.parametrize("engine", [{"running": 0}, {"running": 8}, {"running": 8, "waiting": 8}])
@@ -63,12 +64,22 @@ def test_slots_that_are_not_running_do_not_rise(engine):
     assert POLICY.decide(None, reading(kv=0.1, **engine), START).slots == 16
 
 
+def test_requests_that_the_engine_has_not_counted_yet_say_nothing_of_the_cache():
+    first_step = replace(reading(running=2, kv=0.2), in_flight=16)
+
+    assert POLICY.decide(None, first_step, START).slots == 16
+
+
 def test_a_full_cache_pauses_and_the_pause_ends_by_itself():
     paused = POLICY.decide(None, reading(running=10, waiting=6, kv=0.99), START)
     assert paused.slots == 0
 
-    assert POLICY.decide(paused, reading(1, running=9, kv=0.9), at(1)).slots == 9
-    assert POLICY.decide(paused, reading(1, running=0, kv=1), at(1)).slots == 9
+    assert POLICY.decide(paused, reading(1, running=9, kv=0.9), at(1)).slots == 11
+    assert POLICY.decide(paused, reading(1, running=0, kv=1), at(1)).slots == 11
+
+
+def test_a_full_cache_with_too_short_a_queue_to_outlast_a_pause_only_lowers_the_slots():
+    assert POLICY.decide(None, reading(running=10, waiting=4, kv=1), START).slots == 11
 
 
 def test_nothing_changes_during_a_cooldown():
@@ -77,8 +88,8 @@ def test_nothing_changes_during_a_cooldown():
     def limits(**engine):
         return [POLICY.decide(fallen, reading(s, **engine), at(s)).limit for s in (2, 4)]
 
-    assert limits(running=9, kv=0.95, preempted=True) == [9, 8]
-    assert limits(running=9, kv=0.1) == [9, 17]
+    assert limits(running=9, kv=0.95, preempted=True) == [11, 10]
+    assert limits(running=11, kv=0.1) == [11, 27]
 
 
 @pytest.mark.parametrize("state", [SlotState(limit=64), SlotState(limit=2, paused=True)])

@@ -94,13 +94,14 @@ def test_an_override_reaches_a_running_worker_and_can_be_undone(plant, model, cu
 
 
 FULL = {"in_flight": 8, "running": 8, "waiting": 0}
+OVERFULL = {"in_flight": 8, "running": 5, "waiting": 3}
 
 
 @pytest.mark.parametrize(
     ("setting", "override", "most_slots", "slots"),
     [
-        (True, None, 32, 12),
-        (False, True, 32, 12),
+        (True, None, 32, 16),
+        (False, True, 32, 16),
         (False, None, 32, 8),
         (True, False, 32, 8),
         (True, None, None, 8),  # Started with --slots.
@@ -143,23 +144,23 @@ def test_an_untrusted_host_cannot_raise_its_own_ceiling(plant, model):
 def test_a_paused_worker_gets_no_leases_until_its_cache_has_room(plant, model, customer):
     set_slot_policy(model, adaptive=True)
     worker = plant.start_worker(slots=8)
-    assert report(plant, worker, 1, kv_usage=1, **FULL) == 0
+    assert report(plant, worker, 1, kv_usage=1, **OVERFULL) == 0
     plant.submit(customer, 100)
 
-    report(plant, worker, 2, kv_usage=1, after=1, **FULL)
+    report(plant, worker, 2, kv_usage=1, after=1, **OVERFULL)
     assert not worker.held
-    assert report(plant, worker, 3, kv_usage=0.8, after=1, **FULL) == 7
+    assert report(plant, worker, 3, kv_usage=0.8, after=1, **OVERFULL) == 6
     assert worker.held
 
 
 def test_new_preemptions_lower_the_slots_and_only_a_stuck_engine_is_stale(plant, model):
     set_slot_policy(model, adaptive=True)
     worker = plant.start_worker(slots=8)
-    tight, idle = FULL | {"kv_usage": 0.95}, {"running": 0, "waiting": 0, "kv_usage": 0}
+    tight, idle = OVERFULL | {"kv_usage": 0.95}, {"running": 0, "waiting": 0, "kv_usage": 0}
 
     assert [report(plant, worker, s, preemptions=5, **tight) for s in (1, 2)] == [8, 8]
-    assert report(plant, worker, 3, preemptions=6, **tight) == 7
-    assert report(plant, worker, 99, preemptions=6, after=96, **idle) == 7
+    assert report(plant, worker, 3, preemptions=6, **tight) == 6
+    assert report(plant, worker, 99, preemptions=6, after=96, **idle) == 6
     assert report(plant, worker, 99, preemptions=6, after=30, **tight) == 8
 
 
