@@ -12,6 +12,7 @@ COMPILE := $(UV) pip compile --quiet --universal --python-version 3.11 --generat
 # It needs no database, and would warn that there is none.
 MAKEMIGRATIONS := $(BIN)/python -W ignore::RuntimeWarning -m django makemigrations \
 	--settings tests.settings
+NEW_MIGRATIONS := $$(git ls-files --others --exclude-standard '*/migrations/*.py')
 
 .PHONY: install demo test lint site lock migrations
 
@@ -41,12 +42,12 @@ lock: | $(UV)
 		-o requirements/worker-cpu.txt
 	$(COMPILE) --group dev -c requirements/worker-cpu.txt -o requirements/dev.txt
 
-# Until the first release each app has a single migration, which this writes anew.
+# Adds what the models need. A released migration is never edited or removed.
 migrations: install
-	rm -f */migrations/0*.py
 	$(MAKEMIGRATIONS) --no-header
-	$(BIN)/ruff check --quiet --fix */migrations
-	$(BIN)/ruff format --quiet */migrations
+	for new in $(NEW_MIGRATIONS); do \
+		$(BIN)/ruff check --quiet --fix $$new && $(BIN)/ruff format --quiet $$new || exit; \
+	done
 
 $(UV):
 	$(PYTHON) -m venv .venv
