@@ -15,8 +15,8 @@ import redis.connection
 from workers import hardware, logs, messages
 from workers.engines import Engine, SetupError
 from workers.engines.simulated import FULL_SPEED_REQUESTS, SimulatedEngine
-from workers.engines.vllm import VllmEngine
-from workers.engines.vllm_setup import check_build, fingerprint
+from workers.engines.vllm.engine import VllmEngine
+from workers.engines.vllm.setup import check_build, fingerprint
 from workers.worker import Settings, Worker
 
 GPU_SLOTS = 256

@@ -26,7 +26,7 @@ class Baseline(Part):
         self._folder = stack.home.path / "baseline"
         self._folder.mkdir(exist_ok=True)
         spec = msgspec.json.encode(model.current_revision.spec).decode()
-        command = [*PYTHON, "workers.engines.vllm_baseline", str(self._folder), spec, *engine_args]
+        command = [*PYTHON, "workers.engines.vllm.baseline", str(self._folder), spec, *engine_args]
         super().__init__("run-batch", command, logs=stack.home.logs, stop_seconds=1)
 
     def run(self, lines: Iterable[bytes]) -> Run:

@@ -26,7 +26,8 @@ class Measured:
     body: str
     worst: Tokens
     forces_length: bool
-    tokens: Sequence[int] = ()  # Of its first prompt, if an engine could cache them.
+    # Exactly the ids that the engine must run, for each prompt. Empty if only a bound is known.
+    prompts: Sequence[list[int]] = ()
 
 
 class Measurer:
@@ -84,7 +85,7 @@ class Measurer:
         body.max_tokens = limit
         worst = Tokens(sum(map(len, prompts)), limit * body.n * len(prompts))
         forces_length = bool(body.ignore_eos or body.min_tokens)
-        return Measured(msgspec.json.encode(body).decode(), worst, forces_length, prompts[0])
+        return Measured(msgspec.json.encode(body).decode(), worst, forces_length, prompts)
 
     def _fit_inputs(self, body: EmbeddingBody, prompts: list[list[int]]) -> Measured | Rejection:
         """With no output to leave room for, an input may fill the context."""
@@ -92,7 +93,7 @@ class Measurer:
         if (longest := max(sizes)) > self._context:
             which = f"input[{sizes.index(longest)}]" if len(sizes) > 1 else "the input"
             return self._too_long(f"{which} has {longest:,}")
-        return Measured(msgspec.json.encode(body).decode(), Tokens(sum(sizes)), False)
+        return Measured(msgspec.json.encode(body).decode(), Tokens(sum(sizes)), False, prompts)
 
     def _too_long(self, size: str) -> Rejection:
         message = f"The model's maximum context length is {self._context:,} tokens, but {size}."

@@ -134,7 +134,7 @@ class _Loader:
             else:
                 worst = verdict.worst
                 self.forces_lengths |= verdict.forces_length
-                prefix = prefix_key(verdict.tokens) if reorders else b""
+                prefix = prefix_key(verdict.prompts[0]) if reorders and worst.output else b""
                 requests.append(RequestRow(*start, verdict.body, worst.input, worst.output, prefix))
         bulk.add_requests(requests)
         bulk.add_outcomes(self._outcomes)

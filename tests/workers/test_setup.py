@@ -8,7 +8,8 @@ import pytest
 
 from tests.workers.control_plane import MODEL
 from workers import cli, hardware
-from workers.engines import SetupError, vllm_setup
+from workers.engines import SetupError
+from workers.engines.vllm import setup as vllm_setup
 
 BASE = ["--redis-url", "redis://127.0.0.1:1", "--model", "tiny"]
 SIMULATED = [*BASE, "--engine", "simulated"]

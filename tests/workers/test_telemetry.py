@@ -8,8 +8,8 @@ import pytest
 
 from tests.workers.control_plane import MODEL, chat, make_lease
 from workers import hardware
-from workers.engines import vllm_setup
 from workers.engines.simulated import SimulatedEngine
+from workers.engines.vllm import setup as vllm_setup
 from workers.gpu_sensors import GpuSensors
 from workers.messages import Counters
 from workers.meter import Meter

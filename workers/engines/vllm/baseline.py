@@ -15,21 +15,21 @@ from unittest import mock
 import msgspec
 
 from workers import hardware
-from workers.engines import vllm_setup
+from workers.engines.vllm import setup
 from workers.messages import ModelSpec
 
 
 def _parse(folder: Path, model: ModelSpec, arguments: list[str]) -> argparse.Namespace:
     has_gpu = bool(hardware.visible_gpus())
-    vllm_setup.set_environment(has_gpu=has_gpu)
+    setup.set_environment(has_gpu=has_gpu)
 
     from vllm.entrypoints.launchers.run_batch import make_arg_parser
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     files = ["-i", str(folder / "input.jsonl"), "-o", str(folder / "output.jsonl")]
-    given = [*files, *vllm_setup.default_arguments(has_gpu=has_gpu), *arguments]
+    given = [*files, *setup.default_arguments(has_gpu=has_gpu), *arguments]
     options: argparse.Namespace = make_arg_parser(FlexibleArgumentParser()).parse_args(given)
-    vars(options).update(vllm_setup.model_arguments(model))
+    vars(options).update(setup.model_arguments(model))
     return options
 
 

@@ -1,8 +1,4 @@
-"""vLLM's `AsyncLLMEngine`, in this process, behind vLLM's own OpenAI handlers.
-
-vLLM's import paths move between releases, so all of them are here. They are imported late and off
-the loop: that takes many seconds, and heartbeats must flow meanwhile.
-"""
+"""vLLM's `AsyncLLMEngine`, behind vLLM's own OpenAI handlers."""
 
 import argparse
 import asyncio
@@ -12,12 +8,11 @@ import logging
 import multiprocessing
 import os
 import signal
-import threading
 import uuid
 from collections.abc import Awaitable, Callable
 from multiprocessing.process import BaseProcess
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any
 
 import msgspec
 
@@ -30,8 +25,8 @@ from workers.engines import (
     RejectedError,
     SetupError,
     responses,
-    vllm_setup,
 )
+from workers.engines.vllm import setup, start
 from workers.messages import Lease, LeasedRequest, ModelSpec, Telemetry, Usage
 from workers.meter import Meter
 
@@ -56,7 +51,7 @@ _EXTRA_FIELDS = (
 
 class VllmEngine:
     def __init__(self, arguments: list[str], *, has_gpu: bool) -> None:
-        self._arguments = vllm_setup.default_arguments(has_gpu=has_gpu) + arguments
+        self._arguments = setup.default_arguments(has_gpu=has_gpu) + arguments
         self._has_gpu = has_gpu
         self._engine: Any = None
         self._handlers: dict[str, tuple[Any, Callable[[Any], Awaitable[Any]]]] = {}
@@ -66,21 +61,23 @@ class VllmEngine:
         self._last_step = Telemetry()
 
     async def prepare(self) -> None:
-        vllm_setup.set_environment(has_gpu=self._has_gpu)
+        setup.set_environment(has_gpu=self._has_gpu)
         try:
-            self._options = await asyncio.to_thread(_parse_arguments, self._arguments)
+            self._options = await asyncio.to_thread(start.parse_arguments, self._arguments)
         except (ImportError, OSError) as error:
-            raise SetupError(f"vLLM cannot start ({_gist(error)}): install it again.") from error
+            raise SetupError(
+                f"vLLM cannot start ({start.gist(error)}): install it again."
+            ) from error
 
     async def load(self, model: ModelSpec) -> None:
-        vars(self._options).update(vllm_setup.model_arguments(model))
+        vars(self._options).update(setup.model_arguments(model))
         try:
-            engine = await asyncio.to_thread(_start_engine, self._options, self._record_step)
+            engine = await asyncio.to_thread(start.start_engine, self._options, self._record_step)
             self._handlers = await _create_handlers(engine, self._options)
         except Exception as error:
             log.exception("vLLM did not start.")
             raise SetupError(
-                f"vLLM cannot load {model.repository} ({_gist(error)}): check the log above, the "
+                f"vLLM cannot load {model.repository} ({start.gist(error)}): check the log above, the "
                 "free memory, the engine arguments and, for a gated model, HF_TOKEN."
             ) from error
         self._engine, self._meter = engine, Meter()
@@ -148,76 +145,6 @@ class VllmEngine:
             )
 
 
-def _parse_arguments(arguments: list[str]) -> argparse.Namespace:
-    from vllm.entrypoints.launchers.cli_args import make_arg_parser, validate_parsed_serve_args
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
-
-    def refuse(message: str) -> NoReturn:
-        raise SetupError(f"vLLM refuses the arguments after `--` ({message}): correct them.")
-
-    parser = make_arg_parser(FlexibleArgumentParser())
-    parser.error = refuse
-    try:
-        options: argparse.Namespace = parser.parse_args(arguments)
-        validate_parsed_serve_args(options)
-    except (TypeError, ValueError, OSError) as error:
-        refuse(_gist(error))
-    for name in vllm_setup.PINNED:
-        if getattr(options, name) != parser.get_default(name):
-            flag = name.removesuffix("_tag").replace("_", "-")
-            raise SetupError(f"The served model decides vLLM's --{flag}: drop that argument.")
-    return options
-
-
-def _start_engine(options: argparse.Namespace, on_step: Callable[[Any, Any], None]) -> Any:
-    import vllm.entrypoints.generate.api_router
-    import vllm.entrypoints.launchers.api_server.app_state
-    import vllm.entrypoints.pooling.factories  # noqa: F401
-    from vllm.engine.arg_utils import AsyncEngineArgs
-    from vllm.engine.async_llm_engine import AsyncLLMEngine
-    from vllm.reasoning import ReasoningParserManager
-    from vllm.tool_parsers import ToolParserManager
-    from vllm.usage.usage_lib import UsageContext
-    from vllm.v1.engine.core import EngineCoreProc
-    from vllm.v1.metrics.loggers import StatLoggerBase
-
-    class StepLogger(StatLoggerBase):  # type: ignore[misc]
-        def __init__(self, vllm_config: Any, engine_index: int = 0) -> None:
-            pass
-
-        def record(self, scheduler_stats: Any, iteration_stats: Any, **kwargs: Any) -> None:
-            on_step(scheduler_stats, iteration_stats)
-
-        def log_engine_initialized(self) -> None:
-            pass
-
-    if options.tool_parser_plugin:
-        ToolParserManager.import_tool_parser(options.tool_parser_plugin)
-    if options.reasoning_parser_plugin:
-        ReasoningParserManager.import_reasoning_parser(options.reasoning_parser_plugin)
-    EngineCoreProc.run_engine_core = _run_tethered_core
-    return AsyncLLMEngine.from_engine_args(
-        AsyncEngineArgs.from_cli_args(options),
-        usage_context=UsageContext.OPENAI_API_SERVER,  # It picks the batch sizes that suit a GPU.
-        stat_loggers=[StepLogger],
-    )
-
-
-def _run_tethered_core(*args: Any, **kwargs: Any) -> None:
-    """Runs in vLLM's child process, which would outlive a killed worker and keep its GPU."""
-    from vllm.v1.engine.core import EngineCoreProc
-
-    def follow_the_worker() -> None:
-        if worker := multiprocessing.parent_process():
-            worker.join()
-            os.killpg(0, signal.SIGKILL)
-
-    # In a group of its own it also misses the terminal's Ctrl-C, so the worker can drain.
-    os.setpgid(0, 0)
-    threading.Thread(target=follow_the_worker, daemon=True).start()
-    EngineCoreProc.run_engine_core(*args, **kwargs)
-
-
 async def _create_handlers(engine: Any, options: argparse.Namespace) -> dict[str, tuple[Any, Any]]:
     from vllm.entrypoints.launchers.api_server.app_state import init_app_state
     from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
@@ -277,9 +204,3 @@ def _as_embeddings(response: Any) -> Answer:
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
     body = {"object": "list", "data": parts["data"], "model": parts["model"], "usage": usage}
     return body, Usage(tokens)
-
-
-def _gist(error: BaseException) -> str:
-    """The first sentence, without pydantic's preamble."""
-    text = " ".join(str(error).split()).rpartition("Value error, ")[2]
-    return text.partition(". ")[0][:300].rstrip(".") or type(error).__name__
