@@ -10,6 +10,7 @@ from tests.workers.control_plane import MODEL
 from workers import cli, hardware
 from workers.engines import SetupError
 from workers.engines.vllm import setup as vllm_setup
+from workers.engines.vllm.arguments import default_arguments, model_arguments
 
 BASE = ["--redis-url", "redis://127.0.0.1:1", "--model", "tiny"]
 SIMULATED = [*BASE, "--engine", "simulated"]
@@ -101,15 +102,15 @@ def test_only_visible_gpus_count(machine, monkeypatch, visible, gpus):
 
 
 def test_cpu_defaults_do_not_reach_a_gpu():
-    assert "--enforce-eager" in vllm_setup.default_arguments(has_gpu=False)
-    assert "--enforce-eager" not in vllm_setup.default_arguments(has_gpu=True)
+    assert "--enforce-eager" in default_arguments(has_gpu=False)
+    assert "--enforce-eager" not in default_arguments(has_gpu=True)
 
 
 def test_folder_is_loaded_with_no_revision_and_must_exist(tmp_path):
     def arguments(folder):
-        return vllm_setup.model_arguments(msgspec.structs.replace(MODEL, repository=str(folder)))
+        return model_arguments(msgspec.structs.replace(MODEL, repository=str(folder)))
 
-    assert vllm_setup.model_arguments(MODEL)["revision"] == "a1"
+    assert model_arguments(MODEL)["revision"] == "a1"
     assert arguments(tmp_path)["revision"] is arguments(tmp_path)["tokenizer_revision"] is None
     with pytest.raises(SetupError, match="is not on this host"):
         arguments(tmp_path / "missing")

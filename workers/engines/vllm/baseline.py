@@ -16,6 +16,7 @@ import msgspec
 
 from workers import hardware
 from workers.engines.vllm import setup
+from workers.engines.vllm.arguments import default_arguments, model_arguments
 from workers.messages import ModelSpec
 
 
@@ -27,9 +28,9 @@ def _parse(folder: Path, model: ModelSpec, arguments: list[str]) -> argparse.Nam
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     files = ["-i", str(folder / "input.jsonl"), "-o", str(folder / "output.jsonl")]
-    given = [*files, *setup.default_arguments(has_gpu=has_gpu), *arguments]
+    given = [*files, *default_arguments(has_gpu=has_gpu), *arguments]
     options: argparse.Namespace = make_arg_parser(FlexibleArgumentParser()).parse_args(given)
-    vars(options).update(setup.model_arguments(model))
+    vars(options).update(model_arguments(model))
     return options
 
 

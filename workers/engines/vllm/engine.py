@@ -1,7 +1,5 @@
 """vLLM's `AsyncLLMEngine`, behind vLLM's own OpenAI handlers."""
 
-import argparse
-import asyncio
 import contextlib
 import json
 import logging
@@ -11,7 +9,6 @@ import signal
 import uuid
 from collections.abc import Awaitable, Callable
 from multiprocessing.process import BaseProcess
-from types import SimpleNamespace
 from typing import Any
 
 import msgspec
@@ -23,10 +20,10 @@ from workers.engines import (
     RESPONSES,
     Answer,
     RejectedError,
-    SetupError,
     responses,
 )
-from workers.engines.vllm import setup, start
+from workers.engines.vllm import start
+from workers.engines.vllm.arguments import default_arguments
 from workers.messages import Lease, LeasedRequest, ModelSpec, Telemetry, Usage
 from workers.meter import Meter
 
@@ -51,7 +48,7 @@ _EXTRA_FIELDS = (
 
 class VllmEngine:
     def __init__(self, arguments: list[str], *, has_gpu: bool) -> None:
-        self._arguments = setup.default_arguments(has_gpu=has_gpu) + arguments
+        self._arguments = default_arguments(has_gpu=has_gpu) + arguments
         self._has_gpu = has_gpu
         self._engine: Any = None
         self._handlers: dict[str, tuple[Any, Callable[[Any], Awaitable[Any]]]] = {}
@@ -61,25 +58,11 @@ class VllmEngine:
         self._last_step = Telemetry()
 
     async def prepare(self) -> None:
-        setup.set_environment(has_gpu=self._has_gpu)
-        try:
-            self._options = await asyncio.to_thread(start.parse_arguments, self._arguments)
-        except (ImportError, OSError) as error:
-            raise SetupError(
-                f"vLLM cannot start ({start.gist(error)}): install it again."
-            ) from error
+        self._options = await start.prepare(self._arguments, has_gpu=self._has_gpu)
 
     async def load(self, model: ModelSpec) -> None:
-        vars(self._options).update(setup.model_arguments(model))
-        try:
-            engine = await asyncio.to_thread(start.start_engine, self._options, self._record_step)
-            self._handlers = await _create_handlers(engine, self._options)
-        except Exception as error:
-            log.exception("vLLM did not start.")
-            raise SetupError(
-                f"vLLM cannot load {model.repository} ({start.gist(error)}): check the log above, the "
-                "free memory, the engine arguments and, for a gated model, HF_TOKEN."
-            ) from error
+        engine, state = await start.load(self._options, model, self._record_step)
+        self._handlers = _handlers_of(state)
         self._engine, self._meter = engine, Meter()
         self._cores = multiprocessing.active_children()
         for name in _QUOTING_LOGGERS:
@@ -145,16 +128,11 @@ class VllmEngine:
             )
 
 
-async def _create_handlers(engine: Any, options: argparse.Namespace) -> dict[str, tuple[Any, Any]]:
-    from vllm.entrypoints.launchers.api_server.app_state import init_app_state
+def _handlers_of(state: Any) -> dict[str, tuple[Any, Any]]:
     from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
     from vllm.entrypoints.openai.completion.protocol import CompletionRequest
     from vllm.entrypoints.pooling.embed.protocol import EmbeddingCompletionRequest
 
-    state = SimpleNamespace(
-        openai_serving_chat=None, openai_serving_completion=None, serving_embedding=None
-    )
-    await init_app_state(engine, state, options, await engine.get_supported_tasks())
     handlers = {}
     if chat := state.openai_serving_chat:
         handlers[CHAT] = (ChatCompletionRequest, chat.create_chat_completion)

@@ -1,21 +1,11 @@
-"""The build, arguments and environment that vLLM is started with."""
+"""The build and the environment that vLLM is started with."""
 
 import importlib.metadata
 import os
 import sys
-from pathlib import Path
 
 from workers.engines import SetupError
-from workers.messages import ModelSpec
-
-_ARGUMENTS = [
-    "--enable-prompt-tokens-details",
-    "--enable-auto-tool-choice",
-    "--tool-call-parser=hermes",
-    # Left free to, a model may pad its JSON with whitespace up to the output limit, at a price.
-    '--structured-outputs-config={"backend":"xgrammar","disable_any_whitespace":true}',
-]
-_CPU_ARGUMENTS = ["--dtype=float32", "--enforce-eager"]
+from workers.engines.vllm.arguments import default_arguments
 
 _ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1"}
 _GPU_ENVIRONMENT = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}  # Numbers the GPUs as NVML does.
@@ -25,17 +15,6 @@ _CPU_ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
 }
 _CPU_TUNING = ("VLLM_CPU_KVCACHE_SPACE", "VLLM_CPU_OMP_THREADS_BIND", "OMP_NUM_THREADS")
-
-# Jobs are counted, priced and promised by the served model, so the operator cannot change these.
-PINNED = (
-    "model",
-    "model_tag",
-    "served_model_name",
-    "revision",
-    "tokenizer",
-    "tokenizer_revision",
-    "max_model_len",
-)
 
 
 def check_build(*, has_gpu: bool) -> None:
@@ -75,29 +54,9 @@ def set_environment(*, has_gpu: bool) -> None:
     os.environ["PYTHONWARNINGS"] = ",".join(filter(None, [os.environ.get("PYTHONWARNINGS"), quiet]))
 
 
-def default_arguments(*, has_gpu: bool) -> list[str]:
-    """These go before the operator's own, which therefore win."""
-    return _ARGUMENTS + ([] if has_gpu else _CPU_ARGUMENTS)
-
-
 def fingerprint(arguments: list[str], *, has_gpu: bool) -> list[str]:
     """What decides the engine's speed, besides the machine and the model."""
     version = _installed_version("vllm") or _installed_version("vllm-cpu")
     environment = {**_CPU_ENVIRONMENT, **os.environ}
     tuning = [environment.get(name, "") for name in _CPU_TUNING if not has_gpu]
     return [version, *tuning, *default_arguments(has_gpu=has_gpu), *arguments]
-
-
-def model_arguments(model: ModelSpec) -> dict[str, object]:
-    is_folder = Path(model.repository).is_absolute()
-    if is_folder and not Path(model.repository).is_dir():
-        raise SetupError(
-            f"The model's folder {model.repository} is not on this host: copy it to that path."
-        )
-    return {
-        "model": model.repository,
-        "served_model_name": [model.name],
-        "max_model_len": model.context_length,
-        "revision": None if is_folder else model.revision,
-        "tokenizer_revision": None if is_folder else model.tokenizer_revision,
-    }

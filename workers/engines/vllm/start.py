@@ -1,39 +1,60 @@
-"""Parsing vLLM's arguments, and starting its engine in a child process."""
+"""Starting vLLM's engine in a child process, and its OpenAI handlers in this one."""
 
 import argparse
+import asyncio
+import logging
 import multiprocessing
 import os
 import signal
 import threading
 from collections.abc import Callable
-from typing import Any, NoReturn
+from types import SimpleNamespace
+from typing import Any
 
 from workers.engines import SetupError
 from workers.engines.vllm import setup
+from workers.engines.vllm.arguments import model_arguments, parse_arguments
+from workers.engines.vllm.errors import gist
+from workers.messages import ModelSpec
+
+log = logging.getLogger(__name__)
 
 
-def parse_arguments(arguments: list[str]) -> argparse.Namespace:
-    from vllm.entrypoints.launchers.cli_args import make_arg_parser, validate_parsed_serve_args
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
-
-    def refuse(message: str) -> NoReturn:
-        raise SetupError(f"vLLM refuses the arguments after `--` ({message}): correct them.")
-
-    parser = make_arg_parser(FlexibleArgumentParser())
-    parser.error = refuse
+async def prepare(arguments: list[str], *, has_gpu: bool) -> argparse.Namespace:
+    setup.set_environment(has_gpu=has_gpu)
     try:
-        options: argparse.Namespace = parser.parse_args(arguments)
-        validate_parsed_serve_args(options)
-    except (TypeError, ValueError, OSError) as error:
-        refuse(gist(error))
-    for name in setup.PINNED:
-        if getattr(options, name) != parser.get_default(name):
-            flag = name.removesuffix("_tag").replace("_", "-")
-            raise SetupError(f"The served model decides vLLM's --{flag}: drop that argument.")
-    return options
+        return await asyncio.to_thread(parse_arguments, arguments)
+    except (ImportError, OSError) as error:
+        raise SetupError(f"vLLM cannot start ({gist(error)}): install it again.") from error
 
 
-def start_engine(options: argparse.Namespace, on_step: Callable[[Any, Any], None]) -> Any:
+async def load(
+    options: argparse.Namespace, model: ModelSpec, on_step: Callable[[Any, Any], None]
+) -> tuple[Any, SimpleNamespace]:
+    """Returns the engine, and the state in which vLLM keeps its handlers."""
+    vars(options).update(model_arguments(model))
+    try:
+        engine = await asyncio.to_thread(_start_engine, options, on_step)
+        return engine, await _create_handlers(engine, options)
+    except Exception as error:
+        log.exception("vLLM did not start.")
+        raise SetupError(
+            f"vLLM cannot load {model.repository} ({gist(error)}): check the log above, the "
+            "free memory, the engine arguments and, for a gated model, HF_TOKEN."
+        ) from error
+
+
+async def _create_handlers(engine: Any, options: argparse.Namespace) -> SimpleNamespace:
+    from vllm.entrypoints.launchers.api_server.app_state import init_app_state
+
+    state = SimpleNamespace(
+        openai_serving_chat=None, openai_serving_completion=None, serving_embedding=None
+    )
+    await init_app_state(engine, state, options, await engine.get_supported_tasks())
+    return state
+
+
+def _start_engine(options: argparse.Namespace, on_step: Callable[[Any, Any], None]) -> Any:
     import vllm.entrypoints.generate.api_router
     import vllm.entrypoints.launchers.api_server.app_state
     import vllm.entrypoints.pooling.factories  # noqa: F401
@@ -80,9 +101,3 @@ def _run_tethered_core(*args: Any, **kwargs: Any) -> None:
     os.setpgid(0, 0)
     threading.Thread(target=follow_the_worker, daemon=True).start()
     EngineCoreProc.run_engine_core(*args, **kwargs)
-
-
-def gist(error: BaseException) -> str:
-    """The first sentence, without pydantic's preamble."""
-    text = " ".join(str(error).split()).rpartition("Value error, ")[2]
-    return text.partition(". ")[0][:300].rstrip(".") or type(error).__name__
