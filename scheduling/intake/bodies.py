@@ -116,6 +116,8 @@ class ChatBody(Body, kw_only=True):
     parallel_tool_calls: bool | None = None
     reasoning_effort: Annotated[str, Meta(max_length=20)] | None = None
     chat_template_kwargs: TemplateOptions | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False  # The answer goes on from the last message's text.
 
 
 class CompletionBody(Body, kw_only=True):

@@ -103,6 +103,7 @@ def _normalise_chat(body: ChatBody) -> None:
     body.max_tokens = body.max_completion_tokens or body.max_tokens
     body.max_completion_tokens = None
     body.tools = body.tools or None
+    body.add_generation_prompt &= not body.continue_final_message
     for index, message in enumerate(body.messages):
         content = "" if message.role == "assistant" and not message.content else message.content
         message.content = text_of(content, f"messages[{index}].content", ("text",))
