@@ -82,6 +82,11 @@ class ResponseFormat(Struct, omit_defaults=True):
 
 class TemplateOptions(Struct, omit_defaults=True, forbid_unknown_fields=True):
     enable_thinking: bool | None = None
+    thinking: bool | None = None  # DeepSeek's and Kimi's name for it.
+
+
+class ThinkingSwitch(Struct, forbid_unknown_fields=True):
+    type: Literal["enabled", "disabled"]
 
 
 class Sampling(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -116,6 +121,9 @@ class ChatBody(Body, kw_only=True):
     parallel_tool_calls: bool | None = None
     reasoning_effort: Annotated[str, Meta(max_length=20)] | None = None
     chat_template_kwargs: TemplateOptions | None = None
+    # Other services' ways to ask for thinking. `thinking.settle` moves them to the field above.
+    enable_thinking: bool | None = None
+    thinking: bool | ThinkingSwitch | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False  # The answer goes on from the last message's text.
 

@@ -15,6 +15,7 @@ from scheduling.intake.bodies import (
     ResponseFormat,
     Sampling,
     TemplateOptions,
+    ThinkingSwitch,
     Tool,
     ToolCall,
     TopCount,
@@ -75,6 +76,8 @@ class ResponsesBody(Sampling, kw_only=True):
     top_logprobs: TopCount | None = None
     metadata: Annotated[dict[str, str], Meta(max_length=16)] | None = None
     chat_template_kwargs: TemplateOptions | None = None
+    enable_thinking: bool | None = None
+    thinking: bool | ThinkingSwitch | None = None
     # These change nothing: input is never cut, and the limit is on OpenAI's built-in tools.
     truncation: Literal["auto", "disabled"] = "disabled"
     max_tool_calls: int | None = None
@@ -106,6 +109,8 @@ def as_chat(fields: dict[str, Any]) -> ResponsesChat:
         logprobs=logprobs,
         top_logprobs=body.top_logprobs or None,
         chat_template_kwargs=body.chat_template_kwargs,
+        enable_thinking=body.enable_thinking,
+        thinking=body.thinking,
         instructed=bool(body.instructions),
         metadata=body.metadata,
     )
