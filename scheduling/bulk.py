@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from django.db import connection
 
-from scheduling.models import Job, Outcome, Request
+from scheduling.models import Job, Outcome, PromptPrefix, RepeatedLine, Request
 
 
 class RequestRow(NamedTuple):
@@ -17,6 +17,10 @@ class RequestRow(NamedTuple):
     input_tokens: int
     output_limit: int
     prefix: bytes = b""
+    size_bytes: int = 0
+    digest: bytes | None = None
+    token_ids: bytes | None = None
+    shared_prefix_id: int | None = None
 
 
 class OutcomeRow(NamedTuple):
@@ -52,6 +56,13 @@ def not_run_body(code: str, message: str) -> str:
 def discard_lines(job: Job) -> None:
     Request.objects.filter(job=job).delete()
     Outcome.objects.filter(job=job).delete()
+    discard_shared_rows(job)
+
+
+def discard_shared_rows(job: Job) -> None:
+    """Deletes what the job's requests had in common. Call it once they are gone."""
+    PromptPrefix.objects.filter(job=job).delete()
+    RepeatedLine.objects.filter(job=job).delete()
 
 
 def _copy(table: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

@@ -131,6 +131,13 @@ class Dismissal(Order, frozen=True, kw_only=True):
     restart: bool = False  # A new start would be accepted.
 
 
+class TokenIds(msgspec.Struct, frozen=True, array_like=True):
+    """A request's prompts as token ids. It is stored and sent as MessagePack."""
+
+    shared: int  # The first prompt starts with this many ids of a shared prefix.
+    rest: list[list[int]]
+
+
 class LeasedRequest(msgspec.Struct, frozen=True, array_like=True):
     id: int
     epoch: int

@@ -14,17 +14,17 @@ from django.utils import timezone
 
 from billing.errors import NotFoundError
 from scheduling import bulk
-from scheduling.bulk import OutcomeRow, RequestRow
+from scheduling.bulk import OutcomeRow
 from scheduling.files.store import open_file
 from scheduling.fleet.catalog import get_model
 from scheduling.forecasting.history import lengths_for
 from scheduling.intake import duplicates, ordering
 from scheduling.intake.envelope import Envelope, open_envelope
 from scheduling.intake.faults import Fault, Rejection
+from scheduling.intake.loading import MeasuredLine, store_requests
 from scheduling.intake.measuring import Measured, Measurer
 from scheduling.intake.reader import FileLimits, TextLine, read_lines
 from scheduling.models import Job, ModelRevision
-from scheduling.policy.prefixes import prefix_key
 from workers.messages import error_body
 
 MAX_FAULTS = 100
@@ -123,7 +123,6 @@ class _Loader:
 
     def _flush(self) -> None:
         requests = []
-        reorders = self.revision and self.revision.served_model.reorders_requests
         for envelope, verdict in zip(self._envelopes, self._measure(), strict=True):
             start = (self.job.pk, envelope.line, json.dumps(envelope.custom_id))
             if isinstance(verdict, Rejection):
@@ -132,11 +131,10 @@ class _Loader:
                 )
                 self._outcomes.append(OutcomeRow(*start, 400, verdict.code, json.dumps(error)))
             else:
-                worst = verdict.worst
                 self.forces_lengths |= verdict.forces_length
-                prefix = prefix_key(verdict.prompts[0]) if reorders and worst.output else b""
-                requests.append(RequestRow(*start, verdict.body, worst.input, worst.output, prefix))
-        bulk.add_requests(requests)
+                requests.append(MeasuredLine(*start[1:], verdict))
+        if self.revision:
+            store_requests(self.job.pk, self.revision, requests)
         bulk.add_outcomes(self._outcomes)
         self._envelopes, self._outcomes = [], []
 

@@ -4,7 +4,7 @@ from scheduling.models.hosts import Host
 from scheduling.models.jobs import Event, Job
 from scheduling.models.plans import Recommendation
 from scheduling.models.predictions import Prediction, PromiseShare, SpeedFit
-from scheduling.models.requests import Lease, Outcome, Request
+from scheduling.models.requests import Lease, Outcome, PromptPrefix, RepeatedLine, Request
 from scheduling.models.telemetry import RequestTrace, WorkerSample
 from scheduling.models.usage import DailyUsage
 from scheduling.models.workers import Worker, WorkerStart
@@ -19,7 +19,9 @@ __all__ = [
     "Outcome",
     "Prediction",
     "PromiseShare",
+    "PromptPrefix",
     "Recommendation",
+    "RepeatedLine",
     "Request",
     "RequestTrace",
     "ServedModel",

@@ -24,6 +24,9 @@ class ServedModel(models.Model):
     reorders_requests = models.BooleanField(
         default=True, help_text="Run shared prefixes together and long requests first."
     )
+    runs_repeats_once = models.BooleanField(
+        default=True, help_text="Run a job's equal lines once, if their answer is not random."
+    )
     trace_requests = models.BooleanField(default=False, help_text="Record each request's timing.")
     hourly_cost_micro_usd = models.PositiveBigIntegerField(
         "hourly cost of a worker",

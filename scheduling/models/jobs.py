@@ -53,6 +53,7 @@ class Job(models.Model):
         "reasoning_tokens",
         "open_input_tokens",
         "open_output_limit",
+        "open_repeats",
         "output_squares",
         "longest_output",
         "answered_limit",
@@ -124,6 +125,7 @@ class Job(models.Model):
     reasoning_tokens = models.PositiveBigIntegerField(default=0)
     open_input_tokens = models.PositiveBigIntegerField(default=0)
     open_output_limit = models.PositiveBigIntegerField(default=0)
+    open_repeats = models.PositiveIntegerField(default=0, db_default=0)  # They need no engine.
 
     # What output lengths are learnt from, and what is expected of the unfinished requests.
     output_squares = models.FloatField(default=0)

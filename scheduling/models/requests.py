@@ -25,8 +25,36 @@ class Lease(models.Model):
         return f"lease {self.pk}"
 
 
+class PromptPrefix(models.Model):
+    """Token ids with which several of a job's prompts start."""
+
+    job = models.ForeignKey(Job, models.DO_NOTHING, db_constraint=False, related_name="+")
+    token_ids = models.BinaryField()  # A list, as MessagePack.
+
+    def __str__(self) -> str:
+        return f"prefix {self.pk} of {self.job}"
+
+
+class RepeatedLine(models.Model):
+    """A line whose outcome other lines of its job are waiting to copy."""
+
+    job = models.ForeignKey(
+        Job, models.DO_NOTHING, db_constraint=False, db_index=False, related_name="+"
+    )
+    line = models.PositiveIntegerField()
+    has_outcome = models.BooleanField(db_default=False)
+
+    class Meta:
+        indexes = [models.Index(name="repeated_lines", fields=["job", "has_outcome", "line"])]
+
+    def __str__(self) -> str:
+        return f"line {self.line} of {self.job}"
+
+
 class Request(models.Model):
     """A line with no outcome yet. Settlement deletes it, which can succeed only once."""
+
+    REPEAT_RANK = 1  # Behind the queue, whose ranks are 0 or less.
 
     job = models.ForeignKey(
         Job, models.DO_NOTHING, db_constraint=False, db_index=False, related_name="requests"
@@ -36,6 +64,19 @@ class Request(models.Model):
     body = models.TextField()
     input_tokens = models.PositiveIntegerField()
     output_limit = models.PositiveIntegerField()  # Of all its choices together.
+    # What it or its answer can take in a message. 0 stands for the size of its body.
+    size_bytes = models.PositiveIntegerField(db_default=0)
+    token_ids = models.BinaryField(null=True)  # A `messages.TokenIds`, if they are known exactly.
+    shared_prefix = models.ForeignKey(
+        PromptPrefix,
+        models.DO_NOTHING,
+        null=True,
+        db_constraint=False,
+        db_index=False,
+        related_name="+",
+    )
+    digest = models.BinaryField(null=True)  # Of a deterministic body; see `intake.repeats`.
+    repeat_of = models.PositiveIntegerField(null=True)  # The line whose outcome it will copy.
     # Within a job, requests are dispatched by rank, then prefix, then line.
     rank = models.IntegerField(db_default=0)  # See `intake.ordering`.
     prefix = models.BinaryField()  # See `policy.prefixes`.
@@ -64,6 +105,11 @@ class Request(models.Model):
                 name="queued_suspects",
                 fields=["job", "crowd_limit"],
                 condition=Q(lease=None, crowd_limit__isnull=False),
+            ),
+            models.Index(
+                name="waiting_repeats",
+                fields=["job", "repeat_of", "line"],
+                condition=Q(repeat_of__isnull=False),
             ),
         ]
 

@@ -39,6 +39,8 @@ class Worker(models.Model):
     slot_policy = models.CharField(max_length=20, choices=SlotPolicy, default=SlotPolicy.CONFIGURED)
     slot_state = models.JSONField(null=True)  # Of `policy.adaptive`, while that decides.
     telemetry = models.JSONField(default=dict)
+    features = models.JSONField(default=list)  # The `messages.Feature`s that it announces.
+    recent_work = models.JSONField(null=True)  # A `policy.throughput.Throughput`.
     measured_at = models.DateTimeField(null=True)  # When its telemetry last moved on.
     window = models.PositiveBigIntegerField(default=0)  # See `WorkerSample`.
     sampled_counters = models.JSONField(default=dict)  # Where its next sample begins.

@@ -7,10 +7,13 @@ share a prefix stand together at every depth, as in a trie, and PostgreSQL's ind
 import zlib
 from array import array
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import pairwise
 from os.path import commonprefix
 
 SHORTEST_PREFIX = 64  # Tokens. Less is not worth leaving the file's order for.
 _LEVEL_BYTES = 2
+_SHORTEST_STORED = 32  # Tokens. Less is not worth a row of its own.
+_ID_BYTES = array("I").itemsize
 
 
 def prefix_key(tokens: Sequence[int]) -> bytes:
@@ -21,6 +24,34 @@ def prefix_key(tokens: Sequence[int]) -> bytes:
         key += checksum.to_bytes(4)[:_LEVEL_BYTES]
         start, end = end, end + max(32, end // 8)
     return key
+
+
+def find_shared_prefixes(
+    prompts: Sequence[list[int]],
+) -> tuple[list[list[int]], list[tuple[int, int]]]:
+    """The prefixes worth storing once, and for each prompt the index and length of what it uses.
+
+    This is front coding: in sorted order, a prompt shares the most with its neighbours.
+    """
+    packed = [array("I", prompt).tobytes() for prompt in prompts]
+    order = sorted(range(len(prompts)), key=packed.__getitem__)
+    with_next = [_common_tokens(packed[a], packed[b]) for a, b in pairwise(order)]
+    prefixes: list[list[int]] = []
+    uses, length = [(0, 0)] * len(prompts), 0
+    for index, common in zip(order, [*with_next, 0], strict=False):
+        if common >= length + _SHORTEST_STORED:
+            prefixes.append(prompts[index][:common])
+            length = common
+        if length >= _SHORTEST_STORED:
+            uses[index] = (len(prefixes) - 1, length)
+        length = min(length, common)
+    return prefixes, uses
+
+
+def _common_tokens(first: bytes, second: bytes) -> int:
+    size = min(len(first), len(second))
+    differing_bits = (int.from_bytes(first[:size]) ^ int.from_bytes(second[:size])).bit_length()
+    return (8 * size - differing_bits) // (8 * _ID_BYTES)
 
 
 def group_bytes(keys: Iterable[bytes]) -> int:

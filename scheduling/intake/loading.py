@@ -1,0 +1,85 @@
+"""Storing measured lines as requests, with the token ids that the engine will start from."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from scheduling import bulk
+from scheduling.bulk import RequestRow
+from scheduling.intake import repeats
+from scheduling.intake.measuring import Measured
+from scheduling.models import ModelRevision, PromptPrefix
+from scheduling.policy.prefixes import find_shared_prefixes, prefix_key
+from workers.messages import TokenIds
+
+_BYTES_A_TOKEN = 7  # At most, as base64 of MessagePack.
+_BYTES_A_DIMENSION = 24  # At most, as JSON.
+
+
+class MeasuredLine(NamedTuple):
+    number: int
+    custom_id: str  # As JSON.
+    measured: Measured
+
+
+def store_requests(job_id: int, revision: ModelRevision, lines: Sequence[MeasuredLine]) -> None:
+    """Stores one chunk of a file. A prefix that its prompts share is stored once."""
+    model = revision.served_model
+    digests = [
+        repeats.digest_of(line.measured.body, embeds=bool(revision.embedding_size))
+        if model.runs_repeats_once
+        else None
+        for line in lines
+    ]
+    token_ids = _pack_token_ids(job_id, _prompts_to_store(lines, digests))
+    rows = []
+    for index, (number, custom_id, measured) in enumerate(lines):
+        is_ordered = model.reorders_requests and measured.prompts and not revision.embedding_size
+        rows.append(
+            RequestRow(
+                job_id,
+                number,
+                custom_id,
+                measured.body,
+                measured.worst.input,
+                measured.worst.output,
+                prefix_key(measured.prompts[0]) if is_ordered else b"",
+                _size_bytes(measured, revision),
+                digests[index],
+                *token_ids.get(index, (None, None)),
+            )
+        )
+    bulk.add_requests(rows)
+
+
+def _prompts_to_store(
+    lines: Sequence[MeasuredLine], digests: Sequence[bytes | None]
+) -> dict[int, Sequence[list[int]]]:
+    """The lines' prompts by index, but for repeats, which will not run."""
+    firsts: dict[bytes | int, int] = {}
+    for index, digest in enumerate(digests):
+        firsts.setdefault(digest or index, index)
+    return {i: prompts for i in firsts.values() if (prompts := lines[i].measured.prompts)}
+
+
+def _pack_token_ids(
+    job_id: int, prompts: dict[int, Sequence[list[int]]]
+) -> dict[int, tuple[bytes, int | None]]:
+    """Stores the shared prefixes, and returns each line's `TokenIds` with its prefix's id."""
+    prefixes, uses = find_shared_prefixes([each[0] for each in prompts.values()])
+    stored = PromptPrefix.objects.bulk_create(
+        PromptPrefix(job_id=job_id, token_ids=msgspec.msgpack.encode(ids)) for ids in prefixes
+    )
+    packed = {}
+    for (index, (first, *others)), (prefix, length) in zip(prompts.items(), uses, strict=True):
+        token_ids = msgspec.msgpack.encode(TokenIds(length, [first[length:], *others]))
+        packed[index] = (token_ids, stored[prefix].pk if length else None)
+    return packed
+
+
+def _size_bytes(measured: Measured, revision: ModelRevision) -> int:
+    """The most that the request, or its vectors, can take in a message."""
+    request = len(measured.body.encode()) + _BYTES_A_TOKEN * measured.worst.input
+    vectors = _BYTES_A_DIMENSION * (revision.embedding_size or 0) * len(measured.prompts)
+    return max(request, vectors)
