@@ -1,4 +1,7 @@
 from django.apps import AppConfig
+from django.db.backends.signals import connection_created
+
+from inferenceflow.database import set_timeouts
 
 
 class InferenceFlowConfig(AppConfig):
@@ -8,3 +11,5 @@ class InferenceFlowConfig(AppConfig):
     def ready(self) -> None:
         # Here and not in __init__.py, so that the client's commands do not load Celery.
         import inferenceflow.celery  # noqa: F401
+
+        connection_created.connect(set_timeouts)

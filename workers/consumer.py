@@ -13,7 +13,6 @@ import threading
 import time
 from collections.abc import Callable
 from typing import Any
-from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import kombu
 from celery import Celery, bootsteps
@@ -23,6 +22,7 @@ from celery.worker.request import Request
 
 from workers import messages
 from workers.messages import Address, Priority
+from workers.redis_urls import broker_url
 
 log = logging.getLogger(__name__)
 
@@ -136,18 +136,6 @@ class DiscreetRequest(Request):
 
 def _order(text: str) -> None:
     """Gives a task its signature. It is never called: the pool hands the order to the loop."""
-
-
-def broker_url(redis_url: str) -> str:
-    """Spells a redis-py URL as kombu does."""
-    url = urlsplit(redis_url)
-    query = dict(parse_qsl(url.query))
-    if "db" in query:
-        query["virtual_host"] = query.pop("db")
-    if url.scheme == "rediss":
-        query.setdefault("ssl_cert_reqs", "required")  # kombu would trust any certificate.
-    scheme = "redis+socket" if url.scheme == "unix" else url.scheme
-    return f"{scheme}://{url.netloc}{url.path}?{urlencode(query)}".removesuffix("?")
 
 
 def create_app(redis_url: str, address: Address, inbox: Inbox, *, remote_control: bool) -> Any:

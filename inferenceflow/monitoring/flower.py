@@ -11,10 +11,12 @@ from typing import Any
 from urllib.parse import urlencode
 
 import redis
+import redis.asyncio
 from celery import Celery
 from flower.app import Flower
 from flower.options import options
 from flower.urls import settings
+from flower.utils.broker import RedisBase
 from flower.views.broker import BrokerView
 from flower.views.error import NotFoundErrorHandler
 from flower.views.workers import WorkerView
@@ -22,6 +24,7 @@ from flower.views.workers import WorkerView
 from inferenceflow.home import FLOWER_USER, Home
 from inferenceflow.stack.errors import StackError
 from workers.messages import ORDERS_PREFIX
+from workers.redis_urls import broker_url
 
 _SHORTEST_PASSWORD = 12
 _TASKS_KEPT = 10_000
@@ -29,10 +32,16 @@ _OFFLINE_SECONDS = 3600
 
 
 class _Queues(BrokerView):  # type: ignore[misc]
+    def get_broker(self) -> RedisBase:
+        """Flower's own client would ignore the URL's TLS options, and a socket's database."""
+        broker = RedisBase(_redis_url())
+        broker.redis = redis.asyncio.Redis.from_url(_redis_url(), socket_timeout=2)
+        return broker
+
     def get_active_queue_names(self) -> list[str]:
         """A confined host cannot be asked for its queue, but Redis has it while it holds any."""
         names = set(super().get_active_queue_names()) - {self.capp.conf.task_default_queue}
-        server = redis.Redis.from_url(_broker_url(), socket_timeout=2, decode_responses=True)
+        server = redis.Redis.from_url(_redis_url(), socket_timeout=2, decode_responses=True)
         with server, suppress(redis.RedisError):
             lists = server.scan_iter(f"{ORDERS_PREFIX}*", count=1000)
             names |= {name.partition("\x06")[0] for name in lists}  # A priority may follow.
@@ -58,7 +67,8 @@ def run_flower(addresses: Sequence[str], port: int) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s %(message)s")
     logging.getLogger("tornado.access").setLevel(logging.ERROR)
     logging.getLogger("flower.inspector").setLevel(logging.ERROR)  # Confined hosts never answer.
-    asyncio.run(_serve(Celery("flower", broker=_broker_url(), fixups=[]), addresses, port))
+    celery = Celery("flower", broker=broker_url(_redis_url()), fixups=[])
+    asyncio.run(_serve(celery, addresses, port))
 
 
 def _password() -> str:
@@ -71,7 +81,7 @@ def _password() -> str:
     return password
 
 
-def _broker_url() -> str:
+def _redis_url() -> str:
     if url := Home().worker_redis_url():
         return url
     raise StackError("Flower needs the workers' Redis: set WORKER_REDIS_URL or REDIS_URL.")

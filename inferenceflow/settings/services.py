@@ -1,15 +1,10 @@
 """PostgreSQL, Redis and the control worker."""
 
 from inferenceflow.settings.environment import env
+from workers.redis_urls import broker_url
 
 DATABASES = {"default": {**env.db("DATABASE_URL"), "CONN_MAX_AGE": 300, "CONN_HEALTH_CHECKS": True}}
-DATABASES["default"]["OPTIONS"] = {
-    "connect_timeout": 10,
-    # A process that froze, or whose machine vanished, must not keep its locks for hours.
-    "options": "-c idle_in_transaction_session_timeout=120s -c tcp_keepalives_idle=30"
-    " -c tcp_keepalives_interval=10 -c tcp_keepalives_count=3",
-    **DATABASES["default"].get("OPTIONS", {}),
-}
+DATABASES["default"].setdefault("OPTIONS", {}).setdefault("connect_timeout", 10)
 # PostgreSQL hangs up on a dispatcher that says nothing for this long, which frees its lock.
 DISPATCHER_STALL_SECONDS = max(2, env.float("DISPATCHER_STALL_SECONDS", default=20))
 REDIS_URL = env.str("REDIS_URL")
@@ -23,7 +18,7 @@ CONTROL_CONCURRENCY = env.int("CONTROL_CONCURRENCY", default=4)
 LARGE_FILE_BYTES = env.int("LARGE_FILE_BYTES", default=2**20)
 BURST_WAIT_SECONDS = env.float("BURST_WAIT_SECONDS", default=0.25)
 
-CELERY_BROKER_URL = REDIS_URL
+CELERY_BROKER_URL = broker_url(REDIS_URL)
 CELERY_TASK_DEFAULT_QUEUE = "inferenceflow:control"
 CELERY_TASK_IGNORE_RESULT = True
 CELERY_WORKER_CONCURRENCY = CONTROL_CONCURRENCY

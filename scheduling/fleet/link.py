@@ -17,6 +17,7 @@ from kombu import Queue
 from scheduling.fleet.screening import FLOOD_REPORTS, Screen
 from workers import messages
 from workers.messages import Address, Heartbeat, Order, Priority, Result
+from workers.redis_urls import broker_url
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +75,7 @@ class Link:
         self.redis = redis.Redis.from_url(url, **timeouts)
         self._drain = self.redis.register_script(_DRAIN)
         self._screens: dict[Address, Screen] = {}
-        self._celery = Celery("orders", broker=url, set_as_current=False, fixups=[])
+        self._celery = Celery("orders", broker=broker_url(url), set_as_current=False, fixups=[])
         self._celery.conf.update(
             broker_transport_options={**timeouts, "max_retries": 0}, task_publish_retry=False
         )

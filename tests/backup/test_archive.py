@@ -1,11 +1,15 @@
 import json
 import uuid
 import zipfile
+from datetime import UTC, datetime
+from unittest import mock
 
 import psycopg
 import pytest
 from django.core.files.base import ContentFile
 from django.core.files.storage import default_storage
+from django.core.management import CommandError, call_command
+from django.utils import timezone
 
 from billing.errors import DomainError
 from inferenceflow.backup import taking
@@ -55,6 +59,18 @@ def test_it_is_private_and_never_overwritten(archive):
         taking.take_backup(archive)
     with pytest.raises(DomainError, match="No such file or directory"):
         taking.take_backup(archive.parent / "absent" / "backup.zip")
+
+
+def test_a_missing_folder_is_made_and_keeps_every_backup(files, tmp_path):
+    folder = tmp_path / "backups" / "nightly"
+    for day in (1, 2):
+        with mock.patch.object(timezone, "now", return_value=datetime(2030, 1, day, tzinfo=UTC)):
+            call_command("backup", f"{folder}/")
+
+    names = sorted(path.name for path in folder.iterdir())
+    assert names == [f"inferenceflow-2030010{day}T000000Z.zip" for day in (1, 2)]
+    with pytest.raises(CommandError, match="is a file, not a folder"):
+        call_command("backup", f"{folder / names[0]}/")
 
 
 def test_files_that_come_and_go_meanwhile_leave_it_consistent(files, tmp_path, monkeypatch):

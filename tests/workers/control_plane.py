@@ -13,9 +13,9 @@ import redis
 from celery import Celery
 
 from workers import messages
-from workers.consumer import broker_url
 from workers.engines import CHAT
 from workers.messages import Heartbeat, Priority, Result
+from workers.redis_urls import broker_url
 
 MODEL = messages.ModelSpec(
     name="tiny", repository="org/tiny", revision="a1", tokenizer_revision="a1", context_length=10**6

@@ -6,13 +6,12 @@ import json
 from contextlib import contextmanager
 from unittest import mock
 
-import pytest
 import redis
 
 from inferenceflow.stack.redis import Redis
 from tests.workers.control_plane import SALT, chat, lasting, wait_until
 from workers import messages
-from workers.consumer import Inbox, broker_url
+from workers.consumer import Inbox
 from workers.messages import Priority
 
 FOREVER = 10**5
@@ -186,16 +185,3 @@ def test_reports_wake_the_dispatcher(start_worker, redis_url):
         start_worker(ready=False)
 
         assert subscription.get_message(timeout=5)["type"] == "message"
-
-
-@pytest.mark.parametrize(
-    ("given", "expected"),
-    [
-        ("redis://u:p@host:1/2", "redis://u:p@host:1/2"),
-        ("unix:///run/r.sock?db=3", "redis+socket:///run/r.sock?virtual_host=3"),
-        ("rediss://host/0", "rediss://host/0?ssl_cert_reqs=required"),
-        ("rediss://host/0?ssl_cert_reqs=none", "rediss://host/0?ssl_cert_reqs=none"),
-    ],
-)
-def test_redis_urls_are_respelled_for_kombu(given, expected):
-    assert broker_url(given) == expected

@@ -4,6 +4,7 @@ from typing import Any
 from django.core.management.base import CommandParser
 from django.utils import timezone
 
+from billing.errors import DomainError
 from inferenceflow.backup.taking import take_backup
 from inferenceflow.management.base import OperatorCommand
 
@@ -15,14 +16,13 @@ class Command(OperatorCommand):
         parser.add_argument(
             "archive",
             nargs="?",
-            type=Path,
-            default=Path(),
-            help="a new file, or a folder to write inferenceflow-TIME.zip in (default: this one)",
+            default=".",
+            help="a new file, or a FOLDER/ to write inferenceflow-TIME.zip in, which is made if"
+            " it is missing (default: this folder)",
         )
 
-    def handle(self, *, archive: Path, **options: Any) -> None:
-        if archive.is_dir():
-            archive /= f"inferenceflow-{timezone.now():%Y%m%dT%H%M%SZ}.zip"
+    def handle(self, *, archive: str | Path, **options: Any) -> None:
+        archive = _archive_path(str(archive))
         manifest = take_backup(archive)
         for name in manifest.lost_files:
             self.stderr.write(f"The stored file {name} is missing, and so is not in the backup.")
@@ -30,3 +30,17 @@ class Command(OperatorCommand):
             f"Backed up the database and {len(manifest.files):,} stored files."
             f" The archive holds prompts and secrets, so keep it private:\n{archive}"
         )
+
+
+def _archive_path(given: str) -> Path:
+    """The file to write. It takes text, since a Path forgets the final slash of a folder."""
+    path = Path(given)
+    if not (path.is_dir() or given.endswith(("/", "/."))):
+        return path
+    try:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except FileExistsError:
+        raise DomainError(f"{path} is a file, not a folder: move it, or choose another.") from None
+    except OSError as error:
+        raise DomainError(f"The folder {path} cannot be made ({error.strerror}).") from error
+    return path / f"inferenceflow-{timezone.now():%Y%m%dT%H%M%SZ}.zip"
