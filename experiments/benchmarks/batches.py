@@ -76,3 +76,8 @@ def seconds_taken(job: Job) -> float:
     if job.completed_at is None:
         raise RuntimeError(f"{job} is {job.status}: {job.errors}")
     return (job.completed_at - job.created_at).total_seconds()
+
+
+def check_billed(job: Job) -> None:
+    if not (job.hold and job.hold.captured_micro_usd == job.price.cost(job.usage) > 0):
+        raise DomainError(f"{job} was not billed for what it used.")

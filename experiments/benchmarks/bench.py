@@ -65,15 +65,24 @@ def wait_while_running(
         time.sleep(poll_seconds)
 
 
-@contextlib.contextmanager
-def bench_of(stack: Stack, model: ServedModel, options: StackOptions) -> Iterator[Bench]:
+def bench_of(
+    stack: Stack, model: ServedModel, options: StackOptions
+) -> contextlib.AbstractContextManager[Bench]:
     parts = gpu_workers(stack.home, stack.env, options, Model(model.name, model.name))
+    return started_bench(stack, model, parts, workers=len(parts))
+
+
+@contextlib.contextmanager
+def started_bench(
+    stack: Stack, model: ServedModel, parts: list[Part], *, workers: int
+) -> Iterator[Bench]:
+    """Starts the parts, and waits until they have made that many workers ready."""
     started = model.workers.filter(starts__started_at__gte=timezone.now())
     try:
         for part in parts:
             part.start()
         bench = Bench(stack, model, parts)
-        bench.wait_for(lambda: ready_workers().filter(pk__in=started).count() == len(parts))
+        bench.wait_for(lambda: ready_workers().filter(pk__in=started).count() == workers)
         yield bench
     finally:
         stop_together(parts)

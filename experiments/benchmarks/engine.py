@@ -1,97 +1,114 @@
-"""The whole stack, billing included, against vLLM's own `run-batch` on the same file."""
+"""The whole stack, billing included, against vLLM's `run-batch` and `LLM` on the same file."""
 
+import contextlib
 import itertools
 import math
-import random
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from billing.errors import DomainError
-from experiments.benchmarks import batches
-from experiments.benchmarks.baseline import Baseline, Run
+from experiments.benchmarks import batches, generated, workloads
+from experiments.benchmarks.baseline import LLM_CLASS, RUN_BATCH, Baseline, Run
 from experiments.benchmarks.bench import Bench, bench_of, connected_stack
-from experiments.benchmarks.prose import words
+from experiments.benchmarks.cpu import cpu_seconds, describe_cpu, milliseconds_each
 from experiments.benchmarks.ratios import Spread
+from experiments.benchmarks.workloads import WORKLOADS, Workload
 from inferenceflow.stack.gpus import visible_gpus
 from inferenceflow.stack.options import StackOptions, default_model
+from inferenceflow.stack.stack import Stack
 from scheduling.fleet.catalog import register_model
+from scheduling.models import ServedModel
 
 CONTEXT_TOKENS = 2048
+OURS = "InferenceFlow"
 _SIZING_SHARE = 0.2  # Of a run's length, that a trial must last to size it.
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Workload:
-    """Every answer is equally long, so nothing is gained by starting long ones first."""
-
-    document_tokens: int
-    questions: int  # About each document.
-    output_tokens: int
-    small_cache: bool = False
-    margin: float = 1.25  # Over what a trial suggests: a short one runs in smaller, slower batches.
-
-    def prompts(self, documents: int, seed: int) -> list[str]:
-        """Document by document."""
-        draw = random.Random(seed)
-        texts = [words(draw, self.document_tokens) for _ in range(documents)]
-        return [f"{text}\n{words(draw, 12)}?" for text in texts for _ in range(self.questions)]
-
-
-_SHARED = Workload(document_tokens=450, questions=5, output_tokens=16)
-WORKLOADS = {
-    "independent": Workload(document_tokens=60, questions=1, output_tokens=32, margin=1.55),
-    "shared_prefix": replace(_SHARED, small_cache=True),
-    "shared_prefix_roomy": _SHARED,
-}
+_WARM_UP_SHARE = 0.1  # Of a file whose size is given.
+# A schema's answer ends by itself, and rounding can tip a greedy choice in another batch.
+_OUTPUT_TOLERANCE = 0.01
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Design:
-    workloads: Collection[str]
+    workloads: Sequence[str]  # With none, those that suit the model.
     rounds: int
-    seconds: float  # That the quicker side should take at least.
+    seconds: float  # That the quicker side should take at least, unless `requests` has the size.
     seed: int
+    requests: Callable[[str], int | None] = lambda _: None  # Of a workload.
+    with_llm: bool = True
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Comparison:
-    ratio: float  # The baseline's time over ours.
+    ratio: float  # run-batch's time over ours.
     spread: Spread
     baseline_against_itself: Spread
+    against_llm: Spread | None  # The LLM class's time over ours.
     baseline_seconds: list[float]
     our_seconds: list[float]
+    llm_seconds: list[float]
     requests: int
     input_tokens: int
     output_tokens: int
     baseline_cached_tokens: list[int]
     our_cached_tokens: list[int]
+    cpu_ms_per_request: dict[str, dict[str, float]]  # By side, then by process.
+    model: str
     hardware: str
 
     @classmethod
-    def of(cls, theirs: Sequence[Run], ours: Sequence[Run], requests: int, hardware: str) -> Self:
-        """Each of ours is held against the baseline's runs before and after, so drift cancels."""
-        counts = {(run.input_tokens, run.output_tokens) for run in (*theirs, *ours)}
-        if len(counts) > 1:
-            raise DomainError(f"The runs differ in their input and output tokens: {counts}.")
+    def of(
+        cls, runs: Mapping[str, Sequence[Run]], requests: int, model: str, hardware: str
+    ) -> Self:
+        """Each of ours is held against run-batch's runs before and after, so drift cancels."""
+        theirs, ours, llm = runs[RUN_BATCH], runs[OURS], runs.get(LLM_CLASS, ())
+        _check_equal_work([*theirs, *ours, *llm])
         around = list(itertools.pairwise(run.seconds for run in theirs))
         spread = Spread.of(
             math.sqrt(before * after) / run.seconds
             for (before, after), run in zip(around, ours, strict=True)
         )
+        llm_ratios = [a.seconds / b.seconds for a, b in zip(llm, ours, strict=False)]
         return cls(
             ratio=spread.median,
             spread=spread,
             baseline_against_itself=Spread.of(before / after for before, after in around),
+            against_llm=Spread.of(llm_ratios) if llm else None,
             baseline_seconds=[run.seconds for run in theirs],
             our_seconds=[run.seconds for run in ours],
+            llm_seconds=[run.seconds for run in llm],
             requests=requests,
             input_tokens=ours[0].input_tokens,
             output_tokens=ours[0].output_tokens,
             baseline_cached_tokens=[run.cached_tokens for run in theirs],
             our_cached_tokens=[run.cached_tokens for run in ours],
+            cpu_ms_per_request={
+                side: milliseconds_each([run.cpu_seconds for run in each], requests)
+                for side, each in runs.items()
+            },
+            model=model,
             hardware=hardware,
         )
+
+    def describe(self, name: str) -> list[str]:
+        llm = f", and {self.against_llm} times that of the LLM class" if self.against_llm else ""
+        return [
+            f"{name}: {self.spread} times the speed of run-batch, which against itself gave "
+            f"{self.baseline_against_itself}{llm} ({self.requests:,} requests to {self.model} "
+            f"on {self.hardware}).",
+            *(
+                f"  CPU ms a request, {side}: {describe_cpu(processes)}"
+                for side, processes in self.cpu_ms_per_request.items()
+            ),
+        ]
+
+
+def _check_equal_work(runs: Sequence[Run]) -> None:
+    counts = {(run.input_tokens, run.output_tokens) for run in runs}
+    inputs, outputs = zip(*counts, strict=True)
+    if len(set(inputs)) > 1 or max(outputs) > (1 + _OUTPUT_TOLERANCE) * min(outputs):
+        raise DomainError(f"The runs differ in their input and output tokens: {counts}.")
 
 
 def measure(
@@ -99,27 +116,94 @@ def measure(
 ) -> dict[str, Comparison]:
     comparisons = {}
     with connected_stack(options) as stack:
-        model = register_model(options.model or default_model(), context_length=CONTEXT_TOKENS)
-        by_cache = sorted(design.workloads, key=lambda name: WORKLOADS[name].small_cache)
-        for small, names in itertools.groupby(by_cache, lambda name: WORKLOADS[name].small_cache):
-            say(f"Starting two engines with a {'small' if small else 'roomy'} cache")
-            arguments = (*_engine_arguments(small_cache=small), *options.engine_args)
-            with Baseline(stack, model, arguments) as baseline:
-                if visible_gpus():  # Each engine measures the free memory as it starts.
-                    baseline.run(batches.chat_lines(model.name, ["Hello"], max_tokens=1))
-                with bench_of(stack, model, replace(options, engine_args=arguments)) as bench:
-                    for name in names:
-                        comparisons[name] = _Race(bench, baseline, name, design, say).run()
-    return {name: comparisons[name] for name in design.workloads}
+        models = _Models(stack, options.model)
+        chosen = design.workloads or models.usual_workloads()
+        # Workloads with the same model and cache share their engines, which are slow to start.
+        groups = defaultdict(list)
+        for name in chosen:
+            groups[models.for_workload(name), WORKLOADS[name].small_cache].append(name)
+        sides = [RUN_BATCH, LLM_CLASS] if design.with_llm else [RUN_BATCH]
+        for (model, small), names in groups.items():
+            engines, cache = len(sides) + 1, "small" if small else "roomy"
+            say(f"Starting {engines} engines of {model.name} with a {cache} cache")
+            arguments = (
+                *_engine_arguments(engines, small_cache=small),
+                *models.engine_arguments(model),
+                *options.engine_args,
+            )
+            given = replace(options, engine_args=arguments)
+            with _engines(stack, model, given, sides) as (bench, baselines):
+                for name in names:
+                    comparisons[name] = _Race(bench, baselines, name, design, say).run()
+    return {name: comparisons[name] for name in chosen}
+
+
+@dataclass(frozen=True, slots=True)
+class _Models:
+    """The served model for each workload, registered when it is first needed."""
+
+    stack: Stack
+    given: str | None
+    _by_source: dict[str, ServedModel] = field(default_factory=dict)
+    _generated: set[ServedModel] = field(default_factory=set)
+
+    def usual_workloads(self) -> Sequence[str]:
+        if generated.is_generated(self.given):
+            return workloads.FOR_GENERATED_MODELS
+        if self.given and self._register(self.given).current_revision.embedding_size:
+            return workloads.FOR_EMBEDDING_MODELS
+        return workloads.FOR_CHAT_MODELS
+
+    def for_workload(self, name: str) -> ServedModel:
+        embeds = WORKLOADS[name].embeds
+        if generated.is_generated(self.given) or (embeds and not self.given):
+            write = generated.write_embedding_model if embeds else generated.write_chat_model
+            model = self._register(write(self.stack.home.path))
+            self._generated.add(model)
+            return model
+        model = self._register(self.given or default_model())
+        if embeds != bool(model.current_revision.embedding_size):
+            needed = "gives embeddings" if embeds else "writes text"
+            raise DomainError(f"The workload {name} needs a model that {needed}, not {model.name}.")
+        return model
+
+    def engine_arguments(self, model: ServedModel) -> Sequence[str]:
+        return generated.ENGINE_ARGUMENTS if model in self._generated else ()
+
+    def _register(self, source: str) -> ServedModel:
+        if source not in self._by_source:
+            model = register_model(source, context_length=CONTEXT_TOKENS)
+            if model.current_revision.embedding_size:  # Its own context is often shorter.
+                model = register_model(source)
+            self._by_source[source] = model
+        return self._by_source[source]
+
+
+@contextlib.contextmanager
+def _engines(
+    stack: Stack, model: ServedModel, options: StackOptions, sides: Sequence[str]
+) -> Iterator[tuple[Bench, list[Baseline]]]:
+    """Our worker and the baselines, all loaded with the same arguments."""
+    baselines = [Baseline(name, stack, model, options.engine_args) for name in sides]
+    with contextlib.ExitStack() as running:
+        for baseline in baselines:
+            running.enter_context(baseline)
+            if visible_gpus():  # Each engine measures the free memory as it starts.
+                baseline.wait_until_loaded()
+        bench = running.enter_context(bench_of(stack, model, options))
+        for baseline in baselines:
+            baseline.wait_until_loaded()
+        yield bench, baselines
 
 
 def _small_cache_tokens() -> int:
     return 65_536 if visible_gpus() else 4096
 
 
-def _engine_arguments(*, small_cache: bool) -> list[str]:
-    # Both engines stay loaded, so that their runs can alternate.
-    block, arguments = (16, ["--gpu-memory-utilization=0.45"]) if visible_gpus() else (128, [])
+def _engine_arguments(engines: int, *, small_cache: bool) -> list[str]:
+    # All engines stay loaded, so that their runs can alternate.
+    share = f"--gpu-memory-utilization={0.9 / engines:.2f}"
+    block, arguments = (16, [share]) if visible_gpus() else (128, [])
     if small_cache:
         blocks = _small_cache_tokens() // block
         arguments += [f"--block-size={block}", f"--num-gpu-blocks-override={blocks}"]
@@ -129,7 +213,7 @@ def _engine_arguments(*, small_cache: bool) -> list[str]:
 @dataclass(frozen=True, slots=True)
 class _Race:
     bench: Bench
-    baseline: Baseline
+    baselines: Sequence[Baseline]  # run-batch first.
     name: str
     design: Design
     say: Callable[[str], None]
@@ -138,53 +222,64 @@ class _Race:
     def workload(self) -> Workload:
         return WORKLOADS[self.name]
 
+    @property
+    def sides(self) -> dict[str, Callable[[Sequence[bytes]], Run]]:
+        """In the order of a round."""
+        run_batch, *others = self.baselines
+        return {RUN_BATCH: run_batch.run, OURS: self._run_ours} | {b.name: b.run for b in others}
+
     def run(self) -> Comparison:
-        for side in (self.baseline.run, self._run_ours):  # An engine's first steps are slow.
-            side(self._lines(self.workload.prompts(1, self.design.seed)))
-        documents = self._documents()
+        requests = self.design.requests(self.name)
+        documents = math.ceil((requests or 1) / self.workload.lines_per_document)
+        for side in self.sides.values():  # An engine's first steps are slow.
+            side(self._lines(max(1, int(_WARM_UP_SHARE * documents))))
+        documents = documents if requests else self._documents()
         while True:
-            prompts = self.workload.prompts(documents, self.design.seed)
-            random.Random(self.design.seed).shuffle(prompts)
-            lines = self._lines(prompts)
-            theirs = [self._told("run-batch", self.baseline.run(lines))]
-            ours = [self._told("InferenceFlow", self._run_ours(lines))]
-            if (quicker := min(theirs[0].seconds, ours[0].seconds)) >= self.design.seconds:
+            lines = self._lines(documents)
+            runs = {side: [self._timed(side, lines)] for side in self.sides}
+            quicker = min(runs[side][0].seconds for side in (RUN_BATCH, OURS))
+            if requests or quicker >= self.design.seconds:
                 break
             self.say(f"{self.name}: that was too short, so it starts again with more")
-            documents = self._fitting(documents, quicker)
-        while len(theirs) <= self.design.rounds:
-            theirs.append(self._told("run-batch", self.baseline.run(lines)))
-            if len(ours) < self.design.rounds:
-                ours.append(self._told("InferenceFlow", self._run_ours(lines)))
-        return Comparison.of(theirs, ours, len(lines), self.bench.worker.hardware)
+            documents = self._fitting(documents, quicker, margin=1.25)
+        for side in [*self.sides] * (self.design.rounds - 1) + [RUN_BATCH]:
+            runs[side].append(self._timed(side, lines))
+        return Comparison.of(runs, len(lines), self.bench.model.name, self.bench.worker.hardware)
 
     def _documents(self) -> int:
         """Sized by trials in the best order, since engines differ in speed a thousandfold."""
         documents, seconds = 2, 0.0
         while seconds < _SIZING_SHARE * self.design.seconds:
             documents *= 2
-            prompts = self.workload.prompts(documents, self.design.seed)
-            seconds = self.baseline.run(self._lines(prompts)).seconds
-        return self._fitting(documents, seconds)
+            seconds = self.baselines[0].run(self._lines(documents, shuffled=False)).seconds
+        return self._fitting(documents, seconds, self.workload.margin)
 
-    def _fitting(self, documents: int, seconds: float) -> int:
-        fitting = math.ceil(documents * self.workload.margin * self.design.seconds / seconds)
+    def _fitting(self, documents: int, seconds: float, margin: float) -> int:
+        fitting = math.ceil(documents * margin * self.design.seconds / seconds)
         if self.workload.questions == 1:
             return fitting
         return max(fitting, math.ceil(2 * _small_cache_tokens() / self.workload.document_tokens))
 
-    def _lines(self, prompts: Sequence[str]) -> list[bytes]:
-        fixed = {"max_tokens": self.workload.output_tokens, "ignore_eos": True, "temperature": 0}
-        return list(batches.chat_lines(self.bench.model.name, prompts, **fixed))
+    def _lines(self, documents: int, *, shuffled: bool = True) -> list[bytes]:
+        model = self.bench.model.name
+        return self.workload.lines(model, documents, self.design.seed, shuffled=shuffled)
 
     def _run_ours(self, lines: Sequence[bytes]) -> Run:
         """As a new tenant, whose salt finds nothing in the prefix cache."""
-        with batches.new_customer(self.bench.stack) as customer:
-            job = batches.when_answered(self.bench, batches.submit(customer, lines))
+        stack, (worker,) = self.bench.stack, self.bench.parts
+        with (
+            batches.new_customer(stack) as customer,
+            cpu_seconds(list(stack.parts.values()), front_end=worker) as cpu,
+        ):
+            job = batches.submit(customer, lines, endpoint=self.workload.endpoint)
+            job = batches.when_answered(self.bench, job)
+        cpu["worker"] = cpu.pop(worker.name)
+        batches.check_billed(job)
         seconds = batches.seconds_taken(job)
-        return Run(seconds, job.input_tokens, job.output_tokens, job.cached_tokens)
+        return Run(seconds, job.input_tokens, job.output_tokens, job.cached_tokens, cpu)
 
-    def _told(self, side: str, run: Run) -> Run:
+    def _timed(self, side: str, lines: Sequence[bytes]) -> Run:
+        run = self.sides[side](lines)
         cached = run.cached_tokens / run.input_tokens
         self.say(f"{self.name}: {side} took {run.seconds:.1f} s, with {cached:.0%} of input cached")
         return run

@@ -6,15 +6,17 @@ from pathlib import Path
 NAME = "tiny"
 
 
-def write_tiny_model(folder: Path, chat_template: str = "{{ messages[-1].content }}") -> Path:
-    """Its tokenizer gives one token for each byte."""
+def write_tiny_model(
+    folder: Path, chat_template: str = "{{ messages[-1].content }}", **config: object
+) -> Path:
+    """Its tokenizer gives one token for each byte. `config` goes into its config.json."""
     vocabulary = {chr(code): code - 33 for code in range(33, 127)}
     # A byte-level tokenizer must know all 256 bytes; it spells the others from U+0100 up.
     others = [*range(161, 173), *range(174, 324)]
     vocabulary |= {chr(code): number for number, code in enumerate(others, len(vocabulary))}
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
     files = {
-        "config.json": {"max_position_embeddings": 2048},
+        "config.json": {"max_position_embeddings": 2048} | config,
         "tokenizer_config.json": {"chat_template": chat_template},
         "tokenizer.json": {
             "version": "1.0",

@@ -1,20 +1,35 @@
+import argparse
 import logging
 import shlex
-import statistics
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from django.core.management.base import CommandParser
 
-from experiments.benchmarks import control, engine, plot, predictions, promises, slots
+from billing.errors import DomainError
+from experiments.benchmarks import (
+    control,
+    embeddings,
+    engine,
+    fleet,
+    generated,
+    load,
+    plot,
+    predictions,
+    promises,
+    slots,
+)
+from experiments.benchmarks.workloads import WORKLOADS
 from inferenceflow.calibration import DEFAULT_SECONDS
-from inferenceflow.formats import as_json, table
+from inferenceflow.formats import as_json
 from inferenceflow.management.base import OperatorCommand
 from inferenceflow.stack.options import Between, StackOptions
 from workers.messages import MAX_SLOTS
 
 _SWEEPS = {"roomy": (16, 32, 48), "small": (8, 12, 16, 32)}
+_SECONDS = 60
+_TINY_SECONDS = 10
 
 
 class Command(OperatorCommand):
@@ -25,7 +40,10 @@ class Command(OperatorCommand):
         benchmarks = parser.add_subparsers(dest="benchmark", required=True)
         for name, (about, add_own_arguments) in _BENCHMARKS.items():
             each = benchmarks.add_parser(name, help=about, description=about)
-            each.add_argument("--model", metavar="NAME", help="a Hugging Face name or a folder")
+            tiny = ", or tiny for a generated model" * (name in ("engine", "control"))
+            each.add_argument(
+                "--model", metavar="NAME", help=f"a Hugging Face name or a folder{tiny}"
+            )
             each.add_argument("--json", action="store_true", help="print every figure, as JSON")
             add_own_arguments(each)
 
@@ -38,34 +56,43 @@ class Command(OperatorCommand):
         self.stderr.write(line, str)
 
     def _engine(self, options: dict[str, Any]) -> tuple[object, list[str]]:
+        names = list(dict.fromkeys(options["workload"] or ()))
+        usual_seconds = _TINY_SECONDS if generated.is_generated(options["model"]) else _SECONDS
         design = engine.Design(
-            workloads=list(dict.fromkeys(options["workload"] or engine.WORKLOADS)),
+            workloads=names,
             rounds=options["rounds"],
-            seconds=options["seconds"],
+            seconds=options["seconds"] or usual_seconds,
             seed=options["seed"],
+            requests=_requests_by_workload(names, options["requests"]),
+            with_llm=not options["without_llm"],
         )
-        stack = StackOptions(model=options["model"], engine_args=tuple(options["engine_args"]))
+        stack = StackOptions(
+            model=options["model"],
+            slots=options["slots"],
+            engine_args=tuple(options["engine_args"]),
+        )
         found = engine.measure(design, stack, self._say)
         if path := options["plot"]:
             try:
                 plot.draw(found, path)
             except (OSError, ValueError) as error:  # The figures took too long to lose.
                 self._say(f"The plot could not be written to {path}: {error}")
-        return found, [
-            f"{name}: {each.spread} times the speed of run-batch, which against itself gave "
-            f"{each.baseline_against_itself} ({each.requests:,} requests on {each.hardware})."
-            for name, each in found.items()
-        ] + ["With a roomy cache the gain should vanish."] * ("shared_prefix_roomy" in found)
+        sentences = [line for name, each in found.items() for line in each.describe(name)]
+        note = ["With a roomy cache the gain should vanish."] * ("shared_prefix_roomy" in found)
+        return found, sentences + note
 
     def _control(self, options: dict[str, Any]) -> tuple[object, list[str]]:
-        rounds, scale = options["rounds"], options["percent"] / 100
-        found = control.measure(options["model"], rounds=rounds, scale=scale, say=self._say)
-        rate = statistics.median(found.throughput.requests_per_second)
-        return found, [
-            f"On the instant simulated engine, {rate:,.0f} requests a second were billed: "
-            f"{found.throughput.spread} times stock Celery's rate of no-op tasks.",
-            table(["Growth", "Small", "Large", "Ratio"], found.growth_rows(), left=1),
-        ]
+        design = load.Design(
+            rounds=options["rounds"],
+            scale=options["percent"] / 100,
+            requests=options["requests"],
+            workers=options["workers"],
+            worker_rate=options["worker_rate"],
+            give_up_seconds=options["give_up_after"],
+        )
+        parts = options["part"] or control.PARTS
+        found = control.measure(options["model"], parts, design, self._say)
+        return found, control.describe(found)
 
     def _predictions(self, options: dict[str, Any]) -> tuple[object, list[str]]:
         found = predictions.measure(
@@ -121,8 +148,16 @@ def _stack(options: dict[str, Any]) -> StackOptions:
     )
 
 
+def _requests_by_workload(names: list[str], sizes: list[int] | None) -> Callable[[str], int | None]:
+    if not sizes or len(sizes) == 1:
+        return lambda _: sizes[0] if sizes else None
+    if len(sizes) != len(names):
+        raise DomainError("Give --requests one number, or one for each --workload.")
+    return dict(zip(names, sizes, strict=True)).get
+
+
 def _number(
-    parser: CommandParser, flag: str, least: int, most: int, about: str, **more: Any
+    parser: argparse._ActionsContainer, flag: str, least: int, most: int, about: str, **more: Any
 ) -> None:
     shown = " (default: %(default)s)" if "default" in more else ""
     parser.add_argument(flag, type=Between(least, most), metavar="N", help=about + shown, **more)
@@ -133,19 +168,43 @@ def _add_seed(parser: CommandParser) -> None:
 
 
 def _add_race_arguments(parser: CommandParser) -> None:
-    workloads = list(engine.WORKLOADS)
-    parser.add_argument("--workload", choices=workloads, action="append", help="(default: all)")
-    _number(parser, "--rounds", 1, 100, "of each workload", default=3)
-    _number(parser, "--seconds", 1, 3000, "that a run should last at least", default=60)
     parser.add_argument(
-        "--engine-args", type=shlex.split, default=[], metavar="TEXT", help="for both engines"
+        "--workload",
+        choices=list(WORKLOADS),
+        action="append",
+        help="(default: those that suit the model)",
+    )
+    _number(parser, "--rounds", 1, 100, "of each workload", default=3)
+    size = parser.add_mutually_exclusive_group()
+    about = f"that a run should last at least (default: {_SECONDS}, or {_TINY_SECONDS} on tiny)"
+    _number(size, "--seconds", 1, 3000, about)
+    _number(
+        size,
+        "--requests",
+        1,
+        10**6,
+        "lines in a run: one number, or one for each --workload",
+        nargs="+",
+    )
+    parser.add_argument("--without-llm", action="store_true", help="leave out vLLM's LLM class")
+    _number(parser, "--slots", 1, MAX_SLOTS, "the most that our worker may have")
+    parser.add_argument(
+        "--engine-args", type=shlex.split, default=[], metavar="TEXT", help="for all engines"
     )
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the runs, as a PNG or SVG")
     _add_seed(parser)
 
 
 def _add_control_arguments(parser: CommandParser) -> None:
-    _number(parser, "--rounds", 1, 100, "against Celery", default=3)
+    parts = list(control.PARTS)
+    parser.add_argument("--part", choices=parts, action="append", help="(default: all)")
+    _number(parser, "--rounds", 1, 100, f"of {', '.join(parts[:4])}", default=3)
+    _number(parser, "--requests", 1, 10**6, "in each timed job (default: each part's own)")
+    _number(parser, "--workers", 2, 1000, "in the fleet", default=fleet.WORKERS)
+    about = "requests a second that a worker of fleet or slow_worker can end"
+    _number(parser, "--worker-rate", 1, 10**5, about, default=fleet.WORKER_RATE)
+    about = "seconds, on the large lines"
+    _number(parser, "--give-up-after", 1, 3000, about, default=embeddings.GIVE_UP_SECONDS)
     _number(parser, "--percent", 1, 100, "of the work, to rehearse", default=100)
 
 
@@ -177,9 +236,9 @@ def _add_predictions_arguments(parser: CommandParser) -> None:
 
 
 _BENCHMARKS: dict[str, tuple[str, Callable[[CommandParser], None]]] = {
-    "engine": ("The whole stack against vLLM's own run-batch.", _add_race_arguments),
+    "engine": ("The whole stack against vLLM's run-batch and LLM class.", _add_race_arguments),
     "control": (
-        "Billed requests a second against stock Celery, and growth, on the simulated engine.",
+        "The control plane's speed, CPU time and memory, on simulated engines.",
         _add_control_arguments,
     ),
     "slots": (

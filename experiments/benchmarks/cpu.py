@@ -1,0 +1,58 @@
+"""The CPU time that a stack's processes use, as the operating system counts it."""
+
+import contextlib
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+
+import psutil
+
+from inferenceflow.stack.part import Part
+
+ENGINE = "engine"
+
+
+@contextlib.contextmanager
+def cpu_seconds(parts: Sequence[Part], front_end: Part | None = None) -> Iterator[dict[str, float]]:
+    """Filled in when the block ends: the CPU seconds of each part, with its child processes.
+
+    `front_end` is a part that runs vLLM. Its children are counted apart from it, as the engine.
+    """
+    before = _read(parts, front_end)
+    used: dict[str, float] = {}
+    yield used
+    used |= {name: total - before[name] for name, total in _read(parts, front_end).items()}
+
+
+def milliseconds_each(runs: Sequence[Mapping[str, float]], requests: int) -> dict[str, float]:
+    """Each process's CPU time for one request: the median of the runs, the largest first."""
+    medians = {name: statistics.median(run[name] for run in runs) for name in runs[0]}
+    ordered = sorted(medians.items(), key=lambda item: -item[1])
+    return {name: 1000 * seconds / requests for name, seconds in ordered}
+
+
+def describe_cpu(milliseconds: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {each:.2f}" for name, each in milliseconds.items())
+
+
+def _read(parts: Sequence[Part], front_end: Part | None) -> dict[str, float]:
+    totals = {part.name: _with_children(_process_of(part)) for part in parts}
+    if front_end:
+        process = _process_of(front_end)
+        own = sum(process.cpu_times()[:2])
+        totals |= {front_end.name: own, ENGINE: _with_children(process) - own}
+    return totals
+
+
+def _process_of(part: Part) -> psutil.Process:
+    if not part.pid:
+        raise part.failure()
+    return psutil.Process(part.pid)
+
+
+def _with_children(parent: psutil.Process) -> float:
+    """The time of a child that has ended is in its parent's third and fourth fields."""
+    total = 0.0
+    for process in (parent, *parent.children(recursive=True)):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total += sum(process.cpu_times()[:4])
+    return total

@@ -1,0 +1,105 @@
+"""The files of the engine benchmark. Only `repeats` has equal lines, which would run once."""
+
+import random
+from dataclasses import dataclass, replace
+from typing import Any
+
+from experiments.benchmarks import batches
+from experiments.benchmarks.prose import words
+from scheduling.models import Job
+
+_QUESTION_TOKENS = 12
+# Every value is from a short list, so that even random weights end the object.
+_PROPERTIES = {
+    "topic": {"enum": ["school", "house", "world"]},
+    "when": {"enum": ["day", "year"]},
+    "people": {"type": "boolean"},
+}
+_SCHEMA = {
+    "type": "object",
+    "properties": _PROPERTIES,
+    "required": list(_PROPERTIES),
+    "additionalProperties": False,
+}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Workload:
+    """Every request has the same output limit, so nothing is gained by starting long ones first."""
+
+    document_tokens: int
+    output_tokens: int = 0  # With none, the documents are embedded.
+    instruction_tokens: int = 0  # Before every document.
+    questions: int = 1  # About each document.
+    copies: int = 1  # Of each line.
+    texts: int = 1  # In each embedding line.
+    has_schema: bool = False
+    small_cache: bool = False
+    margin: float = 1.25  # Over what a trial suggests: a short one runs in smaller, slower batches.
+
+    @property
+    def embeds(self) -> bool:
+        return not self.output_tokens
+
+    @property
+    def endpoint(self) -> str:
+        return Job.Endpoint.EMBEDDINGS if self.embeds else Job.Endpoint.CHAT
+
+    @property
+    def lines_per_document(self) -> int:
+        return self.questions * self.copies
+
+    def prompts(self, documents: int, seed: int) -> list[str]:
+        """Document by document."""
+        draw = random.Random(seed)
+        instruction = f"{words(draw, self.instruction_tokens)}\n".lstrip()
+        texts = [instruction + words(draw, self.document_tokens) for _ in range(documents)]
+        asked = [
+            f"{text}\n{words(draw, _QUESTION_TOKENS)}?"
+            for text in texts
+            for _ in range(self.questions)
+        ]
+        return [prompt for prompt in asked for _ in range(self.copies)]
+
+    def lines(self, model: str, documents: int, seed: int, *, shuffled: bool = True) -> list[bytes]:
+        if self.embeds:
+            draw = random.Random(seed)
+            bodies = ({"input": self._input(draw)} for _ in range(documents))
+            return list(batches.batch_lines(model, self.endpoint, bodies))
+        prompts = self.prompts(documents, seed)
+        if shuffled:
+            random.Random(seed).shuffle(prompts)
+        return list(batches.chat_lines(model, prompts, **self._parameters()))
+
+    def _input(self, draw: random.Random) -> str | list[str]:
+        texts = [words(draw, self.document_tokens) for _ in range(self.texts)]
+        return texts if self.texts > 1 else texts[0]
+
+    def _parameters(self) -> dict[str, Any]:
+        greedy = {"max_tokens": self.output_tokens, "temperature": 0}
+        if not self.has_schema:
+            return greedy | {"ignore_eos": True}
+        schema = {"name": "record", "schema": _SCHEMA}
+        return greedy | {"response_format": {"type": "json_schema", "json_schema": schema}}
+
+
+_INDEPENDENT = Workload(document_tokens=60, output_tokens=32, margin=1.55)
+_SHARED = Workload(document_tokens=450, questions=5, output_tokens=16)
+_CLASSIFY = Workload(
+    instruction_tokens=300, document_tokens=40 - _QUESTION_TOKENS, output_tokens=3, margin=2
+)
+_EMBED = Workload(document_tokens=40, margin=2)
+WORKLOADS = {
+    "independent": _INDEPENDENT,
+    "shared_prefix": replace(_SHARED, small_cache=True),
+    "shared_prefix_roomy": _SHARED,
+    "classify": _CLASSIFY,
+    "extract": replace(_CLASSIFY, output_tokens=64, has_schema=True),
+    "embed": _EMBED,
+    "embed_100": replace(_EMBED, texts=100),
+    "repeats": replace(_INDEPENDENT, copies=2, margin=3),
+}
+# What runs when none is named.
+FOR_GENERATED_MODELS = ("classify", "extract", "repeats", "embed", "embed_100")
+FOR_CHAT_MODELS = ("independent", "shared_prefix", "shared_prefix_roomy", "repeats")
+FOR_EMBEDDING_MODELS = ("embed", "embed_100")
