@@ -7,6 +7,9 @@ from celery import Celery
 from celery.signals import task_prerun
 from django.conf import settings
 from django.db import close_old_connections
+from kombu import Queue
+
+from scheduling import queues
 
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "inferenceflow.settings")
 
@@ -14,7 +17,10 @@ os.environ.setdefault("DJANGO_SETTINGS_MODULE", "inferenceflow.settings")
 def _configuration() -> dict[str, Any]:
     """Only Celery's own settings: `celery inspect conf` and Flower show all that it is given."""
     names = (name for name in dir(settings) if name.startswith("CELERY_"))
-    return {name.removeprefix("CELERY_").lower(): getattr(settings, name) for name in names}
+    own = {name.removeprefix("CELERY_").lower(): getattr(settings, name) for name in names}
+    # A worker that is told of no queue then serves them all.
+    every_queue = [own["task_default_queue"], *(queue.celery_name for queue in queues.Queue)]
+    return own | {"task_queues": [Queue(name, routing_key=name) for name in every_queue]}
 
 
 app = Celery("inferenceflow", task_cls="inferenceflow.logs:DiscreetTask")

@@ -1,16 +1,14 @@
 """The control worker's slow work on jobs, validation and result files, shared between tenants.
 
-A tenant has one small and one large file in validation at most, and large ones leave two of the
-control worker's processes free. So a small file never waits behind another tenant's large ones, and
-result files, which a deadline may depend on, never wait for a validation.
+A job's status and size put it in one of the `queues`. A message only says that a queue has work:
+whoever takes it serves the tenant that has waited longest, and a tenant has at most one job at work
+in each queue. So a tenant gains nothing by sending many files, and never fills a queue's processes.
 """
 
 import logging
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from datetime import timedelta
-from functools import partial
 
 from django.conf import settings
 from django.db.models import Count, Q, QuerySet
@@ -18,11 +16,13 @@ from django.utils import timezone
 
 from scheduling import nudges
 from scheduling.execution.finishing import finish_job
+from scheduling.files import sizes
 from scheduling.intake.admission import admit_job, fail_job
 from scheduling.intake.faults import Fault
 from scheduling.intake.validation import validate_job
 from scheduling.locks import Lock, try_lock
 from scheduling.models import Job
+from scheduling.queues import Queue
 
 logger = logging.getLogger(__name__)
 
@@ -33,58 +33,75 @@ LONGEST_BURST = timedelta(seconds=5)
 _BURST_SHARE = 0.02
 _ADMISSIONS_A_CHORE = 16
 _POLL_SECONDS = 0.03
+_TENANT_LOCKS = {
+    Queue.SMALL_INPUTS: Lock.SMALL_INPUTS,
+    Queue.LARGE_INPUTS: Lock.LARGE_INPUTS,
+    Queue.SMALL_RESULTS: Lock.SMALL_RESULTS,
+    Queue.LARGE_RESULTS: Lock.LARGE_RESULTS,
+}
+
+# When this process last served each tenant. Each process taking turns is fair enough for them all.
+_served_at: dict[tuple[Queue, int], float] = {}
+
+
+def serve_queue(queue: Queue) -> None:
+    """Move on one job, of the tenant whose turn it is."""
+    backlogs = dict(_due(queue).values_list("tenant_id").annotate(Count("pk")))
+    for tenant_id in sorted(backlogs, key=lambda t: (_served_at.get((queue, t), 0), backlogs[t])):
+        if _serve_tenant(queue, tenant_id):
+            _served_at[queue, tenant_id] = time.monotonic()
+            # Looked for after the lock is released, since a message that came meanwhile was
+            # turned away. The job may also have moved to another queue.
+            for each in Queue:
+                if (_due(each) if each == queue else _due(each).filter(tenant=tenant_id)).exists():
+                    nudges.request_chore(each)
+            return
 
 
 def do_chore(tenant_id: int, *, large: bool) -> None:
-    """Finish one of the tenant's jobs and take in another, as far as there are turns for them."""
-    due = _due(large).filter(tenant_id=tenant_id).order_by("pk")
-    is_new = Q(validated_at=None) | Q(status=Job.Status.VALIDATING)
-    take_in = partial(_take_in, large=large)
-    for turn, jobs, work in (
-        (try_lock(Lock.FINISHING, 2 * tenant_id + large), due.exclude(is_new), _finish_one),
-        (_validation_turn(tenant_id, large), due.filter(is_new), take_in),
-    ):
-        with turn as ours:
-            worked = ours and work(jobs)
-        # Looked for after the turn ends, since a nudge that came during it was turned away.
-        if large and worked:
-            _request_chores(large=True, last=tenant_id)
-        elif ours and (due if worked else jobs).exists():
-            nudges.request_chore(tenant_id, large=large)
+    """Finish one of the tenant's jobs and take in another, in this process and without Celery."""
+    for results in (True, False):
+        _serve_tenant(Queue.of(results=results, large=large), tenant_id)
 
 
 def request_due_chores() -> None:
-    for large in (False, True):
-        _request_chores(large=large)
+    for queue in Queue:
+        tenants = _due(queue).values("tenant_id").distinct().count()
+        for _ in range(min(tenants, settings.CONTROL_CONCURRENCY)):
+            nudges.request_chore(queue)
 
 
-def _request_chores(*, large: bool, last: int | None = None) -> None:
-    backlogs = _due(large).values_list("tenant_id").annotate(jobs=Count("pk")).order_by("jobs")
-    for tenant_id, _ in sorted(backlogs, key=lambda backlog: backlog[0] == last):
-        nudges.request_chore(tenant_id, large=large)
+def end_cancelled_inputs() -> None:
+    """End the cancelled jobs that wait for a large file's validation, without reading the file."""
+    unread = Job.objects.filter(_has_large_input(), status=Job.Status.CANCELLING, validated_at=None)
+    for job_id in unread.values_list("pk", flat=True):
+        with try_lock(Lock.VALIDATION, job_id) as ours:  # If not, its validation stops by itself.
+            if ours and unread.filter(pk=job_id).exists():
+                fail_job(job_id, [])
 
 
-def _due(large: bool) -> QuerySet[Job]:
-    is_large = Q(input_file__size_bytes__gt=settings.LARGE_FILE_BYTES)
+def _serve_tenant(queue: Queue, tenant_id: int) -> bool:
+    """False if another process is serving the tenant in this queue."""
+    with try_lock(_TENANT_LOCKS[queue], tenant_id) as ours:
+        if ours:
+            work = _finish_one if queue.writes_results else _take_in
+            work(_due(queue).filter(tenant=tenant_id).order_by("pk"), large=queue.is_large)
+    return ours
+
+
+def _due(queue: Queue) -> QuerySet[Job]:
+    is_new = Q(validated_at=None) | Q(status=Job.Status.VALIDATING)
+    is_large = Q(has_large_results=True) if queue.writes_results else _has_large_input()
     return Job.objects.filter(
-        is_large if large else ~is_large,
+        ~is_new if queue.writes_results else is_new,
+        is_large if queue.is_large else ~is_large,
         Q(retry_at=None) | Q(retry_at__lte=timezone.now()),
         status__in=[Job.Status.VALIDATING, Job.Status.FINALIZING, Job.Status.CANCELLING],
     )
 
 
-@contextmanager
-def _validation_turn(tenant_id: int, large: bool) -> Iterator[bool]:
-    with try_lock(Lock.LARGE_CHORES if large else Lock.SMALL_CHORES, tenant_id) as ours:
-        if not (ours and large):
-            yield ours
-            return
-        for lane in range(max(1, settings.CONTROL_CONCURRENCY - 2)):
-            with try_lock(Lock.LARGE_LANE, lane) as entered:
-                if entered:
-                    yield True
-                    return
-        yield False
+def _has_large_input() -> Q:
+    return Q(input_file__size_bytes__gt=settings.LARGE_FILE_BYTES) | Q(unpacks_large=True)
 
 
 def _attempt(step: Callable[[Job], None], job: Job) -> None:
@@ -101,16 +118,14 @@ def _attempt(step: Callable[[Job], None], job: Job) -> None:
         row.update(setbacks=0, retry_at=None)
 
 
-def _take_in(jobs: QuerySet[Job], *, large: bool) -> bool:
+def _take_in(jobs: QuerySet[Job], *, large: bool) -> None:
     unread, validated = jobs.filter(validated_at=None), jobs.exclude(validated_at=None)
     if job := unread.first():
-        _attempt_or_give_up(_validate, job)
+        _attempt_or_give_up(_validate if large else _validate_if_small, job)
         if not large and _burst_goes_on(unread, list(validated)):
-            return True
-    admitted = validated[:_ADMISSIONS_A_CHORE]
-    for each in admitted:
+            return
+    for each in validated[:_ADMISSIONS_A_CHORE]:
         _attempt_or_give_up(lambda job: admit_job(job.pk), each)
-    return bool(job or admitted)
 
 
 def _burst_goes_on(unread: QuerySet[Job], held: list[Job]) -> bool:
@@ -135,9 +150,19 @@ def _attempt_or_give_up(step: Callable[[Job], None], job: Job) -> None:
     _attempt(_give_up if job.setbacks >= MAX_VALIDATION_SETBACKS else step, job)
 
 
+def _validate_if_small(job: Job) -> None:
+    if sizes.unpacks_large(job.input_file):
+        Job.objects.filter(pk=job.pk).update(unpacks_large=True)
+    else:
+        _validate(job)
+
+
 def _validate(job: Job) -> None:
-    if faults := validate_job(job):
-        fail_job(job.pk, faults)
+    with try_lock(Lock.VALIDATION, job.pk) as ours:
+        # `end_cancelled_inputs` may be ending it, or have just done so.
+        is_active = ours and Job.objects.filter(pk=job.pk, status__in=Job.ACTIVE).exists()
+        if is_active and (faults := validate_job(job)):
+            fail_job(job.pk, faults)
 
 
 def _give_up(job: Job) -> None:
@@ -145,7 +170,9 @@ def _give_up(job: Job) -> None:
     fail_job(job.pk, [Fault("internal_error", message)])
 
 
-def _finish_one(jobs: QuerySet[Job]) -> bool:
+def _finish_one(jobs: QuerySet[Job], *, large: bool) -> None:
     if job := jobs.first():
-        _attempt(lambda job: finish_job(job.pk), job)
-    return job is not None
+        if large or not sizes.has_large_results(job):
+            _attempt(lambda job: finish_job(job.pk), job)
+        else:
+            Job.objects.filter(pk=job.pk).update(has_large_results=True)

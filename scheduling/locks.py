@@ -15,12 +15,13 @@ from scheduling.models import Job
 class Lock(enum.IntEnum):
     MODEL = 1
     SUBMISSION = 2
-    SMALL_CHORES = 3
-    LARGE_CHORES = 4
-    LARGE_LANE = 5
+    SMALL_INPUTS = 3
+    LARGE_INPUTS = 4
     PERIODIC = 6
-    FINISHING = 7
+    SMALL_RESULTS = 7
     EXPERIMENT = 8
+    LARGE_RESULTS = 9
+    VALIDATION = 10
 
 
 def lock(kind: Lock, key: int) -> None:

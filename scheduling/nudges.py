@@ -14,10 +14,12 @@ from redis import RedisError
 
 from scheduling.fleet.link import get_link
 from scheduling.models import Job
+from scheduling.queues import Queue
 
 logger = logging.getLogger(__name__)
 
-CHORES_TASK = "scheduling.do_chore"
+SERVE_QUEUE_TASK = "scheduling.serve_queue"
+SWEEP_TASK = "scheduling.sweep"
 
 
 def wake_dispatcher() -> None:
@@ -25,11 +27,20 @@ def wake_dispatcher() -> None:
 
 
 def request_chore_for(job: Job) -> None:
-    request_chore(job.tenant_id, large=job.input_file.size_bytes > settings.LARGE_FILE_BYTES)
+    if job.validated_at:
+        request_chore(Queue.SMALL_RESULTS)  # That queue measures them, and passes large ones on.
+    elif job.input_file.size_bytes <= settings.LARGE_FILE_BYTES and not job.unpacks_large:
+        request_chore(Queue.SMALL_INPUTS)
+    elif job.status == Job.Status.CANCELLING:  # It need not wait for its turn in order to end.
+        _after_commit(lambda: current_app.send_task(SWEEP_TASK))
+    else:
+        request_chore(Queue.LARGE_INPUTS)
 
 
-def request_chore(tenant_id: int, *, large: bool) -> None:
-    _after_commit(lambda: current_app.send_task(CHORES_TASK, args=[tenant_id, large]))
+def request_chore(queue: Queue) -> None:
+    _after_commit(
+        lambda: current_app.send_task(SERVE_QUEUE_TASK, args=[queue.value], queue=queue.celery_name)
+    )
 
 
 def _after_commit(send: Callable[[], object]) -> None:

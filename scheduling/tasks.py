@@ -10,20 +10,29 @@ from scheduling.fleet import tasks as fleet_tasks  # noqa: F401
 from scheduling.forecasting import tasks as forecasting_tasks  # noqa: F401
 from scheduling.locks import Lock, try_lock
 from scheduling.periodic import alone
+from scheduling.queues import Queue
 
 
-@shared_task(name=nudges.CHORES_TASK)
+@shared_task(name=nudges.SERVE_QUEUE_TASK)
+def serve_queue(queue: str) -> None:
+    chores.serve_queue(Queue(queue))
+
+
+@shared_task(name="scheduling.do_chore")
 def do_chore(tenant_id: int, large: bool) -> None:
-    chores.do_chore(tenant_id, large=large)
+    """Release 0.1.0 sends this to the periodic queue, where no file may be worked on."""
+    nudges.request_chore(Queue.of(results=False, large=large))
+    nudges.request_chore(Queue.SMALL_RESULTS)
 
 
-@shared_task(name="scheduling.sweep")
+@shared_task(name=nudges.SWEEP_TASK)
 def sweep() -> None:
     """Move on whatever a lost message or a crash left standing."""
     with try_lock(Lock.PERIODIC, 0) as ours:
         if ours:
             expire_jobs()
             chores.request_due_chores()
+            chores.end_cancelled_inputs()
             remove_dead_files()
 
 

@@ -20,8 +20,9 @@ def serve(arguments: argparse.Namespace) -> int:
     elif arguments.service == "web":
         _run("gunicorn", *_web_arguments(addresses, arguments.port or API_PORT))
     elif arguments.service == "control":
-        quiet = ("--without-gossip", "--without-mingle")
-        _run("celery", *_CELERY, "worker", "--hostname=control@%h", "--pool=prefork", *quiet)
+        from inferenceflow.stack.control import run_control_worker
+
+        run_control_worker()
     else:
         in_memory = "--scheduler=celery.beat:Scheduler"  # It then needs no folder to write to.
         schedule = f"--schedule={arguments.schedule}" if arguments.schedule else in_memory

@@ -18,7 +18,7 @@ from scheduling.models import Job, Outcome, StoredFile
 _PAGE_ROWS = 2000
 _PAGE_BYTES = 8 * 2**20  # One answer, such as a list of embeddings, may take megabytes.
 _SPOOL_BYTES = 4 * 2**20
-_BODY_BYTES = Func("body", function="octet_length", output_field=IntegerField())
+BODY_BYTES = Func("body", function="octet_length", output_field=IntegerField())
 
 
 class ResultLine(NamedTuple):
@@ -78,7 +78,7 @@ def _position(job: Job, outcomes: QuerySet[Outcome], after: str) -> int:
 
 @in_index_order()
 def _page(job: Job, outcomes: QuerySet[Outcome], limit: int) -> tuple[list[ResultLine], bool]:
-    sizes = list(outcomes.values_list(_BODY_BYTES, flat=True)[: limit + 1])
+    sizes = list(outcomes.values_list(BODY_BYTES, flat=True)[: limit + 1])
     if not sizes:
         return [], False
     count = max(1, sum(total <= _PAGE_BYTES for total in accumulate(sizes[:limit])))

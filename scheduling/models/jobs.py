@@ -86,6 +86,9 @@ class Job(models.Model):
     # Failed tries at its present step in the control worker, and when to try again.
     setbacks = models.PositiveIntegerField(default=0)
     retry_at = models.DateTimeField(null=True)
+    # Set by the queues for small files, to pass the job on to those for large ones.
+    unpacks_large = models.BooleanField(default=False, db_default=False)
+    has_large_results = models.BooleanField(default=False, db_default=False)
 
     created_at = models.DateTimeField(default=timezone.now)
     deadline_at = models.DateTimeField()

@@ -1,19 +1,16 @@
-"""Cancel, expiry, lateness, and the control worker's turns."""
+"""Cancel, expiry, lateness, and setbacks on the way to an end."""
 
 import errno
 from datetime import timedelta
 
 import pytest
-from django.db import connections
 from django.utils import timezone
 
 from billing.errors import ConflictError
 from scheduling import chores, tasks
 from scheduling.execution.stopping import cancel_job
 from scheduling.files import results, store
-from scheduling.locks import Lock
 from scheduling.models import Job, StoredFile
-from tests.factories import make_customer
 from tests.scheduling.plant import fresh, lines_of
 
 
@@ -115,24 +112,6 @@ def test_a_deleted_input_file_lasts_until_it_has_been_read(plant, customer):
 
     assert fresh(job).total_requests == 2
     assert StoredFile.objects.get().storage_name == ""
-
-
-def test_small_files_and_results_do_not_wait_for_large_validations(plant, customer, settings):
-    settings.LARGE_FILE_BYTES, settings.CONTROL_CONCURRENCY = 1000, 3
-    ending = plant.submit(customer, 50)
-    cancel_job(ending.pk)
-    other_process = connections.create_connection("default")
-    other_process.cursor().execute("SELECT pg_advisory_lock(%s, 0)", [Lock.LARGE_LANE.value])
-    try:
-        large, small = plant.submit(customer, 50), plant.submit(make_customer("other"), 1)
-    finally:
-        other_process.cursor().execute("SELECT pg_advisory_unlock_all()")
-        other_process.close()
-    assert (large.status, small.status) == ("validating", "in_progress")
-    assert fresh(ending).status == "cancelled"
-
-    plant.do_chores()
-    assert fresh(large).status == "in_progress"
 
 
 def test_a_file_that_keeps_breaking_validation_is_given_up_on(plant, customer):
