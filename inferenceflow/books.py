@@ -1,6 +1,7 @@
 """Reconciliation whose result is kept, and shouted if the books do not balance."""
 
 import logging
+from collections.abc import Callable
 from datetime import timedelta
 
 from django.conf import settings
@@ -8,15 +9,15 @@ from django.http import HttpRequest
 from django.utils import timezone
 
 from inferenceflow.models import BookCheck
-from scheduling.execution.reconciliation import reconcile
+from scheduling.execution.reconciliation import reconcile, reconcile_in_pages
 
 logger = logging.getLogger(__name__)
 
 _KEPT_MISMATCHES = 100
 
 
-def check_books() -> list[str]:
-    checked_at, mismatches = timezone.now(), reconcile()
+def check_books(find_mismatches: Callable[[], list[str]] = reconcile) -> list[str]:
+    checked_at, mismatches = timezone.now(), find_mismatches()
     result = {
         "checked_at": checked_at,
         "mismatch_count": len(mismatches),
@@ -28,7 +29,9 @@ def check_books() -> list[str]:
 
 def check_books_if_due() -> None:
     fresh = timezone.now() - timedelta(seconds=settings.RECONCILE_SECONDS)
-    if not BookCheck.objects.filter(checked_at__gt=fresh).exists() and (found := check_books()):
+    if BookCheck.objects.filter(checked_at__gt=fresh).exists():
+        return
+    if found := check_books(reconcile_in_pages):
         logger.critical("THE BOOKS DO NOT BALANCE: %d figure(s) differ. %s", len(found), found[0])
 
 

@@ -1,31 +1,50 @@
 """Proof that the books balance: wallets against the ledger, and captures against usage."""
 
 from collections.abc import Iterator
+from itertools import accumulate
 
-from django.db import connection, transaction
+from django.db.models import QuerySet
 
 from billing import reconciliation
-from billing.reconciliation import unequal
+from billing.reconciliation import snapshot, unequal
 from scheduling.models import Job, Outcome
+
+_PAGE_JOBS = 500
+_PAGE_OUTCOMES = 100_000  # A larger job has a page to itself.
 
 
 def reconcile() -> list[str]:
     """One sentence for each mismatch. It reads one snapshot, so jobs may run meanwhile."""
-    owns_transaction = not connection.in_atomic_block
-    with transaction.atomic(), connection.cursor() as cursor:
-        if owns_transaction:
-            cursor.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY")
-        return [*reconciliation.mismatches(), *_usage_mismatches(), *_charge_mismatches()]
+    with snapshot():
+        return [*reconciliation.mismatches(), *_job_mismatches(Job.objects.all())]
 
 
-def _usage_mismatches() -> Iterator[str]:
-    jobs = Job.objects.filter(purged_at=None)  # A purged job's totals are all that is left of it.
+def reconcile_in_pages() -> list[str]:
+    """The same checks of the same history, on many short snapshots.
+
+    While a snapshot is held, PostgreSQL keeps every row that is deleted, and the dispatcher has to
+    step over all the requests that have ended since.
+    """
+    found = reconciliation.mismatches_in_pages()
+    for jobs in _pages_of_jobs():
+        with snapshot():
+            found += _job_mismatches(jobs)
+    return found
+
+
+def _pages_of_jobs() -> Iterator[QuerySet[Job]]:
+    sizes, last = Job.objects.order_by("pk").values_list("pk", "total_requests"), 0
+    while page := list(sizes.filter(pk__gt=last)[:_PAGE_JOBS]):
+        fitting = sum(total <= _PAGE_OUTCOMES for total in accumulate(size for _, size in page))
+        first, last = page[0][0], page[max(1, fitting) - 1][0]
+        yield Job.objects.filter(pk__range=(first, last))
+
+
+def _job_mismatches(jobs: QuerySet[Job]) -> Iterator[str]:
+    kept = jobs.filter(purged_at=None)  # A purged job's totals are all that is left of it.
     for field in ("input_tokens", "output_tokens"):
-        yield from unequal(jobs, field, Outcome.objects.all(), "job", field)
-
-
-def _charge_mismatches() -> Iterator[str]:
-    for job in Job.objects.select_related("hold").iterator():
+        yield from unequal(kept, field, Outcome.objects.all(), "job", field)
+    for job in jobs.select_related("hold").iterator():
         captured, cost = job.hold.captured_micro_usd if job.hold else 0, job.price.cost(job.usage)
         if captured != cost:
             yield f"{job}: {captured} micro-USD were captured, but its usage costs {cost}."
