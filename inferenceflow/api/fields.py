@@ -8,6 +8,7 @@ from rest_framework import serializers
 
 from billing.errors import DomainError
 from billing.money import parse_usd
+from scheduling.models import Job
 
 
 class Constant(serializers.ChoiceField):
@@ -34,6 +35,17 @@ class OneOf(serializers.ChoiceField):
             accepted = " or ".join(repr(choice) for choice in self.choices)
             raise serializers.ValidationError(f"Use {accepted}.")
         return data
+
+
+class Endpoint(OneOf):
+    """Also as Azure writes it, without `/v1`. Its value always has that prefix."""
+
+    def __init__(self) -> None:
+        paths = Job.Endpoint.values
+        super().__init__([*paths, *(path.removeprefix("/v1") for path in paths)])
+
+    def to_internal_value(self, data: Any) -> str:
+        return "/v1" + super().to_internal_value(data).removeprefix("/v1")
 
 
 @extend_schema_field({"type": ["string", "number"], "examples": ["2.50"]})

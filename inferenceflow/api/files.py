@@ -18,6 +18,12 @@ from scheduling.models import StoredFile
 
 # Room in an upload's body for what surrounds the file: boundaries, headers and the other fields.
 FORM_BYTES = 2**16
+# OpenAI's SDKs write a form's nested fields with brackets. Error messages and other tools use dots.
+_EXPIRY_FIELDS = {
+    spelling.format(part): part
+    for spelling in ("expires_after.{}", "expires_after[{}]")
+    for part in ("anchor", "seconds")
+}
 
 
 class FileSerializer(serializers.Serializer[Any]):
@@ -52,10 +58,8 @@ class Upload(serializers.Serializer[Any]):
     expires_after = ExpiresAfter(default=None)
 
     def to_internal_value(self, data: Any) -> Any:
-        # OpenAI's forms write nested fields with brackets, where DRF expects dots.
         fields = dict(data.items())
-        bracketed = {part: f"expires_after[{part}]" for part in ("anchor", "seconds")}
-        if nested := {part: data[name] for part, name in bracketed.items() if name in data}:
+        if nested := {part: data[name] for name, part in _EXPIRY_FIELDS.items() if name in data}:
             fields["expires_after"] = nested
         return super().to_internal_value(fields)
 

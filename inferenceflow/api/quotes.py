@@ -7,15 +7,23 @@ from rest_framework.response import Response
 
 from inferenceflow.api.base import TenantView
 from inferenceflow.api.batches import PredictionSerializer
-from inferenceflow.api.fields import Constant, OneOf, validated
+from inferenceflow.api.fields import Constant, Endpoint, validated
 from inferenceflow.api.paging import list_of, list_response
 from scheduling.intake.quotes import quote
-from scheduling.models import Job
 
 
 class QuoteRequest(serializers.Serializer[Any]):
     input_file_id = serializers.CharField(max_length=100)
-    endpoint = OneOf(Job.Endpoint.values)
+    endpoint = Endpoint()
+
+
+class QuoteRejection(serializers.Serializer[Any]):
+    """Why a sampled line would be rejected, as the error file would say it."""
+
+    line = serializers.IntegerField()
+    code = serializers.CharField()
+    param = serializers.CharField(allow_null=True)
+    message = serializers.CharField()
 
 
 class QuoteSerializer(serializers.Serializer[Any]):
@@ -26,6 +34,7 @@ class QuoteSerializer(serializers.Serializer[Any]):
     worst_cost_micro_usd = serializers.IntegerField()
     prediction = PredictionSerializer(allow_null=True)
     strict_available = serializers.BooleanField()
+    rejections = QuoteRejection(many=True, help_text="The first line with each cause, up to ten.")
 
 
 class QuotesView(TenantView):

@@ -8,7 +8,7 @@ from rest_framework import serializers
 from rest_framework.request import Request
 
 from billing.errors import DomainError
-from inferenceflow.api.fields import ExpiresAfter, Metadata, OneOf, Usd, validated
+from inferenceflow.api.fields import Endpoint, ExpiresAfter, Metadata, OneOf, Usd, validated
 from scheduling.intake.submission import Submission
 from scheduling.models import Job
 
@@ -69,7 +69,7 @@ class BatchRequest(Terms):
     """The options may also stand in `metadata`, as strings."""
 
     input_file_id = serializers.CharField(max_length=100)
-    endpoint = OneOf(Job.Endpoint.values)
+    endpoint = Endpoint()
     completion_window = serializers.CharField(max_length=20, help_text="From 10s to 7d.")
 
 

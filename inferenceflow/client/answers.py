@@ -36,7 +36,8 @@ class Answer:
 
 def _choice(choice: Json) -> str:
     message = choice.get("message") or {}
-    calls = [json.dumps(call.get("function")) for call in message.get("tool_calls") or []]
+    functions = [call.get("function") for call in message.get("tool_calls") or []]
+    calls = map(json.dumps, filter(None, [*functions, message.get("function_call")]))
     return "\n".join(filter(None, [choice.get("text"), message.get("content"), *calls])).strip()
 
 

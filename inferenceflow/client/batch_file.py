@@ -21,6 +21,7 @@ from scheduling.intake.decoding import GZIP_MARK, as_text
 
 DEFAULT_ENDPOINT = "/v1/chat/completions"
 _EMBEDDINGS = "/v1/embeddings"
+_AZURE_URLS = ("/chat/completions", "/completions", "/embeddings", "/responses")
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ class BatchFile:
         for request in map(Line.request, self.lines()):
             if isinstance(url := request.get("url"), str) and url.startswith("/v1/"):
                 return url
+            if url in _AZURE_URLS:
+                return f"/v1{url}"
             if "url" not in request and "prompt" in _body(request):
                 return "/v1/completions"
             if "url" not in request and "input" in _body(request):

@@ -8,9 +8,11 @@ from typing import Any, cast
 from billing.money import format_usd
 from inferenceflow.client.opening import file_and_service
 from inferenceflow.formats import as_json, table
+from inferenceflow.terminal import printable
 from scheduling.policy.durations import format_duration
 
 _COLUMNS = ("WINDOW", "LIKELY COST", "WORST COST", "DONE IN", "AT LATEST", "CAN BE PROMISED")
+_REJECTED = "Line {line}, and any like it, would be rejected. {message}"
 
 
 def quote(arguments: argparse.Namespace) -> int:
@@ -26,6 +28,8 @@ def quote(arguments: argparse.Namespace) -> int:
         else:
             print(table(_COLUMNS, [_row(each) for each in reply["data"]]), flush=True)
             print(_basis(reply["data"][0]["prediction"]), flush=True)
+            for rejection in reply["data"][0].get("rejections", []):
+                print(printable(_REJECTED.format_map(rejection)), flush=True)
     return 0
 
 

@@ -15,7 +15,7 @@ from billing import ledger
 from billing.pricing import Tokens
 from scheduling import bulk
 from scheduling.bulk import OutcomeRow
-from scheduling.execution import transitions
+from scheduling.execution import function_calls, transitions
 from scheduling.locks import lock_running_jobs
 from scheduling.models import Job, Lease, RequestTrace, ServedModel, Worker
 from scheduling.policy.backlog import weigh
@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 # The fence. A request goes only if the reporting worker's current generation holds its lease and
 # the epoch is that lease's; and being gone, it cannot be accepted again.
-_ACCEPT = """
+_ACCEPT = f"""
     DELETE FROM scheduling_request AS request
     USING unnest(%s::bigint[], %s::integer[], %s::bigint[], %s::integer[])
             WITH ORDINALITY AS report (request_id, epoch, worker_id, generation, position)
@@ -37,7 +37,7 @@ _ACCEPT = """
             SELECT worker_id, generation FROM scheduling_lease WHERE id = request.lease_id
         )
     RETURNING report.position - 1, request.job_id, request.line, request.custom_id,
-        request.input_tokens, request.output_limit, request.lease_id
+        request.input_tokens, request.output_limit, request.lease_id, {function_calls.ASKED_FOR}
 """
 _ADD_SERVED = """
     UPDATE scheduling_share AS share
@@ -63,6 +63,7 @@ class _Accepted(NamedTuple):
     input_tokens: int
     output_limit: int
     lease_id: int
+    wants_function_call: bool
 
 
 def settle(
@@ -130,7 +131,8 @@ def _count(job: Job, request: _Accepted, claim: _Claim) -> OutcomeRow:
     usage = result.usage
     billed = job.price.bound(Tokens(usage.input_tokens, usage.output_tokens), worst)
     job.count_answer(billed, worst, cached=usage.cached_tokens, reasoning=usage.reasoning_tokens)
-    return OutcomeRow(*start, "", claim.body, billed.input, billed.output)
+    body = function_calls.reshape(claim.body) if request.wants_function_call else claim.body
+    return OutcomeRow(*start, "", body, billed.input, billed.output)
 
 
 def _error_code(claim: _Claim) -> str:

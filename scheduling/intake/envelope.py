@@ -36,7 +36,7 @@ def open_envelope(line: TextLine, endpoint: str) -> Envelope:
         refuse(None, _too_deep(), "invalid_json_line")
     if method is not None and str(method).strip().upper() != "POST":
         refuse("method", f"The method is {method!r:.40}, but only POST is allowed.")
-    if url is not None and url != endpoint:
+    if url is not None and url != endpoint and url != endpoint.removeprefix("/v1"):  # As at Azure.
         message = f"The url is {url!r:.80}, but the batch's endpoint is {endpoint}."
         refuse("url", message, "url_mismatch")
     if not isinstance(body, dict):

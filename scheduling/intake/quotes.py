@@ -11,7 +11,7 @@ from scheduling.forecasting.history import lengths_for
 from scheduling.forecasting.predictions import predict_new
 from scheduling.forecasting.promises import PromiseRefusedError, check_promise
 from scheduling.forecasting.situation import Situation
-from scheduling.intake.sampling import estimate_file
+from scheduling.intake.sampling import RejectedLine, estimate_file
 from scheduling.models import Job, Prediction
 from scheduling.policy.durations import format_duration
 from scheduling.policy.funding import likely_usage
@@ -25,6 +25,7 @@ class Quote:
     worst_cost_micro_usd: int
     prediction: Prediction | None  # As a best-effort job.
     strict_available: bool
+    rejections: list[RejectedLine]  # Such lines are left out of the costs.
 
 
 def quote(tenant: Tenant, input_file_id: str, endpoint: str) -> list[Quote]:
@@ -43,10 +44,11 @@ def quote(tenant: Tenant, input_file_id: str, endpoint: str) -> list[Quote]:
         forces_lengths=estimate.forces_lengths,
     )
     job.lengths = asdict(lengths_for(job))
-    return [_in_tier(job, tier, situation) for tier in rates.tiers_of(situation.model.name)]
+    tiers = rates.tiers_of(situation.model.name)
+    return [_in_tier(job, tier, situation, estimate.rejections) for tier in tiers]
 
 
-def _in_tier(job: Job, tier: Rate, situation: Situation) -> Quote:
+def _in_tier(job: Job, tier: Rate, situation: Situation, rejections: list[RejectedLine]) -> Quote:
     job.completion_window, job.deadline_at = (
         format_duration(tier.window),
         situation.now + tier.window,
@@ -60,6 +62,7 @@ def _in_tier(job: Job, tier: Rate, situation: Situation) -> Quote:
         worst_cost_micro_usd=worst,
         prediction=predict_new(job, situation),
         strict_available=is_affordable and _can_promise(job, situation),
+        rejections=rejections,
     )
 
 

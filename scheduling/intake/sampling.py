@@ -9,7 +9,7 @@ from billing.pricing import Tokens
 from scheduling.files.store import open_file
 from scheduling.fleet.catalog import get_model
 from scheduling.intake.envelope import Envelope, open_envelope
-from scheduling.intake.faults import Fault
+from scheduling.intake.faults import Fault, Rejection
 from scheduling.intake.measuring import Measured, Measurer
 from scheduling.intake.reader import TextLine, read_lines
 from scheduling.intake.validation import file_limits
@@ -18,6 +18,15 @@ from scheduling.models import ModelRevision, StoredFile
 _READ_CHARACTERS = 32 * 2**20  # The rest of a larger file is taken to be like its start.
 _SAMPLE_LINES = 500
 _SAMPLE_CHARACTERS = 2**20
+_MOST_REJECTIONS = 10
+
+
+@dataclass(frozen=True, slots=True)
+class RejectedLine:
+    line: int
+    code: str
+    param: str | None
+    message: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +37,7 @@ class FileEstimate:
     highest_limit: int
     longest_input: int
     forces_lengths: bool
+    rejections: list[RejectedLine]
 
 
 def estimate_file(file: StoredFile, endpoint: str) -> FileEstimate:
@@ -39,11 +49,13 @@ def estimate_file(file: StoredFile, endpoint: str) -> FileEstimate:
     except Fault as fault:
         place = f"Line {fault.line}: " if fault.line else ""
         raise DomainError(f"{place}{fault}", code=fault.code, param="input_file_id") from None
-    bodies = [envelope.body for envelope in envelopes if envelope.model == envelopes[0].model]
-    verdicts = measurer.measure(bodies)
+    envelopes = [envelope for envelope in envelopes if envelope.model == envelopes[0].model]
+    verdicts = measurer.measure([envelope.body for envelope in envelopes])
+    rejections = _first_of_each_cause(envelopes, verdicts)
     worst = [verdict.worst for verdict in verdicts if isinstance(verdict, Measured)]
     if not worst:
-        raise DomainError(f"No sampled request can run. {verdicts[0]}", param="input_file_id")
+        causes = " ".join(f"Line {each.line}: {each.message}" for each in rejections)
+        raise DomainError(f"No sampled request can run. {causes}", param="input_file_id")
     scale, total = count / len(lines), sum(worst, Tokens())
     return FileEstimate(
         revision=revision,
@@ -52,7 +64,19 @@ def estimate_file(file: StoredFile, endpoint: str) -> FileEstimate:
         highest_limit=max(each.output for each in worst),
         longest_input=max(each.input for each in worst),
         forces_lengths=any(isinstance(v, Measured) and v.forces_length for v in verdicts),
+        rejections=rejections,
     )
+
+
+def _first_of_each_cause(
+    envelopes: list[Envelope], verdicts: list[Measured | Rejection]
+) -> list[RejectedLine]:
+    firsts: dict[tuple[str, str | None], RejectedLine] = {}
+    for envelope, verdict in zip(envelopes, verdicts, strict=True):
+        if isinstance(verdict, Rejection):
+            cause = (verdict.code, verdict.param)
+            firsts.setdefault(cause, RejectedLine(envelope.line, *cause, str(verdict)))
+    return list(firsts.values())[:_MOST_REJECTIONS]
 
 
 def _sample(file: StoredFile) -> tuple[list[TextLine | Fault], float]:

@@ -9,6 +9,7 @@ import pytest
 
 from scheduling.models import Job
 from tests.api.calls import batch_request, create_batch, error_of, upload
+from tests.factories import CHAT, chat_line, jsonl
 
 
 def test_options_come_from_the_body_or_the_metadata(sdk):
@@ -38,6 +39,33 @@ def test_the_window_metadata_and_expiry_are_kept_as_given(sdk):
     assert (batch.completion_window, batch.metadata) == ("37m", metadata)
     assert batch.inferenceflow["deadline_at"] == batch.created_at + 37 * 60
     assert Job.objects.get().output_expires_after == timedelta(hours=2)
+
+
+@pytest.mark.parametrize("endpoint", [CHAT, "/chat/completions"])
+def test_urls_and_endpoints_may_lack_v1_as_at_azure(sdk, http, plant, endpoint):
+    file = upload(sdk, jsonl([chat_line("a"), chat_line("b") | {"url": "/chat/completions"}]))
+
+    quotes = http.post("/quotes", json={"input_file_id": file.id, "endpoint": endpoint})
+    batch = sdk.batches.create(**batch_request(file.id) | {"endpoint": endpoint})
+    plant.do_chores()
+    plant.run(plant.start_worker())
+
+    batch = sdk.batches.retrieve(batch.id)
+    assert (quotes.status_code, batch.endpoint, batch.request_counts.completed) == (200, CHAT, 2)
+
+
+def test_a_quote_names_the_fields_for_which_lines_would_be_rejected(sdk, http, plant):
+    def quote(lines):
+        body = {"input_file_id": upload(sdk, jsonl(lines)).id, "endpoint": CHAT}
+        return http.post("/quotes", json=body)
+
+    bad = [chat_line("a", top_p=2), chat_line("b", top_p=3), chat_line("c", n=0)]
+
+    rejections = quote([*bad, chat_line("d")]).json()["data"][0]["rejections"]
+    assert [(each["line"], each["param"]) for each in rejections] == [(1, "top_p"), (3, "n")]
+    message = error_of(quote(bad), 400)["message"]
+    assert "Line 1: The parameter `top_p`" in message
+    assert "Line 3: The parameter `n`" in message
 
 
 def test_a_bad_parameter_is_named_and_makes_no_job(sdk, http):

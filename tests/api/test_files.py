@@ -42,6 +42,16 @@ def test_a_file_may_be_empty_and_may_expire(sdk):
     assert file.expires_at - file.created_at == pytest.approx(3600, abs=1)
 
 
+def test_an_expiry_may_be_spelt_with_dots(http):
+    fields = {"purpose": "batch", "expires_after.anchor": "created_at"}
+
+    file = http.post("/files", files={"file": LINE}, data=fields | {"expires_after.seconds": 7200})
+    half = http.post("/files", files={"file": LINE}, data=fields)
+
+    assert file.json()["expires_at"] - file.json()["created_at"] == pytest.approx(7200, abs=1)
+    assert error_of(half, 400)["param"] == "expires_after.seconds"
+
+
 def test_files_are_paged_in_either_order_and_filtered(sdk):
     ids = [upload(sdk).id for _ in range(5)]
 

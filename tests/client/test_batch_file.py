@@ -34,3 +34,9 @@ def test_an_odd_character_does_not_hide_its_line(tmp_path, odd):
     file = BatchFile(tmp_path / "saved", tmp_path)
 
     assert [line.request()["custom_id"] for line in file.lines()] == ["a", "b", "c"]
+
+
+def test_an_azure_url_gives_the_endpoint(tmp_path):
+    (tmp_path / "saved").write_text('{"url": "/embeddings", "body": {"input": "a"}}')
+
+    assert BatchFile(tmp_path / "saved", tmp_path).endpoint(client=None) == "/v1/embeddings"
