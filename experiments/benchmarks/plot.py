@@ -20,7 +20,7 @@ def draw(comparisons: Mapping[str, Comparison], path: Path) -> None:
             (2, "vLLM's LLM class", "#606060", found.llm_seconds),
         )[:sides]:
             places = range(first, sides * len(seconds), sides)
-            axes.bar_label(axes.bar(places, seconds, color=colour, label=label), fmt="%.0f")
+            axes.bar_label(axes.bar(places, seconds, color=colour, label=label), fmt="%.3g")
         axes.set_title(f"{name}: {found.ratio:.2f}x", fontsize=11)
         axes.set_xticks([])
         axes.margins(y=0.1)
