@@ -107,6 +107,11 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     tokenizer_revision: str
     context_length: int
     embedding_size: int | None = None  # None for a model that writes text.
+    # vLLM's names. The operator's own engine arguments go before them.
+    tool_parser: str | None = "hermes"  # None if only forced calls can be read.
+    reasoning_parser: str | None = None
+    tokenizer_mode: str = "auto"
+    thinks_unasked: bool | None = None  # By its chat template. None if that has no switch.
 
 
 class Order(msgspec.Struct, frozen=True, kw_only=True):
@@ -218,6 +223,14 @@ def machine_of(hardware: str) -> str:
     return hardware.partition(SETUP_MARK)[0]
 
 
+class OwnArguments(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What validation needs to know of the engine arguments that the operator gave."""
+
+    tool_parser: bool = False
+    chat_template: bool = False
+    thinks_by_default: bool | None = None
+
+
 class Telemetry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What the engine says of itself. A missing measurement is None, never 0."""
 
@@ -230,6 +243,7 @@ class Telemetry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     gpu_memory_total_bytes: Bytes | None = None
     gpu_power_watts: Annotated[float, msgspec.Meta(ge=0, le=MAX_GPU_WATTS)] | None = None
     counters: Counters | None = None
+    own_arguments: OwnArguments | None = None
 
 
 class Heartbeat(Report, frozen=True, kw_only=True):

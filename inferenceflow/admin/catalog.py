@@ -12,6 +12,7 @@ from billing.models import Rate
 from billing.money import format_usd
 from inferenceflow.admin.base import ModelAdmin, ReadOnlyInline, RecordAdmin, usd
 from inferenceflow.admin.fields import UsdField, WindowField
+from scheduling.fleet.chats import describe_chats
 from scheduling.fleet.slots import check_override
 from scheduling.fleet.workers import ready_workers
 from scheduling.models import ModelRevision, Recommendation, ServedModel
@@ -51,13 +52,22 @@ class ServedModelAdmin(RecordAdmin):
         "accepts_jobs",
         "hourly_cost_micro_usd",
         "default_output_limit",
+        "thinks_by_default",
         "fixed_slots",
         "adaptive_slots",
         "reorders_requests",
         "trace_requests",
     )
     list_display = ("name", "workers_ready", "accepts_jobs", "hourly_cost", "capacity")
-    fields = ("name", "current_revision", "workers_ready", "capacity", "planned", *editable)
+    fields = (
+        "name",
+        "current_revision",
+        "chats",
+        "workers_ready",
+        "capacity",
+        "planned",
+        *editable,
+    )
     search_fields = ("name",)
     inlines = (RevisionInline,)
 
@@ -70,6 +80,9 @@ class ServedModelAdmin(RecordAdmin):
 
     def workers_ready(self, model: Any) -> int:
         return int(model.ready)
+
+    def chats(self, model: ServedModel) -> str | None:
+        return describe_chats(model.current_revision)
 
     @admin.display(description="planner's advice")
     def capacity(self, model: ServedModel) -> Recommendation | None:

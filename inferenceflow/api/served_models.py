@@ -10,7 +10,9 @@ from inferenceflow.api.base import TenantView
 from inferenceflow.api.fields import Constant, UnixTime
 from inferenceflow.api.paging import list_of, list_response
 from scheduling.fleet.catalog import endpoints_of, get_model, offered_models
-from scheduling.models import ServedModel
+from scheduling.fleet.chats import chat_settings
+from scheduling.fleet.families import Thinking
+from scheduling.models import Job, ServedModel
 from scheduling.policy.durations import format_duration
 
 
@@ -23,6 +25,18 @@ class Tier(serializers.Serializer[Any]):
         return format_duration(rate.window)
 
 
+class Capabilities(serializers.Serializer[Any]):
+    tool_choice = serializers.ListField(
+        child=serializers.CharField(),
+        help_text="Which of `none`, `auto`, `required` and a named `function` can be used.",
+    )
+    thinking = serializers.ChoiceField([each.value for each in Thinking])
+    thinks_by_default = serializers.BooleanField()
+    exact_input_tokens = serializers.BooleanField(
+        help_text="False if quotes and holds use an upper bound. The bill is always exact."
+    )
+
+
 class ModelExtension(serializers.Serializer[ServedModel]):
     endpoints = serializers.SerializerMethodField()
     embedding_size = serializers.IntegerField(
@@ -30,10 +44,24 @@ class ModelExtension(serializers.Serializer[ServedModel]):
     )
     context_length = serializers.IntegerField(source="current_revision.context_length")
     default_output_limit = serializers.IntegerField()
+    capabilities = serializers.SerializerMethodField()
     rates = serializers.SerializerMethodField()
 
     def get_endpoints(self, model: ServedModel) -> list[str]:
         return endpoints_of(model.current_revision)
+
+    @extend_schema_field(Capabilities)
+    def get_capabilities(self, model: ServedModel) -> Any:
+        revision = model.current_revision
+        settings = chat_settings(revision)
+        traits = settings.traits
+        choices = ["none", *(["auto"] if traits.chooses_tools else []), "required", "function"]
+        return {
+            "tool_choice": choices if Job.Endpoint.CHAT in endpoints_of(revision) else [],
+            "thinking": traits.thinking.value,
+            "thinks_by_default": settings.thinks_by_default,
+            "exact_input_tokens": traits.has_exact_ids,
+        }
 
     @extend_schema_field(Tier(many=True))
     def get_rates(self, model: ServedModel) -> Any:
@@ -51,7 +79,7 @@ class ModelSerializer(serializers.Serializer[Any]):
 class ModelsView(TenantView):
     @extend_schema("listModels", responses=list_of(ModelSerializer))
     def get(self, request: Request) -> Response:
-        """List the served models, with their endpoints and rates."""
+        """List the served models, with their endpoints, capabilities and rates."""
         return list_response(ModelSerializer(offered_models(), many=True).data)
 
 

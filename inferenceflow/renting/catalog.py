@@ -29,7 +29,7 @@ def snapshot_of(served: ModelRevision) -> Snapshot:
 
 
 def size_of(snapshot: Snapshot) -> ModelSize:
-    if size := ModelSize.from_config(snapshot.fields("config.json")):
+    if size := ModelSize.from_config(snapshot.config):
         return size
     raise DomainError(f"The config.json of {snapshot.repository} does not tell the model's size.")
 

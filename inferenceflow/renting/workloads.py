@@ -72,8 +72,9 @@ def model_named_in(path: Path) -> str:
 
 
 def count_tokens(path: Path, model: Model) -> Counts:
-    tokenizer = Tokenizer(model.snapshot.text("tokenizer.json"))
-    template = ChatTemplate(model.snapshot.chat_templates, model.snapshot.special_tokens)
+    files = model.snapshot
+    tokenizer = Tokenizer(files.tokenizer)
+    template = ChatTemplate(files.chat_templates, files.special_tokens, files.traits, False)
     embedding_size = model.snapshot.embedding_size
     counts, bodies = Counts(), _bodies(path)
     while group := list(itertools.islice(bodies, _LINES_AT_ONCE)):

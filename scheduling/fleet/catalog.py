@@ -12,7 +12,7 @@ from billing.errors import DomainError, NotFoundError
 from billing.models import Rate
 from billing.pricing import Price
 from scheduling.fleet.sources import Snapshot, fetch_snapshot, is_folder
-from scheduling.intake.chat_template import ChatTemplate
+from scheduling.intake.jinja import compile_template
 from scheduling.intake.tokenizer import Tokenizer
 from scheduling.locks import Lock, lock
 from scheduling.models import Job, ModelRevision, ServedModel, TokenizerFiles
@@ -21,6 +21,7 @@ from workers.messages import MODEL_NAME
 # An engine will not start unless its KV cache holds one whole context, so longer ones are opt-in.
 DEFAULT_MAX_CONTEXT = 32_768
 DEFAULT_MAX_OUTPUT = 4096
+UNSTATED_CONTEXT = 2048  # What vLLM assumes of a model whose config tells nothing.
 
 
 def offered_models() -> QuerySet[ServedModel]:
@@ -42,7 +43,8 @@ def unknown_model_message(name: str) -> str:
 def endpoints_of(revision: ModelRevision) -> list[str]:
     if revision.embedding_size:
         return [Job.Endpoint.EMBEDDINGS]
-    if TokenizerFiles.objects.filter(pk=revision.pk, chat_templates__has_key="default").exists():
+    with_template = TokenizerFiles.objects.filter(pk=revision.pk, chat_templates__has_key="default")
+    if not revision.traits.renderer.uses_template or with_template.exists():
         return [Job.Endpoint.CHAT, Job.Endpoint.RESPONSES, Job.Endpoint.COMPLETIONS]
     return [Job.Endpoint.COMPLETIONS]
 
@@ -56,6 +58,7 @@ def register_model(
     context_length: int | None = None,
     default_output_limit: int | None = None,
     tiers: Mapping[timedelta, Price] | None = None,
+    thinking: bool | None = None,
 ) -> ServedModel:
     """Serve a Hugging Face model or a folder under a name. Only new jobs see a change."""
     name = name or (Path(source).expanduser().resolve().name if is_folder(source) else source)
@@ -76,11 +79,13 @@ def register_model(
     with transaction.atomic():
         limit = max(1, min(DEFAULT_MAX_OUTPUT, context_length // 4))
         model, _ = ServedModel.objects.get_or_create(
-            name=name, defaults={"default_output_limit": limit}
+            name=name, defaults={"default_output_limit": limit, "thinks_by_default": False}
         )
         lock(Lock.MODEL, model.pk)
         model.default_output_limit = default_output_limit or model.default_output_limit
-        model.save(update_fields=["default_output_limit"])
+        if thinking is not None:
+            model.thinks_by_default = thinking
+        model.save(update_fields=["default_output_limit", "thinks_by_default"])
         _point_at(model, weights, tokenizer, context_length)
         if tiers or not Rate.objects.filter(model_name=name).exists():
             rates.set_rates(name, tiers or rates.DEFAULT_TIERS)
@@ -88,10 +93,11 @@ def register_model(
 
 
 def _check_tokenizer(snapshot: Snapshot) -> None:
-    definition = snapshot.text("tokenizer.json")
+    definition = snapshot.tokenizer
     try:
         Tokenizer(definition)
-        ChatTemplate(snapshot.chat_templates, snapshot.special_tokens)
+        for source in snapshot.chat_templates.values():
+            compile_template(source)
     except Exception as error:  # `tokenizers` raises bare exceptions.
         message = f"The tokenizer of {snapshot.repository} cannot be loaded: {error!s:.200}."
         raise DomainError(message) from error
@@ -105,12 +111,13 @@ def _context_length(weights: Snapshot, wanted: int | None) -> int:
             raise DomainError("The context length must be a positive number of tokens.")
         return wanted
     if native is None:
-        raise DomainError(f"{weights.repository} does not state its context length: give one.")
+        return UNSTATED_CONTEXT
     return min(native, DEFAULT_MAX_CONTEXT)
 
 
 def _point_at(model: ServedModel, weights: Snapshot, tokenizer: Snapshot, context: int) -> None:
-    revision, created = ModelRevision.objects.get_or_create(
+    revision, created = ModelRevision.objects.update_or_create(
+        defaults={"model_type": weights.model_type[:100], "renderer": tokenizer.renderer},
         served_model=model,
         repository=weights.repository,
         revision=weights.revision,
@@ -121,7 +128,7 @@ def _point_at(model: ServedModel, weights: Snapshot, tokenizer: Snapshot, contex
     if created:
         TokenizerFiles.objects.create(
             revision=revision,
-            definition=tokenizer.text("tokenizer.json"),
+            definition=tokenizer.tokenizer,
             chat_templates=tokenizer.chat_templates,
             special_tokens=tokenizer.special_tokens,
         )

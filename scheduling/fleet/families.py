@@ -24,6 +24,10 @@ class Renderer(enum.StrEnum):
     MISTRAL = "mistral"  # The same, with an older SentencePiece tokenizer.
     DEEPSEEK = "deepseek"
 
+    @property
+    def uses_template(self) -> bool:
+        return self in (Renderer.JINJA, Renderer.OWN_CODE)
+
 
 class Thinking(enum.StrEnum):
     NEVER = "never"
@@ -136,6 +140,7 @@ class Traits:
 
     family: str = OTHER.name
     renderer: Renderer = Renderer.JINJA
+    has_exact_ids: bool = True  # A prompt's token ids, as made here, are those of vLLM.
     tool_parser: str | None = None
     reasoning_parser: str | None = None
     shows_tools: bool = False  # The prompt tells the model of a request's tools.
@@ -182,7 +187,11 @@ def traits_of(files: ModelFiles) -> Traits:
     return Traits(
         family=family.name,
         renderer=renderer,
-        tool_parser=family.tool_parser,
+        # With no recorded renderer, a Mistral model may be in its own format.
+        has_exact_ids=renderer is Renderer.JINJA
+        and (bool(files.renderer) or family is not MISTRAL),
+        # With no recorded type, nothing speaks against the parser that it has been served with.
+        tool_parser=family.tool_parser or (None if files.model_type else "hermes"),
         reasoning_parser=_reasoning_parser(files, family, renderer, thinking),
         shows_tools=_shows_tools(files, renderer),
         thinking=thinking,
@@ -248,7 +257,7 @@ def _knows_think(files: ModelFiles) -> bool:
 
 
 def _shows_tools(files: ModelFiles, renderer: Renderer) -> bool:
-    if renderer not in (Renderer.JINJA, Renderer.OWN_CODE):
+    if not renderer.uses_template:
         return True
     text = {"type": "string", "description": "A text."}
     parameters = {"type": "object", "properties": {"text": text}, "required": ["text"]}

@@ -1,50 +1,100 @@
-"""A model's chat template, rendered as transformers and vLLM render it, without either."""
+"""A chat's prompt, rendered as transformers and vLLM render it, without either."""
 
-import json
-import re
 from collections.abc import Mapping
-from datetime import datetime
-from typing import Any, NoReturn
+from dataclasses import dataclass, field
+from typing import Any, Self
 
-import jinja2
 import msgspec
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from scheduling.fleet.chats import chat_settings
+from scheduling.fleet.families import Renderer, Traits
+from scheduling.intake import prompt_bounds, thinking
 from scheduling.intake.bodies import ChatBody, Function, Message
 from scheduling.intake.faults import Rejection
+from scheduling.intake.jinja import compile_template, takes_parts
+from scheduling.models import ModelRevision, TokenizerFiles
+
+Turn = dict[str, Any]
+
+# Marks the end of a message that the answer goes on from. The space shows if the template trims.
+_END_MARK = "END_OF_THE_FINAL_MESSAGE "
 
 
+@dataclass(frozen=True, slots=True)
 class ChatTemplate:
-    def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
-        environment = _environment()
-        environment.globals.update(special_tokens)
-        self._templates = {name: _compile(environment, source) for name, source in sources.items()}
-        self._knows_developer = any("developer" in source for source in sources.values())
+    sources: Mapping[str, str]  # By name: "default", and sometimes "tool_use".
+    special_tokens: Mapping[str, str]
+    traits: Traits = field(default_factory=Traits)
+    thinks_by_default: bool | None = None  # None leaves it to the template.
+
+    @classmethod
+    def of(cls, revision: ModelRevision) -> Self:
+        files = TokenizerFiles.objects.defer("definition").get(pk=revision.pk)
+        chats = chat_settings(revision)
+        return cls(files.chat_templates, files.special_tokens, chats.traits, chats.thinking_default)
 
     def render(self, body: ChatBody, param: str = "messages") -> str:
-        """Also turns `developer` messages into `system` ones, if the template has no such role."""
-        template = (body.tools and self._templates.get("tool_use")) or self._templates.get(
-            "default"
-        )
-        if not template:
+        """The prompt or, where vLLM uses no template, the text in it: see `prompt_bounds`.
+
+        Also writes into the body what the engine needs to come to the same prompt.
+        """
+        self._check_tool_choice(body)
+        thinking.settle(body, self.traits, default=self.thinks_by_default)
+        if not self.traits.renderer.uses_template:
+            if self.traits.renderer is not Renderer.HARMONY:
+                _instructions_first(body)
+            return prompt_bounds.text_of(body)
+        source = (body.tools and self.sources.get("tool_use")) or self.sources.get("default")
+        if not source:
             message = "This model has no chat template: use the endpoint /v1/completions."
             raise Rejection(message, param=param, code="unsupported_endpoint")
-        for turn in body.messages:
-            if turn.role == "developer" and not self._knows_developer:
-                turn.role = "system"
+        turns = _turns(body.messages, source)
+        if body.continue_final_message:
+            return self._render_unfinished(source, turns, body, param)
+        return self._render(source, turns, body, param)
+
+    def _check_tool_choice(self, body: ChatBody) -> None:
+        """A forced call is held to its form while it is written, so any model can make one."""
+        if not body.tools or body.tool_choice not in (None, "auto") or self.traits.chooses_tools:
+            return
+        cause = "its chat template leaves the tools out of the prompt"
+        if self.traits.shows_tools:
+            cause = "its workers have no parser for its tool calls"
+        message = (
+            f"This model cannot choose whether to call a tool, since {cause}: set `tool_choice` "
+            "to a function or to 'required', or remove `tools`."
+        )
+        raise Rejection(message, param="tools", code="unsupported_parameter")
+
+    def _render(self, source: str, turns: list[Turn], body: ChatBody, param: str) -> str:
         try:
-            return template.render(_variables(body))
+            return compile_template(source).render(
+                self.special_tokens, messages=turns, **_variables(body)
+            )
         except Exception as error:  # A template is a program, and may fail in any way.
             message = f"The model's chat template refused these messages: {error!s:.200}"
             raise Rejection(message, param=param) from None
 
+    def _render_unfinished(self, source: str, turns: list[Turn], body: ChatBody, param: str) -> str:
+        """The prompt up to the end of the last message's text, without what would close it."""
+        last = turns[-1]
+        is_text = isinstance(last["content"], str)
+        holder, key = (last, "content") if is_text else (last["content"][-1], "text")
+        text = holder[key]
+        holder[key] = text + _END_MARK
+        prompt = self._render(source, turns, body, param)
+        start, mark, rest = prompt.rpartition(_END_MARK.strip())
+        if not mark or text.strip() not in prompt:
+            message = "The model's chat template changes the last message, so it cannot go on."
+            raise Rejection(message, param="continue_final_message")
+        return start if rest.startswith(" ") else start.rstrip()
+
 
 def _variables(body: ChatBody) -> dict[str, Any]:
     variables: dict[str, Any] = {
-        "messages": [_message(message) for message in body.messages],
         "tools": [_tool(tool.function) for tool in body.tools] if body.tools else None,
         "documents": None,
-        "add_generation_prompt": True,
+        "add_generation_prompt": body.add_generation_prompt,
     }
     if body.reasoning_effort:
         variables["reasoning_effort"] = body.reasoning_effort
@@ -54,15 +104,45 @@ def _variables(body: ChatBody) -> dict[str, Any]:
     return variables
 
 
-def _message(message: Message) -> dict[str, Any]:
-    fields: dict[str, Any] = msgspec.to_builtins(message)
-    for call in fields.get("tool_calls", ()):
-        try:
-            arguments = json.loads(call["function"]["arguments"])
-        except ValueError:
-            arguments = None
-        call["function"]["arguments"] = arguments if isinstance(arguments, dict) else {}
-    return fields
+def _turns(messages: list[Message], source: str) -> list[Turn]:
+    """If the template has no `developer` role, vLLM merges such messages with the system's."""
+    as_parts, merged = takes_parts(source), []
+    has_developer = any(message.role == "developer" for message in messages)
+    if has_developer and '"developer"' not in source and "'developer'" not in source:
+        if any(map(_is_instruction, messages[1:])):
+            texts = (str(each.content) for each in messages if _is_instruction(each))
+            merged = [{"role": "system", "content": "\n\n".join(filter(None, texts))}]
+            messages = [message for message in messages if not _is_instruction(message)]
+        else:
+            messages[0].role = "system"
+    return [*merged, *(_turn(message, as_parts=as_parts) for message in messages)]
+
+
+def _turn(message: Message, *, as_parts: bool) -> Turn:
+    """The fields that vLLM passes on for the message's role, in its order."""
+    turn: Turn = {"role": message.role, "content": message.content}
+    if message.role == "tool":
+        if message.tool_call_id is not None:
+            turn["tool_call_id"] = message.tool_call_id
+    elif as_parts:
+        turn["content"] = [{"type": "text", "text": message.content}]
+    if message.role == "assistant" and message.tool_calls:
+        turn["tool_calls"] = [
+            {
+                "id": call.id,
+                "function": {
+                    "arguments": prompt_bounds.arguments_of(call),
+                    "name": call.function.name,
+                },
+                "type": call.type,
+            }
+            for call in message.tool_calls
+        ]
+    if message.name is not None:
+        turn["name"] = message.name
+    if message.role == "developer":
+        turn["tools"] = None
+    return turn
 
 
 def _tool(function: Function) -> dict[str, Any]:
@@ -72,26 +152,13 @@ def _tool(function: Function) -> dict[str, Any]:
     return {"type": "function", "function": fields}
 
 
-def _environment() -> jinja2.Environment:
-    def refuse(message: str) -> NoReturn:
-        raise jinja2.TemplateError(message)
-
-    def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-        return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own escapes HTML.
-
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = to_json
-    environment.globals["raise_exception"] = refuse
-    environment.globals["strftime_now"] = lambda form: datetime.now().astimezone().strftime(form)
-    return environment
+def _is_instruction(message: Message) -> bool:
+    return message.role in ("system", "developer")
 
 
-def _compile(environment: jinja2.Environment, source: str) -> jinja2.Template:
-    # `generation` blocks mark tokens for training, and render as their content.
-    source = re.sub(r"(\{%-?\s*)generation(\s*-?%\})", r"\1if true\2", source)
-    source = re.sub(r"(\{%-?\s*)endgeneration(\s*-?%\})", r"\1endif\2", source)
-    template = environment.from_string(source)
-    template.globals = dict(template.globals)  # Each rendering copies them, slowly from a ChainMap.
-    return template
+def _instructions_first(body: ChatBody) -> None:
+    """Mistral has no developer role, and DeepSeek's means something else."""
+    if any(message.role == "developer" for message in body.messages):
+        body.messages.sort(key=lambda message: not _is_instruction(message))
+        for message in filter(_is_instruction, body.messages):
+            message.role = "system"

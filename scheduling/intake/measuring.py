@@ -1,7 +1,7 @@
 """From a request's body to what the engine will get, and its worst case in tokens."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -9,7 +9,7 @@ import msgspec
 
 from billing.pricing import Tokens
 from scheduling.fleet.catalog import endpoints_of
-from scheduling.intake import drafts
+from scheduling.intake import drafts, prompt_bounds
 from scheduling.intake.bodies import Body, EmbeddingBody
 from scheduling.intake.chat_template import ChatTemplate
 from scheduling.intake.drafts import Draft
@@ -34,7 +34,8 @@ class Measurer:
     def __init__(self, revision: ModelRevision, endpoint: str) -> None:
         """Raises a Fault of the whole file if the model does not serve the endpoint."""
         _check_endpoint(revision, endpoint)
-        self._tokenizer, template = _load(revision.pk)
+        self._tokenizer, template = _load(revision.pk), ChatTemplate.of(revision)
+        self._traits = template.traits
         self._drafter, self._prompt_param = _drafter(endpoint, template, revision)
         self._is_chat = endpoint in (Job.Endpoint.CHAT, Job.Endpoint.RESPONSES)
         self._context = revision.context_length
@@ -45,7 +46,7 @@ class Measurer:
         prompts = [p for draft in drafted if isinstance(draft, Draft) for p in draft.prompts]
         encoded = iter(self._encode([prompt for prompt in prompts if isinstance(prompt, str)]))
         return [
-            self._fit(d.body, [next(encoded) if isinstance(p, str) else p for p in d.prompts])
+            self._bound(d.body, [next(encoded) if isinstance(p, str) else p for p in d.prompts])
             if isinstance(d, Draft)
             else d
             for d in drafted
@@ -70,6 +71,14 @@ class Measurer:
                 (start,) = self._encode([prompt[:enough]])
                 if len(start) > self._context:
                     raise self._too_long(f"the prompt has more than {len(start):,}")
+
+    def _bound(self, body: Body | EmbeddingBody, prompts: list[list[int]]) -> Measured | Rejection:
+        """Where vLLM must make the ids itself, ours only stand for how many it may make."""
+        if self._traits.has_exact_ids:
+            return self._fit(body, prompts)
+        margin = [0] * prompt_bounds.margin(body, self._traits.renderer)
+        fitted = self._fit(body, [ids and ids + margin for ids in prompts])
+        return replace(fitted, prompts=()) if isinstance(fitted, Measured) else fitted
 
     def _fit(self, body: Body | EmbeddingBody, prompts: list[list[int]]) -> Measured | Rejection:
         if not all(prompts):
@@ -123,6 +132,5 @@ def _drafter(
 
 
 @lru_cache(maxsize=4)
-def _load(revision_id: int) -> tuple[Tokenizer, ChatTemplate]:
-    files = TokenizerFiles.objects.get(pk=revision_id)
-    return Tokenizer(files.definition), ChatTemplate(files.chat_templates, files.special_tokens)
+def _load(revision_id: int) -> Tokenizer:
+    return Tokenizer(TokenizerFiles.objects.get(pk=revision_id).definition)

@@ -1,9 +1,12 @@
+import functools
+
 from django.core.validators import MinValueValidator
 from django.db import models
 from django.db.models import Q
 from django.utils import timezone
 
 from billing.models import Tenant
+from scheduling.fleet.families import MISTRAL, ModelFiles, Renderer, Thinking, Traits, traits_of
 from workers.messages import ModelSpec
 
 
@@ -15,6 +18,12 @@ class ServedModel(models.Model):
         validators=[MinValueValidator(1)], help_text="For requests that set no limit of their own."
     )
     accepts_jobs = models.BooleanField(default=True, help_text="Admitted jobs run on regardless.")
+    thinks_by_default = models.BooleanField(
+        null=True,
+        blank=True,
+        help_text="For requests that do not say, if the model can switch. Unknown leaves it to "
+        "the chat template.",
+    )
     fixed_slots = models.PositiveIntegerField(
         null=True, blank=True, help_text="For every worker, whatever it was started with."
     )
@@ -58,6 +67,9 @@ class ModelRevision(models.Model):
     tokenizer_revision = models.CharField(max_length=100)
     context_length = models.PositiveIntegerField()
     embedding_size = models.PositiveIntegerField(null=True)  # Null for a model that writes text.
+    # Empty for a revision that was registered before they were recorded.
+    model_type = models.CharField(max_length=100, blank=True, db_default="", default="")
+    renderer = models.CharField(max_length=20, blank=True, db_default="", default="")
     is_current = models.BooleanField(default=False)
     created_at = models.DateTimeField(default=timezone.now)
 
@@ -72,7 +84,16 @@ class ModelRevision(models.Model):
         return f"{self.repository}@{self.revision[:12]}"
 
     @property
+    def traits(self) -> Traits:
+        """Its family, its parsers and what it can do in a chat."""
+        if self.embedding_size:
+            return Traits()
+        return _stored_traits(self.pk, self.repository, self.model_type, self.renderer)
+
+    @property
     def spec(self) -> ModelSpec:
+        traits = self.traits
+        has_switch = traits.thinking is Thinking.OPTIONAL and traits.family != MISTRAL.name
         return ModelSpec(
             name=self.served_model.name,
             repository=self.repository,
@@ -80,6 +101,10 @@ class ModelRevision(models.Model):
             tokenizer_revision=self.tokenizer_revision,
             context_length=self.context_length,
             embedding_size=self.embedding_size,
+            tool_parser=traits.tool_parser,
+            reasoning_parser=traits.reasoning_parser,
+            tokenizer_mode="mistral" if traits.is_mistral_format else "auto",
+            thinks_unasked=traits.thinks_unasked if has_switch else None,
         )
 
 
@@ -93,6 +118,22 @@ class TokenizerFiles(models.Model):
 
     def __str__(self) -> str:
         return f"Tokenizer of {self.revision}"
+
+
+@functools.lru_cache(maxsize=256)
+def _stored_traits(revision_id: int, repository: str, model_type: str, renderer: str) -> Traits:
+    """Worked out, not stored, so that every revision gains from a better table of families."""
+    files = TokenizerFiles.objects.get(pk=revision_id)
+    return traits_of(
+        ModelFiles(
+            repository=repository,
+            model_type=model_type,
+            renderer=Renderer(renderer) if renderer else None,
+            templates=files.chat_templates,
+            special_tokens=files.special_tokens,
+            tokenizer=files.definition,
+        )
+    )
 
 
 class Share(models.Model):

@@ -8,6 +8,7 @@ from billing.pricing import Price
 from billing.rates import tiers_of
 from inferenceflow.management.base import OperatorCommand
 from scheduling.fleet.catalog import endpoints_of, register_model
+from scheduling.fleet.chats import describe_chats
 from scheduling.models import Job, ServedModel
 from scheduling.policy.durations import format_duration, parse_duration
 
@@ -23,6 +24,11 @@ class Command(OperatorCommand):
         add("--tokenizer-revision", help="if it differs from the model's")
         add("--context-length", type=int, metavar="TOKENS")
         add("--default-output-limit", type=int, metavar="TOKENS")
+        add(
+            "--thinking",
+            choices=("on", "off"),
+            help="for requests that do not say, if the model can switch; off for a new name",
+        )
         add(
             "--rate",
             action="extend",
@@ -40,6 +46,7 @@ class Command(OperatorCommand):
             context_length=options["context_length"],
             default_output_limit=options["default_output_limit"],
             tiers=_parse_tiers(options["rate"] or []) or None,
+            thinking=options["thinking"] == "on" if options["thinking"] else None,
         )
         self._describe(model)
         self._warn_of_jobs_left_behind(model)
@@ -51,8 +58,11 @@ class Command(OperatorCommand):
             gives = f"vectors of {revision.embedding_size:,} dimensions"
         self.stdout.write(
             f"{model} is {revision}, with a context of {revision.context_length:,} tokens and "
-            f"{gives}.\nIt serves {', '.join(endpoints_of(revision))}. For a million tokens:"
+            f"{gives}."
         )
+        if chats := describe_chats(revision):
+            self.stdout.write(f"Chats: {chats}.")
+        self.stdout.write(f"It serves {', '.join(endpoints_of(revision))}. For a million tokens:")
         for rate in tiers_of(model.name):
             output = "" if revision.embedding_size else f", {format_usd(rate.output_rate)} output"
             self.stdout.write(

@@ -1,21 +1,24 @@
 """The arguments that vLLM is started with: ours, the operator's and the served model's."""
 
 import argparse
+import itertools
 from pathlib import Path
 from typing import NoReturn
 
 from workers.engines import SetupError
 from workers.engines.vllm.errors import gist
-from workers.messages import ModelSpec
+from workers.messages import ModelSpec, OwnArguments
 
 _ARGUMENTS = [
     "--enable-prompt-tokens-details",
-    "--enable-auto-tool-choice",
-    "--tool-call-parser=hermes",
     # Left free to, a model may pad its JSON with whitespace up to the output limit, at a price.
     '--structured-outputs-config={"backend":"xgrammar","disable_any_whitespace":true}',
 ]
 _CPU_ARGUMENTS = ["--dtype=float32", "--enforce-eager"]
+
+# Stands for a parser that the operator has not named, until the model is known.
+_BY_MODEL = "by-model"
+_PARSERS = ("tool_call_parser", "reasoning_parser")
 
 # Jobs are counted, priced and promised by the served model, so the operator cannot change these.
 PINNED = (
@@ -44,7 +47,7 @@ def parse_arguments(arguments: list[str]) -> argparse.Namespace:
     parser = make_arg_parser(FlexibleArgumentParser())
     parser.error = refuse
     try:
-        options: argparse.Namespace = parser.parse_args(arguments)
+        options = _parse_over_defaults(parser, arguments)
         validate_parsed_serve_args(options)
     except (TypeError, ValueError, OSError) as error:
         refuse(gist(error))
@@ -53,6 +56,50 @@ def parse_arguments(arguments: list[str]) -> argparse.Namespace:
             flag = name.removesuffix("_tag").replace("_", "-")
             raise SetupError(f"The served model decides vLLM's --{flag}: drop that argument.")
     return options
+
+
+def _parse_over_defaults(parser: argparse.ArgumentParser, given: list[str]) -> argparse.Namespace:
+    """vLLM lets any flag beat a `--config` file, so ours are made the parser's defaults."""
+    ours = list(itertools.takewhile((_ARGUMENTS + _CPU_ARGUMENTS).__contains__, given))
+    parser.set_defaults(**vars(parser.parse_args(ours)))
+    parser.set_defaults(enable_auto_tool_choice=True, **dict.fromkeys(_PARSERS, _BY_MODEL))
+    # vLLM would accept `--config=FILE`, and not read the file.
+    words = (w.split("=", 1) if w.startswith("--config=") else [w] for w in given[len(ours) :])
+    options = parser.parse_args(list(itertools.chain.from_iterable(words)))
+    nested = options.structured_outputs_config.reasoning_parser
+    if nested and options.reasoning_parser == _BY_MODEL:
+        options.reasoning_parser = nested
+    options.own_arguments = {name for name in _PARSERS if getattr(options, name) != _BY_MODEL}
+    return options
+
+
+def own_arguments(options: argparse.Namespace) -> OwnArguments | None:
+    """What the control plane must be told of the operator's arguments, if anything."""
+    defaults = options.default_chat_template_kwargs or {}
+    thinks = defaults.get("enable_thinking", defaults.get("thinking"))
+    own = OwnArguments(
+        tool_parser="tool_call_parser" in options.own_arguments,
+        chat_template=bool(options.chat_template),
+        thinks_by_default=None if thinks is None else bool(thinks),
+    )
+    return own if own != OwnArguments() else None
+
+
+def apply_model(options: argparse.Namespace, model: ModelSpec) -> None:
+    """Set what the served model decides, and its parsers unless the operator has named some."""
+    parsers = parser_arguments(model)
+    vars(options).update(model_arguments(model))
+    vars(options).update({k: v for k, v in parsers.items() if k not in options.own_arguments})
+    if options.tokenizer_mode == "auto":
+        options.tokenizer_mode = model.tokenizer_mode
+
+
+def parser_arguments(model: ModelSpec) -> dict[str, str]:
+    return {
+        # vLLM forces a call only through some parser, in whose form the model then has to write.
+        "tool_call_parser": model.tool_parser or "hermes",
+        "reasoning_parser": model.reasoning_parser or "",
+    }
 
 
 def model_arguments(model: ModelSpec) -> dict[str, object]:

@@ -23,8 +23,8 @@ from workers.engines import (
     responses,
 )
 from workers.engines.vllm import start
-from workers.engines.vllm.arguments import default_arguments
-from workers.messages import Lease, LeasedRequest, ModelSpec, Telemetry, Usage
+from workers.engines.vllm.arguments import default_arguments, own_arguments
+from workers.messages import Lease, LeasedRequest, ModelSpec, OwnArguments, Telemetry, Usage
 from workers.meter import Meter
 
 log = logging.getLogger(__name__)
@@ -55,10 +55,12 @@ class VllmEngine:
         self._cores: list[BaseProcess] = []
         self._meter = Meter()
         self._steps = 0
+        self._own_arguments: OwnArguments | None = None
         self._last_step = Telemetry()
 
     async def prepare(self) -> None:
         self._options = await start.prepare(self._arguments, has_gpu=self._has_gpu)
+        self._own_arguments = own_arguments(self._options)
 
     async def load(self, model: ModelSpec) -> None:
         engine, state = await start.load(self._options, model, self._record_step)
@@ -92,12 +94,15 @@ class VllmEngine:
 
     def telemetry(self) -> Telemetry:
         if self._engine is None:
-            return Telemetry()
+            return Telemetry(own_arguments=self._own_arguments)
         if not self._meter.in_flight:
             # vLLM takes no step while idle, so its last word may be from before an abort.
             self._last_step = Telemetry(running=0, waiting=0, kv_usage=0.0)
         return msgspec.structs.replace(
-            self._last_step, in_flight=self._meter.in_flight, counters=self._meter.read()
+            self._last_step,
+            in_flight=self._meter.in_flight,
+            counters=self._meter.read(),
+            own_arguments=self._own_arguments,
         )
 
     def close(self) -> None:

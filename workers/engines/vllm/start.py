@@ -12,8 +12,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from workers.engines import SetupError
-from workers.engines.vllm import setup
-from workers.engines.vllm.arguments import model_arguments, parse_arguments
+from workers.engines.vllm import parsers, setup
+from workers.engines.vllm.arguments import apply_model, parse_arguments
 from workers.engines.vllm.errors import gist
 from workers.messages import ModelSpec
 
@@ -32,10 +32,12 @@ async def load(
     options: argparse.Namespace, model: ModelSpec, on_step: Callable[[Any, Any], None]
 ) -> tuple[Any, SimpleNamespace]:
     """Returns the engine, and the state in which vLLM keeps its handlers."""
-    vars(options).update(model_arguments(model))
+    apply_model(options, model)
     try:
         engine = await asyncio.to_thread(_start_engine, options, on_step)
-        return engine, await _create_handlers(engine, options)
+        state = await _create_handlers(engine, options)
+        parsers.correct_chat_handler(state, options, model)
+        return engine, state
     except Exception as error:
         log.exception("vLLM did not start.")
         raise SetupError(
