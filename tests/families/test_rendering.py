@@ -63,7 +63,7 @@ _TEXT_OR_PARTS = (
 )
 TEMPLATES = {
     "one system message, trimmed": _LOOP.replace("BODY", _ONE_SYSTEM + "{{ m.content | trim }}"),
-    "every field, and a developer role": "{# 'developer' #}"
+    "every field, and a developer role": "{# 'developer', content #}"
     + _LOOP.replace("BODY", "{{ m | tojson }}"),
     "parts": _LOOP.replace("BODY", _TEXT_OR_PARTS.replace("NAME", "m['content']")),
     "parts in a macro": "{% macro show(c) %}"
