@@ -16,6 +16,7 @@ nav:
       - Installing: install.md
       - Deploying: deployment.md
       - Operating: operating.md
+      - Models: models.md
       - Chargeback: chargeback.md
       - Monitoring: monitoring.md
       - Sign-in: sign-in.md

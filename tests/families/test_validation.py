@@ -11,11 +11,13 @@ from django.utils import timezone
 
 from inferenceflow.api.served_models import ModelSerializer
 from scheduling.fleet.catalog import register_model
+from scheduling.fleet.families import FAMILIES
 from scheduling.intake.faults import Rejection
 from scheduling.intake.measuring import Measurer
 from scheduling.models import ServedModel
 from tests.factories import CHAT
 from tests.families.stand_ins import STAND_INS, TOOL, StandIn, template
+from tests.manual.pages import ROOT
 
 HELLO = [{"role": "user", "content": "Hello"}]
 FORCED = {"type": "function", "function": {"name": "track"}}
@@ -199,3 +201,11 @@ def test_a_config_need_not_state_its_context(register, config, context):
     register(replace(STAND_INS["gemma3"], files={"config.json": config}))
 
     assert ServedModel.objects.get().current_revision.context_length == context
+
+
+def test_the_docs_list_every_family_with_its_tool_parser():
+    page = (ROOT / "docs/models.md").read_text()
+
+    for family in FAMILIES:
+        parser = f"`{family.tool_parser}`" if family.tool_parser else "none"
+        assert f"| {family.name} | {parser}" in page
