@@ -223,7 +223,7 @@ class _Race:
         return WORKLOADS[self.name]
 
     @property
-    def sides(self) -> dict[str, Callable[[Sequence[bytes]], Run]]:
+    def sides(self) -> Mapping[str, Callable[[Sequence[bytes]], Run]]:
         """In the order of a round."""
         run_batch, *others = self.baselines
         return {RUN_BATCH: run_batch.run, OURS: self._run_ours} | {b.name: b.run for b in others}
@@ -231,8 +231,8 @@ class _Race:
     def run(self) -> Comparison:
         requests = self.design.requests(self.name)
         documents = math.ceil((requests or 1) / self.workload.lines_per_document)
-        for side in self.sides.values():  # An engine's first steps are slow.
-            side(self._lines(max(1, int(_WARM_UP_SHARE * documents))))
+        for warm_up in self.sides.values():  # An engine's first steps are slow.
+            warm_up(self._lines(max(1, int(_WARM_UP_SHARE * documents))))
         documents = documents if requests else self._documents()
         while True:
             lines = self._lines(documents)

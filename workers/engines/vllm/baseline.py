@@ -21,7 +21,7 @@ import msgspec
 
 from workers import hardware
 from workers.engines.vllm import setup
-from workers.engines.vllm.arguments import default_arguments, model_arguments
+from workers.engines.vllm.arguments import default_arguments, model_arguments, parser_arguments
 from workers.messages import ModelSpec
 
 _POLL_SECONDS = 0.25
@@ -36,7 +36,12 @@ def _parse(folder: Path, model: ModelSpec, arguments: list[str]) -> argparse.Nam
 
     files = ["-i", str(folder / "input.jsonl"), "-o", str(folder / "output.jsonl")]
     given = [*files, *default_arguments(has_gpu=has_gpu), *arguments]
-    options: argparse.Namespace = make_arg_parser(FlexibleArgumentParser()).parse_args(given)
+    parser = make_arg_parser(FlexibleArgumentParser())
+    # As in a worker, the model decides these unless the arguments do.
+    parser.set_defaults(
+        enable_auto_tool_choice=True, tokenizer_mode=model.tokenizer_mode, **parser_arguments(model)
+    )
+    options: argparse.Namespace = parser.parse_args(given)
     vars(options).update(model_arguments(model))
     return options
 
