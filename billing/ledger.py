@@ -4,7 +4,8 @@ The functions that take a hold need its wallet's lock: get the hold from `open_h
 `lock_holds`, in the same transaction.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 
 from django.db import transaction
 from django.utils import timezone
@@ -12,8 +13,19 @@ from django.utils import timezone
 from billing.errors import ConflictError, DomainError, InsufficientCreditError
 from billing.models import Hold, Posting, Wallet
 from billing.money import format_usd
+from billing.rows import update_rows
 
 Kind = Posting.Kind
+
+# For each kind, the sign of its effect on free credit (available less debt) and on held credit.
+_EFFECTS = {
+    Kind.CREDIT: (1, 0),
+    Kind.HOLD: (-1, 1),
+    Kind.CAPTURE: (0, -1),
+    Kind.RELEASE: (1, -1),
+    Kind.REFUND: (1, 0),
+    Kind.REVERSAL: (-1, 0),
+}
 
 
 class LedgerError(Exception):
@@ -51,30 +63,97 @@ def lock_holds(hold_ids: Collection[int]) -> dict[int, Hold]:
     return {hold.pk: hold for hold in holds}
 
 
+class Batch:
+    """Postings that are saved together, in three statements. The holds and wallets change at once,
+    so each posting sees those before it."""
+
+    def __init__(self) -> None:
+        self._postings: list[Posting] = []
+
+    def grow(self, hold: Hold, micro_usd: int) -> None:
+        _require_credit(hold.wallet, micro_usd)
+        self.post_for_hold(hold, Kind.HOLD, micro_usd)
+
+    def capture_up_to(self, hold: Hold, total_micro_usd: int) -> None:
+        """Bring the hold's captures to a total, so that repeating the call charges nothing."""
+        micro_usd = total_micro_usd - hold.captured_micro_usd
+        if micro_usd > hold.held_micro_usd:
+            raise LedgerError(f"{hold} cannot pay {micro_usd} from {hold.held_micro_usd}")
+        self.post_for_hold(hold, Kind.CAPTURE, micro_usd)
+
+    def release(self, hold: Hold) -> None:
+        """Give back what is held. The hold stays open, and may grow again."""
+        self.post_for_hold(hold, Kind.RELEASE, hold.held_micro_usd)
+
+    def post_for_hold(self, hold: Hold, kind: Kind, micro_usd: int, memo: str = "") -> None:
+        if hold.closed_at or micro_usd < 0:
+            raise LedgerError(f"{hold} cannot take a {kind} of {micro_usd}")
+        if micro_usd == 0:
+            return
+        hold.postings += 1
+        posting = self.post(hold.wallet, kind, micro_usd, f"{hold.reference}:{hold.postings}", memo)
+        posting.hold = hold
+        hold.held_micro_usd += posting.held_change
+        hold.captured_micro_usd += micro_usd if kind == Kind.CAPTURE else 0
+        hold.refunded_micro_usd += micro_usd if kind == Kind.REFUND else 0
+
+    def post(self, wallet: Wallet, kind: Kind, micro_usd: int, source: str, memo: str) -> Posting:
+        free_sign, held_sign = _EFFECTS[kind]
+        free = wallet.available_micro_usd - wallet.debt_micro_usd + free_sign * micro_usd
+        posting = Posting(
+            wallet=wallet,
+            kind=kind,
+            source=source,
+            memo=memo,
+            amount_micro_usd=micro_usd,
+            available_change=max(free, 0) - wallet.available_micro_usd,
+            held_change=held_sign * micro_usd,
+            debt_change=max(-free, 0) - wallet.debt_micro_usd,
+        )
+        wallet.available_micro_usd += posting.available_change
+        wallet.held_micro_usd += posting.held_change
+        wallet.debt_micro_usd += posting.debt_change
+        self._postings.append(posting)
+        return posting
+
+    def save(self) -> None:
+        Posting.objects.bulk_create(self._postings)
+        wallets = {posting.wallet for posting in self._postings}
+        update_rows(wallets, ["available_micro_usd", "held_micro_usd", "debt_micro_usd"])
+        update_rows(
+            {posting.hold for posting in self._postings if posting.hold},
+            ["postings", "held_micro_usd", "captured_micro_usd", "refunded_micro_usd"],
+        )
+
+
+@contextmanager
+def batch() -> Iterator[Batch]:
+    yield (postings := Batch())
+    postings.save()
+
+
 def grow(hold: Hold, micro_usd: int) -> None:
-    _require_credit(hold.wallet, micro_usd)
-    _post_for_hold(hold, Kind.HOLD, micro_usd)
+    with batch() as postings:
+        postings.grow(hold, micro_usd)
 
 
 def capture_up_to(hold: Hold, total_micro_usd: int) -> None:
-    """Bring the hold's captures to a total, so that repeating the call charges nothing."""
-    micro_usd = total_micro_usd - hold.captured_micro_usd
-    if micro_usd > hold.held_micro_usd:
-        raise LedgerError(f"{hold} cannot pay {micro_usd} from {hold.held_micro_usd}")
-    _post_for_hold(hold, Kind.CAPTURE, micro_usd)
+    with batch() as postings:
+        postings.capture_up_to(hold, total_micro_usd)
 
 
 def release(hold: Hold) -> None:
-    """Give back what is held. The hold stays open, and may grow again."""
-    _post_for_hold(hold, Kind.RELEASE, hold.held_micro_usd)
+    with batch() as postings:
+        postings.release(hold)
 
 
 def close(hold: Hold, *, refund_micro_usd: int = 0, memo: str = "") -> None:
     """End a hold, once: release the rest, and refund some of what it captured."""
     if not 0 <= refund_micro_usd <= hold.captured_micro_usd:
         raise LedgerError(f"{hold} cannot refund {refund_micro_usd} of {hold.captured_micro_usd}")
-    release(hold)
-    _post_for_hold(hold, Kind.REFUND, refund_micro_usd, memo)
+    with batch() as postings:
+        postings.release(hold)
+        postings.post_for_hold(hold, Kind.REFUND, refund_micro_usd, memo)
     hold.closed_at = timezone.now()
     hold.save(update_fields=["closed_at"])
 
@@ -102,56 +181,8 @@ def _post_once(tenant_id: int, kind: Kind, micro_usd: int, source: str, memo: st
     wallet = lock_wallet(tenant_id)
     earlier = Posting.objects.filter(source=source).first()
     if earlier is None:
-        return _post(wallet, kind, micro_usd, source, memo)
+        with batch() as postings:
+            return postings.post(wallet, kind, micro_usd, source, memo)
     if (earlier.wallet_id, earlier.kind, earlier.amount_micro_usd) != (tenant_id, kind, micro_usd):
         raise ConflictError(f"The source {source!r} was already used for another posting.")
     return earlier
-
-
-def _post_for_hold(hold: Hold, kind: Kind, micro_usd: int, memo: str = "") -> None:
-    if hold.closed_at or micro_usd < 0:
-        raise LedgerError(f"{hold} cannot take a {kind} of {micro_usd}")
-    if micro_usd == 0:
-        return
-    hold.postings += 1
-    posting = _post(hold.wallet, kind, micro_usd, f"{hold.reference}:{hold.postings}", memo, hold)
-    hold.held_micro_usd += posting.held_change
-    hold.captured_micro_usd += micro_usd if kind == Kind.CAPTURE else 0
-    hold.refunded_micro_usd += micro_usd if kind == Kind.REFUND else 0
-    hold.save(
-        update_fields=["postings", "held_micro_usd", "captured_micro_usd", "refunded_micro_usd"]
-    )
-
-
-# For each kind, the sign of its effect on free credit (available less debt) and on held credit.
-_EFFECTS = {
-    Kind.CREDIT: (1, 0),
-    Kind.HOLD: (-1, 1),
-    Kind.CAPTURE: (0, -1),
-    Kind.RELEASE: (1, -1),
-    Kind.REFUND: (1, 0),
-    Kind.REVERSAL: (-1, 0),
-}
-
-
-def _post(
-    wallet: Wallet, kind: Kind, micro_usd: int, source: str, memo: str, hold: Hold | None = None
-) -> Posting:
-    free_sign, held_sign = _EFFECTS[kind]
-    free = wallet.available_micro_usd - wallet.debt_micro_usd + free_sign * micro_usd
-    posting = Posting.objects.create(
-        wallet=wallet,
-        hold=hold,
-        kind=kind,
-        source=source,
-        memo=memo,
-        amount_micro_usd=micro_usd,
-        available_change=max(free, 0) - wallet.available_micro_usd,
-        held_change=held_sign * micro_usd,
-        debt_change=max(-free, 0) - wallet.debt_micro_usd,
-    )
-    wallet.available_micro_usd += posting.available_change
-    wallet.held_micro_usd += posting.held_change
-    wallet.debt_micro_usd += posting.debt_change
-    wallet.save(update_fields=["available_micro_usd", "held_micro_usd", "debt_micro_usd"])
-    return posting

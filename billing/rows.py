@@ -1,0 +1,26 @@
+"""Saving many rows in one statement."""
+
+from collections.abc import Collection, Sequence
+
+import msgspec
+from django.db import connection
+from django.db.models import Model
+
+
+def update_rows(rows: Collection[Model], columns: Sequence[str]) -> None:
+    """Saves these columns of instances of one model.
+
+    Django's `bulk_update` builds a CASE for each column, which is too slow for the dispatcher.
+    """
+    if not rows:
+        return
+    meta = next(iter(rows))._meta
+    table, key = meta.db_table, meta.pk.attname
+    values = [{name: getattr(row, name) for name in (key, *columns)} for row in rows]
+    changes = ", ".join(f'"{name}" = changed."{name}"' for name in columns)
+    with connection.cursor() as cursor:
+        cursor.execute(
+            f"UPDATE {table} SET {changes} FROM json_populate_recordset(NULL::{table}, %s) "
+            f"AS changed WHERE {table}.{key} = changed.{key}",
+            [msgspec.json.encode(values).decode()],
+        )
