@@ -7,7 +7,8 @@ A worker makes up a `boot_id` when it starts and sends heartbeats. The control p
 one with an `Assignment`, and repeats that for as long as the heartbeats disagree with it.
 
 New fields need defaults, and unknown fields are ignored, so that the previous release's workers
-keep working. A change that cannot be made that way raises `VERSION`.
+keep working. A new form of an order goes only to workers that announce its `Feature`. A change
+that cannot be made that way raises `VERSION`.
 """
 
 import enum
@@ -23,6 +24,7 @@ OLDEST_VERSION: Final = 1
 HEARTBEAT_SECONDS: Final = 1.0
 MAX_REPORT_BYTES: Final = 32 * 1024 * 1024
 MAX_SLOTS: Final = 4096
+MAX_PREFETCH: Final = 4096
 SETUP_MARK: Final = ", setup "
 MAX_GPU_BYTES: Final = 2**50
 MAX_GPU_WATTS: Final = 10**6
@@ -62,6 +64,35 @@ class Priority(enum.IntEnum):
     PROMISE = 3
     URGENT = 6
     NORMAL = 9
+
+
+class Wake(enum.Enum):
+    """What is published to wake the dispatchers. Any other message counts as RESULTS."""
+
+    RESULTS = b""
+    HEARTBEAT = b"heartbeat"
+    NEW_WORK = b"work"
+
+
+class Feature(enum.StrEnum):
+    """What a worker can announce that it understands."""
+
+    PREFETCH = "prefetch"  # `Assignment.prefetch`.
+    TOKEN_IDS = "token_ids"  # `Lease.token_ids`.
+    # Its engine has been seen to make the same ids, so it can do without the prompts' text.
+    TEXTLESS_CHAT = "textless_chat"
+    TEXTLESS_COMPLETIONS = "textless_completions"
+    TEXTLESS_EMBEDDINGS = "textless_embeddings"
+
+
+TEXTLESS_FEATURES: Final = {
+    "/v1/chat/completions": Feature.TEXTLESS_CHAT,
+    "/v1/completions": Feature.TEXTLESS_COMPLETIONS,
+    "/v1/embeddings": Feature.TEXTLESS_EMBEDDINGS,
+}
+PROMPT_FIELDS: Final = frozenset({"messages", "prompt", "input"})
+# With any of these, vLLM or its parsers read the prompt's text.
+_FIELDS_THAT_NEED_TEXT = ("tools", "echo", "add_generation_prompt", "continue_final_message")
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,6 +158,7 @@ class Assignment(Order, frozen=True, kw_only=True):
     generation: int
     model: ModelSpec
     slots: int
+    prefetch: int | msgspec.UnsetType = msgspec.UNSET  # Requests to take beyond its slots.
 
 
 class Dismissal(Order, frozen=True, kw_only=True):
@@ -157,6 +189,19 @@ class Lease(Order, frozen=True, kw_only=True):
     priority: Priority
     cache_salt: str
     requests: list[LeasedRequest]
+    # By request id: its `TokenIds`, and the key of its prefix. Both are MessagePack.
+    token_ids: dict[int, tuple[bytes, int | None]] | msgspec.UnsetType = msgspec.UNSET
+    prefixes: dict[int, bytes] | msgspec.UnsetType = msgspec.UNSET
+
+    def prompts_of(self, request: LeasedRequest) -> list[list[int]] | None:
+        """The token ids of each of the request's prompts, if they were sent."""
+        if not self.token_ids or request.id not in self.token_ids:
+            return None
+        packed, prefix_id = self.token_ids[request.id]
+        ids = _token_ids_decoder.decode(packed)
+        if self.prefixes and prefix_id is not None:
+            ids.rest[0][:0] = msgspec.msgpack.decode(self.prefixes[prefix_id])[: ids.shared]
+        return ids.rest
 
 
 class Revocation(Order, frozen=True, kw_only=True):
@@ -259,10 +304,21 @@ class Heartbeat(Report, frozen=True, kw_only=True):
     revision: Label | None = None  # Set when the operator asked for one revision of the model.
     most_slots: Slots | None = None  # How far adaptive slots may go, if past the configured ones.
     telemetry: Telemetry = Telemetry()
+    features: Annotated[list[Label], msgspec.Meta(max_length=32)] = []
 
 
 _encoder = msgspec.json.Encoder()
 _report_decoder: msgspec.json.Decoder[Result | Heartbeat] = msgspec.json.Decoder(Result | Heartbeat)
+_token_ids_decoder = msgspec.msgpack.Decoder(TokenIds)
+_fields_decoder = msgspec.json.Decoder(dict[str, msgspec.Raw])
+
+
+def without_prompt_text(body: msgspec.Raw) -> msgspec.Raw:
+    """The body for a worker that has its token ids. It stays whole if its text is still needed."""
+    fields = _fields_decoder.decode(body)
+    if not fields.keys().isdisjoint(_FIELDS_THAT_NEED_TEXT):
+        return body
+    return msgspec.Raw(_encoder.encode({k: v for k, v in fields.items() if k not in PROMPT_FIELDS}))
 
 
 def encode(message: Order | Report) -> bytes:

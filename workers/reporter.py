@@ -10,13 +10,14 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
 from workers import messages
-from workers.messages import Address, Heartbeat
+from workers.messages import Address, Heartbeat, Wake
 
 log = logging.getLogger(__name__)
 
 PUSH_BYTES = 8 * 2**20
 BACKLOG_BYTES = 256 * 2**20
 RETRY_SECONDS = 0.25
+LINGER_SECONDS = 0.01  # After a push, so that results go in batches.
 
 
 class Reporter:
@@ -59,6 +60,7 @@ class Reporter:
             while self._results or self._heartbeat_due:
                 await self._send_batch()
             self._flushed.set()
+            await asyncio.sleep(LINGER_SECONDS)
 
     def _wake(self) -> None:
         self._flushed.clear()
@@ -70,7 +72,7 @@ class Reporter:
         if self._heartbeat_due and not self._results:
             self._heartbeat_due = False
             heartbeats.append(messages.encode(self._heartbeat()))
-        if await self._push(results + heartbeats):
+        if await self._push(results + heartbeats, Wake.RESULTS if results else Wake.HEARTBEAT):
             self._backlog_bytes -= sum(map(len, results))
             return
         self._results.extendleft(reversed(results))
@@ -85,10 +87,10 @@ class Reporter:
             size += len(results[-1])
         return results
 
-    async def _push(self, reports: list[bytes]) -> bool:
+    async def _push(self, reports: list[bytes], wake: Wake) -> bool:
         pipeline = self._redis.pipeline(transaction=False)
         pipeline.lpush(self._address.reports, *reports)
-        pipeline.publish(messages.WAKE_CHANNEL, "")
+        pipeline.publish(messages.WAKE_CHANNEL, wake.value)
         try:
             # A refused wake-up is no reason to push again.
             outcome, _ = await pipeline.execute(raise_on_error=False)

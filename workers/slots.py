@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 import traceback
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
@@ -43,14 +44,15 @@ class Slots:
         on_change: Callable[[], None],
     ) -> None:
         self.limit = limit
+        self.prefetch = 0  # Requests that it takes beyond its slots, to have them at hand.
         self._engine = engine
         self._report = report
         self._on_change = on_change
         self._frozen = False
         self._held: dict[Attempt, _OpenLease] = {}
         self._running: dict[Attempt, asyncio.Task[bytes | None]] = {}
-        self._waiting: dict[Priority, dict[Attempt, LeasedRequest]] = {
-            priority: {} for priority in sorted(Priority)
+        self._waiting: dict[Priority, OrderedDict[Attempt, LeasedRequest]] = {
+            priority: OrderedDict() for priority in sorted(Priority)
         }
 
     @property
@@ -59,7 +61,7 @@ class Slots:
 
     @property
     def has_room(self) -> bool:
-        return len(self._held) < self.limit
+        return len(self._held) < self.limit + self.prefetch
 
     @property
     def is_empty(self) -> bool:
@@ -102,8 +104,8 @@ class Slots:
     def _fill(self) -> None:
         for waiting in self._waiting.values():
             while waiting and len(self._running) < self.limit:
-                attempt = next(iter(waiting))
-                run = self._run(self._held[attempt], waiting.pop(attempt))
+                attempt, request = waiting.popitem(last=False)
+                run = self._run(self._held[attempt], request)
                 self._running[attempt] = task = asyncio.create_task(run)
                 task.add_done_callback(partial(self._end, attempt))
         self._on_change()

@@ -20,6 +20,7 @@ from workers.messages import (
     Address,
     Assignment,
     Dismissal,
+    Feature,
     Heartbeat,
     Lease,
     ModelSpec,
@@ -172,6 +173,7 @@ class Worker:
             revision=self._settings.revision,
             most_slots=self._settings.most_slots,
             telemetry=msgspec.structs.replace(self._engine.telemetry(), **self._gpu_readings),
+            features=[Feature.PREFETCH, *self._engine.features()],
         )
 
     def _receive(self, task: str, text: Any, on_end: Callable[[], None]) -> None:
@@ -205,6 +207,7 @@ class Worker:
             return
         if (assignment.generation, assignment.slots) != (self._generation, self._slots.limit):
             self._generation = assignment.generation
+            self._slots.prefetch = assignment.prefetch or 0
             self._slots.resize(assignment.slots)
             self._reporter.send_heartbeat()
 

@@ -20,6 +20,7 @@ from scheduling.policy.backlog import OpenJob, Rules, TenantStanding, weigh
 from scheduling.policy.estimator import DeadlineEstimator
 from scheduling.policy.lengths import HISTORY_JOBS, Answers, Asked, Lengths, expect_lengths
 from scheduling.policy.speed import Capacity, Sample, Speed, fit_speed
+from scheduling.policy.windows import WorkerLoad
 
 Process = Generator[simpy.Event, Any, None]
 
@@ -146,7 +147,7 @@ class Service:
 
     def _hand_out(self) -> None:
         workers = [
-            dispatch.WorkerLoad(id=n, slots=SLOTS, leased=engine.leased)
+            WorkerLoad(id=n, slots=SLOTS, leased=engine.leased)
             for n, engine in self._engines.items()
         ]
         jobs, tenants = self._backlog()

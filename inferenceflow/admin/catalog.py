@@ -56,6 +56,7 @@ class ServedModelAdmin(RecordAdmin):
         "fixed_slots",
         "adaptive_slots",
         "reorders_requests",
+        "runs_repeats_once",
         "trace_requests",
     )
     list_display = ("name", "workers_ready", "accepts_jobs", "hourly_cost", "capacity")

@@ -8,14 +8,16 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from django.conf import settings
-from django.db.models import Count, F
+from django.db.models import Count, F, QuerySet
 
 from scheduling.execution.flight import Flight
 from scheduling.models import Job, Request, ServedModel, Share, Worker
 from scheduling.policy.backlog import OpenJob, Rules, TenantStanding
-from scheduling.policy.dispatch import WorkerLoad
 from scheduling.policy.isolation import Suspects
 from scheduling.policy.lengths import Lengths
+from scheduling.policy.stealing import HeldLease
+from scheduling.policy.throughput import Throughput
+from scheduling.policy.windows import WorkerLoad
 
 
 class Backlog(NamedTuple):
@@ -37,38 +39,61 @@ def worker_loads(workers: Sequence[Worker], flight: Flight) -> list[WorkerLoad]:
             id=worker.pk,
             slots=worker.slots,
             leased=flight.by_worker[worker.pk],
+            leased_bytes=flight.bytes_by_worker[worker.pk],
             crowd_limit=flight.crowd_limits.get(worker.pk),
+            hardware=worker.hardware,
+            throughput=Throughput(**worker.recent_work) if worker.recent_work else None,
         )
         for worker in workers
     ]
 
 
+def held_leases(flight: Flight, now: datetime) -> list[HeldLease]:
+    return [
+        HeldLease(
+            id=lease.id,
+            worker_id=lease.worker_id,
+            job_id=lease.job_id,
+            priority=lease.priority,
+            age=(now - lease.created_at).total_seconds(),
+            count=lease.requests,
+            epoch=lease.epoch,
+        )
+        for lease in flight.leases
+    ]
+
+
+def waiting_suspects() -> QuerySet[Request]:
+    return Request.objects.filter(lease=None, crowd_limit__isnull=False)
+
+
 def read_backlog(model: ServedModel, revision_id: int, flight: Flight, now: datetime) -> Backlog:
-    """One revision's running jobs, but for those that wait for credit."""
+    """One revision's running jobs, but for those that wait for credit or have only repeats."""
     rows = Job.objects.filter(
         status=Job.Status.IN_PROGRESS,
         revision_id=revision_id,
         credit_needed_micro_usd__lte=F("tenant__wallet__available_micro_usd"),
     ).values(
         *("id", "tenant_id", "created_at", "deadline_at", "strict", "lengths"),
-        *("open_input_tokens", "open_output_limit", "longest_input"),
+        *("open_input_tokens", "open_output_limit", "longest_input", "open_repeats"),
         left=F("total_requests") - F("answered_requests") - F("failed_requests"),
         booked=F("booked_output") - F("output_tokens"),
     )
-    jobs = [_open_job(row, flight, now) for row in rows]
+    jobs = [_open_job(row, flight, now) for row in rows if row["left"] > row["open_repeats"]]
     return Backlog(jobs, _standings(model, jobs, flight) if jobs else {})
 
 
 def _open_job(row: Mapping[str, Any], flight: Flight, now: datetime) -> OpenJob:
     left, booked = row["left"], row["booked"]
-    leased = min(left, flight.by_job[row["id"]])  # Without the model's lock, the flight is older.
+    to_run = left - row["open_repeats"]
+    leased = min(to_run, flight.by_job[row["id"]])  # Without the model's lock, the flight is older.
     return OpenJob(
         id=row["id"],
         tenant_id=row["tenant_id"],
         time_left=(row["deadline_at"] - now).total_seconds(),
         age=(now - row["created_at"]).total_seconds(),
         promised=row["strict"],
-        queued=left - leased,
+        queued=to_run - leased,
         leased=leased,
         mean_input=row["open_input_tokens"] / left,
         longest_input=min(row["longest_input"], row["open_input_tokens"]),
@@ -80,7 +105,7 @@ def _open_job(row: Mapping[str, Any], flight: Flight, now: datetime) -> OpenJob:
 def split_off_suspects(backlog: Backlog) -> tuple[list[OpenJob], list[Suspects]]:
     """The jobs without their suspects, and as many suspects as their tenants may have leased."""
     asking = {job.id: job for job in backlog.jobs if job.queued}
-    waiting = Request.objects.filter(lease=None, crowd_limit__isnull=False)
+    waiting = waiting_suspects()
     suspects, suspected = [], Counter[int]()
     for job_id, limit, count in waiting.values_list("job", "crowd_limit").annotate(n=Count("*")):
         if job := asking.get(job_id):
@@ -90,7 +115,7 @@ def split_off_suspects(backlog: Backlog) -> tuple[list[OpenJob], list[Suspects]]
             if allowed > 0:
                 suspects.append(Suspects(job_id=job_id, crowd_limit=limit, count=allowed))
     jobs = [
-        replace(job, queued=job.queued - suspected[job.id]) if job.id in suspected else job
+        replace(job, queued=max(0, job.queued - suspected[job.id])) if job.id in suspected else job
         for job in backlog.jobs
     ]
     return jobs, suspects

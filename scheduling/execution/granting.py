@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from datetime import datetime
 
-from scheduling.execution import demand
+from scheduling.execution import demand, paying
 from scheduling.execution.flight import Flight
 from scheduling.forecasting.speeds import evidence_of
 from scheduling.models import PromiseShare, ServedModel, Worker
@@ -18,14 +18,24 @@ def decide(
     flight: Flight,
     now: datetime,
     *,
-    unfunded: Collection[int],
+    left_out: Collection[int],
 ) -> list[Grant]:
-    """Jobs in `unfunded` ask for nothing, though what they have in flight still counts."""
+    """A job asks for what it can pay for, and one in `left_out` for nothing.
+
+    What they have in flight still counts.
+    """
     loads = demand.worker_loads(workers, flight)
-    if all(load.leased >= load.window for load in loads):
+    if all(load.is_full for load in loads):
         return []
-    backlog = demand.read_backlog(model, workers[0].revision_id or 0, flight, now)
-    funded = [replace(job, queued=0) if job.id in unfunded else job for job in backlog.jobs]
+    revision_id = workers[0].revision_id or 0
+    backlog = demand.read_backlog(model, revision_id, flight, now)
+    if not any(job.queued for job in backlog.jobs):
+        return []
+    limits = paying.affordable_requests(revision_id, flight) | dict.fromkeys(left_out, 0)
+    funded = [
+        replace(job, queued=min(job.queued, limits[job.id])) if job.id in limits else job
+        for job in backlog.jobs
+    ]
     if not any(job.queued for job in funded):
         return []
     jobs, suspects = demand.split_off_suspects(backlog._replace(jobs=funded))

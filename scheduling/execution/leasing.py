@@ -1,172 +1,120 @@
-"""Turning the policy's grants into funded leases. The caller holds the model's lock."""
+"""Turning the policies' decisions into funded leases. The caller holds the model's lock."""
 
-import logging
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
 from datetime import datetime
 
-import msgspec
-from django.db import connection, transaction
+from django.db import transaction
 
-from billing import ledger
-from billing.models import Hold, Tenant
 from billing.pricing import Tokens
-from scheduling.bulk import array_of
-from scheduling.execution import transitions
+from scheduling.execution import claiming, demand, paying
 from scheduling.execution.flight import Flight, in_flight
 from scheduling.execution.granting import decide
-from scheduling.execution.picking import Queued, pick
-from scheduling.execution.upkeep import lease_duration
+from scheduling.execution.picking import Batch, pick, pick_moved
 from scheduling.fleet.link import Link
-from scheduling.fleet.workers import ready_workers
 from scheduling.locks import lock_running_jobs
-from scheduling.models import Job, Lease, ServedModel, Worker
-from scheduling.policy import funding
+from scheduling.models import Job, ServedModel, Worker
+from scheduling.policy import stealing
 from scheduling.policy.dispatch import Grant
-from workers import messages
+from scheduling.policy.windows import fit_bytes
+from workers.messages import Attempt, Revocation
 
-logger = logging.getLogger(__name__)
-
-_CLAIM = """
-    UPDATE scheduling_request AS request
-    SET lease_id = claim.lease_id, epoch = request.epoch + 1
-    FROM unnest(%s::bigint[], %s::bigint[]) WITH ORDINALITY AS claim (id, lease_id, position)
-    WHERE request.id = claim.id
-    RETURNING claim.position, claim.lease_id, request.id, request.epoch, request.input_tokens,
-        request.body
-"""
-# Each round leaves out the jobs that ran short of credit, so that others get their room.
-_MAX_ROUNDS = 8
-
-Batch = tuple[Grant, list[Queued]]  # A grant, and the requests that fill it.
+PASS_BYTES = 32 * 2**20  # What one pass leases, it has in memory.
 
 
-def hand_out(model: ServedModel, now: datetime, link: Link) -> None:
-    by_revision: dict[int | None, dict[int, Worker]] = defaultdict(dict)
-    for worker in ready_workers(now).filter(served_model=model):
-        by_revision[worker.revision_id][worker.pk] = worker
-    for workers in by_revision.values():
-        _fill(model, workers, now, link)
+class Leasing:
+    """One pass's leases to the ready workers of one revision."""
 
+    def __init__(
+        self, model: ServedModel, workers: Collection[Worker], now: datetime, link: Link
+    ) -> None:
+        self.has_leased = False
+        self._model, self._now, self._link = model, now, link
+        self._workers = {worker.pk: worker for worker in workers}
+        self._revision_id = next(iter(workers)).revision_id
+        self._bytes_left = PASS_BYTES
 
-def _fill(model: ServedModel, workers: Mapping[int, Worker], now: datetime, link: Link) -> None:
-    unfunded: set[int] = set()
-    for _ in range(_MAX_ROUNDS):
-        flight = in_flight(model)
-        grants = decide(model, list(workers.values()), flight, now, unfunded=unfunded)
-        if not grants:
-            return
+    @property
+    def is_cut_short(self) -> bool:
+        return self._bytes_left <= 0
+
+    def hand_out(self, flight: Flight) -> None:
+        """Each round leaves out the jobs that could not fill their grants, so that others get the
+        room. Slots that no job wants then steal from other workers."""
+        workers, short = list(self._workers.values()), set[int]()
+        while not self.is_cut_short:
+            grants = decide(self._model, workers, flight, self._now, left_out=short)
+            if not grants:
+                self._steal(flight)
+                return
+            unfilled = self._lease(grants, flight)
+            if not unfilled and all(grant.crowd_limit is None for grant in grants):
+                return
+            short |= unfilled
+            flight = in_flight(self._model)
+
+    def _lease(self, grants: Sequence[Grant], flight: Flight) -> set[int]:
+        """Returns the jobs that could not fill their grants."""
         with transaction.atomic():
             jobs = lock_running_jobs({grant.job_id for grant in grants})
-            batches, short = _fund(jobs, grants, flight, len(workers))
-            orders = list(_claim(batches, jobs, workers, now))
-        # After the commit: a result must find its lease. A lease that is not sent just expires.
-        for worker, order in orders:
-            link.send(messages.Address(worker.name, model.name), order)
-            ids = {"job": order.job, "lease": order.id, "worker": worker.name}
-            logger.info("leased %d request(s)", len(order.requests), extra=ids)
-        if not short and all(grant.crowd_limit is None for grant in grants):
+            picked = [b for b in pick(grants, len(self._workers)) if b.grant.job_id in jobs]
+            fitting = self._within_bytes(picked, flight)
+            paid = _first_of_each_job(fitting, paying.fund(jobs.values(), _costs(fitting), flight))
+            orders = claiming.claim(paid, jobs, self._workers, self._now)
+        self._send(orders, paid)
+        unfilled = Counter[int]()
+        for grant in grants:
+            unfilled[grant.job_id] += grant.count
+        for grant, requests in paid:
+            unfilled[grant.job_id] -= len(requests)
+        return set(+unfilled)
+
+    def _steal(self, flight: Flight) -> None:
+        loads = demand.worker_loads(list(self._workers.values()), flight)
+        sound = [load for load in loads if load.crowd_limit is None]
+        moves = stealing.steal(sound, demand.held_leases(flight, self._now))
+        suspects = demand.waiting_suspects().filter(job__revision=self._revision_id)
+        # While suspects wait, one worker is being emptied for them.
+        if not moves or suspects.filter(job__status=Job.Status.IN_PROGRESS).exists():
             return
-        unfunded |= short
+        with transaction.atomic():
+            jobs = lock_running_jobs({move.lease.job_id for move in moves})
+            moves = [move for move in moves if move.lease.job_id in jobs]
+            batches = self._within_bytes(pick_moved(moves), flight)
+            orders = claiming.claim(batches, jobs, self._workers, self._now)
+        self._send(orders, batches)
+        epochs = {r.id: r.epoch - 1 for order in orders for r in order.lease.requests}
+        revoked = defaultdict[int, list[Attempt]](list)
+        for move, batch in zip(moves, batches, strict=True):
+            revoked[move.lease.worker_id] += [(each.id, epochs[each.id]) for each in batch.requests]
+        for worker_id, attempts in revoked.items():
+            worker = self._workers[worker_id]
+            self._link.send(worker.address, Revocation(boot_id=worker.boot_id, attempts=attempts))
+
+    def _within_bytes(self, batches: Sequence[Batch], flight: Flight) -> list[Batch]:
+        sizes = [(g.worker_id, [each.size_bytes for each in requests]) for g, requests in batches]
+        loads = demand.worker_loads(list(self._workers.values()), flight)
+        free = {load.id: load.free_bytes for load in loads}
+        counts = fit_bytes(sizes, free, self._bytes_left)
+        return [Batch(b.grant, b.requests[:n]) for b, n in zip(batches, counts, strict=True)]
+
+    def _send(self, orders: Sequence[claiming.Order], batches: Sequence[Batch]) -> None:
+        self._bytes_left -= sum(each.size_bytes for batch in batches for each in batch.requests)
+        self.has_leased |= bool(orders)
+        claiming.send(orders, self._link)
 
 
-def _fund(
-    jobs: Mapping[int, Job], grants: Sequence[Grant], flight: Flight, workers: int
-) -> tuple[list[Batch], set[int]]:
-    """The requests that can be paid for, and the jobs that could not fill their grants."""
-    by_job = defaultdict(list)
-    for grant in grants:
-        by_job[grant.job_id].append(grant)
-    holds = ledger.lock_holds([job.hold_id for job in jobs.values() if job.hold_id])
-    batches, short = [], set(by_job) - set(jobs)
-    # In this order, so that the earliest deadline has first call on a wallet.
-    for job in sorted(jobs.values(), key=lambda job: (job.deadline_at, job.pk)):
-        picks = pick(job, by_job[job.pk], workers)
-        worst_cases = [Tokens(r.input_tokens, r.output_limit) for each in picks for r in each]
-        count = _pay_for(job, holds[job.hold_id or 0], worst_cases, flight)
-        if count < sum(grant.count for grant in by_job[job.pk]):
-            short.add(job.pk)
-        for grant, requests in zip(by_job[job.pk], picks, strict=True):
-            if paid := requests[:count]:
-                batches.append((grant, paid))
-                count -= len(paid)
-    return batches, short
+def _costs(batches: Sequence[Batch]) -> dict[int, list[Tokens]]:
+    """The requests' worst cases, by job."""
+    costs = defaultdict(list)
+    for grant, requests in batches:
+        costs[grant.job_id] += [Tokens(each.input_tokens, each.output_limit) for each in requests]
+    return costs
 
 
-def _pay_for(job: Job, hold: Hold, worst_cases: Sequence[Tokens], flight: Flight) -> int:
-    budget = funding.Budget(
-        price=job.price,
-        committed=job.usage + flight.worst_by_job[job.pk],
-        funded=hold.funded_micro_usd,
-        available=hold.wallet.available_micro_usd,
-        worst_cost=job.price.cost(job.usage + job.open_worst_case),
-        cap=job.max_cost_micro_usd,
-    )
-    decision = funding.fund(budget, worst_cases)
-    if decision.growth:
-        ledger.grow(hold, decision.growth)
-    if decision.count and job.credit_needed_micro_usd:
-        job.credit_needed_micro_usd = 0
-        job.save(update_fields=["credit_needed_micro_usd"])
-    elif not decision.count and not flight.by_job[job.pk] and decision.next_cost is not None:
-        _run_dry(job, hold, decision.next_cost)
-    return decision.count
-
-
-def _run_dry(job: Job, hold: Hold, next_cost: int) -> None:
-    if job.max_cost_micro_usd is not None and next_cost > job.max_cost_micro_usd:
-        transitions.wind_up(job, Job.Stop.MAX_COST)
-        return
-    # Were it to keep its hold, several jobs could each hold too little to run.
-    ledger.release(hold)
-    job.credit_needed_micro_usd = next_cost - hold.captured_micro_usd
-    job.waited_for_credit = True
-    job.save(update_fields=["credit_needed_micro_usd", "waited_for_credit"])
-
-
-def _claim(
-    batches: Sequence[Batch], jobs: Mapping[int, Job], workers: Mapping[int, Worker], now: datetime
-) -> Iterator[tuple[Worker, messages.Lease]]:
-    leases = Lease.objects.bulk_create(
-        Lease(
-            worker_id=grant.worker_id,
-            generation=workers[grant.worker_id].generation,
-            job_id=grant.job_id,
-            priority=grant.priority,
-            created_at=now,
-            expires_at=now + lease_duration(),
-            last_prefix=picked[-1].prefix,
-        )
-        for grant, picked in batches
-    )
-    requests = _attach(
-        {lease.pk: picked for lease, (_, picked) in zip(leases, batches, strict=True)}
-    )
-    tenants = Tenant.objects.filter(pk__in={job.tenant_id for job in jobs.values()})
-    salts = dict(tenants.values_list("pk", "cache_salt"))
-    for lease in leases:
-        worker, job = workers[lease.worker_id], jobs[lease.job_id]
-        yield (
-            worker,
-            messages.Lease(
-                boot_id=worker.boot_id,
-                id=lease.pk,
-                job=job.public_id,
-                endpoint=job.endpoint,
-                priority=messages.Priority(lease.priority),
-                cache_salt=salts[job.tenant_id],
-                requests=requests[lease.pk],
-            ),
-        )
-
-
-def _attach(picks: Mapping[int, list[Queued]]) -> dict[int, list[messages.LeasedRequest]]:
-    ids = [request.id for picked in picks.values() for request in picked]
-    lease_ids = [lease_id for lease_id, picked in picks.items() for _ in picked]
-    requests = defaultdict(list)
-    with connection.cursor() as cursor:
-        cursor.execute(_CLAIM, [array_of(ids), array_of(lease_ids)])
-        for _, lease_id, request_id, epoch, input_tokens, body in sorted(cursor.fetchall()):
-            leased = messages.LeasedRequest(request_id, epoch, input_tokens, msgspec.Raw(body))
-            requests[lease_id].append(leased)
-    return requests
+def _first_of_each_job(batches: Sequence[Batch], counts: dict[int, int]) -> list[Batch]:
+    kept = []
+    for grant, requests in batches:
+        kept.append(Batch(grant, requests[: counts[grant.job_id]]))
+        counts[grant.job_id] -= len(kept[-1].requests)
+    return kept

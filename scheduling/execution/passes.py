@@ -1,81 +1,78 @@
-"""One pass of the dispatcher over one served model: drain, settle, expire, dispatch."""
+"""One pass of the dispatcher over one served model: drain, settle, expire, dispatch.
 
-import logging
-from collections.abc import Collection
+Each step works on sets, so a pass takes as many statements for many workers and jobs as for few.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from datetime import datetime
 
-from django.db import InterfaceError, OperationalError
-from kombu.exceptions import OperationalError as BrokerError
-from redis import RedisError
+from django.db.models import Q
 
-from scheduling.execution import leasing, upkeep
+from scheduling.execution import upkeep
+from scheduling.execution.flight import in_flight
+from scheduling.execution.heartbeats import answer_heartbeats
+from scheduling.execution.leasing import Leasing
+from scheduling.execution.repeats import answer_repeats
 from scheduling.execution.settlement import settle
-from scheduling.fleet import presence
 from scheduling.fleet.link import Link, Mail
+from scheduling.fleet.workers import is_ready, live_condition
 from scheduling.locks import Lock, try_lock
-from scheduling.models import ServedModel
-from workers.messages import Address, Dismissal, Heartbeat, Revocation
+from scheduling.models import ServedModel, Worker
+from workers.messages import Address
 
-logger = logging.getLogger(__name__)
 
-OUTAGES = (RedisError, BrokerError, OperationalError, InterfaceError)
+@dataclass(slots=True)
+class PassResult:
+    is_unfinished: bool = False  # Another pass is due at once.
+    is_busy: bool = False  # Requests are leased, so results will come.
+    had_free_slots: bool = False  # An engine may have been waiting for this pass.
 
 
 def run_pass(
     model: ServedModel, senders: Collection[Address], link: Link, *, now: datetime, expire: bool
-) -> bool:
-    """Returns whether another pass is due at once."""
+) -> PassResult:
     with try_lock(Lock.MODEL, model.pk) as ours:
         if not ours:
-            return True
+            return PassResult(is_unfinished=True, is_busy=True)
         model.refresh_from_db(fields=["fair_clock"])
-        mails = link.drain(list(senders))
-        if results := {a.worker: mail.results for a, mail in mails.items() if mail.results}:
-            workers = model.workers.filter(name__in=results)
-            settle(model, {worker: results[worker.name] for worker in workers}, now)
+        mails = {address.worker: mail for address, mail in link.drain(list(senders)).items()}
+        workers = _workers(model, mails, now)
+        results = {w: mails[name].results for name, w in workers.items() if name in mails}
+        settle(model, {worker: each for worker, each in results.items() if each}, now)
         upkeep.drop_spent_leases(model)
-        for address, mail in mails.items():
-            try:
-                for heartbeat in _latest_heartbeats(mail):
-                    _answer(model, address, heartbeat, mail, link, now)
-            except OUTAGES:
-                raise
-            except Exception:  # One worker's heartbeat must not stop the others' leases.
-                logger.exception("a heartbeat of %s could not be answered", address.worker)
-        unread = [address.worker for address, mail in mails.items() if mail.more_waiting]
+        answer_heartbeats(model, workers, mails, link, now)
+        unread = [name for name, mail in mails.items() if mail.more_waiting]
         if expire:
             upkeep.expire_leases(model, now, link, unread=unread)
-        leasing.hand_out(model, now, link)
-        return bool(unread)
+        result = _dispatch(model, [w for w in workers.values() if is_ready(w, now)], link, now)
+        result.is_unfinished |= bool(unread)
+        return result
 
 
-def _latest_heartbeats(mail: Mail) -> list[Heartbeat]:
-    """One for each of the last two boots: a worker's farewell, and its successor's greeting."""
-    latest: dict[str, Heartbeat] = {}
-    for heartbeat in mail.heartbeats:
-        if heartbeat.sequence >= latest.get(heartbeat.boot_id, heartbeat).sequence:
-            latest[heartbeat.boot_id] = heartbeat
-    return list(latest.values())[-2:]
+def _workers(model: ServedModel, mails: Mapping[str, Mail], now: datetime) -> dict[str, Worker]:
+    """Those that are live or have reported, by name."""
+    found = model.workers.filter(live_condition(now) | Q(name__in=mails)).order_by("pk")
+    return {worker.name: worker for worker in found}
 
 
-def _answer(
-    model: ServedModel,
-    address: Address,
-    heartbeat: Heartbeat,
-    mail: Mail,
-    link: Link,
-    now: datetime,
-) -> None:
-    try:
-        worker = presence.hear(model, address.worker, heartbeat, now)
-    except presence.RefusedWorkerError as refusal:
-        link.send(address, Dismissal(boot_id=heartbeat.boot_id, reason=str(refusal)))
-        return
-    if worker is None:
-        return
-    unwanted = upkeep.apply_heartbeat(worker, heartbeat, now, link)
-    # What it reported after this heartbeat has ended by itself.
-    if unwanted := unwanted - {(result.request_id, result.epoch) for result in mail.results}:
-        link.send(address, Revocation(boot_id=worker.boot_id, attempts=sorted(unwanted)))
-    if order := presence.reply(worker, heartbeat, now):
-        link.send(address, order)
+def _dispatch(model: ServedModel, ready: list[Worker], link: Link, now: datetime) -> PassResult:
+    flight = in_flight(model)
+    result = PassResult(
+        is_unfinished=answer_repeats(model, flight),
+        is_busy=bool(flight.leases),
+        had_free_slots=any(flight.by_worker[worker.pk] < worker.slots for worker in ready),
+    )
+    by_revision = defaultdict(list)
+    for worker in ready:
+        by_revision[worker.revision_id].append(worker)
+    for workers in by_revision.values():
+        leasing = Leasing(model, workers, now, link)
+        leasing.hand_out(flight)
+        result.is_unfinished |= leasing.is_cut_short
+        if leasing.has_leased:
+            result.is_busy = True
+            # A tenant's limit counts its requests on every revision.
+            flight = in_flight(model) if len(by_revision) > 1 else flight
+    return result

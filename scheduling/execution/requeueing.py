@@ -3,22 +3,42 @@
 import json
 import logging
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from django.db import transaction
 from django.db.models import F, QuerySet, Value
 from django.db.models.functions import Least
 
 from billing.pricing import Tokens
-from scheduling import bulk
 from scheduling.bulk import OutcomeRow
-from scheduling.execution import transitions
 from scheduling.execution.flight import LeasedRow, leased_requests
+from scheduling.execution.recording import record_outcomes
 from scheduling.locks import lock_running_jobs
 from scheduling.models import Job, Lease, Request
 from scheduling.policy import isolation
 from workers.messages import error_body
 
 logger = logging.getLogger(__name__)
+
+
+class Loss(NamedTuple):
+    """A way to lose a lease, of which any of its requests may be the cause."""
+
+    reason: str  # For the log.
+    code: str  # The error of a request that is lost this way each time that it is alone.
+    message: str
+
+
+CRASHED = Loss(
+    "its worker died, hung or fell silent",
+    "engine_crashed",
+    "The engine was lost {} times while running only this request.",
+)
+UNSENT = Loss(
+    "Redis refused it",
+    "server_error",
+    "This request could not be sent to a worker in {} tries. It may be too large: split it.",
+)
 
 
 @transaction.atomic
@@ -35,8 +55,8 @@ def withdraw(lease_ids: Collection[int]) -> None:
 
 
 @transaction.atomic
-def write_off(lease_ids: Collection[int]) -> None:
-    """End the leases that one worker had when it died or hung. Any request may be the cause."""
+def write_off(lease_ids: Collection[int], loss: Loss = CRASHED) -> None:
+    """End leases that were lost together, as when a worker died. Their requests are suspects."""
     rows = leased_requests(lease_ids)
     jobs = lock_running_jobs({row.job_id for row in rows})
     lost = _of_running_jobs(rows, jobs)
@@ -47,9 +67,9 @@ def write_off(lease_ids: Collection[int]) -> None:
         crowd_limit=Least("crowd_limit", Value(limit)),  # PostgreSQL's LEAST skips nulls.
         losses_alone=F("losses_alone") + int(alone),
     )
-    _end(lease_ids, "its worker died, hung or fell silent")
+    _end(lease_ids, loss.reason)
     for request in lost.filter(losses_alone__gte=isolation.MAX_LOSSES_ALONE):
-        _fail_poison(jobs[request.job_id], request)
+        _fail_poison(jobs[request.job_id], request, loss)
 
 
 def _end(lease_ids: Collection[int], cause: str) -> None:
@@ -64,12 +84,11 @@ def _of_running_jobs(rows: Sequence[LeasedRow], jobs: Collection[int]) -> QueryS
     return Request.objects.filter(pk__in=[row.id for row in rows if row.job_id in jobs])
 
 
-def _fail_poison(job: Job, request: Request) -> None:
-    code = "engine_crashed"
-    message = f"The engine was lost {request.losses_alone} times while running only this request."
-    body = json.dumps(error_body(message, status_code=500, code=code))
-    bulk.add_outcomes([OutcomeRow(job.pk, request.line, request.custom_id, 500, code, body)])
-    job.count_failure(code, Tokens(request.input_tokens, request.output_limit))
-    logger.error("line %d keeps killing its engine", request.line, extra={"job": job.public_id})
+def _fail_poison(job: Job, request: Request, loss: Loss) -> None:
+    message = loss.message.format(request.losses_alone)
+    body = json.dumps(error_body(message, status_code=500, code=loss.code))
+    job.count_failure(loss.code, Tokens(request.input_tokens, request.output_limit))
+    logger.error("line %d failed: %s", request.line, message, extra={"job": job.public_id})
     request.delete()
-    transitions.save_progress(job)
+    row = OutcomeRow(job.pk, request.line, request.custom_id, 500, loss.code, body)
+    record_outcomes([row], {job.pk: job})

@@ -11,15 +11,14 @@ from django.conf import settings
 from django.db import connection, transaction
 from django.utils import timezone
 
-from billing import ledger
 from billing.pricing import Tokens
 from scheduling import bulk
 from scheduling.bulk import OutcomeRow
-from scheduling.execution import function_calls, transitions
+from scheduling.execution import function_calls
+from scheduling.execution.recording import record_outcomes
 from scheduling.locks import lock_running_jobs
 from scheduling.models import Job, Lease, RequestTrace, ServedModel, Worker
 from scheduling.policy.backlog import weigh
-from scheduling.usage import record_usage
 from workers.messages import Result
 
 logger = logging.getLogger(__name__)
@@ -79,17 +78,13 @@ def settle(
         usage_before = {job.pk: job.usage for job in jobs.values()}
         accepted = _accept(claims, jobs)
         rows = [_count(jobs[each.job_id], each, claims[each.position]) for each in accepted]
-        bulk.add_outcomes(rows)
-        record_usage(rows)
+        record_outcomes(rows, jobs)
         if model.trace_requests or settings.TRACE_REQUESTS:
             _trace(accepted, rows, claims, now or timezone.now())
         touched = [jobs[job_id] for job_id in {row.job_id for row in rows}]
-        _capture(touched)
         # Promises have their own share. Counted here, they would starve their tenant's other jobs.
         shared = [job for job in touched if not job.strict]
         _add_served(model, [(job, job.usage - usage_before[job.pk]) for job in shared])
-        for job in touched:
-            transitions.save_progress(job)
     return len(rows)
 
 
@@ -172,12 +167,6 @@ def _trace(
             )
         traces.append(trace)
     RequestTrace.objects.bulk_create(traces)
-
-
-def _capture(jobs: Sequence[Job]) -> None:
-    costs = {job.hold_id: job.price.cost(job.usage) for job in jobs if job.hold_id}
-    for hold in ledger.lock_holds(costs).values():
-        ledger.capture_up_to(hold, costs[hold.pk])
 
 
 def _add_served(model: ServedModel, usages: Iterable[tuple[Job, Tokens]]) -> None:

@@ -11,14 +11,6 @@ from scheduling.models import Event, Job
 logger = logging.getLogger(__name__)
 
 
-def save_progress(job: Job) -> None:
-    """Store a running job's totals, and wind it up if no request is left."""
-    if job.open_requests:
-        job.save(update_fields=Job.TOTALS)
-    else:
-        wind_up(job)
-
-
 def wind_up(job: Job, stop: Job.Stop | None = None) -> None:
     """From here on nothing of the job is leased, accepted or billed."""
     job.stop = stop or ""

@@ -1,8 +1,9 @@
 """Keeping leases true to what workers really hold. The caller holds the model's lock."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from datetime import datetime, timedelta
+from typing import NamedTuple
 
 from django.conf import settings
 from django.db import connection
@@ -26,6 +27,13 @@ _DROP_SPENT = """
 """
 
 
+class _Lease(NamedTuple):
+    id: int
+    worker_id: int
+    generation: int
+    started: bool
+
+
 def lease_duration() -> timedelta:
     return timedelta(seconds=settings.LEASE_SECONDS)
 
@@ -36,33 +44,41 @@ def drop_spent_leases(model: ServedModel) -> None:
         cursor.execute(_DROP_SPENT, [model.pk])
 
 
-def apply_heartbeat(
-    worker: Worker, heartbeat: Heartbeat, now: datetime, link: Link
-) -> set[Attempt]:
-    """Returns what the worker holds but is no longer meant to."""
-    leases = list(worker.leases.all())
-    past = [lease.pk for lease in leases if lease.generation != worker.generation]
-    if past or heartbeat.state == WorkerState.CRASHED:
-        link.withdraw_leases(worker.address)
-        requeueing.write_off([lease.pk for lease in leases])
-        return set()
+def apply_heartbeats(
+    heard: Mapping[Worker, Heartbeat], now: datetime, link: Link
+) -> dict[Worker, set[Attempt]]:
+    """Renews and requeues by the heartbeats. Returns what each worker holds but is not meant to."""
+    leases = defaultdict(list)
+    for lease in Lease.objects.filter(worker__in=heard).values_list(*_Lease._fields):
+        leases[lease[1]].append(_Lease(*lease))
+    rows = defaultdict(list)
+    for row in leased_requests([lease.id for each in leases.values() for lease in each]):
+        rows[row.lease_id].append(row)
 
-    named = set() if heartbeat.state == WorkerState.STOPPED else set(heartbeat.held)
-    rows = leased_requests([lease.pk for lease in leases])
-    confirmed = {row.lease_id for row in rows if (row.id, row.epoch) in named}
-    if confirmed:
-        Lease.objects.filter(pk__in=confirmed).update(
-            started=True, expires_at=now + lease_duration()
-        )
+    confirmed, missing, unwanted = [], [], {}
+    for worker, heartbeat in heard.items():
+        own, is_taking = leases[worker.pk], heartbeat.state == WorkerState.READY
+        is_restarted = any(lease.generation != worker.generation for lease in own)
+        if is_restarted or heartbeat.state == WorkerState.CRASHED:
+            link.withdraw_leases(worker.address)
+            requeueing.write_off([lease.id for lease in own])
+            continue
+        named = set() if heartbeat.state == WorkerState.STOPPED else set(heartbeat.held)
+        for lease in own:
+            unnamed = [row for row in rows[lease.id] if (row.id, row.epoch) not in named]
+            if is_named := len(unnamed) < len(rows[lease.id]):
+                confirmed.append(lease.id)
+            # A lease that no heartbeat has named may still be on its way.
+            if is_named or lease.started or not is_taking:
+                missing += unnamed
+        if own and not is_taking:
+            link.withdraw_leases(worker.address)
+        unwanted[worker] = named - {(r.id, r.epoch) for lease in own for r in rows[lease.id]}
 
-    # A lease that no heartbeat has named may still be on its way, unless the worker takes no more.
-    is_taking = heartbeat.state == WorkerState.READY
-    taken = confirmed | {lease.pk for lease in leases if lease.started or not is_taking}
-    if missing := [r for r in rows if r.lease_id in taken and (r.id, r.epoch) not in named]:
+    Lease.objects.filter(pk__in=confirmed).update(started=True, expires_at=now + lease_duration())
+    if missing:
         requeueing.requeue(missing)
-    if leases and not is_taking:
-        link.withdraw_leases(worker.address)
-    return named - {(row.id, row.epoch) for row in rows}
+    return unwanted
 
 
 def expire_leases(

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import random
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ import redis
 from celery import Celery
 from django.conf import settings
 from kombu import Queue
+from kombu.exceptions import OperationalError as BrokerError
 
 from scheduling.fleet.screening import FLOOD_REPORTS, Screen
 from workers import messages
@@ -21,25 +23,34 @@ from workers.redis_urls import broker_url
 
 logger = logging.getLogger(__name__)
 
+REDIS_ERRORS = (redis.RedisError, BrokerError)
+
 _TIMEOUT_SECONDS = 5
-_DRAIN_COUNT = 5000
+_DRAIN_COUNT = 10_000
 _DRAIN_BYTES = 16 * 2**20
 _CONTROL_ORDERS_KEPT = 20
+_PROBE_KEY = "inferenceflow:probe"
 
 # Pops inside Redis, so that an oversized report never reaches this process: it comes back empty.
-# Each list's reply starts with the number of reports that were left in it.
+# The lists share the limits equally, and each one's reply starts with the number of reports left.
 _DRAIN = """
-local replies = {}
+local count, bytes, largest = tonumber(ARGV[1]), tonumber(ARGV[2]), tonumber(ARGV[3])
+local replies, lists = {}, 0
 for index, key in ipairs(KEYS) do
-    local reply, bytes = {0}, 0
-    while #reply <= tonumber(ARGV[1]) and bytes < tonumber(ARGV[2]) do
-        local report = redis.call('RPOP', key)
-        if not report then break end
-        bytes = bytes + #report
-        reply[#reply + 1] = #report <= tonumber(ARGV[3]) and report or ''
+    replies[index] = {redis.call('LLEN', key)}
+    if replies[index][1] > 0 then lists = lists + 1 end
+end
+for index, key in ipairs(KEYS) do
+    local reply = replies[index]
+    if reply[1] > 0 then
+        local count_after, bytes_after = count - count / lists, bytes - bytes / lists
+        while reply[1] > 0 and count > count_after and bytes > bytes_after do
+            local report = redis.call('RPOP', key)
+            reply[1], count, bytes = reply[1] - 1, count - 1, bytes - #report
+            reply[#reply + 1] = #report <= largest and report or ''
+        end
+        lists = lists - 1
     end
-    reply[1] = redis.call('LLEN', key)
-    replies[index] = reply
 end
 return replies
 """
@@ -50,6 +61,10 @@ _TASKS = {
     messages.Lease: messages.LEASE_TASK,
     messages.Revocation: messages.REVOKE_TASK,
 }
+
+
+class RefusedOrderError(Exception):
+    """Redis is up, but did not take this order. Sending it again would not help."""
 
 
 @dataclass(slots=True)
@@ -81,7 +96,14 @@ class Link:
         )
 
     def wake(self) -> None:
-        self.redis.publish(messages.WAKE_CHANNEL, b"")
+        self.redis.publish(messages.WAKE_CHANNEL, messages.Wake.NEW_WORK.value)
+
+    def is_up(self) -> bool:
+        """Whether Redis takes a write, which a replica or a full Redis does not."""
+        try:
+            return bool(self.redis.set(_PROBE_KEY, b"", px=1))
+        except redis.RedisError:
+            return False
 
     def senders(self) -> set[Address]:
         """The workers that have reports waiting, known to us or not."""
@@ -98,33 +120,47 @@ class Link:
             screen.max_slots = max_slots[address]
 
     def drain(self, addresses: Sequence[Address]) -> dict[Address, Mail]:
-        addresses = [address for address in addresses if not self._discard_flood(address)]
+        flooding = self._discard_floods(addresses)
+        addresses = [address for address in addresses if address not in flooding]
+        random.shuffle(addresses)  # One large report may use up the bytes of those after it.
         keys = [address.reports for address in addresses]
         limits = [_DRAIN_COUNT, _DRAIN_BYTES, messages.MAX_REPORT_BYTES]
         replies = cast(list[list[Any]], self._drain(keys, limits)) if keys else []
         mails = {
             address: _sort_mail(address, reply[1:], more_waiting=reply[0] > 0)
             for address, reply in zip(addresses, replies, strict=True)
-            if len(reply) > 1
+            if reply != [0]
         }
         for address, mail in mails.items():
             if screen := self._screens.get(address):
                 mail.heartbeats = list(screen.admit(mail.heartbeats))
         return mails
 
-    def _discard_flood(self, address: Address) -> bool:
-        screen = self._screens.get(address)
-        if screen is None:
-            return False
-        if not screen.is_muted:
-            if self.redis.llen(address.reports) <= FLOOD_REPORTS:
-                return False
-            logger.warning("%s floods its report list, and is ignored for a time", address.worker)
-            screen.mute()
-        self.redis.unlink(address.reports)
-        return True
+    def _discard_floods(self, addresses: Sequence[Address]) -> set[Address]:
+        """Empties the lists of the hosts that flood them, and returns those hosts."""
+        screened = {a: screen for a in addresses if (screen := self._screens.get(a))}
+        with self.redis.pipeline(transaction=False) as pipeline:
+            for address in screened:
+                pipeline.llen(address.reports)
+            lengths = pipeline.execute()
+        for (address, screen), length in zip(screened.items(), lengths, strict=True):
+            if length > FLOOD_REPORTS and not screen.is_muted:
+                message = "%s floods its report list, and is ignored for a time"
+                logger.warning(message, address.worker)
+                screen.mute()
+        if muted := {address for address, screen in screened.items() if screen.is_muted}:
+            self.redis.unlink(*(address.reports for address in muted))
+        return muted
 
     def send(self, address: Address, order: Order) -> None:
+        try:
+            self._send(address, order)
+        except REDIS_ERRORS as error:
+            if self.is_up():
+                raise RefusedOrderError(f"Redis refused an order for {address.worker}.") from error
+            raise
+
+    def _send(self, address: Address, order: Order) -> None:
         lease = order if isinstance(order, messages.Lease) else None
         priority = lease.priority if lease else Priority.CONTROL
         summary = f"{len(lease.requests)} requests of {lease.job}" if lease else "..."

@@ -1,5 +1,6 @@
 """Turns the cumulative counters of heartbeats into stored samples."""
 
+from dataclasses import asdict
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -7,15 +8,20 @@ import msgspec
 from django.conf import settings
 
 from scheduling.models import RequestTrace, Worker, WorkerSample
+from scheduling.policy.throughput import Throughput
 from workers.messages import Heartbeat, WorkerState
 
 BUSY_SAMPLE_SECONDS = 2.5  # So every third heartbeat closes one.
 IDLE_SAMPLE_SECONDS = 60
 _ROUNDING_SECONDS = 1e-3
+_SHORTEST_BUSY_SECONDS = 1e-6  # Rates are divided by it.
 
 
 def record(worker: Worker, heartbeat: Heartbeat, now: datetime) -> WorkerSample | None:
-    """Call it while `worker` still describes the heartbeat before. The caller saves `worker`."""
+    """Call it while `worker` still describes the heartbeat before.
+
+    The caller saves `worker`, and the sample if one is due.
+    """
     if heartbeat.telemetry.counters is None or heartbeat.generation != worker.generation:
         return None
     counters = msgspec.to_builtins(heartbeat.telemetry.counters)
@@ -24,13 +30,14 @@ def record(worker: Worker, heartbeat: Heartbeat, now: datetime) -> WorkerSample 
         worker.window += 1
         worker.sampled_counters = counters
         return None
+    _add_recent_work(worker, _difference(counters, latest))
     change = _difference(counters, worker.sampled_counters)
     if not _is_due(change, worker, heartbeat):
         return None
     worker.sampled_counters = counters
     gauges = msgspec.to_builtins(heartbeat.telemetry)
     del gauges["counters"]
-    return WorkerSample.objects.create(
+    return WorkerSample(
         worker=worker,
         generation=worker.generation,
         window=worker.window,
@@ -49,6 +56,18 @@ def prune(now: datetime) -> None:
     for worker_id in Worker.objects.values_list("pk", flat=True):
         WorkerSample.objects.filter(worker=worker_id, ended_at__lt=before).delete()
     RequestTrace.objects.filter(settled_at__lt=before).delete()
+
+
+def _add_recent_work(worker: Worker, change: dict[str, Any]) -> None:
+    work = Throughput(
+        busy_seconds=change.get("busy_seconds", 0),
+        request_seconds=change.get("request_seconds", 0),
+        input_tokens=change.get("input_tokens", 0) + change.get("cached_tokens", 0),
+        output_tokens=change.get("output_tokens", 0),
+    )
+    if work.busy_seconds >= _SHORTEST_BUSY_SECONDS and (work.input_tokens or work.output_tokens):
+        earlier = worker.recent_work
+        worker.recent_work = asdict(Throughput(**earlier).then(work) if earlier else work)
 
 
 def _difference(later: dict[str, Any], earlier: dict[str, Any]) -> dict[str, Any]:

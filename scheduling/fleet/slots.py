@@ -8,7 +8,7 @@ from django.conf import settings
 from django.db import transaction
 
 from billing.errors import DomainError
-from scheduling.models import Host, ServedModel, Worker
+from scheduling.models import ServedModel, Worker
 from scheduling.policy.adaptive import AdaptiveDispatch, Reading, SlotState, requests_fitting
 from workers.messages import MAX_SLOTS, Heartbeat, WorkerState
 
@@ -48,15 +48,15 @@ def policy_of(model: ServedModel) -> Worker.SlotPolicy:
     return Worker.SlotPolicy.ADAPTIVE if adaptive else Worker.SlotPolicy.CONFIGURED
 
 
-def adjust(worker: Worker, heartbeat: Heartbeat, now: datetime) -> None:
+def adjust(worker: Worker, heartbeat: Heartbeat, now: datetime, host_limit: int | None) -> None:
     """Call it while `worker` still describes the heartbeat before. The caller saves `worker`."""
     worker.slot_policy = policy_of(worker.served_model)
     reading = _read(worker, heartbeat, now)
     if worker.slot_policy != Worker.SlotPolicy.ADAPTIVE or heartbeat.state != WorkerState.READY:
-        worker.slots = ceiling = _allowed(worker, heartbeat, worker.served_model.fixed_slots)
+        worker.slots = ceiling = _allowed(worker.served_model.fixed_slots, heartbeat, host_limit)
         worker.slot_state = None
     else:
-        ceiling = _allowed(worker, heartbeat, heartbeat.most_slots)
+        ceiling = _allowed(heartbeat.most_slots, heartbeat, host_limit)
         policy = AdaptiveDispatch(initial=heartbeat.configured_slots, ceiling=ceiling)
         state = policy.decide(msgspec.convert(worker.slot_state, SlotState | None), reading, now)
         worker.slots, worker.slot_state = state.slots, msgspec.to_builtins(state)
@@ -70,12 +70,11 @@ def _reach(worker: Worker, reading: Reading | None) -> int:
     return requests_fitting(reading) if reading.running else worker.reach
 
 
-def _allowed(worker: Worker, heartbeat: Heartbeat, wanted: int | None) -> int:
+def _allowed(wanted: int | None, heartbeat: Heartbeat, host_limit: int | None) -> int:
     """An untrusted host's configured slots were screened, but it could ask for more this way."""
     if not wanted:
         return heartbeat.configured_slots
-    hosts = Host.objects.filter(name=worker.name, served_model=worker.served_model)
-    return min([wanted, *hosts.values_list("max_slots", flat=True)])
+    return wanted if host_limit is None else min(wanted, host_limit)
 
 
 def _read(worker: Worker, heartbeat: Heartbeat, now: datetime) -> Reading | None:

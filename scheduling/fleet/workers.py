@@ -3,7 +3,7 @@
 from datetime import datetime, timedelta
 
 from django.conf import settings
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 from scheduling.models import Worker
@@ -14,14 +14,20 @@ ENDED_STATES = (WorkerState.STOPPED, WorkerState.CRASHED)
 
 def live_workers(now: datetime | None = None) -> QuerySet[Worker]:
     """Loading or ready, and heard from lately."""
-    return Worker.objects.filter(
-        state__in=[WorkerState.LOADING, WorkerState.READY],
-        last_seen_at__gte=_heard_since(now or timezone.now()),
-    )
+    return Worker.objects.filter(live_condition(now or timezone.now()))
+
+
+def live_condition(now: datetime) -> Q:
+    states = [WorkerState.LOADING, WorkerState.READY]
+    return Q(state__in=states, last_seen_at__gte=_heard_since(now))
 
 
 def ready_workers(now: datetime | None = None) -> QuerySet[Worker]:
     return live_workers(now).filter(state=WorkerState.READY, paused=False)
+
+
+def is_ready(worker: Worker, now: datetime) -> bool:
+    return status_of(worker, now) == WorkerState.READY
 
 
 def is_silent(worker: Worker, now: datetime) -> bool:

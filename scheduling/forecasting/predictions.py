@@ -118,6 +118,8 @@ def _prediction(
     job: Job, forecast: Forecast, situation: Situation, evidence: Evidence, bound: Bound
 ) -> Prediction:
     now, kinds = situation.now, " and ".join(map(str, evidence.fits))
+    copying = job.open_repeats * evidence.capacity.overhead.handling
+    forecast = forecast._replace(median=max(forecast.median, copying))
     latest = bound.of(*forecast)
     if job.strict:
         latest = of_promise(latest, forecast.median, (job.deadline_at - now).total_seconds())

@@ -44,7 +44,8 @@ class Situation:
             tenant_id=new.tenant_id,
             time_left=(new.deadline_at - self.now).total_seconds(),
             promised=new.strict,
-            queued=new.open_requests,
+            # Copying an answer takes time too, which a promise must allow for.
+            queued=new.open_requests - (0 if new.strict else new.open_repeats),
             mean_input=new.open_input_tokens / new.open_requests,
             longest_input=new.longest_input,
             lengths=Lengths(**new.lengths),

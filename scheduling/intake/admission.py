@@ -47,7 +47,9 @@ def fail_job(job_id: int, faults: Sequence[Fault], counter_offer: str = "") -> N
 @transaction.atomic
 def _admit(job_id: int) -> None:
     revision = ModelRevision.objects.select_related("served_model").get(jobs=job_id)
-    lock(Lock.MODEL, revision.served_model_id)
+    # So that two promises cannot book the same time. Other forecasts must not hold up dispatch.
+    if Job.objects.filter(pk=job_id, strict=True).exists():
+        lock(Lock.MODEL, revision.served_model_id)
     job = lock_job(job_id)
     if job.status != Job.Status.VALIDATING:
         return

@@ -18,7 +18,7 @@ from scheduling.bulk import OutcomeRow
 from scheduling.files.store import open_file
 from scheduling.fleet.catalog import get_model
 from scheduling.forecasting.history import lengths_for
-from scheduling.intake import duplicates, ordering
+from scheduling.intake import duplicates, ordering, repeats
 from scheduling.intake.envelope import Envelope, open_envelope
 from scheduling.intake.faults import Fault, Rejection
 from scheduling.intake.loading import MeasuredLine, store_requests
@@ -167,6 +167,7 @@ def _mark_validated(job: Job, revision: ModelRevision, *, forces_lengths: bool) 
         "errors_by_code": errors,
         "open_input_tokens": runnable["input"],
         "open_output_limit": runnable["output"],
+        "open_repeats": repeats.mark_repeats(job),
         "highest_limit": runnable["highest"],
         "longest_input": runnable["longest_input"],
     }

@@ -14,29 +14,12 @@ from scheduling.policy.backlog import OpenJob, Rules, TenantStanding
 from scheduling.policy.reserve import Reserve
 from scheduling.policy.speed import Capacity
 from scheduling.policy.triage import Triage, triage
+from scheduling.policy.windows import WorkerLoad, much_slower
 from workers.messages import Priority
 
-MAX_LEASE_SIZE = 64
 # A tenant's oldest job, once it is this old or late, gets this much of the tenant's turns.
 AGING_SECONDS = 600
 AGING_SHARE = 1 / 8
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class WorkerLoad:
-    id: int
-    slots: int
-    leased: int
-    crowd_limit: int | None = None  # The lowest among the requests that it has.
-
-    @property
-    def window(self) -> int:
-        """Its slots and one refill: the engine never waits, yet the order is decided late."""
-        return self.slots + (self.slots + 1) // 2
-
-    @property
-    def lease_size(self) -> int:
-        return max(1, min(self.slots // 4, MAX_LEASE_SIZE))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -78,19 +61,17 @@ def plan(
         _FairQueue(order, tenants, turns.fair_clock, room, rules),
     )
     owed = turns.owed_to_promises
-    while room.is_left():
+    while True:
         promise, other = room.first_promise(promises), fair.peek()
         is_contest = promise and other and promise.id not in order.at_risk
-        if promise and (owed >= 0 or not is_contest):
-            job, count, gain = (
-                promise,
-                room.take(promise, Priority.PROMISE),
-                rules.reserved_share - 1,
-            )
-        elif other:
-            job, count, gain = other, fair.take(other), rules.reserved_share
-        else:
+        job = promise if promise and (owed >= 0 or not is_contest) else other
+        # A job of long requests keeps its turn until the workers have run their short ones.
+        if job is None or not room.has_room_for(job):
             break
+        if job is promise:
+            count, gain = room.take(job, Priority.PROMISE), rules.reserved_share - 1
+        else:
+            count, gain = fair.take(job), rules.reserved_share
         owed = owed + gain * count * job.request_seconds(capacity) if is_contest and capacity else 0
     return Plan(room.grants, Turns(fair.clock(), owed))
 
@@ -104,12 +85,16 @@ class _Room:
         self.grants: list[Grant] = []
         self.by_job = Counter[int]()
         self.by_tenant = Counter[int]()
+        self.slots = max((worker.slots for worker in workers), default=0)
         self.unreserved = reserve.unreserved
         self._tenants, self._reserve = tenants, reserve
-        self._free = {w: w.window - w.leased for w in workers if w.leased < w.window}
+        self._workers = [worker for worker in workers if not worker.is_full]
+        self._slow = much_slower(workers)
+        self._leased = {worker.id: worker.leased for worker in workers}
+        self._windows: dict[int, list[tuple[WorkerLoad, int]]] = {}  # By job.
 
-    def is_left(self) -> bool:
-        return bool(self._free)
+    def has_room_for(self, job: OpenJob) -> bool:
+        return bool(self._open_windows(job))
 
     def wanted(self, job: OpenJob) -> int:
         tenant, queued = self._tenants[job.tenant_id], job.queued - self.by_job[job.id]
@@ -131,18 +116,32 @@ class _Room:
 
     def take(self, job: OpenJob, priority: Priority) -> int:
         """One lease for the job, on the emptiest worker."""
-        worker = max(self._free, key=lambda w: self._free[w] / w.window)
-        count = min(self.wanted(job), self._free[worker], worker.lease_size, self._allowance(job))
+        worker, window = min(self._open_windows(job), key=lambda each: self._fullness(*each))
+        free = window - self._leased[worker.id]
+        count = min(self.wanted(job), free, worker.lease_size(job), self._allowance(job))
         self.unreserved -= count * (job.id not in self._reserve.job_ids)
-        self._free[worker] -= count
-        if not self._free[worker]:
-            del self._free[worker]
+        self._leased[worker.id] += count
         self.by_job[job.id] += count
         self.by_tenant[job.tenant_id] += count
         self.grants.append(
             Grant(worker_id=worker.id, job_id=job.id, count=count, priority=priority)
         )
         return count
+
+    def _open_windows(self, job: OpenJob) -> list[tuple[WorkerLoad, int]]:
+        """The workers that have room for the job, each with its window."""
+        if job.id not in self._windows:
+            self._windows[job.id] = [
+                (worker, window)
+                for worker in self._workers
+                if (window := worker.window_for(job)) >= worker.leased + worker.smallest_refill(job)
+            ]
+        return [(w, window) for w, window in self._windows[job.id] if self._leased[w.id] < window]
+
+    def _fullness(self, worker: WorkerLoad, window: int) -> tuple[bool, bool, float]:
+        """Free slots come before spare room, and those of a much slower worker come last."""
+        leased = self._leased[worker.id]
+        return leased >= worker.slots, worker.id in self._slow, leased / window
 
     def _allowance(self, job: OpenJob) -> int:
         return job.queued if job.id in self._reserve.job_ids else self.unreserved
@@ -182,7 +181,9 @@ class _FairQueue:
 
     def take(self, job: OpenJob) -> int:
         _, key = heapq.heappop(self._turns)
-        is_urgent = job.id in self._head_starts
+        # A tenant that cannot fill one worker would spend its limit on waiting behind spare work.
+        limit = self._tenants[key].limit
+        is_urgent = job.id in self._head_starts or (limit is not None and limit < self._room.slots)
         count = self._room.take(job, Priority.URGENT if is_urgent else Priority.NORMAL)
         self._in_flight[key] += count * job.request_weight / self._tenants[key].weight
         self._line_up(key)

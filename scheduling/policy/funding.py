@@ -32,6 +32,12 @@ class Budget:
     worst_cost: int  # If every unfinished request ran to its limit.
     cap: int | None
 
+    @property
+    def ceiling(self) -> int:
+        """The most that the job may come to cost."""
+        credit = self.funded + self.available
+        return credit if self.cap is None else min(credit, self.cap)
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Funding:
@@ -40,11 +46,21 @@ class Funding:
     next_cost: int | None  # The job's worst total with one more request; None if all fit.
 
 
+def affordable(budget: Budget, *, queued: int, leased: int) -> int:
+    """How many of the queued requests the budget covers, at their mean worst case.
+
+    A job with nothing in flight may always try one: `fund` then says what it must wait for.
+    """
+    committed = budget.price.cost(budget.committed)
+    if budget.worst_cost <= max(budget.ceiling, committed):
+        return queued
+    count = queued * (budget.ceiling - committed) // (budget.worst_cost - committed)
+    return max(count, 0 if leased else 1)
+
+
 def fund(budget: Budget, worst_cases: Sequence[Tokens]) -> Funding:
     """Lease requests in order for as long as their worst cases could be paid."""
-    ceiling = budget.funded + budget.available
-    if budget.cap is not None:
-        ceiling = min(ceiling, budget.cap)
+    ceiling = budget.ceiling
     count, committed, needed, next_cost = 0, budget.committed, 0, None
     for worst in worst_cases:
         committed += worst

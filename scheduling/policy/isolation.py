@@ -7,7 +7,8 @@ worker at a time is set aside for suspects, so that the others keep their full w
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from scheduling.policy.dispatch import Grant, WorkerLoad
+from scheduling.policy.dispatch import Grant
+from scheduling.policy.windows import WorkerLoad
 
 MAX_LOSSES_ALONE = 3
 _SHRINK = 4  # Each loss costs an engine start, so the crowd shrinks fast.

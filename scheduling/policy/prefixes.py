@@ -70,19 +70,21 @@ def place(
     """
     depth = group_bytes([*queue, *(key for _, key in begun)])
     owners = {key[:depth]: worker for worker, key in begun if len(key) >= depth}
-    free = {position: key[:depth] for position, key in enumerate(queue)}
     taken: dict[int, list[int]] = {worker: [] for worker in rooms}
+    with_room = {worker: None for worker, room in rooms.items() if room}  # An ordered set.
+    free = [(position, key[:depth]) for position, key in enumerate(queue)]
     for turn in ("own", "new", "any"):
-        for worker, room in rooms.items():
-            before = len(taken[worker])
-            for position, group in free.items():
-                if len(taken[worker]) == room:
-                    break
-                owner = owners.get(group)
-                if owner == worker or turn == "any" or (owner is None and turn == "new"):
-                    taken[worker].append(position)
-                    if len(group) == depth:
-                        owners.setdefault(group, worker)
-            for position in taken[worker][before:]:
-                del free[position]
+        offered, free = free, []
+        for position, group in offered:
+            worker = owners.get(group)
+            if turn == "any" or (worker is None and turn == "new"):
+                worker = next(iter(with_room), None)
+            if worker is None or worker not in with_room:
+                free.append((position, group))
+                continue
+            taken[worker].append(position)
+            if len(group) == depth:
+                owners.setdefault(group, worker)
+            if len(taken[worker]) == rooms[worker]:
+                del with_room[worker]
     return taken

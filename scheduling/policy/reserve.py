@@ -5,6 +5,7 @@ waiting there, it would take the slot, for however long it runs.
 """
 
 import math
+import sys
 from collections import Counter
 from collections.abc import Mapping, Set
 from dataclasses import dataclass
@@ -32,7 +33,7 @@ class Reserve:
         window: int,
     ) -> Self:
         if not (limits := _binding_limits(order, tenants, window)):
-            return cls(window)
+            return cls(sys.maxsize)
         ahead = takewhile(lambda job: job.tenant_id not in limits, order.promises)
         confined = (job for job in order.promises if job.tenant_id in limits)
         job_ids = {job.id for job in chain(ahead, confined)}

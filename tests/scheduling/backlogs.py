@@ -7,9 +7,10 @@ output tokens, so ten requests are one second of work.
 from collections import Counter
 
 from scheduling.policy.backlog import OpenJob, Rules, TenantStanding
-from scheduling.policy.dispatch import Turns, WorkerLoad, plan
+from scheduling.policy.dispatch import Turns, plan
 from scheduling.policy.lengths import Asked, at_limits
 from scheduling.policy.speed import Capacity
+from scheduling.policy.windows import WorkerLoad
 
 CAPACITY = Capacity(input=0, output=0.01, step=0.05, batch=10, margin=1)
 TENANTS = dict.fromkeys(range(4), TenantStanding())

@@ -9,10 +9,11 @@ from hypothesis import strategies as st
 
 from scheduling.policy.backlog import Rules, TenantStanding
 from scheduling.policy.bounds import Bound, Judged, of_promise
-from scheduling.policy.dispatch import Turns, WorkerLoad, plan
+from scheduling.policy.dispatch import Turns, plan
 from scheduling.policy.estimator import FINISHING_SECONDS, DeadlineEstimator
 from scheduling.policy.lengths import Answers, Asked, expect_lengths
 from scheduling.policy.speed import Capacity, Sample, fit_speed
+from scheduling.policy.windows import WorkerLoad
 from tests.scheduling.backlogs import CAPACITY, DAY, RULES, TENANTS, granted, grants_of, job
 from workers.messages import Priority
 

@@ -73,3 +73,15 @@ def test_the_last_worker_to_be_signalled_brings_a_warning_to_the_log(plant, cust
     [warning] = [message for message in caplog.messages if "no ready worker" in message]
     assert warning.startswith("Without b,")
     assert job.public_id in warning
+
+
+def test_every_idle_worker_of_an_earlier_revision_moves_to_the_current_one(plant, customer):
+    first, second = plant.start_worker("first"), plant.start_worker("second")
+    current = make_model(context_length=1000).current_revision
+    plant.submit(customer, 100)
+    for worker in (first, second):
+        worker.beat()
+        plant.dispatch()
+        worker.take()
+        assert worker.dismissal.restart
+        assert plant.start_worker(worker.address.worker).assignment.model == current.spec

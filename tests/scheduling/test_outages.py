@@ -4,6 +4,7 @@ import errno
 import os
 import socket
 import threading
+import time
 from contextlib import closing
 
 import psycopg
@@ -18,7 +19,7 @@ from scheduling.fleet.link import Link
 from scheduling.locks import Lock, try_lock
 from scheduling.models import Job
 from tests.scheduling.plant import fresh, lines_of
-from workers.messages import WAKE_CHANNEL, Priority
+from workers.messages import WAKE_CHANNEL, Priority, Wake
 
 
 def test_a_dispatcher_that_stalls_loses_its_lock_and_does_no_more(transactional_db, settings):
@@ -38,15 +39,20 @@ def test_a_dispatcher_that_stalls_loses_its_lock_and_does_no_more(transactional_
                 Job.objects.count()
 
 
+def wait(wakes, seconds):
+    until = time.monotonic() + seconds
+    return dispatcher._wait(wakes, until, {Wake.RESULTS.value: until})
+
+
 def test_losing_the_wake_channel_is_no_outage(redis_url):
     link = Link(redis_url)
     with closing(link.redis.pubsub()) as wakes:
-        dispatcher._wait(wakes, 0)
+        wait(wakes, 0)
         assert wait_until(lambda: link.redis.pubsub_numsub(WAKE_CHANNEL)[0][1], 30)
         link.redis.publish(WAKE_CHANNEL, b"x" * 40 * 2**20)  # Redis hangs up on the reader.
 
         for _ in range(5):
-            dispatcher._wait(wakes, 0.01)
+            wait(wakes, 0.01)
 
         assert wait_until(lambda: link.redis.pubsub_numsub(WAKE_CHANNEL)[0][1], 30)
 

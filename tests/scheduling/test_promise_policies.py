@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 
 from scheduling.policy.admission import PromiseBook
 from scheduling.policy.backlog import Rules, TenantStanding
-from scheduling.policy.dispatch import Turns, WorkerLoad, plan
+from scheduling.policy.dispatch import Turns, plan
 from scheduling.policy.speed import Capacity, Overhead, Sample, fit_speed
 from scheduling.policy.triage import triage
+from scheduling.policy.windows import WorkerLoad
 from tests.scheduling.backlogs import CAPACITY, RULES, TENANTS, granted, job
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any, Protocol
 
-from workers.messages import Lease, LeasedRequest, ModelSpec, Telemetry, Usage
+from workers.messages import Feature, Lease, LeasedRequest, ModelSpec, Telemetry, Usage
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
@@ -36,6 +36,9 @@ class Engine(Protocol):
 
     async def answer(self, lease: Lease, request: LeasedRequest) -> Answer:
         """Runs one request, or raises RejectedError. Cancelling the call aborts the request."""
+
+    def features(self) -> list[Feature]:
+        """The newer forms of a lease that it can run just now."""
 
     def is_dead(self) -> bool: ...
 

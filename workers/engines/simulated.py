@@ -22,7 +22,7 @@ from workers.engines import (
     RejectedError,
     responses,
 )
-from workers.messages import Lease, LeasedRequest, ModelSpec, Telemetry, Usage
+from workers.messages import Feature, Lease, LeasedRequest, ModelSpec, Telemetry, Usage
 from workers.meter import Meter
 
 LONGEST_DRAW = 256
@@ -193,6 +193,9 @@ class SimulatedEngine:
         usage = Usage(request.input_tokens, sum(map(len, texts)))
         await self._work(usage.output_tokens, prompt_tokens=usage.input_tokens)
         return self._response(lease.endpoint == CHAT, texts, body.max_tokens, usage), usage
+
+    def features(self) -> list[Feature]:
+        return []  # Its answers are drawn from the prompts' text.
 
     def is_dead(self) -> bool:
         return self._dead

@@ -1,0 +1,70 @@
+"""What a pass of the dispatcher costs, and how often it runs."""
+
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
+
+from scheduling.execution import dispatcher
+from scheduling.execution.dispatcher import Dispatcher
+from scheduling.intake import admission
+from scheduling.models import Job, WorkerSample
+from tests.factories import chat_line, make_customer
+from workers.messages import Counters, Telemetry, Wake
+
+
+def beat(worker, second):
+    counters = Counters(seconds=second, busy_seconds=second, output_tokens=second)
+    worker.extra["telemetry"] = Telemetry(in_flight=0, counters=counters)
+    worker.beat()
+
+
+def test_statements_do_not_grow_with_workers_and_jobs(plant, settings):
+    settings.SCHEDULER_V2_ENABLED = settings.ADAPTIVE_DISPATCH_ENABLED = True
+    lines = [chat_line(n, f"{'Be brief. ' * 9}{n}", max_tokens=1000) for n in range(30)]
+    workers, seconds = [], iter(range(1, 100))
+
+    def statements_with(count):
+        for n in range(len(workers), count):
+            workers.append(plant.start_worker(f"w{n}", most_slots=8))
+            plant.submit(make_customer(f"tenant{n}"), lines)
+        for worker in workers:
+            worker.take()
+            beat(worker, next(seconds))
+        plant.dispatch()
+        for worker in workers:
+            for request in worker.take()[:4]:
+                worker.answer(request, output_tokens=1000)
+            beat(worker, next(seconds))
+        samples = WorkerSample.objects.count()
+        with CaptureQueriesContext(connection) as queries:
+            plant.dispatch()
+        assert WorkerSample.objects.count() == samples + count
+        assert Job.objects.filter(answered_requests__gt=0).count() > count // 4
+        return len(queries)
+
+    assert statements_with(3) + 3 >= statements_with(16)  # Three are for growing the holds.
+
+
+def test_passes_slow_down_only_while_no_engine_waits(plant, customer):
+    worker, loop = plant.start_worker(), Dispatcher(plant.link)
+    loop.survey()
+    loop.run_passes()
+    assert loop.intervals[Wake.RESULTS] == dispatcher.TICK_SECONDS
+
+    plant.submit(customer, 100)
+    for _ in range(5):
+        loop.run_passes()
+    assert loop.intervals[Wake.RESULTS] == dispatcher.LONGEST_INTERVAL
+
+    worker.answer_all()
+    loop.run_passes()
+    assert loop.intervals[Wake.RESULTS] == dispatcher.SHORTEST_INTERVAL
+
+
+def test_a_best_effort_job_is_forecast_without_the_models_lock(plant, customer, monkeypatch):
+    taken = []
+    monkeypatch.setattr(admission, "lock", lambda *key: taken.append(key))
+
+    assert plant.submit(customer, 1).status == "in_progress"
+    assert not taken
+    plant.submit(customer, 1, strict=True)
+    assert taken

@@ -1,0 +1,178 @@
+"""Windows by time and by bytes, and work stealing. A line has 11 input tokens."""
+
+import pytest
+import redis
+
+from scheduling.execution import leasing, passes
+from scheduling.fleet import link
+from scheduling.models import Request
+from scheduling.policy import windows
+from scheduling.policy.throughput import Throughput
+from tests.factories import chat_line, make_customer, make_model
+from tests.scheduling.plant import fresh, lines_of
+from workers import messages
+from workers.messages import Counters, Telemetry
+
+
+def short_lines(count, text="Hello"):
+    return [chat_line(f"r{n}", text, max_tokens=2) for n in range(count)]
+
+
+def measured_worker(plant, name="w1", *, rate, **options):
+    """It has run `rate` short lines a second, with full slots."""
+    worker = plant.start_worker(name, **options)
+    report_rate(plant, worker, rate)
+    return worker
+
+
+def report_rate(plant, worker, rate):
+    for second in (0, 1):
+        counters = Counters(
+            seconds=second,
+            busy_seconds=second,
+            request_seconds=second * worker.slots,
+            input_tokens=second * rate * 11,
+            output_tokens=second * rate * 2,
+        )
+        worker.extra["telemetry"] = Telemetry(counters=counters)
+        worker.beat()
+        plant.dispatch()
+
+
+@pytest.mark.parametrize(("rate", "spare"), [(1, 2), (100, 100), (10**6, 16 * 8)])
+def test_a_worker_has_a_second_of_spare_work_within_limits(plant, customer, rate, spare):
+    worker = measured_worker(plant, rate=rate)
+    plant.submit(customer, short_lines(200))
+    plant.dispatch()
+
+    assert len(worker.take()) == 8 + spare
+
+
+def test_a_rate_of_short_requests_is_not_taken_for_one_of_long_requests(plant, customer):
+    worker = measured_worker(plant, rate=100)
+    plant.submit(customer, [chat_line(n, max_tokens=50) for n in range(200)])
+    plant.dispatch()
+
+    assert len(worker.take()) == 8 + 4
+
+
+def test_an_idle_worker_takes_what_another_has_not_started(plant, customer):
+    job, busy = plant.submit(customer, 12), plant.start_worker("busy")
+    held = busy.take()
+    busy.beat()
+    plant.dispatch(after=2)
+    idle = plant.start_worker("idle")
+
+    assert {each.id for each in idle.take()} == {each.id for each in held[8:]}
+    busy.take()
+    assert sorted(busy.revoked) == [(each.id, each.epoch) for each in held[8:]]
+    plant.run(busy, idle)
+    answers = [line["response"]["body"]["answered_by"] for line in lines_of(fresh(job).output_file)]
+    assert answers == ["busy"] * 8 + ["idle"] * 4
+
+
+@pytest.mark.parametrize(("rate", "moved"), [(10, 6), (60, 0)])
+def test_running_requests_move_only_from_a_much_slower_worker(plant, customer, rate, moved):
+    other = measured_worker(plant, "other", rate=rate)
+    plant.submit(customer, short_lines(6))
+    plant.dispatch()
+    assert len(other.take()) == 6
+    fast = measured_worker(plant, "fast", rate=100)
+    plant.dispatch(after=2)
+
+    assert len(fast.take()) == moved
+
+
+def test_a_much_slower_worker_gets_nothing_while_a_fast_one_has_free_slots(plant, customer):
+    slow, fast = (measured_worker(plant, f"w{rate}", rate=rate) for rate in (10, 100))
+    plant.submit(customer, short_lines(6))
+    plant.dispatch()
+
+    assert (len(slow.take()), len(fast.take())) == (0, 6)
+
+
+@pytest.mark.parametrize(
+    "equal",
+    [Throughput(1, 1, 100, 100), Throughput(1, 256, 90_000, 10)],
+    ids=["nearly empty", "reading prompts"],
+)
+def test_load_is_not_taken_for_slowness(equal):
+    full = Throughput(1, 256, 5000, 5000)
+
+    assert not equal.is_much_slower_than(full)
+    assert not full.is_much_slower_than(equal)
+
+
+def test_leases_windows_and_passes_are_bounded_in_bytes(plant, customer, monkeypatch):
+    job = plant.submit(customer, short_lines(12, "я" * 100))
+    size = Request.objects.first().size_bytes
+    monkeypatch.setattr(windows, "LEASE_BYTES", 2 * size)
+    monkeypatch.setattr(windows, "WINDOW_BYTES", 7 * size)
+    monkeypatch.setattr(leasing, "PASS_BYTES", 5 * size)
+    worker, held = plant.start_worker(slots=64), []
+    for _ in range(3):
+        held.append(len(worker.take()))
+        plant.dispatch()
+
+    assert held == [5, 7, 7]
+    assert max(len(lease.requests) for lease in worker.leases) == 2
+    plant.run(worker)
+    assert fresh(job).answered_requests == 12
+
+
+def test_large_requests_do_not_keep_small_ones_out_and_one_always_fits():
+    assert windows.fit_bytes([(1, [90] * 5), (1, [1] * 5)], {1: 50}, 1000) == [1, 5]
+
+
+def test_a_drain_is_bounded_over_all_workers_and_leaves_nothing_out(plant, monkeypatch):
+    workers = [plant.start_worker(f"w{n}") for n in range(4)]
+    for worker in workers * 3:
+        worker.beat()
+    monkeypatch.setattr(link, "_DRAIN_BYTES", len(messages.encode(workers[0].heartbeat())))
+
+    mails = plant.link.drain([worker.address for worker in workers]).values()
+    assert sum(len(mail.heartbeats) for mail in mails) == 1
+    assert [mail.more_waiting for mail in mails] == [True] * 4
+
+
+def test_a_request_that_redis_refuses_fails_alone(plant, customer):
+    make_model("wide", context_length=2**21)
+    lines = [chat_line(n, "я" * (2**17 + 2**16 if n == 2 else 1), model="wide") for n in range(6)]
+    job = plant.submit(customer, lines)
+    plant.link.redis.config_set("proto-max-bulk-len", 2**20)
+    try:
+        worker = plant.start_worker(model="wide")
+        for _ in range(8):
+            plant.run(worker)
+    finally:
+        plant.link.redis.config_set("proto-max-bulk-len", 2**29)
+
+    job = fresh(job)
+    (failure,) = lines_of(job.error_file)
+    assert (job.answered_requests, failure["custom_id"]) == (5, "2")
+    assert "could not be sent" in failure["response"]["body"]["error"]["message"]
+
+
+def test_an_error_that_is_no_outage_stops_no_other_model(plant, customer, monkeypatch):
+    make_model("broken")
+    worker, dispatch = plant.start_worker(), passes._dispatch
+
+    def fail_for_one(model, *rest):
+        if model.name == "broken":
+            raise redis.ConnectionError("Connection reset by peer")
+        return dispatch(model, *rest)
+
+    monkeypatch.setattr(passes, "_dispatch", fail_for_one)
+    plant.submit(customer, 1)
+    plant.dispatch()
+
+    assert len(worker.take()) == 1
+
+
+def test_many_jobs_that_can_pay_for_little_leave_the_room_to_others(plant, customer):
+    poor = make_customer("poor", 100_000)
+    for _ in range(30):
+        plant.submit(poor, [chat_line(n, max_tokens=1000) for n in range(4)])
+    plant.submit(customer, [chat_line(n, max_tokens=1000) for n in range(400)])
+
+    assert len(plant.start_worker(slots=200).take()) == 300

@@ -1,0 +1,164 @@
+"""Running one request through vLLM's own OpenAI handlers, from its token ids where it has them."""
+
+import asyncio
+import json
+import uuid
+from typing import Any
+
+import msgspec
+
+from workers.engines import CHAT, COMPLETIONS, EMBEDDINGS, Answer, RejectedError
+from workers.engines.vllm.token_ids import Prompts, TokenIdCheck
+from workers.messages import Lease, LeasedRequest, Usage
+
+# vLLM wants a message, though it reads none when it is given token ids.
+_NO_MESSAGES = {"messages": [{"role": "user", "content": ""}]}
+# vLLM's own fields. Left in as nulls, they are a quarter of a short response.
+_EXTRA_FIELDS = (
+    "ec_transfer_params",
+    "kv_transfer_params",
+    "metrics",
+    "prompt_logprobs",
+    "prompt_text",
+    "prompt_token_ids",
+    "routed_experts",
+    "stop_reason",
+    "token_ids",
+)
+
+
+class Handlers:
+    def __init__(self, engine: Any, state: Any, model_name: str) -> None:
+        """`state` is where vLLM keeps its handlers."""
+        from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+        from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+        from vllm.entrypoints.pooling.embed.protocol import EmbeddingCompletionRequest
+
+        self.token_id_check = TokenIdCheck(self._render)
+        self._engine, self._state, self._model_name = engine, state, model_name
+        self._handlers: dict[str, tuple[Any, Any]] = {}
+        if chat := state.openai_serving_chat:
+            self._handlers[CHAT] = (ChatCompletionRequest, chat.create_chat_completion)
+        if completions := state.openai_serving_completion:
+            self._handlers[COMPLETIONS] = (CompletionRequest, completions.create_completion)
+        if embeddings := state.serving_embedding:
+            self._handlers[EMBEDDINGS] = (EmbeddingCompletionRequest, embeddings)
+
+    async def answer(self, lease: Lease, request: LeasedRequest) -> Answer:
+        if lease.endpoint not in self._handlers:
+            raise RejectedError(f"This model does not serve {lease.endpoint}.")
+        ours = {"request_id": f"{request.id}-{request.epoch}", "cache_salt": lease.cache_salt}
+        fields = json.loads(bytes(request.body)) | ours
+        try:
+            return await self._answer(lease.endpoint, fields, lease.prompts_of(request))
+        except RejectedError:
+            raise
+        except Exception as error:
+            raise _as_rejection(error) or error from None
+
+    async def _answer(
+        self, endpoint: str, fields: dict[str, Any], prompts: Prompts | None
+    ) -> Answer:
+        if prompts and await self.token_id_check.allows(endpoint, fields, prompts):
+            if endpoint == EMBEDDINGS:
+                return await self._embed(fields, prompts)
+            if endpoint == CHAT:
+                # vLLM's way in for a prompt that is already rendered. Its parsers still run.
+                ids = {"kv_transfer_params": {"prompt_token_ids": prompts[0]}}
+                fields = _NO_MESSAGES | fields | ids
+            else:
+                fields["prompt"] = prompts
+        request_type, handle = self._handlers[endpoint]
+        response = _unless_refused(await handle(request_type(**fields)))
+        return _as_embeddings(response) if endpoint == EMBEDDINGS else _as_answer(response)
+
+    async def _embed(self, fields: dict[str, Any], prompts: Prompts) -> Answer:
+        """Goes straight to the engine: the handler takes two threads' turns for each input."""
+        from vllm.entrypoints.pooling.utils import get_pooling_output_encoder
+        from vllm.inputs import tokens_input
+
+        request = self._handlers[EMBEDDINGS][0](**fields | {"input": ""})
+        params = request.to_pooling_params()
+        as_json = get_pooling_output_encoder(
+            request.encoding_format, request.embed_dtype, request.endianness
+        )
+
+        async def embed(index: int) -> dict[str, Any]:
+            prompt = tokens_input(prompts[index], cache_salt=request.cache_salt)
+            key = f"embd-{request.request_id}-{index}"
+            *_, output = [each async for each in self._engine.encode(prompt, params, key)]
+            if output.error:
+                raise RuntimeError(output.error.message)
+            return {"index": index, "object": "embedding", "embedding": as_json(output)}
+
+        tasks = [asyncio.ensure_future(embed(index)) for index in range(len(prompts))]
+        try:
+            data = await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+        return _embeddings(data, self._model_name, sum(map(len, prompts)))
+
+    async def _render(self, endpoint: str, fields: dict[str, Any]) -> Prompts | None:
+        request = self._handlers[endpoint][0](**fields)
+        if endpoint == CHAT:
+            rendered = await self._state.openai_serving_chat.render_chat_request(request)
+            _, inputs = _unless_refused(rendered)
+        else:
+            params = request.build_tok_params(self._engine.model_config)
+            if params.do_lower_case:  # One prompt in lower case would prove nothing.
+                return None
+            given = fields["input" if endpoint == EMBEDDINGS else "prompt"]
+            texts = [{"prompt": text} for text in ([given] if isinstance(given, str) else given)]
+            inputs = await self._engine.renderer.render_cmpl_async(texts, params)
+        return [each.get("prompt_token_ids") for each in inputs]
+
+
+def _unless_refused(response: Any) -> Any:
+    if refusal := getattr(response, "error", None):
+        raise RejectedError(refusal.message, status_code=refusal.code, param=refusal.param)
+    return response
+
+
+def _as_rejection(error: Exception) -> RejectedError | None:
+    """None if the fault is not the request's."""
+    from pydantic import ValidationError
+    from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
+
+    if isinstance(error, ValidationError):
+        first = error.errors()[0]
+        field = str(first["loc"][0]) if first["loc"] else None
+        return RejectedError(f"{field}: {first['msg']}" if field else first["msg"], param=field)
+    refusal = create_error_response(error).error
+    if refusal.code >= 500:
+        return None
+    return RejectedError(refusal.message, status_code=refusal.code, param=refusal.param)
+
+
+def _as_answer(response: Any) -> Answer:
+    body = response.model_dump(mode="json")
+    # The engine's id counts the requests of all tenants.
+    body["id"] = f"{body['id'].partition('-')[0]}-{uuid.uuid4().hex}"
+    for part in (body, *body["choices"]):
+        for field in _EXTRA_FIELDS:
+            if part.get(field) is None:
+                part.pop(field, None)
+    usage = body["usage"]
+    return body, Usage(
+        usage["prompt_tokens"],
+        usage["completion_tokens"] or 0,
+        (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0,
+        (usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0,
+    )
+
+
+def _as_embeddings(response: Any) -> Answer:
+    """This handler gives an HTTP response. Its vectors are passed on without being parsed."""
+    parts = msgspec.json.decode(response.body, type=dict[str, msgspec.Raw])
+    tokens = json.loads(bytes(parts["usage"]))["prompt_tokens"]
+    return _embeddings(parts["data"], parts["model"], tokens)
+
+
+def _embeddings(data: object, model: object, tokens: int) -> Answer:
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    return {"object": "list", "data": data, "model": model, "usage": usage}, Usage(tokens)

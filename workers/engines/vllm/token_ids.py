@@ -1,0 +1,53 @@
+"""Whether the engine may start from the control plane's token ids.
+
+The operator's arguments or the model's own tokenizer code can make vLLM render a prompt in another
+way. So the first prompt of each kind is rendered here too, and the ids are used only if they agree.
+"""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from workers.messages import PROMPT_FIELDS, TEXTLESS_FEATURES, Feature
+
+log = logging.getLogger(__name__)
+
+Prompts = list[list[int]]
+# Gives vLLM's own ids for an endpoint and a body, or None if no ids could stand for its text.
+Render = Callable[[str, dict[str, Any]], Awaitable[Prompts | None]]
+
+
+class TokenIdCheck:
+    def __init__(self, render: Render) -> None:
+        self._render = render
+        self._agrees: dict[tuple[str, bool], bool] = {}  # By endpoint, without tools and with.
+        self._one_at_a_time = asyncio.Lock()
+
+    @property
+    def features(self) -> list[Feature]:
+        agreed = (kind for kind, agrees in self._agrees.items() if agrees)
+        return [TEXTLESS_FEATURES[endpoint] for endpoint, has_tools in agreed if not has_tools]
+
+    async def allows(self, endpoint: str, fields: dict[str, Any], prompts: Prompts) -> bool:
+        given = next((fields[name] for name in PROMPT_FIELDS if name in fields), None)
+        if given is None:
+            return True  # The text is left out only after an agreement.
+        if fields.get("echo") or isinstance(given[0], int | list):
+            return False  # The text is in the answer, or the customer gave ids.
+        kind = (endpoint, "tools" in fields)
+        if kind not in self._agrees:
+            async with self._one_at_a_time:
+                if kind not in self._agrees:
+                    self._agrees[kind] = await self._compare(endpoint, fields, prompts)
+        return self._agrees[kind]
+
+    async def _compare(self, endpoint: str, fields: dict[str, Any], prompts: Prompts) -> bool:
+        if await self._render(endpoint, fields) == prompts:
+            return True
+        log.warning(
+            "vLLM tokenises %s requests differently from the control plane, so this worker will "
+            "tokenise them again, which is slower. Check its template and tokenizer arguments.",
+            endpoint,
+        )
+        return False
