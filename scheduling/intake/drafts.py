@@ -5,7 +5,14 @@ from typing import Any
 
 from django.conf import settings
 
-from scheduling.intake.bodies import Body, ChatBody, CompletionBody, EmbeddingBody, Prompts
+from scheduling.intake.bodies import (
+    Body,
+    ChatBody,
+    CompletionBody,
+    EmbeddingBody,
+    FunctionsChat,
+    Prompts,
+)
 from scheduling.intake.chat_template import ChatTemplate
 from scheduling.intake.faults import Rejection
 from scheduling.intake.parameters import check_body
@@ -25,7 +32,7 @@ class Draft:
 
 
 def draft_chat(fields: dict[str, Any], template: ChatTemplate) -> Draft:
-    chat = check_body(fields, ChatBody)
+    chat = check_body(fields, FunctionsChat if "functions" in fields else ChatBody)
     return _within_choices(chat, [template.render(chat)])
 
 

@@ -2,19 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import msgspec
 
 from billing.pricing import Tokens
 from scheduling.fleet.catalog import endpoints_of
-from scheduling.intake import drafts, prompt_bounds
-from scheduling.intake.bodies import Body, EmbeddingBody
+from scheduling.intake import drafts, engine_limits, prompt_bounds, truncation
+from scheduling.intake.bodies import Body, ChatBody, EmbeddingBody
 from scheduling.intake.chat_template import ChatTemplate
 from scheduling.intake.drafts import Draft
 from scheduling.intake.faults import Fault, Rejection
 from scheduling.intake.tokenizer import Tokenizer
+from scheduling.intake.translating import as_sent, translate
 from scheduling.models import Job, ModelRevision, TokenizerFiles
 
 # A text this many times the context is measured by its start first: tokenizing megabytes is slow.
@@ -35,7 +36,7 @@ class Measurer:
         """Raises a Fault of the whole file if the model does not serve the endpoint."""
         _check_endpoint(revision, endpoint)
         self._tokenizer, template = _load(revision.pk), ChatTemplate.of(revision)
-        self._traits = template.traits
+        self._revision_id, self._traits = revision.pk, template.traits
         self._drafter, self._prompt_param = _drafter(endpoint, template, revision)
         self._is_chat = endpoint in (Job.Endpoint.CHAT, Job.Endpoint.RESPONSES)
         self._context = revision.context_length
@@ -46,7 +47,7 @@ class Measurer:
         prompts = [p for draft in drafted if isinstance(draft, Draft) for p in draft.prompts]
         encoded = iter(self._encode([prompt for prompt in prompts if isinstance(prompt, str)]))
         return [
-            self._bound(d.body, [next(encoded) if isinstance(p, str) else p for p in d.prompts])
+            self._judge(d, [next(encoded) if isinstance(p, str) else p for p in d.prompts])
             if isinstance(d, Draft)
             else d
             for d in drafted
@@ -58,10 +59,14 @@ class Measurer:
 
     def _draft(self, fields: dict[str, Any]) -> Draft | Rejection:
         try:
-            draft = self._drafter(fields)
-            self._check_size(draft)
+            draft = self._drafter(translate(fields))
+            engine_limits.check_token_ids(draft, self._revision_id, self._prompt_param)
+            if not self._traits.has_exact_ids and isinstance(draft.body, ChatBody):
+                engine_limits.check_renderer(draft.body, self._traits.renderer)
+            if draft.body.truncate_prompt_tokens is None:
+                self._check_size(draft)
         except Rejection as rejection:
-            return rejection
+            return as_sent(rejection, fields)
         return draft
 
     def _check_size(self, draft: Draft) -> None:
@@ -72,37 +77,56 @@ class Measurer:
                 if len(start) > self._context:
                     raise self._too_long(f"the prompt has more than {len(start):,}")
 
-    def _bound(self, body: Body | EmbeddingBody, prompts: list[list[int]]) -> Measured | Rejection:
-        """Where vLLM must make the ids itself, ours only stand for how many it may make."""
-        if self._traits.has_exact_ids:
-            return self._fit(body, prompts)
-        margin = [0] * prompt_bounds.margin(body, self._traits.renderer)
-        fitted = self._fit(body, [ids and ids + margin for ids in prompts])
-        return replace(fitted, prompts=()) if isinstance(fitted, Measured) else fitted
+    def _judge(self, draft: Draft, prompts: list[list[int]]) -> Measured | Rejection:
+        try:
+            if self._traits.has_exact_ids:
+                return self._fit(draft, prompts)
+            # Where vLLM must make the ids itself, ours only stand for how many it may make.
+            margin = [0] * prompt_bounds.margin(draft.body, self._traits.renderer)
+            return replace(self._fit(draft, [ids and ids + margin for ids in prompts]), prompts=())
+        except Rejection as rejection:
+            return rejection
 
-    def _fit(self, body: Body | EmbeddingBody, prompts: list[list[int]]) -> Measured | Rejection:
+    def _fit(self, draft: Draft, prompts: list[list[int]]) -> Measured:
+        body = draft.body
         if not all(prompts):
-            return Rejection("The prompt is empty.", param=self._prompt_param)
+            raise Rejection("The prompt is empty.", param=self._prompt_param)
+        if body.truncate_prompt_tokens is not None:
+            prompts = self._truncate(draft, prompts, body.truncate_prompt_tokens)
         if isinstance(body, EmbeddingBody):
             return self._fit_inputs(body, prompts)
-        longest = max(map(len, prompts))
+        longest, total = max(map(len, prompts)), sum(map(len, prompts))
         if longest >= self._context:
-            return self._too_long(f"the prompt has {longest:,}")
+            raise self._too_long(f"the prompt has {longest:,}")
         limit = body.max_tokens or min(self._default_limit, self._context - longest)
         if longest + limit > self._context:
-            return self._too_long(f"the prompt has {longest:,} and the output limit is {limit:,}")
-        body.max_tokens = limit
-        worst = Tokens(sum(map(len, prompts)), limit * body.n * len(prompts))
+            raise self._too_long(f"the prompt has {longest:,} and the output limit is {limit:,}")
+        body.max_tokens = engine_limits.fitting_output_limit(body, limit, total, len(prompts))
+        worst = Tokens(total, body.max_tokens * body.n * len(prompts))
         forces_length = bool(body.ignore_eos or body.min_tokens)
         return Measured(msgspec.json.encode(body).decode(), worst, forces_length, prompts)
 
-    def _fit_inputs(self, body: EmbeddingBody, prompts: list[list[int]]) -> Measured | Rejection:
+    def _fit_inputs(self, body: EmbeddingBody, prompts: list[list[int]]) -> Measured:
         """With no output to leave room for, an input may fill the context."""
         sizes = list(map(len, prompts))
         if (longest := max(sizes)) > self._context:
             which = f"input[{sizes.index(longest)}]" if len(sizes) > 1 else "the input"
-            return self._too_long(f"{which} has {longest:,}")
+            raise self._too_long(f"{which} has {longest:,}")
         return Measured(msgspec.json.encode(body).decode(), Tokens(sum(sizes)), False, prompts)
+
+    def _truncate(self, draft: Draft, prompts: list[list[int]], asked: int) -> list[list[int]]:
+        """vLLM keeps the end of a prompt, but the start of a text that it embeds."""
+        body = draft.body
+        limit = body.max_tokens or self._default_limit if isinstance(body, Body) else 0
+        count = truncation.tokens_to_keep(asked, context=self._context, output_limit=limit)
+        body.truncate_prompt_tokens = count
+        has_special = isinstance(draft.prompts[0], str) and not self._is_chat
+        special = self._special_tokens if has_special else truncation.SpecialTokens()
+        return [truncation.truncate(ids, count, special, keep_end=bool(limit)) for ids in prompts]
+
+    @cached_property
+    def _special_tokens(self) -> truncation.SpecialTokens:
+        return truncation.SpecialTokens.of(self._tokenizer)
 
     def _too_long(self, size: str) -> Rejection:
         message = f"The model's maximum context length is {self._context:,} tokens, but {size}."

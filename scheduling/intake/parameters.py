@@ -2,42 +2,66 @@
 
 import functools
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from typing import Any, TypeVar
 
 import msgspec
 from django.conf import settings
 
-from scheduling.intake.bodies import IGNORED_FIELDS, Body, ChatBody, ContentPart
+from scheduling.intake import constraints, tools
+from scheduling.intake.bodies import (
+    IGNORED_FIELDS,
+    OWN_FIELDS,
+    Body,
+    ChatBody,
+    CompletionBody,
+    ContentPart,
+    Message,
+)
 from scheduling.intake.faults import Rejection
 from scheduling.intake.nesting import is_deeper
 
 AnyBody = TypeVar("AnyBody", bound=msgspec.Struct)
 Value = TypeVar("Value")
 
+_SCHEMA_PARAMS = frozenset(
+    {"functions", "response_format", "structured_outputs", "text", "tool_choice", "tools"}
+)
+
 
 def check_body(fields: dict[str, Any], body_type: type[AnyBody]) -> AnyBody:
-    if is_deeper(fields, settings.MAX_JSON_DEPTH - 1):  # The line itself is the first level.
-        raise _too_deep(fields)
     ignored = _ignored_by(body_type)
     given = {k: v for k, v in fields.items() if v is not None and k not in ignored}
+    _check_json(fields, given)
+    if not OWN_FIELDS.isdisjoint(given):
+        raise _unsupported(min(OWN_FIELDS.intersection(given)))
     try:
-        msgspec.json.encode(given)
-        body = msgspec.convert(given, body_type, strict=False)
+        body = msgspec.convert(given, body_type, strict=False, str_keys=True)
     except msgspec.ValidationError as error:
         raise _explain(str(error)) from None
+    for param in _SCHEMA_PARAMS.intersection(given):
+        constraints.check_size(given[param], param)
+    if isinstance(body, ChatBody):
+        _normalise_chat(body, given)
+    if isinstance(body, Body):
+        _check_sampling(body)
+        constraints.prepare(body)
+    return body
+
+
+def _check_json(fields: dict[str, Any], kept: dict[str, Any]) -> None:
+    levels = settings.MAX_JSON_DEPTH - 1  # The line itself is the first level.
+    try:
+        encoded = msgspec.json.encode(kept)
+    except RecursionError:
+        raise _too_deep(fields) from None
     except UnicodeError:
         message = "A string holds half of a surrogate pair, as when an emoji is cut in two."
         raise Rejection(message, code="invalid_unicode") from None
-    for param in ("response_format", "text", "tools", "tool_choice"):
-        if param in given:
-            _check_schemas(given[param], param)
-    wanted = body.response_format if isinstance(body, Body) else None
-    if wanted and wanted.type == "json_schema":
-        required(wanted.json_schema, "response_format.json_schema")
-    if isinstance(body, ChatBody):
-        _normalise_chat(body)
-    return body
+    # Counting brackets is far quicker than a walk, and rules out most bodies.
+    may_be_deep = len(kept) < len(fields) or encoded.count(b"{") + encoded.count(b"[") > levels
+    if may_be_deep and is_deeper(fields, levels):
+        raise _too_deep(fields)
 
 
 @functools.cache
@@ -52,7 +76,7 @@ def _too_deep(fields: dict[str, Any]) -> Rejection:
 
 
 def _explain(complaint: str) -> Rejection:
-    cause, _, path = complaint.partition(" - at `$.")
+    cause, _, path = complaint.replace("at `key` in ", "at ").partition(" - at `$.")
     path = path.removesuffix("`")
     if field := re.fullmatch(
         r"Object (contains unknown|missing required) field `(.*)`", cause, re.S
@@ -60,9 +84,14 @@ def _explain(complaint: str) -> Rejection:
         param = f"{path}.{field[2][:80]}".lstrip(".")
         if field[1] == "missing required":
             return _missing(param)
-        message = f"The parameter `{param}` is not supported: remove it."
-        return Rejection(message, param=param, code="unsupported_parameter")
+        return _unsupported(param)
+    path = path.removesuffix("[...]")  # A value of `logit_bias`.
     return Rejection(f"The parameter `{path}` is not valid. {cause[:200]}.", param=path or None)
+
+
+def _unsupported(param: str) -> Rejection:
+    message = f"The parameter `{param}` is not supported: remove it."
+    return Rejection(message, param=param, code="unsupported_parameter")
 
 
 def _missing(param: str) -> Rejection:
@@ -76,38 +105,41 @@ def required(value: Value | None, param: str) -> Value:
     return value
 
 
-def _check_schemas(value: Any, param: str) -> None:
-    if len(msgspec.json.encode(value)) > settings.MAX_SCHEMA_BYTES:
-        message = f"`{param}` is larger than {settings.MAX_SCHEMA_BYTES:,} bytes."
-        raise Rejection(message, param=param)
-    for node in _objects(value):
-        reference = node.get("$ref")
-        if isinstance(reference, str) and not reference.startswith("#"):
-            message = "A schema's `$ref` must point inside the schema, starting with #."
-            raise Rejection(message, param=param)
+def _check_sampling(body: Body) -> None:
+    if body.n > 1 and body.temperature == 0:
+        message = "At `temperature` 0 all choices would be the same: `n` must be 1."
+        raise Rejection(message, param="n")
+    if isinstance(body, CompletionBody):
+        if body.suffix:
+            raise _unsupported("suffix")
+        body.suffix = None
 
 
-def _objects(value: Any) -> Iterator[dict[str, Any]]:
-    pending = [value]
-    while pending:
-        node = pending.pop()
-        if isinstance(node, dict):
-            yield node
-            pending += node.values()
-        elif isinstance(node, list):
-            pending += node
-
-
-def _normalise_chat(body: ChatBody) -> None:
+def _normalise_chat(body: ChatBody, given: dict[str, Any]) -> None:
     """Leave one way to say each thing, so that the engine renders just what was counted."""
     body.max_tokens = body.max_completion_tokens or body.max_tokens
     body.max_completion_tokens = None
-    body.tools = body.tools or None
-    body.add_generation_prompt &= not body.continue_final_message
+    if body.top_logprobs and not body.logprobs:
+        raise Rejection("`top_logprobs` needs `logprobs: true`.", param="top_logprobs")
+    if body.continue_final_message:
+        if body.add_generation_prompt and "add_generation_prompt" in given:
+            cause = "`add_generation_prompt` cannot be true with `continue_final_message`."
+            raise Rejection(cause, param="add_generation_prompt")
+        body.add_generation_prompt = False
+    tools.normalise_tools(body)
     for index, message in enumerate(body.messages):
-        content = "" if message.role == "assistant" and not message.content else message.content
-        message.content = text_of(content, f"messages[{index}].content", ("text",))
+        if message.function_call or message.role == "function":
+            tools.replay_function_calls(body.messages)
+        if message.refusal is not None or not isinstance(message.content, str):
+            _as_text(message, f"messages[{index}].content")
         message.tool_calls = message.tool_calls or None
+
+
+def _as_text(message: Message, param: str) -> None:
+    """An earlier refusal is what the assistant said."""
+    content = message.content or "" if message.role == "assistant" else message.content
+    texts = (text_of(content, param, ("text",)), message.refusal)
+    message.content, message.refusal = "\n".join(filter(None, texts)), None
 
 
 def text_of(content: str | list[ContentPart] | None, param: str, kinds: Container[str]) -> str:
@@ -117,7 +149,9 @@ def text_of(content: str | list[ContentPart] | None, param: str, kinds: Containe
     if isinstance(content, str):
         return content
     for part in content:
-        if part.type not in kinds or part.text is None:
+        if part.type == "refusal":
+            part.text = part.refusal or ""
+        elif part.type not in kinds or part.text is None:
             cause = f"Only text can be sent, and this content has a part of type {part.type!r:.40}."
             raise Rejection(cause, param=param, code="unsupported_content")
     return "\n".join(part.text for part in content if part.text)

@@ -4,9 +4,12 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from scheduling.intake import constraints
 from scheduling.intake.bodies import (
+    AllowedTools,
     ChatBody,
     ContentPart,
+    Effort,
     Function,
     FunctionCall,
     JsonSchema,
@@ -18,10 +21,12 @@ from scheduling.intake.bodies import (
     ThinkingSwitch,
     Tool,
     ToolCall,
+    ToolChoice,
     TopCount,
 )
 from scheduling.intake.faults import Rejection
 from scheduling.intake.parameters import check_body, required, text_of
+from scheduling.intake.tools import normalise_tools
 
 _STATEFUL = ("background", "context_management", "conversation", "previous_response_id", "prompt")
 _TEXT_PARTS = ("input_text", "output_text")
@@ -47,6 +52,11 @@ class FlatTool(Struct):
     strict: bool | None = None
 
 
+class FlatChoice(FlatTool):
+    mode: Literal["auto", "required"] | None = None
+    tools: list[FlatTool] = []
+
+
 class TextFormat(Struct):
     type: Literal["text", "json_object", "json_schema"]
     name: str | None = None
@@ -60,7 +70,7 @@ class TextOptions(Struct):
 
 
 class Reasoning(Struct):
-    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    effort: Effort | None = None
 
 
 class ResponsesBody(Sampling, kw_only=True):
@@ -69,7 +79,7 @@ class ResponsesBody(Sampling, kw_only=True):
     max_output_tokens: Positive | None = None
     text: TextOptions | None = None
     tools: list[FlatTool] = []
-    tool_choice: Literal["none", "auto", "required"] | FlatTool | None = None
+    tool_choice: Literal["none", "auto", "required"] | FlatChoice | None = None
     parallel_tool_calls: bool | None = None
     reasoning: Reasoning | None = None
     include: list[str] = []
@@ -97,13 +107,13 @@ def as_chat(fields: dict[str, Any]) -> ResponsesChat:
     body = check_body({k: v for k, v in fields.items() if k not in _STATEFUL}, ResponsesBody)
     choice = body.tool_choice
     logprobs = bool(body.top_logprobs) or "message.output_text.logprobs" in body.include
-    return ResponsesChat(
+    chat = ResponsesChat(
         **{name: getattr(body, name) for name in Sampling.__struct_fields__},
         messages=_messages(body),
         max_tokens=body.max_output_tokens,
         response_format=_response_format(body.text.format if body.text else None),
         tools=[_tool(tool, f"tools[{index}]") for index, tool in enumerate(body.tools)] or None,
-        tool_choice=_tool(choice, "tool_choice") if isinstance(choice, FlatTool) else choice,
+        tool_choice=_tool_choice(choice) if isinstance(choice, FlatChoice) else choice,
         parallel_tool_calls=body.parallel_tool_calls,
         reasoning_effort=body.reasoning.effort if body.reasoning else None,
         logprobs=logprobs,
@@ -114,6 +124,9 @@ def as_chat(fields: dict[str, Any]) -> ResponsesChat:
         instructed=bool(body.instructions),
         metadata=body.metadata,
     )
+    normalise_tools(chat)
+    constraints.prepare(chat, "text.format")
+    return chat
 
 
 def _stateful(what: str, param: str) -> Rejection:
@@ -166,6 +179,14 @@ def _tool(tool: FlatTool, param: str) -> Tool:
         raise Rejection(message, param=f"{param}.type", code="unsupported_parameter")
     name = required(tool.name, f"{param}.name")
     return Tool(function=Function(name, tool.description, tool.parameters, tool.strict))
+
+
+def _tool_choice(choice: FlatChoice) -> ToolChoice:
+    if choice.type != "allowed_tools":
+        return ToolChoice(function=_tool(choice, "tool_choice").function)
+    tools = [_tool(tool, f"tool_choice.tools[{n}]") for n, tool in enumerate(choice.tools)]
+    allowed = AllowedTools(required(choice.mode, "tool_choice.mode"), tools)
+    return ToolChoice(type="allowed_tools", allowed_tools=allowed)
 
 
 def _response_format(wanted: TextFormat | None) -> ResponseFormat | None:

@@ -121,17 +121,17 @@ class Served:
         self.measured = self.measure(**body)
         return self.run(writes, self.measured.body)
 
-    def run(self, writes, stored_body):
+    def run(self, writes, stored_body, endpoint=CHAT):
         self.core.writes = writes
         request = LeasedRequest(1, 1, 0, msgspec.Raw(stored_body.encode()))
         lease = Lease(
             boot_id="",
             id=1,
             job="",
-            endpoint=CHAT,
+            endpoint=endpoint,
             priority=Priority.NORMAL,
             cache_salt="salt",
             requests=[request],
         )
         answer, usage = self._loop.run_until_complete(self.engine.answer(lease, request))
-        return answer["choices"][0]["message"], usage
+        return answer["choices"][0].get("message"), usage

@@ -122,7 +122,7 @@ def test_a_bad_embedding_request_names_its_cause(encoder):
         ({"input": ["a"] * 2049}, "input", "2,048 inputs at most"),
         ({"input": "a", "dimensions": 9}, "dimensions", "have 8 dimensions"),
         ({"input": "a", "encoding_format": "bytes"}, "encoding_format", "not valid"),
-        ({"input": "a", "truncate_prompt_tokens": 5}, "truncate_prompt_tokens", "not supported"),
+        ({"input": "a", "pooling_params": 5}, "pooling_params", "not supported"),
     ]:
         rejection = measure(encoder, EMBEDDINGS, body)
         assert (rejection.param, cause in str(rejection)) == (param, True), rejection

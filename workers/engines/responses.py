@@ -81,13 +81,15 @@ def _output(choice: dict[str, Any], status: str) -> list[dict[str, Any]]:
 def _settings(chat: dict[str, Any]) -> dict[str, Any]:
     """What a response repeats of its request, in the request's own shape."""
     choice = chat.get("tool_choice", "auto")
-    text_format = chat.get("response_format", {"type": "text"})
+    text_format = _flat(chat.get("response_format", {"type": "text"}))
+    if "given_schema" in chat:
+        text_format["schema"] = chat["given_schema"]
     return {
         "max_output_tokens": chat["max_tokens"],
         "temperature": chat.get("temperature"),
         "top_p": chat.get("top_p"),
         "reasoning": {"effort": chat.get("reasoning_effort")},
-        "text": {"format": _flat(text_format)},
+        "text": {"format": text_format},
         "tools": [_flat(tool) for tool in chat.get("tools", [])],
         "tool_choice": choice if isinstance(choice, str) else _flat(choice),
         "parallel_tool_calls": chat.get("parallel_tool_calls", True),

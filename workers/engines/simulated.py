@@ -9,7 +9,7 @@ import math
 import struct
 import time
 import uuid
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 
@@ -22,6 +22,7 @@ from workers.engines import (
     RejectedError,
     responses,
 )
+from workers.engines.simulated_forms import Forms
 from workers.messages import Feature, Lease, LeasedRequest, ModelSpec, Telemetry, Usage
 from workers.meter import Meter
 
@@ -39,9 +40,16 @@ _VOCABULARY = (
     "also back after use"
 )
 _WORDS = _VOCABULARY.split()
+_CHARACTERS_A_TOKEN = 4
 
 
-class _Body(msgspec.Struct):
+class _Output(NamedTuple):
+    text: str
+    tokens: int
+    called: str | None = None  # The function whose arguments the text is.
+
+
+class _Body(Forms, kw_only=True):
     max_tokens: Annotated[int, msgspec.Meta(ge=0)]
     messages: list[Any] | None = None
     prompt: str | list[Any] | None = None
@@ -56,12 +64,17 @@ class _Body(msgspec.Struct):
             raise RejectedError("The request has no prompt.")
         return _each(self.prompt)
 
-    def draw(self, prompt: Any, choice: int) -> list[str]:
+    def draw(self, prompt: Any, choice: int) -> _Output:
         source = hashlib.shake_128(msgspec.json.encode([prompt, choice], order="sorted"))
-        drawn = 1 + int.from_bytes(source.digest(4)) % min(self.max_tokens or 1, LONGEST_DRAW)
         shortest = self.max_tokens if self.ignore_eos else self.min_tokens or 0
+        if self.has_form:  # It is whole even beyond the limit, and its tokens are an estimate.
+            text, called = self.fill(source.digest(16), _WORDS)
+            tokens = max(1 + len(text) // _CHARACTERS_A_TOKEN, shortest)
+            return _Output(text, min(tokens, self.max_tokens), called)
+        drawn = 1 + int.from_bytes(source.digest(4)) % min(self.max_tokens or 1, LONGEST_DRAW)
         length = min(max(drawn, shortest), self.max_tokens)
-        return [_WORDS[byte % len(_WORDS)] for byte in source.digest(4 + length)[4:]]
+        words = [_WORDS[byte % len(_WORDS)] for byte in source.digest(4 + length)[4:]]
+        return _Output(" ".join(words), length)
 
 
 class _EmbeddingBody(msgspec.Struct):
@@ -190,7 +203,7 @@ class SimulatedEngine:
         prompts = body.prompts()
         self._inject_faults(prompts)
         texts = [body.draw(prompt, choice) for prompt in prompts for choice in range(body.n or 1)]
-        usage = Usage(request.input_tokens, sum(map(len, texts)))
+        usage = Usage(request.input_tokens, sum(text.tokens for text in texts))
         await self._work(usage.output_tokens, prompt_tokens=usage.input_tokens)
         return self._response(lease.endpoint == CHAT, texts, body.max_tokens, usage), usage
 
@@ -278,7 +291,7 @@ class SimulatedEngine:
         self._answered += 1
 
     def _response(
-        self, is_chat: bool, texts: list[list[str]], limit: int, usage: Usage
+        self, is_chat: bool, texts: list[_Output], limit: int, usage: Usage
     ) -> dict[str, Any]:
         return {
             "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}",
@@ -286,7 +299,7 @@ class SimulatedEngine:
             "created": int(time.time()),
             "model": self._model.name,
             "system_fingerprint": "simulated",
-            "choices": [_choice(is_chat, index, words, limit) for index, words in enumerate(texts)],
+            "choices": [_choice(is_chat, index, text, limit) for index, text in enumerate(texts)],
             "usage": {
                 "prompt_tokens": usage.input_tokens,
                 "completion_tokens": usage.output_tokens,
@@ -295,10 +308,15 @@ class SimulatedEngine:
         }
 
 
-def _choice(is_chat: bool, index: int, words: list[str], limit: int) -> dict[str, Any]:
-    text = " ".join(words)
-    key, content = (
-        ("message", {"role": "assistant", "content": text}) if is_chat else ("text", text)
-    )
-    reason = "length" if len(words) == limit else "stop"
+def _choice(is_chat: bool, index: int, output: _Output, limit: int) -> dict[str, Any]:
+    key, content = ("message", _message(output)) if is_chat else ("text", output.text)
+    reason = "length" if output.tokens == limit else "tool_calls" if output.called else "stop"
     return {"index": index, key: content, "logprobs": None, "finish_reason": reason}
+
+
+def _message(output: _Output) -> dict[str, Any]:
+    if output.called is None:
+        return {"role": "assistant", "content": output.text}
+    function = {"name": output.called, "arguments": output.text}
+    call = {"id": f"call_{uuid.uuid4().hex}", "type": "function", "function": function}
+    return {"role": "assistant", "content": None, "tool_calls": [call]}

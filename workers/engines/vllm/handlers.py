@@ -9,6 +9,7 @@ import msgspec
 
 from workers.engines import CHAT, COMPLETIONS, EMBEDDINGS, Answer, RejectedError
 from workers.engines.vllm.token_ids import Prompts, TokenIdCheck
+from workers.engines.vllm.tool_grammar import chat_request_type
 from workers.messages import Lease, LeasedRequest, Usage
 
 # vLLM wants a message, though it reads none when it is given token ids.
@@ -30,7 +31,6 @@ _EXTRA_FIELDS = (
 class Handlers:
     def __init__(self, engine: Any, state: Any, model_name: str) -> None:
         """`state` is where vLLM keeps its handlers."""
-        from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
         from vllm.entrypoints.openai.completion.protocol import CompletionRequest
         from vllm.entrypoints.pooling.embed.protocol import EmbeddingCompletionRequest
 
@@ -38,7 +38,7 @@ class Handlers:
         self._engine, self._state, self._model_name = engine, state, model_name
         self._handlers: dict[str, tuple[Any, Any]] = {}
         if chat := state.openai_serving_chat:
-            self._handlers[CHAT] = (ChatCompletionRequest, chat.create_chat_completion)
+            self._handlers[CHAT] = (chat_request_type(), chat.create_chat_completion)
         if completions := state.openai_serving_completion:
             self._handlers[COMPLETIONS] = (CompletionRequest, completions.create_completion)
         if embeddings := state.serving_embedding:

@@ -1,0 +1,62 @@
+"""The simulated engine's answer to a request that holds it to a form, for rehearsals."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from workers.engines import RejectedError
+from workers.engines.examples import Examples, TooLargeError
+
+_ANY_OBJECT = {"type": "object", "properties": {"answer": {"type": "string"}}}
+
+
+class Forms(msgspec.Struct, kw_only=True):
+    response_format: dict[str, Any] | None = None
+    given_schema: dict[str, Any] | None = None
+    structured_outputs: dict[str, Any] | None = None
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+
+    @property
+    def forces_call(self) -> bool:
+        return bool(self.tools) and self.tool_choice not in (None, "none", "auto")
+
+    @property
+    def has_form(self) -> bool:
+        wants_json = self.response_format and self.response_format.get("type") != "text"
+        has_text_form = self.structured_outputs and "grammar" not in self.structured_outputs
+        return bool(wants_json or has_text_form or self.forces_call)
+
+    def fill(self, seed: bytes, words: Sequence[str]) -> tuple[str, str | None]:
+        """The text or the call's arguments, and the called function's name."""
+        try:
+            return self._fill(Examples(seed, words))
+        except TooLargeError:
+            raise RejectedError("No answer of a reasonable size fits the schema.") from None
+        except (LookupError, TypeError, ValueError, AttributeError, re.error):
+            # Validation does not judge the schema of a tool that is not strict.
+            raise RejectedError("The schema is not valid.") from None
+
+    def _fill(self, examples: Examples) -> tuple[str, str | None]:
+        if self.forces_call:
+            functions = [tool["function"] for tool in self.tools or ()]
+            if isinstance(self.tool_choice, dict):
+                name = self.tool_choice["function"]["name"]
+                functions = [function for function in functions if function["name"] == name]
+            function = examples.choice(functions)
+            schema = {"type": "object", **(function.get("parameters") or {})}
+            return _as_json(examples.value(schema)), function["name"]
+        match self.structured_outputs, self.response_format:
+            case {"choice": options}, _:
+                return examples.choice(options), None
+            case {"regex": regex}, _:
+                return examples.text(regex), None
+            case _, {"json_schema": {"schema": schema}}:
+                return _as_json(examples.value(self.given_schema or schema)), None
+        return _as_json(examples.value(_ANY_OBJECT)), None
+
+
+def _as_json(value: Any) -> str:
+    return msgspec.json.encode(value).decode()
