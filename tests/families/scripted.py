@@ -10,6 +10,7 @@ import json
 import re
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import msgspec
@@ -78,8 +79,24 @@ class ScriptedCore:
         tokenizer, config = self.renderer.tokenizer, self.vllm_config.structured_outputs_config
         sampling.verify(self.model_config, None, config, tokenizer)
         self.prompt_ids, self.sampling, self.extras = prompt["prompt_token_ids"], sampling, extras
-        output = CompletionOutput(0, self.writes, self.encode(self.writes), None, None, "stop")
+        ids = self.encode(self.writes)
+        text = self.writes if self.is_harmony else self._detokenize(ids)
+        output = CompletionOutput(0, text, ids, None, None, "stop")
         yield RequestOutput(request_id, None, self.prompt_ids, None, [output], finished=True)
+
+    def _detokenize(self, ids):
+        """As the engine does, which drops special tokens unless a parser has asked for them."""
+        from vllm.v1.engine.detokenizer import IncrementalDetokenizer
+
+        request = SimpleNamespace(
+            request_id="1",
+            sampling_params=self.sampling,
+            prompt_token_ids=self.prompt_ids,
+            prompt_embeds=None,
+        )
+        detokenizer = IncrementalDetokenizer.from_new_request(self.renderer.tokenizer, request)
+        detokenizer.update(ids, False)
+        return detokenizer.output_text
 
 
 class Served:

@@ -32,6 +32,8 @@ KIMI_TOKENS = tuple(
         *("call_begin", "call_argument_begin", "call_end"),
     )
 )
+GEMMA_TOKENS = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>')
+SPECIAL = {"<eos>", "<|python_tag|>", "[TOOL_CALLS]", *GEMMA_TOKENS}
 TEKKEN_CONTROLS = (
     *("<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]"),
     *("[TOOL_RESULTS]", "[/TOOL_RESULTS]", "[TOOL_CALLS]", "[IMG]", "<pad>", "[IMG_BREAK]"),
@@ -59,9 +61,9 @@ class StandIn:
     def write(self, folder):
         write_tiny_model(folder, self.template)
         definition = json.loads((folder / "tokenizer.json").read_text())
-        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
         definition["added_tokens"] = [
-            {"id": number, "content": token, **flags}
+            {"id": number, "content": token, "special": token in SPECIAL, **flags}
             for number, token in enumerate(("<eos>", *self.tokens), 256)
         ]
         settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<eos>"}
@@ -205,7 +207,7 @@ STAND_INS = {
         "Gemma 4",
         "gemma4",
         template("{# <|tool_call> #}{% if enable_thinking %}<|think|>{% endif %}" + SHOW_TOOLS),
-        ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'),
+        GEMMA_TOKENS,
         '<|tool_call>call:track{code:<|"|>A1<|"|>}<tool_call|>',
         f"<|channel>thought\n{THOUGHT}<channel|>",
     ),
