@@ -19,7 +19,7 @@ from scheduling.execution.finishing import finish_job
 from scheduling.files import sizes
 from scheduling.intake.admission import admit_job, fail_job
 from scheduling.intake.faults import Fault
-from scheduling.intake.validation import validate_job
+from scheduling.intake.validation import ValidationCancelledError, validate_job
 from scheduling.locks import Lock, try_lock
 from scheduling.models import Job
 from scheduling.queues import Queue
@@ -121,7 +121,7 @@ def _attempt(step: Callable[[Job], None], job: Job) -> None:
 def _take_in(jobs: QuerySet[Job], *, large: bool) -> None:
     unread, validated = jobs.filter(validated_at=None), jobs.exclude(validated_at=None)
     if job := unread.first():
-        _attempt_or_give_up(_validate if large else _validate_if_small, job)
+        _attempt_or_give_up(_validate_large if large else _validate_if_small, job)
         if not large and _burst_goes_on(unread, list(validated)):
             return
     for each in validated[:_ADMISSIONS_A_CHORE]:
@@ -151,18 +151,22 @@ def _attempt_or_give_up(step: Callable[[Job], None], job: Job) -> None:
 
 
 def _validate_if_small(job: Job) -> None:
+    """Even if it is cancelled: that takes a moment, and gives each line its place in a file."""
     if sizes.unpacks_large(job.input_file):
         Job.objects.filter(pk=job.pk).update(unpacks_large=True)
-    else:
-        _validate(job)
+    elif faults := validate_job(job):
+        fail_job(job.pk, faults)
 
 
-def _validate(job: Job) -> None:
+def _validate_large(job: Job) -> None:
     with try_lock(Lock.VALIDATION, job.pk) as ours:
         # `end_cancelled_inputs` may be ending it, or have just done so.
-        is_active = ours and Job.objects.filter(pk=job.pk, status__in=Job.ACTIVE).exists()
-        if is_active and (faults := validate_job(job)):
-            fail_job(job.pk, faults)
+        if ours and Job.objects.filter(pk=job.pk, status__in=Job.ACTIVE).exists():
+            try:
+                if faults := validate_job(job, stop_on_cancel=True):
+                    fail_job(job.pk, faults)
+            except ValidationCancelledError:
+                fail_job(job.pk, [])
 
 
 def _give_up(job: Job) -> None:

@@ -13,18 +13,23 @@ import time
 from dataclasses import dataclass
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
+from typing import Any
 
+from celery import bootsteps
 from celery.platforms import set_pdeathsig
 from django.conf import settings
+from django.db import Error, close_old_connections
 
 from inferenceflow.celery import app
 from inferenceflow.django_commands import require_settings
+from scheduling.intake.parallel import use_all_cores
 from scheduling.queues import Queue
 
 logger = logging.getLogger(__name__)
 
 _PERIODIC_THREADS = 4  # A provider's API or the reconciliation may hold one for a long time.
 _RESTART_SECONDS = 1
+_PRELOAD_SECONDS = 3
 _WORKER_MODULES = ("celery.bin.celery", "celery.apps.worker", "kombu.transport.redis")
 
 
@@ -93,11 +98,36 @@ def _start(worker: CeleryWorker) -> BaseProcess:
 def _work(worker: CeleryWorker) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     set_pdeathsig("SIGKILL")
-    pool = ["--pool=threads", f"--concurrency={worker.threads}"]
+    if worker.threads:
+        pool = ["--pool=threads", f"--concurrency={worker.threads}"]
+    else:
+        pool = ["--pool=solo", "--concurrency=1"]
+        use_all_cores()
+        app.steps["consumer"].add(_PreloadTokenizers)
     app.start(
         [
             *("--quiet", "worker", f"--hostname={worker.name}@%h", f"--queues={worker.queue}"),
-            *(pool if worker.threads else ["--pool=solo", "--concurrency=1"]),
-            *("--without-gossip", "--without-mingle"),
+            *(*pool, "--without-gossip", "--without-mingle"),
         ]
     )
+
+
+class _PreloadTokenizers(bootsteps.StartStopStep):
+    """Between tasks, in the process that needs them, which a task could not be aimed at."""
+
+    _timer: Any = None
+
+    def start(self, parent: Any) -> None:
+        self._timer = parent.timer.call_repeatedly(_PRELOAD_SECONDS, self._preload)
+
+    def stop(self, parent: Any) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+    def _preload(self) -> None:
+        from scheduling.intake.preloading import preload_tokenizers  # It needs Django set up.
+
+        try:
+            preload_tokenizers()
+        except Error:  # The periodic tasks report an outage.
+            close_old_connections()

@@ -21,6 +21,9 @@ class Fault(Exception):  # noqa: N818
         super().__init__(message)
         self.code, self.line, self.param, self.custom_id = code, line, param, custom_id
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Fault, (self.code, str(self)), self.__dict__  # It is passed between processes.
+
     def as_json(self) -> dict[str, Any]:
         # The message may quote the file, and PostgreSQL's JSON cannot hold every character.
         message = "".join(c if c.isprintable() else "\ufffd" for c in str(self))

@@ -23,8 +23,29 @@ class MeasuredLine(NamedTuple):
     measured: Measured
 
 
-def store_requests(job_id: int, revision: ModelRevision, lines: Sequence[MeasuredLine]) -> None:
-    """Stores one chunk of a file. A prefix that its prompts share is stored once."""
+class PackedRequests(NamedTuple):
+    prefixes: list[bytes]
+    rows: list[RequestRow]  # Until they are stored, `shared_prefix_id` is an index in `prefixes`.
+
+
+def store_requests(job_id: int, packed: PackedRequests) -> None:
+    stored = PromptPrefix.objects.bulk_create(
+        PromptPrefix(job_id=job_id, token_ids=token_ids) for token_ids in packed.prefixes
+    )
+    bulk.add_requests(
+        [
+            row
+            if (i := row.shared_prefix_id) is None
+            else row._replace(shared_prefix_id=stored[i].pk)
+            for row in packed.rows
+        ]
+    )
+
+
+def pack_requests(
+    job_id: int, revision: ModelRevision, lines: Sequence[MeasuredLine]
+) -> PackedRequests:
+    """One chunk of a file, ready to be stored. A prefix that its prompts share is there once."""
     model = revision.served_model
     digests = [
         repeats.digest_of(line.measured.body, embeds=bool(revision.embedding_size))
@@ -32,7 +53,7 @@ def store_requests(job_id: int, revision: ModelRevision, lines: Sequence[Measure
         else None
         for line in lines
     ]
-    token_ids = _pack_token_ids(job_id, _prompts_to_store(lines, digests))
+    prefixes, token_ids = _pack_token_ids(_prompts_to_store(lines, digests))
     rows = []
     for index, (number, custom_id, measured) in enumerate(lines):
         is_ordered = model.reorders_requests and measured.prompts and not revision.embedding_size
@@ -50,7 +71,7 @@ def store_requests(job_id: int, revision: ModelRevision, lines: Sequence[Measure
                 *token_ids.get(index, (None, None)),
             )
         )
-    bulk.add_requests(rows)
+    return PackedRequests(prefixes, rows)
 
 
 def _prompts_to_store(
@@ -64,18 +85,15 @@ def _prompts_to_store(
 
 
 def _pack_token_ids(
-    job_id: int, prompts: dict[int, Sequence[list[int]]]
-) -> dict[int, tuple[bytes, int | None]]:
-    """Stores the shared prefixes, and returns each line's `TokenIds` with its prefix's id."""
+    prompts: dict[int, Sequence[list[int]]],
+) -> tuple[list[bytes], dict[int, tuple[bytes, int | None]]]:
+    """The shared prefixes, and each line's `TokenIds` with its prefix's index."""
     prefixes, uses = find_shared_prefixes([each[0] for each in prompts.values()])
-    stored = PromptPrefix.objects.bulk_create(
-        PromptPrefix(job_id=job_id, token_ids=msgspec.msgpack.encode(ids)) for ids in prefixes
-    )
     packed = {}
     for (index, (first, *others)), (prefix, length) in zip(prompts.items(), uses, strict=True):
         token_ids = msgspec.msgpack.encode(TokenIds(length, [first[length:], *others]))
-        packed[index] = (token_ids, stored[prefix].pk if length else None)
-    return packed
+        packed[index] = (token_ids, prefix if length else None)
+    return [msgspec.msgpack.encode(ids) for ids in prefixes], packed
 
 
 def _size_bytes(measured: Measured, revision: ModelRevision) -> int:

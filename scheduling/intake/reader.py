@@ -3,10 +3,9 @@
 import gzip
 import io
 import zlib
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import IO, cast
+from typing import IO, NamedTuple, cast
 
 from scheduling.intake.decoding import GZIP_MARK, as_text
 from scheduling.intake.faults import Fault
@@ -32,24 +31,28 @@ class FileLimits:
     line_bytes: int
 
 
-@dataclass(frozen=True, slots=True)
-class TextLine:
+class TextLine(NamedTuple):
     number: int
     text: str
 
 
 def read_lines(
-    stream: IO[bytes], limits: FileLimits, *, survey: bool = True
+    stream: IO[bytes],
+    limits: FileLimits,
+    *,
+    survey: bool = True,
+    on_progress: Callable[[], None] = lambda: None,
 ) -> Iterator[TextLine | Fault]:
     """Each line that is not blank, or its fault. A fault of the whole file is raised.
 
-    With `survey`, a file that is over a limit is refused before any line is given.
+    With `survey`, a file that is over a limit is refused before any line is given. That may take
+    seconds, so it calls `on_progress` often, which may raise to stop it.
     """
     count = 0
     try:
         text = _decode(stream)
         if survey:
-            _survey(text, limits)
+            _survey(text, limits, on_progress)
         for count, line in enumerate(_lines(text, limits), start=1):
             if count == 1 and isinstance(line, TextLine):
                 _refuse_whole_documents(line)
@@ -76,17 +79,19 @@ def _peek(stream: IO[bytes]) -> bytes:
     return start
 
 
-def _survey(text: io.TextIOWrapper, limits: FileLimits) -> None:
+def _survey(text: io.TextIOWrapper, limits: FileLimits, on_progress: Callable[[], None]) -> None:
     """Counting bytes is quick. Only a file that may be over a limit is then read as lines."""
     size = feeds = returns = 0
     while block := cast(IO[bytes], text.buffer).read(_SURVEY_BYTES):
+        on_progress()
         size += len(block)
         feeds, returns = feeds + block.count(b"\n"), returns + block.count(b"\r")
         if size > limits.file_bytes:
             raise _too_large(limits)
     text.seek(0)
     if max(feeds, returns) >= limits.lines:
-        deque(_lines(text, limits), maxlen=0)
+        for _ in _lines(text, limits):
+            on_progress()
         text.seek(0)
 
 
