@@ -20,6 +20,7 @@ from inferenceflow.client.errors import ClientError
 from inferenceflow.client.sheets.arguments import add_sheet_arguments
 from inferenceflow.home import Home
 from inferenceflow.stack.arguments import (
+    add_model_arguments,
     add_stack_arguments,
     add_up_arguments,
     split_engine_args,
@@ -32,6 +33,7 @@ from inferenceflow.terminal import say
 INTERRUPTED = 130
 COMMANDS = {
     "up": "Run the whole service on this machine.",
+    "doctor": "Check that this machine can serve a model, before anything is downloaded.",
     "run": "Run a batch file, and write each line's outcome in input order.",
     "quote": "Show what a batch file would cost and when it would finish.",
     "jobs": "List your batches.",
@@ -93,8 +95,8 @@ def _become_worker(arguments: list[str]) -> NoReturn:
 def _run_own_command(name: str, words: list[str]) -> int:
     parser = argparse.ArgumentParser(f"inferenceflow {name}", description=COMMANDS[name])
     clients = {"run": _run, "quote": _quote, "jobs": _jobs, "cancel": _cancel}
-    {"up": _up, "serve": _serve, **clients}[name](parser)
-    if name in ("up", "run", "quote"):
+    {"up": _up, "doctor": _doctor, "serve": _serve, **clients}[name](parser)
+    if name in ("up", "doctor", "run", "quote"):
         own, for_vllm = split_engine_args(words)
         arguments = parser.parse_args(own)
         arguments.engine_args += for_vllm
@@ -117,6 +119,14 @@ def _treat_stop_signals_as_ctrl_c() -> None:
 def _up(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(handler="inferenceflow.stack.up:up")
     add_up_arguments(parser)
+
+
+def _doctor(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(handler="inferenceflow.doctor.report:doctor")
+    parser.epilog = (
+        "Give it the model options that you will give `up`. It exits with 1 if one check fails."
+    )
+    add_model_arguments(parser)
 
 
 def _serve(parser: argparse.ArgumentParser) -> None:

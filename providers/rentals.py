@@ -113,7 +113,12 @@ def _check_offer(offer: Offer) -> None:
 
 
 def create(
-    instance: Instance, offer: Offer, command: Sequence[str], env: Mapping[str, str]
+    instance: Instance,
+    offer: Offer,
+    command: Sequence[str],
+    env: Mapping[str, str],
+    *,
+    registry: str = "",
 ) -> None:
     """Leaves the instance `CREATING` if neither the reply nor the list shows its pod."""
     launch = Launch(
@@ -123,6 +128,7 @@ def create(
         disk_gb=instance.disk_gb,
         command=command,
         env=env,
+        registry=registry,
     )
     try:
         pod = runpod().create(launch)

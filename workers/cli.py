@@ -12,11 +12,12 @@ from typing import NamedTuple, NoReturn
 
 import redis.connection
 
-from workers import hardware, logs, messages
+from workers import hardware, logs, messages, nvidia
 from workers.engines import Engine, SetupError
 from workers.engines.simulated import FULL_SPEED_REQUESTS, SimulatedEngine
 from workers.engines.vllm.engine import VllmEngine
 from workers.engines.vllm.setup import check_build, fingerprint
+from workers.vllm_flags import VllmFlags
 from workers.worker import Settings, Worker
 
 GPU_SLOTS = 256
@@ -32,7 +33,7 @@ class _Choice(NamedTuple):
     hardware: str
     slots: int
     most_slots: int | None = None
-    has_gpu: bool = False
+    gpu_count: int = 0
 
 
 class _Parser(argparse.ArgumentParser):
@@ -161,12 +162,15 @@ def _choose_engine(options: argparse.Namespace) -> _Choice:
         if speed:
             return _Choice(engine, f"simulated, {speed:g} tokens/s", FULL_SPEED_REQUESTS)
         return _Choice(engine, "simulated, instant", INSTANT_SLOTS)
-    gpus = hardware.visible_gpus()
+    visible = hardware.visible_gpus()
+    gpus = visible[: VllmFlags.of(options.vllm_arguments).gpu_count(len(visible)) or 1]
+    if gpus and (problem := nvidia.driver_problem()):
+        raise SetupError(problem)
     check_build(has_gpu=bool(gpus))
     vllm = VllmEngine(options.vllm_arguments, has_gpu=bool(gpus))
     label = hardware.describe(gpus, fingerprint(options.vllm_arguments, has_gpu=bool(gpus)))
     slots, most = (GPU_SLOTS, MOST_GPU_SLOTS) if gpus else (CPU_SLOTS, MOST_CPU_SLOTS)
-    return _Choice(vllm, label, slots, most, has_gpu=bool(gpus))
+    return _Choice(vllm, label, slots, most, gpu_count=len(gpus))
 
 
 def configure(arguments: list[str]) -> tuple[Settings, Engine]:
@@ -183,7 +187,8 @@ def configure(arguments: list[str]) -> tuple[Settings, Engine]:
         hardware=choice.hardware,
         slots=options.slots or choice.slots,
         most_slots=None if options.slots else choice.most_slots,
-        has_gpu=choice.has_gpu,
+        has_gpu=bool(choice.gpu_count),
+        gpu_count=choice.gpu_count,
         revision=options.revision,
         drain_seconds=options.drain_seconds,
         hang_seconds=options.hang_seconds,

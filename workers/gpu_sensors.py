@@ -6,17 +6,18 @@ from typing import Any
 
 import pynvml
 
-from workers.hardware import choose_visible
 from workers.messages import MAX_GPU_BYTES, MAX_GPU_WATTS
+from workers.nvidia import choose_visible
 
 
 class GpuSensors:
     """NVML may block for long on a sick GPU, so call this off the asyncio loop."""
 
-    def __init__(self) -> None:
+    def __init__(self, count: int | None = None) -> None:
+        """Watches the first `count` of the visible GPUs, or all of them."""
         try:
             pynvml.nvmlInit()
-            self._handles = _visible_handles()
+            self._handles = _visible_handles()[:count]
         except pynvml.NVMLError:
             self._handles = []
 

@@ -5,41 +5,29 @@ import hashlib
 import os
 import platform
 import re
-import subprocess
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeVar
 
 from workers.messages import SETUP_MARK
-
-Gpu = TypeVar("Gpu")
+from workers.nvidia import choose_visible, query
 
 
 def visible_gpus() -> list[str]:
     """The names of the NVIDIA GPUs that this process may use."""
-    command = ["nvidia-smi", "--query-gpu=index,uuid,name", "--format=csv,noheader"]
-    try:
-        listing = subprocess.run(command, capture_output=True, text=True, check=True, timeout=30)
-    except (OSError, subprocess.SubprocessError):
-        return []
-    gpus = [line.split(", ", 2) for line in listing.stdout.splitlines() if line.count(", ") >= 2]
+    return [name for _, name in _visible()]
+
+
+def visible_gpu_uuids() -> list[str]:
+    return [uuid for uuid, _ in _visible()]
+
+
+def _visible() -> list[tuple[str, str]]:
+    gpus = [(index, uuid, (uuid, name)) for index, uuid, name in query("index", "uuid", "name")]
     chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
     if chosen and chosen.startswith("MIG-"):
-        return [f"{name} MIG slice" for _, _, name in gpus[:1]]
-    return choose_visible([(index, uuid, name) for index, uuid, name in gpus], chosen)
-
-
-def choose_visible(gpus: Sequence[tuple[str, str, Gpu]], chosen: str | None) -> list[Gpu]:
-    """Applies CUDA_VISIBLE_DEVICES to GPUs that are given with their index and UUID."""
-    if chosen is None:
-        return [gpu for _, _, gpu in gpus]
-    return [
-        gpu
-        for choice in map(str.strip, chosen.split(","))
-        for index, uuid, gpu in gpus
-        if choice == index or (choice.startswith("GPU-") and uuid.startswith(choice))
-    ]
+        return [(chosen.partition(",")[0], f"{name} MIG slice") for _, _, (_, name) in gpus[:1]]
+    return choose_visible(gpus, chosen)
 
 
 def describe(gpus: list[str], engine_setup: Sequence[str] = ()) -> str:

@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 
 from workers import consumer, messages
-from workers.engines import Engine, SetupError
+from workers.engines import Engine, SetupError, TemporaryError
 from workers.gpu_sensors import GpuSensors
 from workers.messages import (
     Address,
@@ -56,6 +56,7 @@ class Settings:
     remote_control: bool
     most_slots: int | None = None
     has_gpu: bool = False
+    gpu_count: int | None = None  # The engine uses the first of the visible GPUs; None is all.
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,6 +116,8 @@ class Worker:
                 await job
             except SetupError as error:
                 self._end(Ending(os.EX_CONFIG, str(error)))
+            except TemporaryError as error:
+                self._end(Ending(1, str(error)))
             except Exception:
                 log.exception("The worker failed.")
                 self._end(Ending(1, "The worker failed: see its log.", WorkerState.CRASHED))
@@ -147,7 +150,7 @@ class Worker:
         self._end(Ending(1, reason, WorkerState.CRASHED))
 
     async def _watch_gpus(self) -> None:
-        sensors = await asyncio.to_thread(GpuSensors)
+        sensors = await asyncio.to_thread(GpuSensors, self._settings.gpu_count)
         while True:
             reading = asyncio.ensure_future(asyncio.to_thread(sensors.read))
             await asyncio.wait([reading], timeout=messages.HEARTBEAT_SECONDS)

@@ -24,7 +24,7 @@ def file_and_service(
         file, sheet = _read(arguments, Path(folder))
         asked = StackOptions.from_arguments(arguments)
         with connect(_serving(file, asked)) as connection:
-            has_stack_options = dataclasses.replace(asked, model=None) != StackOptions()
+            has_stack_options = dataclasses.replace(asked, model=None) != StackOptions(workers=None)
             if has_stack_options and not connection.own_stack:
                 say("A service is running already, so the options for a new stack do not apply")
             if asked.model or not file.model():

@@ -44,6 +44,7 @@ def rent(
     key: str = "",
     worker_arguments: Sequence[str] = (),
     share_hf_token: bool = False,
+    registry: str = "",
 ) -> Instance:
     """A key that has rented before gives that instance. After an unclear reply it is `CREATING`."""
     terms = rentals.Terms(
@@ -65,7 +66,8 @@ def rent(
         if is_new:
             try:
                 env["WORKER_REDIS_URL"] = _issue_host(instance, model)
-                rentals.create(instance, offer, _command(instance, model, worker_arguments), env)
+                command = _command(instance, model, worker_arguments)
+                rentals.create(instance, offer, command, env, registry=registry)
             finally:
                 revoke_ended_hosts()
     return instance

@@ -15,7 +15,7 @@ from inferenceflow.renting.catalog import size_of, snapshot_of
 from providers import shopping
 from providers.costs import Measurement
 from providers.fit import ModelSize
-from scheduling.fleet.catalog import DEFAULT_MAX_CONTEXT, DEFAULT_MAX_OUTPUT
+from scheduling.fleet.catalog import DEFAULT_MAX_OUTPUT
 from scheduling.fleet.sources import Snapshot, fetch_snapshot
 from scheduling.intake import drafts
 from scheduling.intake.bodies import Body
@@ -53,7 +53,7 @@ def find_model(name: str) -> Model:
     snapshot = snapshot_of(served) if served else fetch_snapshot(name, None)
     with contextlib.suppress(OperationalError):
         measurements = shopping.measurements_of(snapshot.repository, snapshot.revision)
-    context = min(snapshot.context_length or DEFAULT_MAX_CONTEXT, DEFAULT_MAX_CONTEXT)
+    context = snapshot.default_context
     limit = min(DEFAULT_MAX_OUTPUT, context // 4)
     return Model(
         snapshot=snapshot,

@@ -39,6 +39,10 @@ def add_up_arguments(parser: argparse.ArgumentParser) -> None:
     add("--flower-port", type=_PORT, metavar="N", help=f"default: {FLOWER_PORT}, if it is free")
     add("--no-flower", dest="flower", action="store_false", help="do without Flower")
     _add_engine_arguments(parser)
+    add_model_arguments(parser)
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group(
         "models",
         "--model repeats. Each option below is for the --model before it or, if there is none,"
@@ -53,7 +57,10 @@ def _add_worker_arguments(group: Any, *, action: str | type[argparse.Action]) ->
     def add(flag: str, **options: Any) -> None:
         group.add_argument(flag, action=action, **options)
 
-    add("--workers", type=Between(0, 256), default=1, metavar="N", help="GPU workers (default: 1)")
+    workers = "GPU workers (default: as many as the GPUs hold)"
+    add("--workers", type=Between(0, 256), metavar="N", help=workers)
+    context = "tokens in one request (default: as registered; at first, what fits the GPU)"
+    add("--context-length", type=Between(2, 2**24 - 1), metavar="N", help=context)
     add("--slots", type=Between(1, MAX_SLOTS), metavar="N", help="requests in one worker at once")
     add("--gpus", type=gpu_list, default=(), metavar="0,1", help="for its workers to divide")
     add("--engine-args", type=words, default=(), metavar="'ARGS'", help="for vLLM, in quotes")

@@ -3,14 +3,10 @@
 import os
 import re
 import subprocess
-from collections import Counter
 from collections.abc import Sequence
 
 from inferenceflow.stack.errors import StackError
 
-_MEMORY_FLAG = "--gpu-memory-utilization"
-_MEMORY_OF_ALL = 0.9
-_SETS_MEMORY = re.compile(r"--(gpu.memory.utilization|kv.cache.memory|config)\b")
 _SETS_PARALLELISM = re.compile(r"(--(tensor|pipeline|data).parallel.size|-[tpd]p|--config)\b")
 
 
@@ -49,13 +45,3 @@ def with_parallelism(engine_args: Sequence[str], gpus: Sequence[str]) -> tuple[s
     if len(gpus) < 2 or any(map(_SETS_PARALLELISM.match, engine_args)):
         return tuple(engine_args)
     return (*engine_args, f"--tensor-parallel-size={len(gpus)}")
-
-
-def with_memory_share(
-    engine_args: Sequence[str], gpus: Sequence[str], users: Counter[str]
-) -> tuple[str, ...]:
-    """Unless it is told, vLLM takes nearly all of a GPU, and a second engine cannot start."""
-    crowd = max((users[gpu] for gpu in gpus), default=1)
-    if crowd == 1 or any(map(_SETS_MEMORY.match, engine_args)):
-        return tuple(engine_args)
-    return (*engine_args, f"{_MEMORY_FLAG}={_MEMORY_OF_ALL / crowd:.3g}")

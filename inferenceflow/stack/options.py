@@ -40,6 +40,7 @@ class ModelOptions:
     model: str
     workers: int | None = None
     slots: int | None = None
+    context_length: int | None = None
     gpus: tuple[str, ...] = ()
     engine_args: tuple[str, ...] = ()  # After those that all models get.
 
@@ -53,7 +54,8 @@ class StackOptions:
     flower_port: int | None = None
     models: tuple[ModelOptions, ...] = ()  # In place of `model`.
     model: str | None = None  # The default for this machine, if there are workers.
-    workers: int = 1
+    workers: int | None = 1  # None is as many as the GPUs hold, as on the command line.
+    context_length: int | None = None  # The registered one, or for a new model one that fits.
     engine: str = "vllm"
     simulated_speed: float | None = None
     slots: int | None = None
@@ -72,7 +74,7 @@ class StackOptions:
     def by_model(self) -> list[Self]:
         """The options of a stack that would serve that model alone."""
         if not self.models:
-            model = self.model or (default_model() if self.workers else None)
+            model = self.model or (default_model() if self.workers != 0 else None)
             return [replace(self, model=model)] if model else []
         return [
             replace(
@@ -81,6 +83,7 @@ class StackOptions:
                 model=each.model,
                 workers=self.workers if each.workers is None else each.workers,
                 slots=each.slots or self.slots,
+                context_length=each.context_length or self.context_length,
                 gpus=each.gpus or self.gpus,
                 engine_args=self.engine_args + each.engine_args,
             )
@@ -92,6 +95,7 @@ class StackOptions:
 class Model:
     name: str
     source: str  # A Hugging Face name, a name that is served already, or a folder's whole path.
+    context_length: int | None = None  # None leaves it as it is registered, or to the default.
 
     @classmethod
     def of(cls, given: str) -> Self:
@@ -99,6 +103,10 @@ class Model:
         if folder.is_dir():
             return cls(folder.resolve().name, str(folder.resolve()))
         return cls(given, given)
+
+    def replaces(self, repository: str) -> bool:
+        """Whether it is another folder than the one that is registered under its name."""
+        return Path(self.source).is_absolute() and self.source != repository
 
 
 def default_model() -> str:

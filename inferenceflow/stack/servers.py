@@ -101,6 +101,17 @@ def servers_of(home: Home) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def database_of(home: Home) -> Iterator[str | None]:
+    """The URL of the home's own database, which runs meanwhile. None if the home has none."""
+    last = read_env(home.stack_env)
+    if "DATABASE_URL" not in last or "DATABASE_URL" in _outside_settings(home):
+        yield None
+        return
+    with servers_of(home):
+        yield read_env(home.stack_env)["DATABASE_URL"]
+
+
 def _outside_settings(home: Home) -> dict[str, str]:
     """What the stack last ran with, less the URLs of its own servers."""
     settings = read_env(home.stack_env)

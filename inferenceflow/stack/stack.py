@@ -40,7 +40,7 @@ class Stack:
         self.home = Home(home.absolute()) if home else Home()
         self.options = options or StackOptions()
         self.addresses = Addresses.of(self.options.listen)
-        self.lineup = line_up(self.options)
+        self.lineup = line_up(self.options)  # Until `start` has fitted the models to the GPUs.
         self.model = next(iter(self.lineup), None)  # The first.
         self.port = self.options.port or free_port()
         self.flower_port = self._choose_flower_port()
@@ -84,6 +84,7 @@ class Stack:
         try:
             self._claim()
             self._start_servers()
+            self._fit_to_gpus()
             self._start_services()
             self._announce()
         except OSError as error:
@@ -215,6 +216,14 @@ class Stack:
         if self.flower_port:
             settings["FLOWER_URL"] = given.get("FLOWER_URL") or self.addresses.url(self.flower_port)
         return settings
+
+    def _fit_to_gpus(self) -> None:
+        """After the servers have started, since a registered model keeps its context length."""
+        has_gpus = any(each.options.gpus for workers in self.lineup.values() for each in workers)
+        if has_gpus and self.options.engine == "vllm":
+            from inferenceflow.stack.fitting import fit_to_gpus  # It loads the model hub's client.
+
+            self.lineup = fit_to_gpus(self.options, self.env["DATABASE_URL"], self._say)
 
     def _start_services(self) -> None:
         home, env, addresses = self.home, self.env, self.addresses

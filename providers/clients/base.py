@@ -33,6 +33,7 @@ class Launch:
     disk_gb: int
     command: Sequence[str]
     env: Mapping[str, str] = field(repr=False)
+    registry: str = ""  # The provider's id of the credential for a private image.
 
 
 class Client(abc.ABC):

@@ -10,6 +10,7 @@ from providers.clients import fields
 from providers.clients.base import Client, Launch
 from providers.errors import ProviderError
 from providers.offers import Lifecycle, Machine, Offer, Stock
+from workers.nvidia import CUDA_VERSION
 
 DEFAULT_URL = "https://api.runpod.io/v2"
 PAGE_SIZE = 100  # RunPod refuses a page that is too large in bytes.
@@ -78,7 +79,7 @@ class RunPod(Client):
         body = {
             "name": launch.name,
             "image": launch.image,
-            "gpu": {"id": offer.gpu_name, "count": offer.gpu_count},
+            "gpu": {"id": offer.gpu_name, "count": offer.gpu_count, "minCudaVersion": CUDA_VERSION},
             "cloud": str(offer.cloud).upper(),
             "disk": launch.disk_gb,
             "entrypoint": list(launch.command[:1]),
@@ -86,6 +87,8 @@ class RunPod(Client):
             "env": dict(launch.env),
             "ports": [],
         }
+        if launch.registry:
+            body["registry"] = launch.registry
         return self._machine(self._parse(self._send("POST", "/pods", json=body)))
 
     def delete(self, machine_id: str) -> None:
@@ -101,6 +104,7 @@ class RunPod(Client):
 
     def _offers_in(self, cloud: str) -> list[Offer]:
         query = {"include": "AVAILABILITY", "product": "POD", "cloud": cloud.upper(), "count": 1}
+        query["minCudaVersion"] = CUDA_VERSION  # Stock on an older driver is of no use.
         gpus = self._rows(self._read("/catalog/gpus", params=query).get("gpus"))
         return [
             _offer(gpu, name, cloud)

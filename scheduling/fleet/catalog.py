@@ -18,10 +18,7 @@ from scheduling.locks import Lock, lock
 from scheduling.models import Job, ModelRevision, ServedModel, TokenizerFiles
 from workers.messages import MODEL_NAME
 
-# An engine will not start unless its KV cache holds one whole context, so longer ones are opt-in.
-DEFAULT_MAX_CONTEXT = 32_768
 DEFAULT_MAX_OUTPUT = 4096
-UNSTATED_CONTEXT = 2048  # What vLLM assumes of a model whose config tells nothing.
 
 
 def offered_models() -> QuerySet[ServedModel]:
@@ -104,15 +101,12 @@ def _check_tokenizer(snapshot: Snapshot) -> None:
 
 
 def _context_length(weights: Snapshot, wanted: int | None) -> int:
-    native = weights.context_length
     if wanted is not None:
         # More than the model's own is allowed: engine arguments can stretch it.
         if not 2 <= wanted < 2**24:
             raise DomainError("The context length must be a positive number of tokens.")
         return wanted
-    if native is None:
-        return UNSTATED_CONTEXT
-    return min(native, DEFAULT_MAX_CONTEXT)
+    return weights.default_context
 
 
 def _point_at(model: ServedModel, weights: Snapshot, tokenizer: Snapshot, context: int) -> None:

@@ -17,6 +17,10 @@ from billing.errors import DomainError
 from scheduling.fleet import vocabularies
 from scheduling.fleet.families import ModelFiles, Renderer, Traits, traits_of
 
+# An engine will not start unless its KV cache holds one whole context, so longer ones are opt-in.
+DEFAULT_MAX_CONTEXT = 32_768
+UNSTATED_CONTEXT = 2048  # What vLLM assumes of a model whose config tells nothing.
+
 # Sentence Transformers' layers after the pooling. The last of them sets a vector's size.
 _PROJECTIONS = ("3_Dense/config.json", "2_Dense/config.json")
 _FILES = (
@@ -158,6 +162,11 @@ class Snapshot:
         trained = self.fields("sentence_bert_config.json").get("max_seq_length")
         stated = trained or self.fields("tokenizer_config.json").get("model_max_length")
         return min(positions, int(stated or positions))
+
+    @property
+    def default_context(self) -> int:
+        """The context length that it is served with, unless one is given or fitted to a GPU."""
+        return min(self.context_length or UNSTATED_CONTEXT, DEFAULT_MAX_CONTEXT)
 
     @property
     def embedding_size(self) -> int | None:

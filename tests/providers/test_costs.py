@@ -5,17 +5,8 @@ import pytest
 
 from providers import costs, fit, gpus
 from providers.offers import Offer, Stock
+from tests.gpu_machine import GEMMA3_4B, LLAMA_70B, QWEN3_4B
 
-QWEN3_4B = {
-    "hidden_size": 2560,
-    "num_hidden_layers": 36,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "intermediate_size": 9728,
-    "vocab_size": 151_936,
-    "tie_word_embeddings": True,
-}
 MIXTRAL = {
     "hidden_size": 4096,
     "num_hidden_layers": 32,
@@ -64,12 +55,44 @@ def rank(*offers, requests=10_000, hours=24, measurements=()):
 
 
 @pytest.mark.parametrize(
-    ("config", "published", "active"), [(QWEN3_4B, 4.02e9, 4.02e9), (MIXTRAL, 46.7e9, 12.9e9)]
+    ("config", "published", "active"),
+    [(QWEN3_4B, 4.02e9, 4.02e9), (MIXTRAL, 46.7e9, 12.9e9), (GEMMA3_4B, 3.88e9, 3.88e9)],
 )
 def test_a_configuration_gives_the_published_parameter_count(config, published, active):
     size = fit.ModelSize.from_config(config)
     assert size.weights_bytes / 2 == pytest.approx(published, rel=0.005)
     assert size.active_parameters == pytest.approx(active, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("quantisation", "bits"),
+    [
+        ({"quant_method": "bitsandbytes", "load_in_8bit": False, "load_in_4bit": True}, 4),
+        ({"config_groups": {"g": {"input": {"num_bits": 8}, "weights": {"num_bits": 4}}}}, 4),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, 4),
+        ({"quant_method": "fp8"}, 8),
+    ],
+)
+def test_each_quantisation_method_tells_its_bits(quantisation, bits):
+    size = fit.ModelSize.from_config(LLAMA_70B | {"quantization_config": quantisation})
+
+    assert size.weights_bytes == pytest.approx(4.2e9 + 68.45e9 * bits / 8, rel=0.005)
+
+
+def test_the_kv_cache_follows_the_kind_of_attention():
+    def kv_bytes(config, gpu_count=1):
+        return fit.ModelSize.from_config(config).kv_bytes(100_000, gpu_count)
+
+    layer = 100_000 * 8 * 128 * 4
+    latent = LLAMA_70B | {"kv_lora_rank": 512, "qk_rope_head_dim": 64}
+    hybrid = LLAMA_70B | {"layer_types": ["linear_attention"] * 60 + ["full_attention"] * 20}
+
+    assert (
+        kv_bytes(LLAMA_70B) == kv_bytes(LLAMA_70B, 8) == kv_bytes(LLAMA_70B, 16) / 2 == 80 * layer
+    )
+    assert kv_bytes(hybrid) == 20 * layer
+    assert kv_bytes(latent, 8) == 8 * 80 * 100_000 * 576 * 2
+    assert kv_bytes(GEMMA3_4B) == pytest.approx(5 * layer + 29 * layer * (1024 + 8192) / 100_000)
 
 
 def test_the_context_and_the_number_of_gpus_decide_a_fit():

@@ -39,6 +39,18 @@ def test_a_pod_gets_a_confined_redis_user_and_no_port_or_other_secret(rent, runp
     assert (instance.state, runpod.pods) == (State.GONE, {})
 
 
+def test_offers_and_pods_ask_for_cuda_13_and_a_private_image_gets_its_credential(rent, runpod):
+    service.release(rent())
+    rent(registry="credential-1")
+
+    catalogs = [call for call in runpod.calls if call.path == "/catalog/gpus"]
+    assert {call.query["minCudaVersion"] for call in catalogs} == {"13.0"}
+    assert [(pod["gpu"]["minCudaVersion"], pod.get("registry")) for pod in runpod.created] == [
+        ("13.0", None),
+        ("13.0", "credential-1"),
+    ]
+
+
 def test_spend_counts_the_disk_over_the_whole_uptime(rent):
     instance = rent()
     later = instance.created_at + timedelta(hours=2)

@@ -16,6 +16,10 @@ class SetupError(Exception):
     """Starting again cannot help. The message is one sentence that names the cause and the mend."""
 
 
+class TemporaryError(Exception):
+    """The engine did not start, but may on a later try. The message is as for SetupError."""
+
+
 class RejectedError(Exception):
     """This request cannot be answered; the engine is well. The message goes to the customer."""
 
@@ -32,7 +36,7 @@ class Engine(Protocol):
         """Does what needs no model, such as checking arguments. May raise SetupError."""
 
     async def load(self, model: ModelSpec) -> None:
-        """May raise SetupError."""
+        """May raise SetupError or TemporaryError."""
 
     async def answer(self, lease: Lease, request: LeasedRequest) -> Answer:
         """Runs one request, or raises RejectedError. Cancelling the call aborts the request."""

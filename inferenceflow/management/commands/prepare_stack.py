@@ -1,6 +1,5 @@
 import time
 from collections.abc import Collection, Mapping
-from pathlib import Path
 from typing import Any, NoReturn
 
 import msgspec
@@ -19,7 +18,9 @@ from billing.money import MICRO_PER_USD
 from inferenceflow.home import Home, write_private
 from inferenceflow.monitoring.health import is_migrated
 from inferenceflow.stack import preparation
+from inferenceflow.stack.options import Model
 from scheduling.fleet.catalog import register_model
+from scheduling.fleet.sources import is_folder
 from scheduling.fleet.workers import live_workers
 from scheduling.models import ServedModel, Worker
 from workers.messages import WorkerState
@@ -71,7 +72,7 @@ def _prepare(asked: preparation.Brief) -> None:
     if not is_migrated():
         call_command("migrate", interactive=False, skip_checks=True)
     for model in asked.models:
-        _serve(model.name, model.source)
+        _serve(model)
     _ensure_accounts(Home())
 
 
@@ -93,11 +94,27 @@ def _reach_servers() -> None:
             ) from error
 
 
-def _serve(name: str, source: str) -> None:
+def _serve(model: Model) -> None:
     """A name keeps its pinned revision, unless it is now given another folder."""
-    served = ServedModel.objects.filter(name=name).first()
-    if not served or (Path(source).is_absolute() and served.current_revision.repository != source):
-        register_model(source, name=name)
+    served = ServedModel.objects.filter(name=model.name).first()
+    if not served or model.replaces(served.current_revision.repository):
+        register_model(model.source, name=model.name, context_length=model.context_length)
+    elif model.context_length and model.context_length != served.current_revision.context_length:
+        _change_context(served, model.context_length)
+
+
+def _change_context(served: ServedModel, context_length: int) -> None:
+    current = served.current_revision
+    is_pinned = not is_folder(current.repository)
+    outgrows = served.default_output_limit >= context_length
+    register_model(
+        current.repository,
+        name=served.name,
+        revision=current.revision if is_pinned else None,
+        tokenizer_revision=current.tokenizer_revision if is_pinned else None,
+        context_length=context_length,
+        default_output_limit=max(1, context_length // 4) if outgrows else None,
+    )
 
 
 def _ensure_accounts(home: Home) -> None:

@@ -21,6 +21,7 @@ class Command(OperatorCommand):
         add("offer", metavar="OFFER", help="its id, as `offers` lists it")
         add("--model", required=True, help="the served model that its worker runs")
         add("--image", required=True, help="has `inferenceflow` installed with its gpu extra")
+        add("--registry", default="", metavar="ID", help="RunPod's credential for a private image")
         add("--for", required=True, dest="duration", help="the longest it may run, such as 2h")
         add("--budget", required=True, metavar="USD", help="the most it may cost")
         add("--disk-gb", type=int, default=service.DEFAULT_DISK_GB, metavar="N")
@@ -44,6 +45,7 @@ class Command(OperatorCommand):
             key=options["key"],
             worker_arguments=worker_arguments,
             share_hf_token=options["share_hf_token"],
+            registry=options["registry"].strip(),
         )
         self._describe(instance)
         if options["wait"]:

@@ -14,6 +14,7 @@ GPUS = {  # VRAM, and the price in each cloud that has it.
     "NVIDIA H100 80GB HBM3": (80, {"secure": 2.99}),
 }
 _POD_FIELDS = {"name", "image", "gpu", "cloud", "disk", "env", "cmd", "entrypoint", "args", "ports"}
+_POD_FIELDS |= {"registry"}
 _INHERITED = ("PATH", "PYTHONPATH", "HOME", "HF_HOME", "HF_ENDPOINT", "SSL_CERT_FILE")
 
 

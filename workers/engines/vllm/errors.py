@@ -1,7 +1,95 @@
-"""vLLM's start-up errors, in few enough words for one sentence."""
+"""vLLM's start-up errors: each as one sentence, and whether trying again can help."""
+
+import contextlib
+import json
+import re
+import signal
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Self
+
+from workers.engines import SetupError, TemporaryError
+
+_LONGEST_CHAIN = 20
+_DOWNLOAD_FAILED = (
+    r"LocalEntryNotFoundError|(Connect|Connection|Read|RemoteProtocol|Proxy|ChunkedEncoding)Error"
+    r"|ConnectionResetError|(Connect|Read)Timeout|IncompleteRead|Consistency check failed"
+    r"|CAS (service|Client) [eE]rror|(429|5\d\d) (Client|Server) Error|error '(429|5\d\d) "
+    r"|couldn't connect to"
+)
+# A pattern in the error's text, the kind of error that it makes, and the advice. The first wins.
+_CAUSES: tuple[tuple[str, type[SetupError | TemporaryError], str], ...] = (
+    (
+        r"GatedRepoError|RepositoryNotFoundError|gated repo",
+        SetupError,
+        "accept the model's terms on Hugging Face, and set HF_TOKEN on this host",
+    ),
+    (r"No space left on device", SetupError, "free some disk space, or set HF_HOME to more"),
+    (r"OfflineModeIsEnabled|HF_HUB_OFFLINE", SetupError, "download it, or unset HF_HUB_OFFLINE"),
+    (
+        r"Free memory on device|Error in memory profiling|busy or unavailable"
+        r"|Available memory on node",
+        TemporaryError,
+        "end what else holds the memory, or lower --gpu-memory-utilization",
+    ),
+    (_DOWNLOAD_FAILED, TemporaryError, "the download failed, so check the network"),
+    (
+        r"larger than the available KV cache|No available memory for the cache|out of memory",
+        SetupError,
+        "give it a smaller --context-length or more GPUs (`inferenceflow doctor` shows what fits)",
+    ),
+    (r"ended by SIGKILL", TemporaryError, "check that the machine has enough RAM"),
+    (r"Failed to find C compiler|Python\.h", SetupError, "install gcc and Python's headers"),
+    (r"\bnvcc\b", SetupError, "run `vllm download-kernels`, or install the CUDA toolkit"),
+    (r"", SetupError, "check the log above and the engine arguments"),
+)
 
 
 def gist(error: BaseException) -> str:
-    """The first sentence, without pydantic's preamble."""
+    """The first sentence, without the preamble of pydantic or of vLLM's executor."""
     text = " ".join(str(error).split()).rpartition("Value error, ")[2]
+    text = text.removeprefix("Worker failed with error '")
     return text.partition(". ")[0][:300].rstrip(".") or type(error).__name__
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """Why a load failed, in a form that can leave the process in which it did."""
+
+    gist: str
+    details: str  # The type and the message of the error, and of those that led to it.
+
+    @classmethod
+    def of(cls, error: BaseException) -> Self:
+        chain = list(_chain(error))
+        details = "\n".join(f"{type(each).__name__}: {each}" for each in chain)
+        if killed := re.search(r"Failed core proc\(s\): \{.*: -(\d+)", details):
+            return cls(f"its process was ended by {signal.Signals(int(killed[1])).name}", details)
+        return cls(gist(error), details)
+
+    def save(self, path: Path) -> None:
+        """The first to fail wins: the errors of the processes above it only say that it did."""
+        with contextlib.suppress(OSError), path.open("x") as file:
+            json.dump(asdict(self), file)
+
+    @classmethod
+    def read(cls, path: Path) -> Self | None:
+        try:
+            return cls(**json.loads(path.read_text()))
+        except (OSError, ValueError):
+            return None
+
+    def as_error(self, repository: str) -> SetupError | TemporaryError:
+        text = f"{self.gist}\n{self.details}"
+        kind, advice = next(
+            (kind, advice) for pattern, kind, advice in _CAUSES if re.search(pattern, text)
+        )
+        return kind(f"vLLM cannot load {repository} ({self.gist}): {advice}.")
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    for _ in range(_LONGEST_CHAIN):
+        if error is not None:
+            yield error
+            error = error.__cause__ or error.__context__

@@ -3,12 +3,17 @@
 import importlib.metadata
 import os
 import sys
+import sysconfig
 
 from workers.engines import SetupError
 from workers.engines.vllm.arguments import default_arguments
 
 _ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1"}
-_GPU_ENVIRONMENT = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}  # Numbers the GPUs as NVML does.
+_GPU_ENVIRONMENT = {
+    "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # Numbers the GPUs as NVML does.
+    # FlashInfer's sampler is compiled at start-up, by an `nvcc` that few machines have.
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+}
 _CPU_ENVIRONMENT = {
     "VLLM_CPU_KVCACHE_SPACE": "2",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -47,6 +52,9 @@ def _installed_version(distribution: str) -> str:
 def set_environment(*, has_gpu: bool) -> None:
     for name, value in (_ENVIRONMENT | (_GPU_ENVIRONMENT if has_gpu else _CPU_ENVIRONMENT)).items():
         os.environ.setdefault(name, value)
+    # vLLM runs `ninja`, which is installed beside Python, and no one need activate that folder.
+    programs = [os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")]
+    os.environ["PATH"] = os.pathsep.join(programs)
     # A fork would copy the locks of Celery's thread.
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
     # Its warning about a killed engine's semaphores would come after the worker's last line.

@@ -2,22 +2,27 @@
 
 import argparse
 import asyncio
+import functools
 import logging
-import multiprocessing
-import os
-import signal
-import threading
+import tempfile
 from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from workers.engines import SetupError
-from workers.engines.vllm import parsers, setup
+from workers import hardware
+from workers.engines import SetupError, TemporaryError
+from workers.engines.vllm import children, parsers, setup
 from workers.engines.vllm.arguments import apply_model, parse_arguments
-from workers.engines.vllm.errors import gist
+from workers.engines.vllm.errors import Failure, gist
+from workers.engines.vllm.gpu_lock import lock_gpus
 from workers.messages import ModelSpec
+from workers.vllm_flags import VllmFlags
 
 log = logging.getLogger(__name__)
+
+RETRY_SECONDS = (5, 20)  # The pauses after a load that failed for a cause that may pass.
 
 
 async def prepare(arguments: list[str], *, has_gpu: bool) -> argparse.Namespace:
@@ -33,17 +38,42 @@ async def load(
 ) -> tuple[Any, SimpleNamespace]:
     """Returns the engine, and the state in which vLLM keeps its handlers."""
     apply_model(options, model)
-    try:
-        engine = await asyncio.to_thread(_start_engine, options, on_step)
-        state = await _create_handlers(engine, options)
-        parsers.correct_chat_handler(state, options, model)
-        return engine, state
-    except Exception as error:
-        log.exception("vLLM did not start.")
-        raise SetupError(
-            f"vLLM cannot load {model.repository} ({gist(error)}): check the log above, the "
-            "free memory, the engine arguments and, for a gated model, HF_TOKEN."
-        ) from error
+    for pause in RETRY_SECONDS:
+        try:
+            return await _load_once(options, model, on_step)
+        except TemporaryError as error:
+            log.warning("%s Trying again in %g s.", error, pause)
+            await asyncio.sleep(pause)
+    return await _load_once(options, model, on_step)
+
+
+async def _load_once(
+    options: argparse.Namespace, model: ModelSpec, on_step: Callable[[Any, Any], None]
+) -> tuple[Any, SimpleNamespace]:
+    gpus = await asyncio.to_thread(_gpus_used, options)
+    async with lock_gpus(gpus):
+        with tempfile.TemporaryDirectory(prefix="inferenceflow-") as folder:
+            report = Path(folder, "failure.json")
+            engine = None
+            try:
+                engine = await asyncio.to_thread(_start_engine, options, on_step, report)
+                state = await _create_handlers(engine, options)
+                parsers.correct_chat_handler(state, options, model)
+                return engine, state
+            except Exception as error:
+                log.exception("vLLM did not start.")
+                if engine is not None:  # Or it would hold the memory that the next try needs.
+                    await asyncio.to_thread(engine.shutdown)
+                failure = Failure.read(report) or Failure.of(error)
+                raise failure.as_error(model.repository) from error
+
+
+def _gpus_used(options: argparse.Namespace) -> list[str]:
+    flags = VllmFlags(
+        **{each.name: getattr(options, each.name, None) for each in fields(VllmFlags)}
+    )
+    visible = hardware.visible_gpu_uuids()
+    return visible[: flags.gpu_count(len(visible)) or 1]
 
 
 async def _create_handlers(engine: Any, options: argparse.Namespace) -> SimpleNamespace:
@@ -56,7 +86,10 @@ async def _create_handlers(engine: Any, options: argparse.Namespace) -> SimpleNa
     return state
 
 
-def _start_engine(options: argparse.Namespace, on_step: Callable[[Any, Any], None]) -> Any:
+def _start_engine(
+    options: argparse.Namespace, on_step: Callable[[Any, Any], None], report: Path
+) -> Any:
+    """A child process that fails to start says why in the file `report`."""
     import vllm.entrypoints.generate.api_router
     import vllm.entrypoints.launchers.api_server.app_state
     import vllm.entrypoints.pooling.factories  # noqa: F401
@@ -82,24 +115,9 @@ def _start_engine(options: argparse.Namespace, on_step: Callable[[Any, Any], Non
         ToolParserManager.import_tool_parser(options.tool_parser_plugin)
     if options.reasoning_parser_plugin:
         ReasoningParserManager.import_reasoning_parser(options.reasoning_parser_plugin)
-    EngineCoreProc.run_engine_core = _run_tethered_core
+    EngineCoreProc.run_engine_core = functools.partial(children.run_engine_core, report)
     return AsyncLLMEngine.from_engine_args(
         AsyncEngineArgs.from_cli_args(options),
         usage_context=UsageContext.OPENAI_API_SERVER,  # It picks the batch sizes that suit a GPU.
         stat_loggers=[StepLogger],
     )
-
-
-def _run_tethered_core(*args: Any, **kwargs: Any) -> None:
-    """Runs in vLLM's child process, which would outlive a killed worker and keep its GPU."""
-    from vllm.v1.engine.core import EngineCoreProc
-
-    def follow_the_worker() -> None:
-        if worker := multiprocessing.parent_process():
-            worker.join()
-            os.killpg(0, signal.SIGKILL)
-
-    # In a group of its own it also misses the terminal's Ctrl-C, so the worker can drain.
-    os.setpgid(0, 0)
-    threading.Thread(target=follow_the_worker, daemon=True).start()
-    EngineCoreProc.run_engine_core(*args, **kwargs)

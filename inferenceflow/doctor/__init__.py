@@ -1,0 +1,1 @@
+"""`inferenceflow doctor`: whether this machine can serve a model, found out in seconds."""
