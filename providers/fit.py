@@ -64,8 +64,9 @@ class ModelSize(msgspec.Struct, frozen=True, kw_only=True):
         full, sliding = _attention_layers(config, layers)
         stored, active = _feed_forward(config, width)
         embeddings = vocabulary * width * (1 if config.get("tie_word_embeddings") else 2)
+        unquantised = embeddings + _vision_parameters(config)
         return cls(
-            weights_bytes=2 * embeddings + layers * (attention + stored) * _bits(config) // 8,
+            weights_bytes=2 * unquantised + layers * (attention + stored) * _bits(config) // 8,
             active_parameters=vocabulary * width + layers * (attention + active),
             kv_bytes_per_token=2 * (full + sliding) * cached,  # At 16 bits.
             kv_heads=kv_heads,
@@ -95,6 +96,15 @@ def _text_config(config: Mapping[str, Any]) -> dict[str, Any]:
     text = config.get("text_config") or config.get("language_config")
     defaults = _GEMMA_3 if config.get("model_type") in ("gemma3", "gemma3_text") else {}
     return {**defaults, **config, **(text if isinstance(text, dict) else {})}
+
+
+def _vision_parameters(config: Mapping[str, Any]) -> int:
+    """vLLM loads a model's image encoder even if it is sent only text."""
+    vision = config.get("vision_config")
+    if not isinstance(vision, dict):
+        return 0
+    width = _first(vision, "embed_dim", "hidden_size")
+    return 12 * width * width * _first(vision, "num_hidden_layers", "depth")
 
 
 def _attention_layers(config: Mapping[str, Any], layers: int) -> tuple[int, int]:

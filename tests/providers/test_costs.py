@@ -79,6 +79,12 @@ def test_each_quantisation_method_tells_its_bits(quantisation, bits):
     assert size.weights_bytes == pytest.approx(4.2e9 + 68.45e9 * bits / 8, rel=0.005)
 
 
+def test_an_image_encoder_counts_among_the_weights():
+    config = GEMMA3_4B | {"vision_config": {"hidden_size": 1152, "num_hidden_layers": 27}}
+
+    assert fit.ModelSize.from_config(config).weights_bytes / 2 == pytest.approx(4.3e9, rel=0.005)
+
+
 def test_the_kv_cache_follows_the_kind_of_attention():
     def kv_bytes(config, gpu_count=1):
         return fit.ModelSize.from_config(config).kv_bytes(100_000, gpu_count)
