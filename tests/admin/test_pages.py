@@ -72,7 +72,12 @@ def test_a_save_writes_only_the_edited_column(operator, customer, worker):
         ),
         (
             model,
-            {"default_output_limit": model.default_output_limit, "reorders_requests": "on"},
+            {
+                "default_output_limit": model.default_output_limit,
+                "reorders_requests": "on",
+                "runs_repeats_once": "on",
+                "thinks_by_default": "false",
+            },
             '"accepts_jobs" = false',
         ),
     ]:

@@ -21,7 +21,7 @@ from tests.factories import CHAT
 from workers.engines.vllm import start
 from workers.engines.vllm.arguments import parse_arguments
 from workers.engines.vllm.engine import VllmEngine
-from workers.messages import Lease, LeasedRequest, Priority
+from workers.messages import Lease, LeasedRequest, Priority, TokenIds
 
 # vLLM inspects each architecture in a process of its own, which is slow, so all share this one.
 _LLAMA = {
@@ -138,7 +138,14 @@ class Served:
         self.measured = self.measure(**body)
         return self.run(writes, self.measured.body)
 
-    def run(self, writes, stored_body, endpoint=CHAT):
+    def ask_by_ids(self, writes, **body):
+        """The same, but the worker is sent validation's token ids and no messages."""
+        self.measured = self.measure(**body)
+        textless = {k: v for k, v in json.loads(self.measured.body).items() if k != "messages"}
+        packed = msgspec.msgpack.encode(TokenIds(0, self.measured.prompts))
+        return self.run(writes, json.dumps(textless), token_ids={1: (packed, None)})
+
+    def run(self, writes, stored_body, endpoint=CHAT, **ids):
         self.core.writes = writes
         request = LeasedRequest(1, 1, 0, msgspec.Raw(stored_body.encode()))
         lease = Lease(
@@ -149,6 +156,7 @@ class Served:
             priority=Priority.NORMAL,
             cache_salt="salt",
             requests=[request],
+            **ids,
         )
         answer, usage = self._loop.run_until_complete(self.engine.answer(lease, request))
         return answer["choices"][0].get("message"), usage

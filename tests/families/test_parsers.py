@@ -109,6 +109,19 @@ def test_a_model_of_the_last_release_thinks_as_its_template_does(serve, name, th
     assert (message["content"], served.core.extras["reasoning_ended"]) == ("{}", True)
 
 
+@pytest.mark.parametrize("as_released", [False, True])
+def test_the_parsers_also_run_on_a_request_that_comes_as_token_ids(serve, as_released):
+    model, served = STAND_INS["qwen3"], serve("qwen3", as_released=as_released)
+    asks = {} if as_released else {"thinking": True}
+
+    message, usage = served.ask_by_ids(model.thoughts + model.call, tools=[TOOL], **asks)
+    assert (calls_of(message), message["reasoning"]) == ([("track", {"code": "A1"})], THOUGHT)
+    assert usage.reasoning_tokens == len(THOUGHT)
+
+    message, usage = served.ask_by_ids("{}", response_format=SCHEMA)
+    assert (message["content"], usage.input_tokens) == ("{}", served.measured.worst.input)
+
+
 def test_a_worker_with_no_parser_refuses_to_leave_the_choice_to_the_model(serve):
     body = {"messages": [{"role": "user", "content": "Hi"}], "tools": [TOOL], "max_tokens": 9}
 
