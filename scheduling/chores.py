@@ -91,7 +91,7 @@ def _serve_tenant(queue: Queue, tenant_id: int) -> bool:
 
 def _due(queue: Queue) -> QuerySet[Job]:
     is_new = Q(validated_at=None) | Q(status=Job.Status.VALIDATING)
-    is_large = Q(has_large_results=True) if queue.writes_results else _has_large_input()
+    is_large = _has_large_results() if queue.writes_results else _has_large_input()
     return Job.objects.filter(
         ~is_new if queue.writes_results else is_new,
         is_large if queue.is_large else ~is_large,
@@ -102,6 +102,10 @@ def _due(queue: Queue) -> QuerySet[Job]:
 
 def _has_large_input() -> Q:
     return Q(input_file__size_bytes__gt=settings.LARGE_FILE_BYTES) | Q(unpacks_large=True)
+
+
+def _has_large_results() -> Q:
+    return Q(total_requests__gt=sizes.most_small_results()) | Q(has_large_results=True)
 
 
 def _attempt(step: Callable[[Job], None], job: Job) -> None:

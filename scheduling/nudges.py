@@ -12,6 +12,7 @@ from django.db import transaction
 from kombu.exceptions import OperationalError
 from redis import RedisError
 
+from scheduling.files.sizes import most_small_results
 from scheduling.fleet.link import get_link
 from scheduling.models import Job
 from scheduling.queues import Queue
@@ -27,8 +28,9 @@ def wake_dispatcher() -> None:
 
 
 def request_chore_for(job: Job) -> None:
+    """A file that only seems small is measured by its queue, and passed on."""
     if job.validated_at:
-        request_chore(Queue.SMALL_RESULTS)  # That queue measures them, and passes large ones on.
+        request_chore(Queue.of(results=True, large=job.total_requests > most_small_results()))
     elif job.input_file.size_bytes <= settings.LARGE_FILE_BYTES and not job.unpacks_large:
         request_chore(Queue.SMALL_INPUTS)
     elif job.status == Job.Status.CANCELLING:  # It need not wait for its turn in order to end.

@@ -21,8 +21,8 @@ def serve_queue(queue: str) -> None:
 @shared_task(name="scheduling.do_chore")
 def do_chore(tenant_id: int, large: bool) -> None:
     """Release 0.1.0 sends this to the periodic queue, where no file may be worked on."""
-    nudges.request_chore(Queue.of(results=False, large=large))
-    nudges.request_chore(Queue.SMALL_RESULTS)
+    for queue in Queue:
+        nudges.request_chore(queue)
 
 
 @shared_task(name=nudges.SWEEP_TASK)

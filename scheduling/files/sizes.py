@@ -11,7 +11,8 @@ from scheduling.files.store import open_file
 from scheduling.intake.decoding import GZIP_MARK
 from scheduling.models import Job, StoredFile
 
-_RESULT_LINE_BYTES = 150  # What stands around an outcome's body on its line, roughly.
+_LINE_BYTES = 150  # What stands around an outcome's body on its line, roughly.
+_SHORT_BODY_BYTES = 250
 
 
 def unpacks_large(file: StoredFile) -> bool:
@@ -27,7 +28,12 @@ def unpacks_large(file: StoredFile) -> bool:
             return False  # Validation gets no further either, and names the fault.
 
 
+def most_small_results() -> int:
+    """With more lines than this, a job's results are large however short its answers."""
+    return int(settings.LARGE_FILE_BYTES) // (_LINE_BYTES + _SHORT_BODY_BYTES)
+
+
 def has_large_results(job: Job) -> bool:
-    """The answers are measured only if there are few. Their number does not tell their size."""
-    room: int = settings.LARGE_FILE_BYTES - job.total_requests * _RESULT_LINE_BYTES
-    return room < 0 or job.outcomes.aggregate(size=Sum(BODY_BYTES, default=0))["size"] > room
+    """Even a few answers may be large, as lists of embeddings are."""
+    bodies: int = job.outcomes.aggregate(size=Sum(BODY_BYTES, default=0))["size"]
+    return bool(bodies + job.total_requests * _LINE_BYTES > settings.LARGE_FILE_BYTES)

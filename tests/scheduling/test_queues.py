@@ -79,6 +79,16 @@ def test_results_are_judged_by_their_own_size(plant, customer, messages, size, q
     assert len(lines_of(fresh(job).output_file)) == 1
 
 
+def test_many_results_go_straight_to_the_large_queue(plant, customer, messages):
+    job = plant.submit(customer, 50)
+    messages.clear()
+    cancel_job(job.pk)
+
+    assert messages == [Queue.LARGE_RESULTS]
+    deliver(messages, Queue.LARGE_RESULTS)
+    assert len(lines_of(fresh(job).error_file)) == 50
+
+
 def test_tenants_take_turns_however_many_messages_each_caused(plant, customer, messages):
     other = make_customer("other")
     jobs = [plant.submit(owner, 50, admit=False) for owner in [customer] * 3 + [other] * 2]
