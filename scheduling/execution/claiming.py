@@ -76,7 +76,8 @@ def claim(
     salts = dict(tenants.values_list("pk", "cache_salt"))
     with_ids = [lease for lease in leases if Feature.TOKEN_IDS in workers[lease.worker_id].features]
     used = {row.prefix_id for lease in with_ids for row in claimed[lease.pk]}
-    prefixes = dict(PromptPrefix.objects.filter(pk__in=used).values_list("pk", "token_ids"))
+    stored = PromptPrefix.objects.filter(pk__in=used).values_list("pk", "token_ids")
+    prefixes = {key: bytes(token_ids) for key, token_ids in stored}
     orders = []
     for lease in leases:
         worker, job, rows = workers[lease.worker_id], jobs[lease.job_id], claimed[lease.pk]

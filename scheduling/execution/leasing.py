@@ -106,14 +106,14 @@ class Leasing:
 
 def _costs(batches: Sequence[Batch]) -> dict[int, list[Tokens]]:
     """The requests' worst cases, by job."""
-    costs = defaultdict(list)
+    costs = defaultdict[int, list[Tokens]](list)
     for grant, requests in batches:
         costs[grant.job_id] += [Tokens(each.input_tokens, each.output_limit) for each in requests]
     return costs
 
 
 def _first_of_each_job(batches: Sequence[Batch], counts: dict[int, int]) -> list[Batch]:
-    kept = []
+    kept: list[Batch] = []
     for grant, requests in batches:
         kept.append(Batch(grant, requests[: counts[grant.job_id]]))
         counts[grant.job_id] -= len(kept[-1].requests)

@@ -12,6 +12,20 @@ from tests.stacks import client_of
 FINAL = {"completed", "failed", "expired", "cancelled"}
 
 
+def comparable(value):
+    """Without what differs between two runs. Sums in other batches are rounded in another way."""
+    if isinstance(value, dict):
+        return {key: comparable(v) for key, v in value.items() if key not in ("id", "created")}
+    if isinstance(value, list):
+        return list(map(comparable, value))
+    return Near(value) if isinstance(value, float) else value
+
+
+class Near(float):
+    def __eq__(self, other):
+        return abs(self - other) < 1e-3
+
+
 class Running:
     def __init__(self, stack):
         self.stack, self.client = stack, client_of(stack)
@@ -41,6 +55,28 @@ class Running:
     def query(self, sql):
         with psycopg.connect(self.stack.env["DATABASE_URL"]) as connection:
             return connection.execute(sql).fetchall()
+
+    def run_altered(self, lines, change, **options):
+        """The answers, without their ids and times, after a SQL change to the queued requests."""
+        self.query("UPDATE billing_tenant SET cache_salt = gen_random_uuid() RETURNING id")
+        self.query("UPDATE scheduling_worker SET paused = true RETURNING id")
+        batch = self.wait(self.submit(lines, **options), lambda b: b.status != "validating")
+        assert len(self.query(f"UPDATE scheduling_request SET {change} RETURNING id")) == len(lines)
+        self.query("UPDATE scheduling_worker SET paused = false RETURNING id")
+        bodies = self.bodies(self.wait(batch).output_file_id)
+        assert len(bodies) == len(lines)
+        return comparable(bodies)
+
+    def assert_token_ids_change_no_answer(self, lines, feature, **options):
+        """The text is replaced in the run from ids, so only the ids can have given its answers."""
+        from_text = self.run_altered(lines, "token_ids = NULL", **options)
+        self.wait(self.submit(lines, **options))  # The worker checks the ids of each kind once.
+        features = "SELECT jsonb_array_elements_text(features) FROM scheduling_worker"
+        assert wait_until(lambda: (feature,) in self.query(features), 30)
+
+        assert (
+            self.run_altered(lines, "body = replace(body, 'France', 'X')", **options) == from_text
+        )
 
     def assert_billed_for_its_answers(self, batch):
         """At the default 24h rates, of 0.05 and 0.20 USD a million tokens."""

@@ -76,7 +76,8 @@ def test_openai_parameters_work_and_bad_requests_fail_alone(running):
         chat_line("choices", n=2, max_tokens=4, logprobs=True, top_logprobs=3),
         chat_line("stop", messages=ask("What is the capital of France?"), stop="Paris", **greedy),
         chat_line("seed-1", messages=ask("Tell a story."), seed=7, max_tokens=8),
-        chat_line("seed-2", messages=ask("Tell a story."), seed=7, max_tokens=8),
+        # Not the same body, which would run once.
+        chat_line("seed-2", messages=ask("Tell a story."), seed=7, max_tokens=8, stop="@@"),
         chat_line("too-long", messages=ask("word " * 9000)),
         chat_line("bad-schema", response_format=unusable),
     ]
@@ -109,6 +110,35 @@ def test_validation_counts_the_same_input_tokens_as_the_engine(running):
     line = chat_line("a", messages=conversation, max_tokens=1)
 
     running.assert_billed_for_its_answers(running.wait(running.submit([line])))
+
+
+def test_chats_from_token_ids_equal_those_of_vllms_own_handler(running):
+    schema = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
+    tool = {"type": "function", "function": {"name": "visit", "parameters": CITY, "strict": True}}
+    choice = {"type": "function", "function": {"name": "visit"}}
+    bodies = {
+        "stop": {"stop": ["Paris", "Rome"]},
+        "n": {"n": 2, "temperature": 1, "top_k": 1, "max_tokens": 4},
+        "logprobs": {"logprobs": True, "top_logprobs": 2, "max_tokens": 4},
+        "schema": {"response_format": schema},
+        "tool": {"tools": [tool], "tool_choice": choice},
+    }
+    shared = {"messages": ask("What is the capital of France?"), "temperature": 0, "max_tokens": 40}
+    lines = [chat_line(key, **shared | body) for key, body in bodies.items()]
+
+    running.assert_token_ids_change_no_answer(lines, "textless_chat")
+
+
+def test_completions_from_token_ids_equal_those_of_vllms_own_handler(running):
+    shared = {"model": CPU_MODEL, "max_tokens": 3, "temperature": 0, "logprobs": 1}
+    prompts = {"one": "France is", "two": ["France has", "1, 2,"]}
+    lines = [
+        json.dumps({"custom_id": key, "body": shared | {"prompt": prompt}}) + "\n"
+        for key, prompt in prompts.items()
+    ]
+
+    endpoint = "/v1/completions"
+    running.assert_token_ids_change_no_answer(lines, "textless_completions", endpoint=endpoint)
 
 
 def test_plain_completions(running):

@@ -22,7 +22,29 @@ SENTENCES = [
 HELLO_WORLD = [101, 7592, 2088, 102]  # With the two special tokens that text is given.
 
 
-def test_embeddings_rank_a_paraphrase_first_and_are_billed_for_their_input(tmp_path):
+@pytest.fixture(scope="module")
+def running(tmp_path_factory):
+    with Stack(tmp_path_factory.mktemp("vllm"), StackOptions(model=MODEL, durable=False)) as stack:
+        running = Running(stack)
+        yield running
+        running.assert_books_balance()
+
+
+def lines_of(bodies):
+    return [
+        json.dumps({"custom_id": key, "body": {"model": MODEL} | body}) + "\n"
+        for key, body in bodies.items()
+    ]
+
+
+def test_embeddings_from_token_ids_equal_those_of_vllms_own_handler(running):
+    lines = lines_of({"one": {"input": "France"}, "many": {"input": [*SENTENCES, "In France"]}})
+
+    endpoint = "/v1/embeddings"
+    running.assert_token_ids_change_no_answer(lines, "textless_embeddings", endpoint=endpoint)
+
+
+def test_embeddings_rank_a_paraphrase_first_and_are_billed_for_their_input(running):
     bodies = {
         "sentences": {"input": SENTENCES},
         "text": {"input": "Hello world", "dimensions": 384},
@@ -33,16 +55,9 @@ def test_embeddings_rank_a_paraphrase_first_and_are_billed_for_their_input(tmp_p
         "shortened": {"input": "Hello", "dimensions": 64},
         "no-such-token": {"input": [101, 10**6]},
     }
-    lines = [
-        json.dumps({"custom_id": key, "body": {"model": MODEL} | body}) + "\n"
-        for key, body in bodies.items()
-    ]
-    with Stack(tmp_path, StackOptions(model=MODEL, durable=False)) as stack:
-        running = Running(stack)
-        batch = running.wait(running.submit(lines, endpoint="/v1/embeddings"))
-        answers, errors = map(running.bodies, (batch.output_file_id, batch.error_file_id))
-        running.assert_billed_for_its_answers(batch)
-        running.assert_books_balance()
+    batch = running.wait(running.submit(lines_of(bodies), endpoint="/v1/embeddings"))
+    answers, errors = map(running.bodies, (batch.output_file_id, batch.error_file_id))
+    running.assert_billed_for_its_answers(batch)
 
     packed = np.frombuffer(base64.b64decode(answers.pop("packed")["data"][0]["embedding"]), "<f4")
     parsed = {key: CreateEmbeddingResponse.model_validate(body) for key, body in answers.items()}
