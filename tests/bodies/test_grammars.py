@@ -158,8 +158,8 @@ def test_a_calls_arguments_cannot_be_padded(serve, strict):
     assert '"maxLength": 3' in served.core.renderer.tokenizer.decode(served.core.prompt_ids)
 
 
-@pytest.mark.parametrize("name", [name for name, each in STAND_INS.items() if each.call])
-def test_each_familys_forced_call_takes_a_pydantic_schema(serve, name):
+@pytest.mark.parametrize("name", ["unknown", "llama3", "llama4", "mistral", "glm", "gpt-oss"])
+def test_each_kind_of_parser_takes_a_pydantic_schema_for_a_forced_call(serve, name):
     served = serve(name)
     fields = forced(parameters=Loose.model_json_schema(), strict=True)
 

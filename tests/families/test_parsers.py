@@ -67,9 +67,12 @@ def test_a_call_can_be_forced_where_no_parser_would_hold_it(serve, name):
     served = serve(name)
     call = f'<tool_call>\n{{"name": "track", "arguments": {ARGUMENTS}}}\n</tool_call>'
 
-    message, _ = served.ask(call, **FORCED)
-
+    message, _ = served.ask(call, tools=[TOOL], tool_choice="required")
     assert "<tool_call>" in served.core.sampling.structured_outputs.structural_tag
+    assert calls_of(message) == [("track", {"code": "A1"})]
+
+    message, _ = served.ask(ARGUMENTS, **FORCED)
+    assert served.core.sampling.structured_outputs.json == TOOL["function"]["parameters"]
     assert calls_of(message) == [("track", {"code": "A1"})]
 
 

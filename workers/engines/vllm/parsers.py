@@ -14,7 +14,8 @@ def correct_chat_handler(state: Any, options: argparse.Namespace, model: ModelSp
     if not (chat := state.openai_serving_chat):
         return
     if chat.parser_cls:
-        chat.parser_cls = state.online_renderer.parser = _corrected(chat.parser_cls, options)
+        parser_class = _corrected(chat.parser_cls, options, has_parser=_has_parser(options, model))
+        chat.parser_cls = state.online_renderer.parser = parser_class
     create = chat.create_chat_completion
 
     async def create_chat_completion(request: Any, *args: Any) -> Any:
@@ -26,10 +27,13 @@ def correct_chat_handler(state: Any, options: argparse.Namespace, model: ModelSp
     chat.create_chat_completion = create_chat_completion
 
 
+def _has_parser(options: argparse.Namespace, model: ModelSpec) -> bool:
+    return bool(model.tool_parser) or "tool_call_parser" in options.own_arguments
+
+
 def _check_tool_choice(request: Any, options: argparse.Namespace, model: ModelSpec) -> None:
     """Validation lets such a request in when another worker has the operator's parser."""
-    has_parser = model.tool_parser or "tool_call_parser" in options.own_arguments
-    if request.tools and request.tool_choice == "auto" and not has_parser:
+    if request.tools and request.tool_choice == "auto" and not _has_parser(options, model):
         message = "This worker has no parser for the model's tool calls: force a call instead."
         raise RejectedError(message, param="tools")
 
@@ -53,14 +57,14 @@ def _is_forced(request: Any) -> bool:
     return bool(request.tools) and request.tool_choice not in (None, "none", "auto")
 
 
-def _corrected(parser_class: Any, options: argparse.Namespace) -> Any:
+def _corrected(parser_class: Any, options: argparse.Namespace, *, has_parser: bool) -> Any:
     from vllm.tool_parsers import ToolParserManager
 
     # Mistral's parser would put a grammar of its own on every request. That needs another backend,
     # and fails with mistral_common 1.13.
     is_mistral = options.tool_call_parser == "mistral"
     # Without that grammar it holds a forced call to no form. Gemma 4's parser never does.
-    forces_calls = not is_mistral and options.tool_call_parser != "gemma4"
+    forces_calls = has_parser and not is_mistral and options.tool_call_parser != "gemma4"
     hermes = ToolParserManager.get_tool_parser("hermes")
 
     class CorrectedParser(parser_class):  # type: ignore[misc]
@@ -99,6 +103,10 @@ def _corrected(parser_class: Any, options: argparse.Namespace) -> Any:
         def _choose_tool_parser(self, request: Any) -> None:
             if not forces_calls and _is_forced(request):
                 self._tool_parser = hermes(self.model_tokenizer, request.tools)
+                if request.tool_choice != "required":
+                    # The name is known, so no token is spent on marks that the model never learnt.
+                    self._tool_parser.structural_tag_model = None
+                    self._tool_parser.supports_required_and_named = True
 
         def _continues_answer(self, output: str) -> bool:
             """Whether a prefilled message is past its thoughts. vLLM looks only at the output."""

@@ -39,7 +39,8 @@ def _corrected(constraint: Any, request: Any) -> Any:
     if is_forced and request.tool_schemas and constraint.json and not request.response_format:
         tools = [_with_parameters(tool, schema) for tool, schema in pairs]
         schema = get_json_schema_from_tools(request.tool_choice, tools, request.parallel_tool_calls)
-        if "$defs" in constraint.json:  # vLLM has moved these out of the unchanged tools.
+        if request.tool_choice == "required" and "$defs" in constraint.json:
+            # vLLM has already moved these out of the tools that keep their own schema.
             schema["$defs"] = constraint.json["$defs"] | schema.get("$defs", {})
         return dataclasses.replace(constraint, json=schema)
     return constraint
