@@ -1,6 +1,7 @@
 """The whole stack on real vLLM. One engine serves every test here, as a start takes minutes."""
 
 import json
+import re
 
 import pytest
 from openai.types import Completion
@@ -95,6 +96,61 @@ def test_openai_parameters_work_and_bad_requests_fail_alone(running):
     errors = running.bodies(batch.error_file_id)
     assert errors.keys() == {"too-long", "bad-schema"}
     assert errors["too-long"]["error"]["code"] == "context_length_exceeded"
+    running.assert_billed_for_its_answers(batch)
+
+
+def test_vllms_own_parameters_work_and_are_billed_for_what_ran(running):
+    greedy = {"temperature": 0, "max_tokens": 40}
+    comma, backslash, newline = 28, 76, 198  # Token ids.
+    prefilled = [*ask("Count."), {"role": "assistant", "content": "1, 2, 3,"}]
+    note = {"type": "string", "minLength": 2, "maxLength": 3}
+    tags = {"type": "array", "items": {"type": "boolean"}, "maxItems": 1, "uniqueItems": True}
+    schema = {"properties": {"note": note, "tags": tags}, "required": ["note", "tags"]}
+    tool = {"type": "function", "function": {"name": "jot", "parameters": schema, "strict": True}}
+    bodies = {
+        "choice": {"structured_outputs": {"choice": ["red", "green"]}},
+        "regex": {"guided_regex": r"[A-Z]{2}-\d{3}"},
+        "grammar": {"extra_body": {"guided_grammar": 'root ::= "a" "b"{2}'}},
+        "prefilled": {"messages": prefilled, "continue_final_message": True, "max_tokens": 2},
+        "stopped": {
+            "messages": prefilled,
+            "continue_final_message": True,
+            "stop_token_ids": [comma],
+        },
+        "allowed": {"allowed_token_ids": [comma], "max_tokens": 3},
+        "scored": {"prompt_logprobs": 1, "max_tokens": 1},
+        "cut": {"messages": ask("word " * 9000), "truncate_prompt_tokens": 20, "max_tokens": 1},
+        "escapes": {"guided_json": note, "logit_bias": {backslash: 100}},
+        "padded": {
+            "tools": [tool],
+            "tool_choice": "required",
+            "parallel_tool_calls": False,
+            "logit_bias": {newline: 100},
+            "max_tokens": 80,
+        },
+        "older": {
+            "functions": [{"name": "visit", "parameters": CITY}],
+            "function_call": {"name": "visit"},
+            "max_tokens": 16,
+        },
+    }
+    batch = running.wait(running.submit([chat_line(k, **greedy | v) for k, v in bodies.items()]))
+
+    assert running.bodies(batch.error_file_id) == {}
+    answers = running.bodies(batch.output_file_id)
+    messages = {k: ChatCompletion.model_validate(a).choices[0].message for k, a in answers.items()}
+    assert messages["choice"].content in ("red", "green")
+    assert re.fullmatch(r"[A-Z]{2}-\d{3}", messages["regex"].content)
+    texts = [messages[key].content for key in ("grammar", "prefilled", "allowed")]
+    assert texts == ["abb", " 4", ",,,"]
+    assert answers["stopped"]["usage"]["completion_tokens"] == 3
+    scores = answers["scored"]["prompt_logprobs"]
+    assert (scores[0], len(scores)) == (None, answers["scored"]["usage"]["prompt_tokens"])
+    assert all(each["logprob"] <= 0 for position in scores[1:] for each in position.values())
+    assert answers["cut"]["usage"]["prompt_tokens"] == 20
+    assert json.loads(messages["escapes"].content) == "\\" * 3
+    assert 2 <= len(json.loads(messages["padded"].tool_calls[0].function.arguments)["note"]) <= 3
+    assert (messages["older"].function_call.name, messages["older"].tool_calls) == ("visit", None)
     running.assert_billed_for_its_answers(batch)
 
 
