@@ -11,6 +11,7 @@ import psycopg
 import pytest
 from celery import Celery
 
+from inferenceflow.stack.control import celery_workers
 from inferenceflow.stack.part import wait_until
 from tests.api.loopback import serving
 from tests.stacks import chat_line
@@ -56,6 +57,7 @@ def task_events(app):
 
 
 def flower_pages(stack):
+    workers = len(celery_workers()) + 1  # And the GPU worker.
     """Its pages and its API, for both workers and for a lease that is running."""
     password = ("admin", stack.flower_password)
     with httpx.Client(base_url=stack.flower_url, auth=password, trust_env=False, timeout=60) as web:
@@ -64,7 +66,7 @@ def flower_pages(stack):
         assert wait_until(
             lambda: leases.extend(web.get("/api/tasks", params=running).json()) or leases, 60
         )
-        assert wait_until(lambda: len(web.get("/api/workers?refresh=1").json()) == 2, 60)
+        assert wait_until(lambda: len(web.get("/api/workers?refresh=1").json()) == workers, 60)
         paths = [f"/worker/{name}" for name in web.get("/api/workers").json()]
         paths += [
             "/",
