@@ -19,6 +19,7 @@ from tests.system.running import Running
 
 PROMPT = "MARKED-PROMPT"
 # As when a constraint fails, PostgreSQL quotes the whole row in its detail.
+WORKERS = len(celery_workers()) + 1  # The control worker's, and one GPU worker.
 QUOTE_THE_ROW = """
     CREATE OR REPLACE FUNCTION quote_the_row() RETURNS trigger LANGUAGE plpgsql AS $$
     BEGIN RAISE not_null_violation USING MESSAGE = 'refused', DETAIL = NEW::text; END $$;
@@ -48,7 +49,9 @@ def task_events(app):
         listener = threading.Thread(target=receiver.run, daemon=True)
         listener.start()
         assert ready.wait(30)
-        assert wait_until(lambda: len(app.control.enable_events(reply=True, limit=2)) == 2, 60)
+        assert wait_until(
+            lambda: len(app.control.enable_events(reply=True, limit=WORKERS)) == WORKERS, 60
+        )
         try:
             yield events
         finally:
@@ -57,7 +60,6 @@ def task_events(app):
 
 
 def flower_pages(stack):
-    workers = len(celery_workers()) + 1  # And the GPU worker.
     """Its pages and its API, for both workers and for a lease that is running."""
     password = ("admin", stack.flower_password)
     with httpx.Client(base_url=stack.flower_url, auth=password, trust_env=False, timeout=60) as web:
@@ -66,7 +68,7 @@ def flower_pages(stack):
         assert wait_until(
             lambda: leases.extend(web.get("/api/tasks", params=running).json()) or leases, 60
         )
-        assert wait_until(lambda: len(web.get("/api/workers?refresh=1").json()) == workers, 60)
+        assert wait_until(lambda: len(web.get("/api/workers?refresh=1").json()) == WORKERS, 60)
         paths = [f"/worker/{name}" for name in web.get("/api/workers").json()]
         paths += [
             "/",
@@ -113,7 +115,7 @@ def test_no_prompt_answer_key_or_boot_id_is_seen_outside_the_results(start_stack
 
         endless = [chat_line(f"r{n}", messages=said, max_tokens=256) for n in range(2000)]
         batch, inspected = running.submit(endless), []
-        inspect = app.control.inspect(timeout=10, limit=2)
+        inspect = app.control.inspect(timeout=10, limit=WORKERS)
         assert wait_until(
             lambda: inspected.append(inspect.active()) or "lease" in str(inspected), 60
         )
