@@ -39,6 +39,7 @@ def worker_loads(workers: Sequence[Worker], flight: Flight) -> list[WorkerLoad]:
             id=worker.pk,
             slots=worker.slots,
             leased=flight.by_worker[worker.pk],
+            running=worker.telemetry.get("in_flight", 0),
             leased_bytes=flight.bytes_by_worker[worker.pk],
             crowd_limit=flight.crowd_limits.get(worker.pk),
             hardware=worker.hardware,
@@ -69,34 +70,35 @@ def waiting_suspects() -> QuerySet[Request]:
 
 def read_backlog(model: ServedModel, revision_id: int, flight: Flight, now: datetime) -> Backlog:
     """One revision's running jobs, but for those that wait for credit or have only repeats."""
+    unanswered = F("total_requests") - F("answered_requests") - F("failed_requests")
     rows = Job.objects.filter(
         status=Job.Status.IN_PROGRESS,
         revision_id=revision_id,
         credit_needed_micro_usd__lte=F("tenant__wallet__available_micro_usd"),
     ).values(
         *("id", "tenant_id", "created_at", "deadline_at", "strict", "lengths"),
-        *("open_input_tokens", "open_output_limit", "longest_input", "open_repeats"),
-        left=F("total_requests") - F("answered_requests") - F("failed_requests"),
+        *("open_output_limit", "longest_input"),
+        left=unanswered - F("open_repeats"),
+        input=F("open_input_tokens") - F("open_repeat_input"),
         booked=F("booked_output") - F("output_tokens"),
     )
-    jobs = [_open_job(row, flight, now) for row in rows if row["left"] > row["open_repeats"]]
+    jobs = [_open_job(row, flight, now) for row in rows if row["left"]]
     return Backlog(jobs, _standings(model, jobs, flight) if jobs else {})
 
 
 def _open_job(row: Mapping[str, Any], flight: Flight, now: datetime) -> OpenJob:
     left, booked = row["left"], row["booked"]
-    to_run = left - row["open_repeats"]
-    leased = min(to_run, flight.by_job[row["id"]])  # Without the model's lock, the flight is older.
+    leased = min(left, flight.by_job[row["id"]])  # Without the model's lock, the flight is older.
     return OpenJob(
         id=row["id"],
         tenant_id=row["tenant_id"],
         time_left=(row["deadline_at"] - now).total_seconds(),
         age=(now - row["created_at"]).total_seconds(),
         promised=row["strict"],
-        queued=to_run - leased,
+        queued=left - leased,
         leased=leased,
-        mean_input=row["open_input_tokens"] / left,
-        longest_input=min(row["longest_input"], row["open_input_tokens"]),
+        mean_input=row["input"] / left,
+        longest_input=min(row["longest_input"], row["input"]),
         lengths=Lengths(**row["lengths"]),
         booked_output=math.inf if booked is None or booked >= row["open_output_limit"] else booked,
     )

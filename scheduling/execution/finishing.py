@@ -44,7 +44,7 @@ def _end_unrun_requests(job_id: int) -> Job:
             body = bulk.not_run_body(stop, _NOT_RUN[stop])
             cursor.execute(_END_UNRUN, [job.pk, stop.value, body])
             job.count_failure(stop.value, job.open_worst_case, cursor.rowcount)
-        job.open_repeats = 0
+        job.open_repeats = job.open_repeat_input = job.open_repeat_limit = 0
         job.save(update_fields=Job.TOTALS)
     bulk.discard_shared_rows(job)
     return job

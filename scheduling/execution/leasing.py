@@ -7,8 +7,8 @@ from datetime import datetime
 from django.db import transaction
 
 from billing.pricing import Tokens
-from scheduling.execution import claiming, demand, paying
-from scheduling.execution.flight import Flight, in_flight
+from scheduling.execution import claiming, demand, paying, requeueing
+from scheduling.execution.flight import Flight, LeasedRow, in_flight
 from scheduling.execution.granting import decide
 from scheduling.execution.picking import Batch, pick, pick_moved
 from scheduling.fleet.link import Link
@@ -16,7 +16,7 @@ from scheduling.locks import lock_running_jobs
 from scheduling.models import Job, ServedModel, Worker
 from scheduling.policy import stealing
 from scheduling.policy.dispatch import Grant
-from scheduling.policy.windows import fit_bytes
+from scheduling.policy.windows import WorkerLoad, fit_bytes
 from workers.messages import Attempt, Revocation
 
 PASS_BYTES = 32 * 2**20  # What one pass leases, it has in memory.
@@ -26,8 +26,16 @@ class Leasing:
     """One pass's leases to the ready workers of one revision."""
 
     def __init__(
-        self, model: ServedModel, workers: Collection[Worker], now: datetime, link: Link
+        self,
+        model: ServedModel,
+        workers: Collection[Worker],
+        now: datetime,
+        link: Link,
+        *,
+        unread: Collection[str],
     ) -> None:
+        """`unread` names the workers whose reports are not all drained: those may hold results."""
+        self._unread = {worker.pk for worker in workers if worker.name in unread}
         self.has_leased = False
         self._model, self._now, self._link = model, now, link
         self._workers = {worker.pk: worker for worker in workers}
@@ -37,6 +45,21 @@ class Leasing:
     @property
     def is_cut_short(self) -> bool:
         return self._bytes_left <= 0
+
+    def requeue_overdue(self, flight: Flight) -> bool:
+        """Returns whether there were any."""
+        if not (moves := stealing.overdue(*self._movable(flight))):
+            return False
+        batches = pick_moved(moves)
+        requeueing.requeue(
+            [
+                LeasedRow(each.id, each.epoch, move.lease.job_id, move.lease.id)
+                for move, batch in zip(moves, batches, strict=True)
+                for each in batch.requests
+            ]
+        )
+        self._revoke(moves, batches)
+        return True
 
     def hand_out(self, flight: Flight) -> None:
         """Each round leaves out the jobs that could not fill their grants, so that others get the
@@ -70,9 +93,7 @@ class Leasing:
         return set(+unfilled)
 
     def _steal(self, flight: Flight) -> None:
-        loads = demand.worker_loads(list(self._workers.values()), flight)
-        sound = [load for load in loads if load.crowd_limit is None]
-        moves = stealing.steal(sound, demand.held_leases(flight, self._now))
+        moves = stealing.steal(*self._movable(flight))
         suspects = demand.waiting_suspects().filter(job__revision=self._revision_id)
         # While suspects wait, one worker is being emptied for them.
         if not moves or suspects.filter(job__status=Job.Status.IN_PROGRESS).exists():
@@ -83,10 +104,18 @@ class Leasing:
             batches = self._within_bytes(pick_moved(moves), flight)
             orders = claiming.claim(batches, jobs, self._workers, self._now)
         self._send(orders, batches)
-        epochs = {r.id: r.epoch - 1 for order in orders for r in order.lease.requests}
+        self._revoke(moves, batches)
+
+    def _movable(self, flight: Flight) -> tuple[list[WorkerLoad], list[stealing.HeldLease]]:
+        """The workers that run no suspects, and the leases that are known to be unfinished."""
+        loads = demand.worker_loads(list(self._workers.values()), flight)
+        sound = [each for each in loads if each.crowd_limit is None and each.id not in self._unread]
+        return sound, demand.held_leases(flight, self._now)
+
+    def _revoke(self, moves: Sequence[stealing.Move], batches: Sequence[Batch]) -> None:
         revoked = defaultdict[int, list[Attempt]](list)
         for move, batch in zip(moves, batches, strict=True):
-            revoked[move.lease.worker_id] += [(each.id, epochs[each.id]) for each in batch.requests]
+            revoked[move.lease.worker_id] += [(each.id, each.epoch) for each in batch.requests]
         for worker_id, attempts in revoked.items():
             worker = self._workers[worker_id]
             self._link.send(worker.address, Revocation(boot_id=worker.boot_id, attempts=attempts))

@@ -46,7 +46,8 @@ def run_pass(
         unread = [name for name, mail in mails.items() if mail.more_waiting]
         if expire:
             upkeep.expire_leases(model, now, link, unread=unread)
-        result = _dispatch(model, [w for w in workers.values() if is_ready(w, now)], link, now)
+        ready = [worker for worker in workers.values() if is_ready(worker, now)]
+        result = _dispatch(model, ready, link, now, unread=unread, expire=expire)
         result.is_unfinished |= bool(unread)
         return result
 
@@ -57,7 +58,15 @@ def _workers(model: ServedModel, mails: Mapping[str, Mail], now: datetime) -> di
     return {worker.name: worker for worker in found}
 
 
-def _dispatch(model: ServedModel, ready: list[Worker], link: Link, now: datetime) -> PassResult:
+def _dispatch(
+    model: ServedModel,
+    ready: list[Worker],
+    link: Link,
+    now: datetime,
+    *,
+    unread: Collection[str],
+    expire: bool,
+) -> PassResult:
     flight = in_flight(model)
     result = PassResult(
         is_unfinished=answer_repeats(model, flight),
@@ -68,7 +77,9 @@ def _dispatch(model: ServedModel, ready: list[Worker], link: Link, now: datetime
     for worker in ready:
         by_revision[worker.revision_id].append(worker)
     for workers in by_revision.values():
-        leasing = Leasing(model, workers, now, link)
+        leasing = Leasing(model, workers, now, link, unread=unread)
+        if expire and leasing.requeue_overdue(flight):
+            flight = in_flight(model)
         leasing.hand_out(flight)
         result.is_unfinished |= leasing.is_cut_short
         if leasing.has_leased:

@@ -19,7 +19,7 @@ from workers.messages import Priority
 _LOOKAHEAD = 64
 _LOOKAHEAD_IN_ALL = 1024
 
-_COLUMNS = f"id, input_tokens, output_limit, prefix, {SIZE_BYTES}"
+_COLUMNS = f"id, epoch, input_tokens, output_limit, prefix, {SIZE_BYTES}"
 # The constant columns are named in ORDER BY, or PostgreSQL would sort instead of reading the index.
 _HEADS = f"""
     SELECT wanted.job_id, head.*
@@ -46,6 +46,7 @@ _OF_LEASES = f"""
 
 class Picked(NamedTuple):
     id: int
+    epoch: int
     input_tokens: int
     output_limit: int
     prefix: bytes

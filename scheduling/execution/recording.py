@@ -11,10 +11,16 @@ from scheduling.execution import paying, transitions
 from scheduling.models import Job
 from scheduling.usage import record_usage
 
+# Not a join, for which stale statistics would read the whole table once for each line.
 _RELEASE_REPEATS = """
-    UPDATE scheduling_repeatedline AS repeated SET has_outcome = true
-    FROM unnest(%s::bigint[], %s::integer[]) AS ended (job_id, line)
-    WHERE repeated.job_id = ended.job_id AND NOT repeated.has_outcome AND repeated.line = ended.line
+    UPDATE scheduling_repeatedline SET has_outcome = true
+    WHERE id = ANY(ARRAY(
+        SELECT (
+            SELECT id FROM scheduling_repeatedline
+            WHERE job_id = ended.job_id AND NOT has_outcome AND line = ended.line
+        )
+        FROM unnest(%s::bigint[], %s::integer[]) AS ended (job_id, line)
+    ))
 """
 
 

@@ -12,7 +12,6 @@ import msgspec
 from django.db import connection, transaction
 
 from billing.pricing import Tokens
-from scheduling import bulk
 from scheduling.bulk import OutcomeRow, array_of
 from scheduling.execution import paying, recording
 from scheduling.execution.flight import Flight
@@ -67,13 +66,18 @@ _ORIGINALS = """
 """
 _DELETE = "DELETE FROM scheduling_request WHERE id = ANY(%s::bigint[])"
 _FORGET = """
-    DELETE FROM scheduling_repeatedline AS repeated
-    USING unnest(%s::bigint[], %s::integer[]) AS copied (job_id, line)
-    WHERE repeated.job_id = copied.job_id AND repeated.has_outcome AND repeated.line = copied.line
-        AND NOT EXISTS (
+    DELETE FROM scheduling_repeatedline
+    WHERE id = ANY(ARRAY(
+        SELECT (
+            SELECT id FROM scheduling_repeatedline
+            WHERE job_id = copied.job_id AND has_outcome AND line = copied.line
+        )
+        FROM unnest(%s::bigint[], %s::integer[]) AS copied (job_id, line)
+        WHERE NOT EXISTS (
             SELECT FROM scheduling_request
             WHERE job_id = copied.job_id AND repeat_of = copied.line OFFSET 0
         )
+    ))
 """
 
 
@@ -134,7 +138,7 @@ def _answer(repeats: Sequence[_Repeat], jobs: Mapping[int, Job]) -> None:
         originals = {row[0]: _Original(*row[1:]) for row in cursor.fetchall()}
         cursor.execute(_DELETE, [array_of(each.id for each in repeats)])
         copied = {(each.job_id, originals[each.outcome_id].line) for each in repeats}
-        cursor.execute(_FORGET, [bulk.array_of(column) for column in zip(*copied, strict=True)])
+        cursor.execute(_FORGET, [array_of(column) for column in zip(*copied, strict=True)])
     rows = [_count(jobs[each.job_id], each, originals[each.outcome_id]) for each in repeats]
     recording.record_outcomes(rows, jobs)
 
@@ -143,12 +147,12 @@ def _count(job: Job, repeat: _Repeat, original: _Original) -> OutcomeRow:
     """Adds one repeat to the job's totals."""
     start = (job.pk, repeat.line, repeat.custom_id, original.status_code, original.error_code)
     worst, billed = Tokens(repeat.input_tokens, repeat.output_limit), repeat.billed
-    job.open_repeats -= 1
+    job.close_repeat(worst)
     if original.error_code:
         job.count_failure(original.error_code, worst)
         return OutcomeRow(*start, original.body)
     body, reasoning = _as_cached(original.body, billed.input)
-    job.count_answer(billed, worst, cached=billed.input, reasoning=reasoning)
+    job.count_copy(billed, worst, reasoning=reasoning)
     return OutcomeRow(*start, body, billed.input, billed.output)
 
 

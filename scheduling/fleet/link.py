@@ -64,7 +64,7 @@ _TASKS = {
 
 
 class RefusedOrderError(Exception):
-    """Redis is up, but did not take this order. Sending it again would not help."""
+    """Redis is up, but did not take this lease. Sending it again would not help."""
 
 
 @dataclass(slots=True)
@@ -156,9 +156,12 @@ class Link:
         try:
             self._send(address, order)
         except REDIS_ERRORS as error:
-            if self.is_up():
-                raise RefusedOrderError(f"Redis refused an order for {address.worker}.") from error
-            raise
+            if not self.is_up():
+                raise
+            if isinstance(order, messages.Lease):
+                raise RefusedOrderError(f"Redis refused a lease for {address.worker}.") from error
+            # The others are repeated for as long as they matter.
+            logger.warning("Redis refused an order for %s: %s", address.worker, error)
 
     def _send(self, address: Address, order: Order) -> None:
         lease = order if isinstance(order, messages.Lease) else None

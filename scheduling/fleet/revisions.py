@@ -3,6 +3,8 @@
 from datetime import datetime
 from functools import cached_property
 
+from django.db.models import F
+
 from scheduling.fleet.workers import live_workers
 from scheduling.models import Job, ServedModel, Worker
 
@@ -32,7 +34,12 @@ class RevisionDemand:
 
     @cached_property
     def _active(self) -> list[tuple[int, bool, str]]:
-        jobs = Job.objects.filter(status__in=Job.ACTIVE, revision__served_model=self._model)
+        """A job that waits for credit needs no worker meanwhile."""
+        jobs = Job.objects.filter(
+            status__in=Job.ACTIVE,
+            revision__served_model=self._model,
+            credit_needed_micro_usd__lte=F("tenant__wallet__available_micro_usd"),
+        )
         return list(jobs.values_list("revision", "revision__is_current", "status").distinct())
 
     @cached_property

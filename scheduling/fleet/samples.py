@@ -15,6 +15,10 @@ BUSY_SAMPLE_SECONDS = 2.5  # So every third heartbeat closes one.
 IDLE_SAMPLE_SECONDS = 60
 _ROUNDING_SECONDS = 1e-3
 _SHORTEST_BUSY_SECONDS = 1e-6  # Rates are divided by it.
+_GAUGES = (
+    *("in_flight", "running", "waiting", "kv_usage"),
+    *("gpu_utilization", "gpu_memory_used_bytes", "gpu_memory_total_bytes", "gpu_power_watts"),
+)
 
 
 def record(worker: Worker, heartbeat: Heartbeat, now: datetime) -> WorkerSample | None:
@@ -26,7 +30,8 @@ def record(worker: Worker, heartbeat: Heartbeat, now: datetime) -> WorkerSample 
         return None
     counters = msgspec.to_builtins(heartbeat.telemetry.counters)
     latest = worker.telemetry.get("counters") or worker.sampled_counters
-    if not (worker.sampled_counters and _continues(worker, heartbeat, latest, counters)):
+    earlier = (worker.sampled_counters, latest)
+    if not all(each and _continues(worker, heartbeat, each, counters) for each in earlier):
         worker.window += 1
         worker.sampled_counters = counters
         return None
@@ -35,8 +40,7 @@ def record(worker: Worker, heartbeat: Heartbeat, now: datetime) -> WorkerSample 
     if not _is_due(change, worker, heartbeat):
         return None
     worker.sampled_counters = counters
-    gauges = msgspec.to_builtins(heartbeat.telemetry)
-    del gauges["counters"]
+    gauges = {name: getattr(heartbeat.telemetry, name) for name in _GAUGES}
     return WorkerSample(
         worker=worker,
         generation=worker.generation,

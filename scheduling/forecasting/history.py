@@ -5,7 +5,7 @@ from scheduling.policy.lengths import HISTORY_JOBS, Answers, Asked, Lengths, exp
 
 
 def lengths_for(job: Job, leased: int = 0) -> Lengths:
-    """The job needs its revision and an unfinished request. It need not be saved."""
+    """The job needs its revision and a request to run. It need not be saved."""
     # A running job has had only its short answers so far.
     earlier = Job.objects.filter(
         tenant_id=job.tenant_id,
@@ -19,9 +19,9 @@ def lengths_for(job: Job, leased: int = 0) -> Lengths:
         earlier = earlier.none()
     history = [_answers(each) for each in earlier.order_by("-pk")[:HISTORY_JOBS]]
     asked = Asked(
-        count=job.open_requests,
-        limit=job.open_output_limit / job.open_requests,
-        input=job.open_input_tokens / job.open_requests,
+        count=job.requests_to_run,
+        limit=job.worst_case_to_run.output / job.requests_to_run,
+        input=job.worst_case_to_run.input / job.requests_to_run,
         highest_limit=job.highest_limit,
     )
     return expect_lengths(asked, history, _answers(job) if job.answered_requests else None, leased)
@@ -29,9 +29,9 @@ def lengths_for(job: Job, leased: int = 0) -> Lengths:
 
 def _answers(job: Job) -> Answers:
     return Answers.of_totals(
-        count=job.answered_requests,
-        inputs=job.input_tokens,
-        outputs=job.output_tokens,
+        count=job.answered_requests - job.copied_requests,
+        inputs=job.input_tokens - job.copied_input_tokens,
+        outputs=job.output_tokens - job.copied_output_tokens,
         squares=job.output_squares,
         limits=job.answered_limit,
         longest=job.longest_output,

@@ -94,7 +94,7 @@ def refresh_forecasts() -> None:
 def _relearn_lengths(jobs: dict[int, Job], situation: Situation) -> bool:
     changed = False
     for view in situation.backlog.jobs:
-        if (job := jobs.get(view.id)) and job.open_requests:
+        if (job := jobs.get(view.id)) and job.requests_to_run:
             lengths = asdict(lengths_for(job, view.leased))
             if lengths != job.lengths:
                 job.lengths, changed = lengths, True

@@ -39,14 +39,16 @@ class Situation:
 
     def view_of(self, new: Job) -> OpenJob:
         """A job that is not running yet, as the policies would see it."""
+        count, worst = new.requests_to_run, new.worst_case_to_run
+        if new.strict:  # Copying an answer takes time too, so a promise books its repeats.
+            count, worst = new.open_requests, new.open_worst_case
         return OpenJob(
             id=new.pk or 0,
             tenant_id=new.tenant_id,
             time_left=(new.deadline_at - self.now).total_seconds(),
             promised=new.strict,
-            # Copying an answer takes time too, which a promise must allow for.
-            queued=new.open_requests - (0 if new.strict else new.open_repeats),
-            mean_input=new.open_input_tokens / new.open_requests,
+            queued=count,
+            mean_input=worst.input / count,
             longest_input=new.longest_input,
             lengths=Lengths(**new.lengths),
         )

@@ -39,6 +39,7 @@ def fail_job(job_id: int, faults: Sequence[Fault], counter_offer: str = "") -> N
     bulk.discard_lines(job)
     job.errors, job.counter_offer = [fault.as_json() for fault in faults], counter_offer
     job.total_requests = job.failed_requests = job.open_input_tokens = job.open_output_limit = 0
+    job.open_repeats = job.open_repeat_input = job.open_repeat_limit = 0
     job.errors_by_code = {}
     was_cancelled = job.status == Job.Status.CANCELLING
     transitions.end(job, Job.Status.CANCELLED if was_cancelled else Job.Status.FAILED)

@@ -19,12 +19,12 @@ _MARK = """
             FROM scheduling_request WHERE job_id = %(job)s AND digest IS NOT NULL
         ) AS equal
         WHERE request.id = equal.id AND equal.line > equal.first_line
-        RETURNING request.repeat_of
+        RETURNING request.repeat_of, request.input_tokens, request.output_limit
     ), repeated AS (
         INSERT INTO scheduling_repeatedline (job_id, line)
         SELECT DISTINCT %(job)s, repeat_of FROM repeats
     )
-    SELECT count(*) FROM repeats
+    SELECT count(*), coalesce(sum(input_tokens), 0), coalesce(sum(output_limit), 0) FROM repeats
 """
 
 
@@ -46,9 +46,9 @@ def digest_of(body: str, *, embeds: bool) -> bytes | None:
     return hashlib.blake2b(body.encode(), digest_size=16).digest()
 
 
-def mark_repeats(job: Job) -> int:
-    """Takes the job's repeats out of its queue, and returns how many there are."""
+def mark_repeats(job: Job) -> dict[str, int]:
+    """Takes the job's repeats out of its queue, and returns their totals as fields of it."""
     with connection.cursor() as cursor:
         cursor.execute(_MARK, {"job": job.pk, "rank": Request.REPEAT_RANK})
-        count: int = cursor.fetchone()[0]
-    return count
+        count, inputs, limits = cursor.fetchone()
+    return {"open_repeats": count, "open_repeat_input": inputs, "open_repeat_limit": limits}

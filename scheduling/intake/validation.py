@@ -121,7 +121,7 @@ def _mark_validated(job: Job, revision: ModelRevision, *, forces_lengths: bool) 
         "errors_by_code": errors,
         "open_input_tokens": runnable["input"],
         "open_output_limit": runnable["output"],
-        "open_repeats": repeats.mark_repeats(job),
+        **repeats.mark_repeats(job),
         "highest_limit": runnable["highest"],
         "longest_input": runnable["longest_input"],
     }

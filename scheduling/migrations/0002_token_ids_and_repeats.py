@@ -23,6 +23,31 @@ class Migration(migrations.Migration):
         ),
         migrations.AddField(
             model_name="job",
+            name="copied_input_tokens",
+            field=models.PositiveBigIntegerField(db_default=0, default=0),
+        ),
+        migrations.AddField(
+            model_name="job",
+            name="copied_output_tokens",
+            field=models.PositiveBigIntegerField(db_default=0, default=0),
+        ),
+        migrations.AddField(
+            model_name="job",
+            name="copied_requests",
+            field=models.PositiveIntegerField(db_default=0, default=0),
+        ),
+        migrations.AddField(
+            model_name="job",
+            name="open_repeat_input",
+            field=models.PositiveBigIntegerField(db_default=0, default=0),
+        ),
+        migrations.AddField(
+            model_name="job",
+            name="open_repeat_limit",
+            field=models.PositiveBigIntegerField(db_default=0, default=0),
+        ),
+        migrations.AddField(
+            model_name="job",
             name="open_repeats",
             field=models.PositiveIntegerField(db_default=0, default=0),
         ),

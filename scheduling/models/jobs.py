@@ -54,6 +54,11 @@ class Job(models.Model):
         "open_input_tokens",
         "open_output_limit",
         "open_repeats",
+        "open_repeat_input",
+        "open_repeat_limit",
+        "copied_requests",
+        "copied_input_tokens",
+        "copied_output_tokens",
         "output_squares",
         "longest_output",
         "answered_limit",
@@ -128,7 +133,14 @@ class Job(models.Model):
     reasoning_tokens = models.PositiveBigIntegerField(default=0)
     open_input_tokens = models.PositiveBigIntegerField(default=0)
     open_output_limit = models.PositiveBigIntegerField(default=0)
-    open_repeats = models.PositiveIntegerField(default=0, db_default=0)  # They need no engine.
+
+    # The repeats' part in those totals. They need no engine, and say nothing of output lengths.
+    open_repeats = models.PositiveIntegerField(default=0, db_default=0)
+    open_repeat_input = models.PositiveBigIntegerField(default=0, db_default=0)
+    open_repeat_limit = models.PositiveBigIntegerField(default=0, db_default=0)
+    copied_requests = models.PositiveIntegerField(default=0, db_default=0)
+    copied_input_tokens = models.PositiveBigIntegerField(default=0, db_default=0)
+    copied_output_tokens = models.PositiveBigIntegerField(default=0, db_default=0)
 
     # What output lengths are learnt from, and what is expected of the unfinished requests.
     output_squares = models.FloatField(default=0)
@@ -180,13 +192,37 @@ class Job(models.Model):
         """Of all the requests that have no outcome yet."""
         return Tokens(self.open_input_tokens, self.open_output_limit)
 
+    @property
+    def requests_to_run(self) -> int:
+        """The open requests that are not repeats."""
+        return self.open_requests - self.open_repeats
+
+    @property
+    def worst_case_to_run(self) -> Tokens:
+        return self.open_worst_case - Tokens(self.open_repeat_input, self.open_repeat_limit)
+
     def count_answer(self, billed: Tokens, worst: Tokens, *, cached: int, reasoning: int) -> None:
-        self.answered_requests += 1
-        self.input_tokens += billed.input
-        self.output_tokens += billed.output
         self.output_squares += billed.output**2
         self.longest_output = max(self.longest_output, billed.output)
         self.answered_limit += worst.output
+        self._count_usage(billed, worst, cached, reasoning)
+
+    def count_copy(self, billed: Tokens, worst: Tokens, *, reasoning: int) -> None:
+        self.copied_requests += 1
+        self.copied_input_tokens += billed.input
+        self.copied_output_tokens += billed.output
+        self._count_usage(billed, worst, billed.input, reasoning)
+
+    def close_repeat(self, worst: Tokens) -> None:
+        """Call it beside `count_copy` or `count_failure`."""
+        self.open_repeats -= 1
+        self.open_repeat_input -= worst.input
+        self.open_repeat_limit -= worst.output
+
+    def _count_usage(self, billed: Tokens, worst: Tokens, cached: int, reasoning: int) -> None:
+        self.answered_requests += 1
+        self.input_tokens += billed.input
+        self.output_tokens += billed.output
         self.cached_tokens += min(cached, billed.input)
         self.reasoning_tokens += min(reasoning, billed.output)
         self._close(worst)

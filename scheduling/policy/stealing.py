@@ -1,11 +1,11 @@
-"""Work stealing: which leased requests move to workers that have free slots and nothing to run.
+"""Which leased requests are taken back: for an idle worker (work stealing), or for the queue.
 
 Requests that wait for a slot move once they have waited longer than a window is sized for. Running
 ones move only from a much slower worker, since they start again from nothing.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from scheduling.policy.windows import SPARE_SECONDS, WorkerLoad, much_slower
@@ -13,6 +13,7 @@ from scheduling.policy.windows import SPARE_SECONDS, WorkerLoad, much_slower
 MAX_EPOCH = 3  # A request that was leased more often stays where it is.
 # On equal hardware, harder work may be what makes a worker slow. So little of it is put at stake.
 MOST_REDONE_SECONDS = 30
+OVERDUE_SECONDS = 3 * SPARE_SECONDS
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -35,13 +36,12 @@ class Move:
 
 def steal(workers: Sequence[WorkerLoad], leases: Collection[HeldLease]) -> list[Move]:
     slow = much_slower(workers)
-    free = {w: w.slots - w.leased for w in workers if w.leased < w.slots and w.id not in slow}
-    by_worker = defaultdict(list)
-    for lease in leases if free else ():
-        by_worker[lease.worker_id].append(lease)
+    fast_first = sorted(workers, key=lambda worker: worker.id in slow)
+    free = {w: w.slots - w.leased for w in fast_first if w.leased < w.slots}
+    by_worker = _by_worker(leases if free else ())
     moves = []
-    for source in sorted(workers, key=lambda worker: worker.id not in slow):
-        for lease, waiting in _last_to_start_first(source, by_worker[source.id]):
+    for source in reversed(fast_first):
+        for lease, waiting in _waiting(source, by_worker[source.id], source.slots):
             if lease.epoch > MAX_EPOCH or not (waiting or source.id in slow):
                 continue
             moved = 0
@@ -56,18 +56,52 @@ def steal(workers: Sequence[WorkerLoad], leases: Collection[HeldLease]) -> list[
     return moves
 
 
-def _last_to_start_first(
-    worker: WorkerLoad, leases: Collection[HeldLease]
-) -> Iterator[tuple[HeldLease, int]]:
-    """Each lease, with how many of its requests wait for a slot."""
-    waiting = max(0, worker.leased - worker.slots)
-    for lease in sorted(leases, key=lambda lease: (lease.priority, lease.id), reverse=True):
-        yield lease, min(waiting, lease.count)
-        waiting = max(0, waiting - lease.count)
+def overdue(workers: Sequence[WorkerLoad], leases: Collection[HeldLease]) -> list[Move]:
+    """The spare requests to queue again, where answers proved longer than a window was sized for.
+
+    They would keep promises and other tenants out of the worker for as long as they took.
+    """
+    by_worker = _by_worker(leases)
+    return [
+        Move(lease, waiting, worker.id)
+        for worker in workers
+        for lease, waiting in _waiting(worker, by_worker[worker.id], worker.window)
+        if waiting and lease.age > OVERDUE_SECONDS
+    ]
+
+
+def _by_worker(leases: Collection[HeldLease]) -> dict[int, list[HeldLease]]:
+    by_worker = defaultdict(list)
+    for lease in leases:
+        by_worker[lease.worker_id].append(lease)
+    return by_worker
+
+
+def _waiting(
+    worker: WorkerLoad, leases: Collection[HeldLease], ahead: int
+) -> list[tuple[HeldLease, int]]:
+    """Each lease, newest first, with how many of its requests have `ahead` others before them.
+
+    A worker starts requests by priority, but an older one may have started before those came. So a
+    request counts only if it is that far back in both orders.
+    """
+
+    def last_ones(in_order: list[HeldLease]) -> dict[HeldLease, int]:
+        counts, left = {}, max(0, worker.leased - max(ahead, worker.running))
+        for lease in reversed(in_order):
+            counts[lease] = min(left, lease.count)
+            left -= counts[lease]
+        return counts
+
+    by_age = last_ones(sorted(leases, key=lambda lease: lease.id))
+    by_priority = last_ones(sorted(leases, key=lambda lease: (lease.priority, lease.id)))
+    return [(lease, min(count, by_priority[lease])) for lease, count in by_age.items()]
 
 
 def _movable(lease: HeldLease, waiting: int, source: WorkerLoad, target: WorkerLoad) -> int:
     ours, theirs = source.throughput, target.throughput
+    if ours and theirs and theirs.is_much_slower_than(ours):
+        return 0
     is_straggler = ours and theirs and ours.is_much_slower_than(theirs)
     if is_straggler and (source.hardware != target.hardware or lease.age <= MOST_REDONE_SECONDS):
         return lease.count

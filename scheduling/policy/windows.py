@@ -22,6 +22,7 @@ class WorkerLoad:
     id: int
     slots: int
     leased: int
+    running: int = 0  # At its last heartbeat. After its slots were lowered, it may be more.
     leased_bytes: int = 0
     crowd_limit: int | None = None  # The lowest among the requests that it has.
     hardware: str = ""

@@ -2,18 +2,21 @@
 
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
+from msgspec.structs import replace
 
 from scheduling.execution import dispatcher
 from scheduling.execution.dispatcher import Dispatcher
 from scheduling.intake import admission
-from scheduling.models import Job, WorkerSample
+from scheduling.models import Job, Worker, WorkerSample
 from tests.factories import chat_line, make_customer
-from workers.messages import Counters, Telemetry, Wake
+from workers.messages import Counters, OwnArguments, Telemetry, Wake
 
 
 def beat(worker, second):
     counters = Counters(seconds=second, busy_seconds=second, output_tokens=second)
-    worker.extra["telemetry"] = Telemetry(in_flight=0, counters=counters)
+    worker.extra["telemetry"] = Telemetry(
+        in_flight=0, counters=counters, own_arguments=OwnArguments(tool_parser=True)
+    )
     worker.beat()
 
 
@@ -42,6 +45,17 @@ def test_statements_do_not_grow_with_workers_and_jobs(plant, settings):
         return len(queries)
 
     assert statements_with(3) + 3 >= statements_with(16)  # Three are for growing the holds.
+
+
+def test_counters_that_fall_back_unseen_spoil_no_other_workers_heartbeat(plant, customer):
+    odd, honest = plant.start_worker("odd"), plant.start_worker("honest")
+    for generation, second, tokens in ((1, 10, 100), (0, 10, 0), (1, 100, 0)):
+        odd.extra["telemetry"] = Telemetry(counters=Counters(seconds=second, input_tokens=tokens))
+        odd.send(replace(odd.heartbeat(), generation=generation))
+        honest.send(last := honest.heartbeat())
+        plant.dispatch()
+
+    assert Worker.objects.get(name="honest").sequence == last.sequence
 
 
 def test_passes_slow_down_only_while_no_engine_waits(plant, customer):

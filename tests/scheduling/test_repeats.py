@@ -4,10 +4,13 @@ import json
 
 import msgspec
 import pytest
+from django.utils import timezone
 
 from billing import ledger
 from scheduling.execution import repeats
 from scheduling.execution.stopping import cancel_job
+from scheduling.forecasting.predictions import refresh_forecasts
+from scheduling.forecasting.situation import Situation
 from scheduling.models import PromptPrefix, RepeatedLine, Request, ServedModel
 from tests.factories import chat_line, make_customer, make_embedding_model
 from tests.scheduling.plant import fresh, lines_of
@@ -57,6 +60,19 @@ def test_a_repeat_has_its_own_id_and_its_input_is_cached(plant, customer):
     assert repeat["id"] != first["id"]
     assert repeat["usage"] == usage | {"prompt_tokens_details": {"cached_tokens": 11}}
     assert (job.cached_tokens, job.reasoning_tokens) == (11, 12)
+
+
+def test_repeats_count_neither_as_work_nor_as_evidence_of_lengths(plant, model, customer):
+    distinct = [chat_line(n, f"{n}" * 94, max_tokens=1000) for n in range(9)]
+    job, worker = plant.submit(customer, equal_lines(200) + distinct), plant.start_worker()
+    worker.answer(min(worker.take(), key=lambda request: request.id), output_tokens=2)
+    plant.dispatch()
+    refresh_forecasts()
+
+    (view,) = Situation.read(model.current_revision, timezone.now()).backlog.jobs
+    assert (fresh(job).answered_requests, view.requests, view.mean_input) == (200, 9, 100)
+    assert view.lengths.evidence <= 1
+    assert view.lengths.mean_bound == 1000
 
 
 def test_embeddings_run_once(plant, customer, tmp_path):

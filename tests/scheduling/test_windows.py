@@ -1,5 +1,7 @@
 """Windows by time and by bytes, and work stealing. A line has 11 input tokens."""
 
+from dataclasses import replace
+
 import pytest
 import redis
 
@@ -7,6 +9,7 @@ from scheduling.execution import leasing, passes
 from scheduling.fleet import link
 from scheduling.models import Request
 from scheduling.policy import windows
+from scheduling.policy.stealing import HeldLease, steal
 from scheduling.policy.throughput import Throughput
 from tests.factories import chat_line, make_customer, make_model
 from tests.scheduling.plant import fresh, lines_of
@@ -54,6 +57,36 @@ def test_a_rate_of_short_requests_is_not_taken_for_one_of_long_requests(plant, c
     plant.dispatch()
 
     assert len(worker.take()) == 8 + 4
+
+
+def test_spare_work_that_proves_long_is_taken_back_to_let_a_newcomer_in(plant, customer):
+    worker = measured_worker(plant, rate=100)
+    plant.submit(customer, short_lines(200))
+    plant.dispatch()
+    held = worker.take()
+    newcomer = plant.submit(make_customer("newcomer"), short_lines(2))
+    worker.beat()
+    plant.dispatch(after=4)
+    worker.take()
+
+    assert sorted(worker.revoked) == [(each.id, each.epoch) for each in held[12:]]
+    assert newcomer.leases.exists()
+
+
+def test_requests_that_run_on_after_a_pause_for_the_cache_are_not_moved():
+    paused = windows.WorkerLoad(id=1, slots=0, leased=8, running=6)
+    idle = windows.WorkerLoad(id=2, slots=8, leased=0)
+    lease = HeldLease(id=1, worker_id=1, job_id=1, priority=9, age=60, count=8, epoch=1)
+
+    assert [move.count for move in steal([paused, idle], [lease])] == [2]
+
+
+def test_an_older_request_of_lower_priority_may_be_running_and_is_not_moved():
+    busy = windows.WorkerLoad(id=1, slots=8, leased=12)
+    idle = windows.WorkerLoad(id=2, slots=8, leased=0)
+    older = HeldLease(id=1, worker_id=1, job_id=1, priority=9, age=60, count=8, epoch=1)
+
+    assert steal([busy, idle], [older, replace(older, id=2, priority=3, count=4)]) == []
 
 
 def test_an_idle_worker_takes_what_another_has_not_started(plant, customer):
@@ -157,10 +190,10 @@ def test_an_error_that_is_no_outage_stops_no_other_model(plant, customer, monkey
     make_model("broken")
     worker, dispatch = plant.start_worker(), passes._dispatch
 
-    def fail_for_one(model, *rest):
+    def fail_for_one(model, *rest, **options):
         if model.name == "broken":
             raise redis.ConnectionError("Connection reset by peer")
-        return dispatch(model, *rest)
+        return dispatch(model, *rest, **options)
 
     monkeypatch.setattr(passes, "_dispatch", fail_for_one)
     plant.submit(customer, 1)

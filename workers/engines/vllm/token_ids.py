@@ -33,8 +33,9 @@ class TokenIdCheck:
         given = next((fields[name] for name in PROMPT_FIELDS if name in fields), None)
         if given is None:
             return True  # The text is left out only after an agreement.
-        if fields.get("echo") or isinstance(given[0], int | list):
-            return False  # The text is in the answer, or the customer gave ids.
+        is_ids = isinstance(given, list) and isinstance(given[0], int | list)
+        if is_ids or fields.get("echo"):
+            return False  # There is nothing to tokenise, or the text is part of the answer.
         kind = (endpoint, "tools" in fields)
         if kind not in self._agrees:
             async with self._one_at_a_time:
