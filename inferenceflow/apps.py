@@ -1,7 +1,7 @@
 from django.apps import AppConfig
 from django.db.backends.signals import connection_created
 
-from inferenceflow.database import set_timeouts
+from inferenceflow.database import configure_session
 
 
 class InferenceFlowConfig(AppConfig):
@@ -12,4 +12,4 @@ class InferenceFlowConfig(AppConfig):
         # Here and not in __init__.py, so that the client's commands do not load Celery.
         import inferenceflow.celery  # noqa: F401
 
-        connection_created.connect(set_timeouts)
+        connection_created.connect(configure_session)

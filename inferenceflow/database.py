@@ -1,4 +1,4 @@
-"""The timeouts of every PostgreSQL session.
+"""The settings of every PostgreSQL session.
 
 They are set by a query after connecting, since PgBouncer refuses them as start-up parameters.
 """
@@ -14,10 +14,15 @@ _TIMEOUTS = {
     "tcp_keepalives_interval": "10",
     "tcp_keepalives_count": "3",
 }
+# PostgreSQL's default, pglz, takes a millisecond for each vector of 1,024 numbers.
+_USE_LZ4 = """
+    SELECT set_config(name, 'lz4', false) FROM pg_settings
+    WHERE name = 'default_toast_compression' AND source = 'default' AND 'lz4' = ANY(enumvals)
+"""
 
 
-def set_timeouts(connection: BaseDatabaseWrapper, **_: Any) -> None:
-    """Sets each timeout that the `options` in DATABASE_URL do not."""
+def configure_session(connection: BaseDatabaseWrapper, **_: Any) -> None:
+    """Sets the compression, and each timeout that the `options` in DATABASE_URL do not."""
     given = connection.settings_dict["OPTIONS"].get("options", "")
     statements = [f"SET {name} = '{to}'" for name, to in _TIMEOUTS.items() if name not in given]
-    connection.connection.execute("; ".join(statements))
+    connection.connection.execute("; ".join([*statements, _USE_LZ4]))
