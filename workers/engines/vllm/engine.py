@@ -1,7 +1,6 @@
 """vLLM's `AsyncLLMEngine`, behind vLLM's own OpenAI handlers."""
 
 import contextlib
-import gc
 import logging
 import multiprocessing
 import os
@@ -58,7 +57,6 @@ class VllmEngine:
         self._cores = multiprocessing.active_children()
         for name in _QUOTING_LOGGERS:
             logging.getLogger(f"vllm.{name}").setLevel(logging.CRITICAL)
-        gc.freeze()  # Or each full collection would walk all of torch and vLLM.
 
     async def answer(self, lease: Lease, request: LeasedRequest) -> Answer:
         if lease.endpoint == RESPONSES:

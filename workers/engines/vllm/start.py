@@ -13,7 +13,7 @@ from typing import Any
 
 from workers import hardware
 from workers.engines import SetupError, TemporaryError
-from workers.engines.vllm import children, parsers, setup
+from workers.engines.vllm import children, overheads, parsers, setup
 from workers.engines.vllm.arguments import apply_model, parse_arguments
 from workers.engines.vllm.errors import Failure, gist
 from workers.engines.vllm.gpu_lock import lock_gpus
@@ -116,8 +116,10 @@ def _start_engine(
     if options.reasoning_parser_plugin:
         ReasoningParserManager.import_reasoning_parser(options.reasoning_parser_plugin)
     EngineCoreProc.run_engine_core = functools.partial(children.run_engine_core, report)
-    return AsyncLLMEngine.from_engine_args(
+    engine = AsyncLLMEngine.from_engine_args(
         AsyncEngineArgs.from_cli_args(options),
         usage_context=UsageContext.OPENAI_API_SERVER,  # It picks the batch sizes that suit a GPU.
         stat_loggers=[StepLogger],
     )
+    overheads.trim(engine)
+    return engine
