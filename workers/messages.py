@@ -70,8 +70,8 @@ class Wake(enum.Enum):
     """What is published to wake the dispatchers. Any other message counts as RESULTS."""
 
     RESULTS = b""
-    HEARTBEAT = b"heartbeat"
-    NEW_WORK = b"work"
+    FREE_SLOTS = b"free"  # Results, with which a worker ran out of spare requests or of all.
+    NEWS = b"news"  # Of a job, or of a worker's state.
 
 
 class Feature(enum.StrEnum):

@@ -32,6 +32,8 @@ class Reporter:
         self._address = address
         self._heartbeat = heartbeat
         self._heartbeat_due = False
+        self._results_wake = Wake.RESULTS
+        self._has_news = True  # That it has started.
         self._results: deque[bytes] = deque()
         self._backlog_bytes = 0
         self._pending = asyncio.Event()
@@ -46,7 +48,13 @@ class Reporter:
         self._backlog_bytes += len(result)
         self._wake()
 
-    def send_heartbeat(self) -> None:
+    def note_free_slots(self) -> None:
+        """Asks the dispatcher to settle the next results at once."""
+        self._results_wake = Wake.FREE_SLOTS
+
+    def send_heartbeat(self, *, is_news: bool = True) -> None:
+        """One that is no news waits for the dispatcher's next pass, and does not ask for one."""
+        self._has_news |= is_news
         self._heartbeat_due = True
         self._wake()
 
@@ -68,11 +76,13 @@ class Reporter:
 
     async def _send_batch(self) -> None:
         results = self._take_results()
-        heartbeats = []
+        heartbeats, wake = [], self._results_wake if results else None
+        self._results_wake = Wake.RESULTS
         if self._heartbeat_due and not self._results:
-            self._heartbeat_due = False
+            wake = Wake.NEWS if self._has_news else wake
+            self._heartbeat_due = self._has_news = False
             heartbeats.append(messages.encode(self._heartbeat()))
-        if await self._push(results + heartbeats, Wake.RESULTS if results else Wake.HEARTBEAT):
+        if await self._push(results + heartbeats, wake):
             self._backlog_bytes -= sum(map(len, results))
             return
         self._results.extendleft(reversed(results))
@@ -87,13 +97,14 @@ class Reporter:
             size += len(results[-1])
         return results
 
-    async def _push(self, reports: list[bytes], wake: Wake) -> bool:
+    async def _push(self, reports: list[bytes], wake: Wake | None) -> bool:
         pipeline = self._redis.pipeline(transaction=False)
         pipeline.lpush(self._address.reports, *reports)
-        pipeline.publish(messages.WAKE_CHANNEL, wake.value)
+        if wake:
+            pipeline.publish(messages.WAKE_CHANNEL, wake.value)
         try:
             # A refused wake-up is no reason to push again.
-            outcome, _ = await pipeline.execute(raise_on_error=False)
+            outcome, *_ = await pipeline.execute(raise_on_error=False)
         except (redis.RedisError, OSError) as error:
             outcome = error
         connected = not isinstance(outcome, Exception)

@@ -55,6 +55,9 @@ class Slots:
             priority: OrderedDict() for priority in sorted(Priority)
         }
 
+    def __len__(self) -> int:
+        return len(self._held)
+
     @property
     def held(self) -> list[Attempt]:
         return list(self._held)

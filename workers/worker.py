@@ -83,7 +83,7 @@ class Worker:
         self._inbox = consumer.Inbox(self._receive)
         self._reporter = Reporter(settings.redis_url, settings.address, self._heartbeat)
         self._slots = Slots(
-            engine, limit=settings.slots, report=self._reporter.send_result, on_change=self._review
+            engine, limit=settings.slots, report=self._report, on_change=self._review
         )
 
     async def run(self) -> Ending:
@@ -159,7 +159,7 @@ class Worker:
 
     async def _beat(self) -> None:
         while not self._ending.done():
-            self._reporter.send_heartbeat()
+            self._reporter.send_heartbeat(is_news=False)
             await asyncio.sleep(messages.HEARTBEAT_SECONDS)
 
     def _heartbeat(self) -> Heartbeat:
@@ -178,6 +178,11 @@ class Worker:
             telemetry=msgspec.structs.replace(self._engine.telemetry(), **self._gpu_readings),
             features=[Feature.PREFETCH, *self._engine.features()],
         )
+
+    def _report(self, result: bytes) -> None:
+        self._reporter.send_result(result)
+        if len(self._slots) in (1, self._slots.limit):  # It still counts this request.
+            self._reporter.note_free_slots()
 
     def _receive(self, task: str, text: Any, on_end: Callable[[], None]) -> None:
         match self._decode(task, text):
@@ -209,10 +214,11 @@ class Worker:
             self._end(Ending(1, "Another revision is wanted now: start the worker again."))
             return
         if (assignment.generation, assignment.slots) != (self._generation, self._slots.limit):
+            is_news = assignment.generation != self._generation
             self._generation = assignment.generation
             self._slots.prefetch = assignment.prefetch or 0
             self._slots.resize(assignment.slots)
-            self._reporter.send_heartbeat()
+            self._reporter.send_heartbeat(is_news=is_news)
 
     def _review(self) -> None:
         """Draws the consequences of any change in the state, the slots or the engine."""

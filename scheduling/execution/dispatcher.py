@@ -1,13 +1,14 @@
 """The loop that settles reports and hands out leases. Several may run at once."""
 
 import logging
+import math
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Mapping
 from contextlib import closing, suppress
 from datetime import datetime
 
+from django.conf import settings
 from django.db import connection
 from redis import RedisError, ResponseError
 from redis.client import PubSub
@@ -25,11 +26,11 @@ from workers.messages import HEARTBEAT_SECONDS, WAKE_CHANNEL, Address, Dismissal
 logger = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.5
+IDLE_TICK_SECONDS = 2  # With nothing leased, a pass only records heartbeats.
 RETRY_SECONDS = 0.005
-# From the start of one pass to the next that reports may ask for. A pass costs nearly as much for
-# one result as for a hundred, so the interval doubles for as long as no engine is left waiting.
+# From the start of one pass to the next that results may ask for. A pass costs nearly as much for
+# one result as for a hundred, so the interval doubles, up to a tick, while no work is held up.
 SHORTEST_INTERVAL = 0.025
-LONGEST_INTERVAL = 0.2
 # After an outage, workers get this long to be heard again before any of their leases expires.
 GRACE_SECONDS = 5 * HEARTBEAT_SECONDS
 
@@ -42,16 +43,17 @@ class Dispatcher:
         self._interval = SHORTEST_INTERVAL
 
     @property
-    def intervals(self) -> dict[Wake, float]:
-        """How soon after the last pass's start each kind of wake gets the next, in seconds.
+    def tick_seconds(self) -> float:
+        """From one pass over every model to the next."""
+        if self._busy:
+            return TICK_SECONDS
+        patience = min(settings.WORKER_SILENT_SECONDS, settings.DISPATCHER_STALL_SECONDS)
+        return float(max(TICK_SECONDS, min(IDLE_TICK_SECONDS, patience / 5)))
 
-        With nothing leased there can be no result, and heartbeats wait for the tick.
-        """
-        return {
-            Wake.NEW_WORK: SHORTEST_INTERVAL,
-            Wake.RESULTS: self._interval if self._busy else TICK_SECONDS,
-            Wake.HEARTBEAT: LONGEST_INTERVAL if self._busy else TICK_SECONDS,
-        }
+    @property
+    def report_interval(self) -> float:
+        """Seconds from the last pass's start until reports may ask for the next."""
+        return self._interval if self._busy else math.inf
 
     def survey(self) -> None:
         """Find the served models and their workers, new ones included."""
@@ -79,10 +81,10 @@ class Dispatcher:
             if model in self._busy or not only_busy
         }
         self._busy = {m: each for m, each in results.items() if each.is_busy or each.is_unfinished}
-        if any(each.had_free_slots for each in self._busy.values()):
-            self._interval = SHORTEST_INTERVAL
-        else:
-            self._interval = min(2 * self._interval, LONGEST_INTERVAL)
+        if not self._busy or any(each.was_awaited for each in results.values()):
+            self._interval = max(self._interval / 4, SHORTEST_INTERVAL)
+        elif any(each.had_results for each in results.values()):
+            self._interval = min(2 * self._interval, TICK_SECONDS)
         return any(each.is_unfinished for each in results.values())
 
     def _run_pass(self, model: ServedModel, now: datetime, *, expire: bool) -> PassResult:
@@ -113,37 +115,52 @@ def run_forever(stop: threading.Event) -> None:
 def _run_while_connected(link: Link, stop: threading.Event) -> None:
     dispatcher = Dispatcher(link)
     with one_session(), closing(link.redis.pubsub()) as wakes:
-        connected_at = next_tick = time.monotonic()
-        has_new_work = False
+        connected_at, ticked_at = time.monotonic(), -math.inf
+        has_news = needs_survey = False
         while not stop.is_set():
             began = time.monotonic()
-            if is_tick := began >= next_tick:
-                next_tick = began + TICK_SECONDS
+            if is_tick := began >= ticked_at + _tick_seconds(dispatcher, needs_survey):
+                ticked_at, needs_survey = began, False
                 dispatcher.survey()
             expire = is_tick and began - connected_at > GRACE_SECONDS
-            again = dispatcher.run_passes(expire=expire, only_busy=not (is_tick or has_new_work))
-            due = {wake.value: began + seconds for wake, seconds in dispatcher.intervals.items()}
-            until = time.monotonic() + RETRY_SECONDS if again else next_tick
-            has_new_work = _wait(wakes, until, due)
+            again = dispatcher.run_passes(expire=expire, only_busy=not (is_tick or has_news))
+            next_tick = ticked_at + _tick_seconds(dispatcher, needs_survey)
+            has_news = _wait(
+                wakes,
+                stop,
+                until=time.monotonic() + RETRY_SECONDS if again else next_tick,
+                soonest=began + SHORTEST_INTERVAL,
+                for_reports=began + dispatcher.report_interval,
+            )
+            needs_survey |= has_news  # The news may be of a new worker or model.
 
 
-def _wait(wakes: PubSub, until: float, due: Mapping[bytes, float]) -> bool:
-    """Waits until a time, or until a wake is due. Returns whether one told of new work."""
-    has_new_work, until = False, max(until, time.monotonic())
+def _tick_seconds(dispatcher: Dispatcher, needs_survey: bool) -> float:
+    return TICK_SECONDS if needs_survey else dispatcher.tick_seconds
+
+
+def _wait(
+    wakes: PubSub, stop: threading.Event, *, until: float, soonest: float, for_reports: float
+) -> bool:
+    """Waits until a time, or an earlier one if woken. Returns whether a wake told of news."""
+    has_news, until = False, max(until, time.monotonic())
     try:
         if not wakes.subscribed:
             wakes.subscribe(WAKE_CHANNEL)
-        while wake := wakes.get_message(timeout=max(0, until - time.monotonic())):
-            has_new_work |= wake["data"] == Wake.NEW_WORK.value
-            now = time.monotonic()
-            until = min(until, max(now, due.get(wake["data"], due[Wake.RESULTS.value])))
-            if now > until + RETRY_SECONDS:  # A host may publish without end.
+        # The last condition holds even if a host publishes without end.
+        while not stop.is_set() and (left := until - time.monotonic()) > -RETRY_SECONDS:
+            if wake := wakes.get_message(timeout=min(max(0, left), TICK_SECONDS)):
+                has_news |= wake["data"] == Wake.NEWS.value
+                is_urgent = wake["data"] in (Wake.NEWS.value, Wake.FREE_SLOTS.value)
+                until = min(until, max(time.monotonic(), soonest if is_urgent else for_reports))
+            elif left <= 0:
                 break
     except RedisError:
         # Not an outage, with its grace: Redis also hangs up when a host floods the channel.
         wakes.reset()
-        time.sleep(max(0, until - time.monotonic()))
-    return has_new_work
+        stop.wait(min(max(0, until - time.monotonic()), TICK_SECONDS))
+        return True
+    return has_news
 
 
 def _database_time() -> datetime:

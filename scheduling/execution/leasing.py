@@ -17,7 +17,7 @@ from scheduling.models import Job, ServedModel, Worker
 from scheduling.policy import stealing
 from scheduling.policy.dispatch import Grant
 from scheduling.policy.windows import WorkerLoad, fit_bytes
-from workers.messages import Attempt, Revocation
+from workers.messages import Attempt, Priority, Revocation
 
 PASS_BYTES = 32 * 2**20  # What one pass leases, it has in memory.
 
@@ -36,7 +36,7 @@ class Leasing:
     ) -> None:
         """`unread` names the workers whose reports are not all drained: those may hold results."""
         self._unread = {worker.pk for worker in workers if worker.name in unread}
-        self.has_leased = False
+        self.has_leased = self.was_awaited = False
         self._model, self._now, self._link = model, now, link
         self._workers = {worker.pk: worker for worker in workers}
         self._revision_id = next(iter(workers)).revision_id
@@ -68,7 +68,8 @@ class Leasing:
         while not self.is_cut_short:
             grants = decide(self._model, workers, flight, self._now, left_out=short)
             if not grants:
-                self._steal(flight)
+                if flight.leases:
+                    self._steal(flight)
                 return
             unfilled = self._lease(grants, flight)
             if not unfilled and all(grant.crowd_limit is None for grant in grants):
@@ -84,7 +85,7 @@ class Leasing:
             fitting = self._within_bytes(picked, flight)
             paid = _first_of_each_job(fitting, paying.fund(jobs.values(), _costs(fitting), flight))
             orders = claiming.claim(paid, jobs, self._workers, self._now)
-        self._send(orders, paid)
+        self._send(orders, paid, flight)
         unfilled = Counter[int]()
         for grant in grants:
             unfilled[grant.job_id] += grant.count
@@ -103,7 +104,7 @@ class Leasing:
             moves = [move for move in moves if move.lease.job_id in jobs]
             batches = self._within_bytes(pick_moved(moves), flight)
             orders = claiming.claim(batches, jobs, self._workers, self._now)
-        self._send(orders, batches)
+        self._send(orders, batches, flight)
         self._revoke(moves, batches)
 
     def _movable(self, flight: Flight) -> tuple[list[WorkerLoad], list[stealing.HeldLease]]:
@@ -127,9 +128,15 @@ class Leasing:
         counts = fit_bytes(sizes, free, self._bytes_left)
         return [Batch(b.grant, b.requests[:n]) for b, n in zip(batches, counts, strict=True)]
 
-    def _send(self, orders: Sequence[claiming.Order], batches: Sequence[Batch]) -> None:
+    def _send(
+        self, orders: Sequence[claiming.Order], batches: Sequence[Batch], flight: Flight
+    ) -> None:
         self._bytes_left -= sum(each.size_bytes for batch in batches for each in batch.requests)
         self.has_leased |= bool(orders)
+        self.was_awaited |= any(
+            lease.priority != Priority.NORMAL or flight.by_worker[worker.pk] < worker.slots
+            for worker, lease in orders
+        )
         claiming.send(orders, self._link)
 
 

@@ -27,7 +27,8 @@ from workers.messages import Address
 class PassResult:
     is_unfinished: bool = False  # Another pass is due at once.
     is_busy: bool = False  # Requests are leased, so results will come.
-    had_free_slots: bool = False  # An engine may have been waiting for this pass.
+    had_results: bool = False
+    was_awaited: bool = False  # It leased to free slots, or work that has priority.
 
 
 def run_pass(
@@ -49,6 +50,7 @@ def run_pass(
         ready = [worker for worker in workers.values() if is_ready(worker, now)]
         result = _dispatch(model, ready, link, now, unread=unread, expire=expire)
         result.is_unfinished |= bool(unread)
+        result.had_results = any(results.values())
         return result
 
 
@@ -71,7 +73,6 @@ def _dispatch(
     result = PassResult(
         is_unfinished=answer_repeats(model, flight),
         is_busy=bool(flight.leases),
-        had_free_slots=any(flight.by_worker[worker.pk] < worker.slots for worker in ready),
     )
     by_revision = defaultdict(list)
     for worker in ready:
@@ -82,6 +83,7 @@ def _dispatch(
             flight = in_flight(model)
         leasing.hand_out(flight)
         result.is_unfinished |= leasing.is_cut_short
+        result.was_awaited |= leasing.was_awaited
         if leasing.has_leased:
             result.is_busy = True
             # A tenant's limit counts its requests on every revision.

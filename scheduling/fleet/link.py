@@ -96,7 +96,7 @@ class Link:
         )
 
     def wake(self) -> None:
-        self.redis.publish(messages.WAKE_CHANNEL, messages.Wake.NEW_WORK.value)
+        self.redis.publish(messages.WAKE_CHANNEL, messages.Wake.NEWS.value)
 
     def is_up(self) -> bool:
         """Whether Redis takes a write, which a replica or a full Redis does not."""

@@ -54,10 +54,10 @@ class WorkerLoad:
 
     def smallest_refill(self, job: OpenJob) -> int:
         """How much room it must have to be leased more, so that its messages stay few."""
-        return max(1, (self.window_for(job) - self.slots) // 2) if self.throughput else 1
+        return max(1, (self.window_for(job) - self.slots) // 4) if self.throughput else 1
 
     def lease_size(self, job: OpenJob) -> int:
-        return max(self.smallest_refill(job), min(self.slots // 4, _SMALLEST_LEASE_CAP))
+        return max(2 * self.smallest_refill(job) - 1, min(self.slots // 4, _SMALLEST_LEASE_CAP))
 
     @property
     def _most_spare(self) -> int:

@@ -19,7 +19,7 @@ from scheduling.fleet.link import Link
 from scheduling.locks import Lock, try_lock
 from scheduling.models import Job
 from tests.scheduling.plant import fresh, lines_of
-from workers.messages import WAKE_CHANNEL, Priority, Wake
+from workers.messages import WAKE_CHANNEL, Priority
 
 
 def test_a_dispatcher_that_stalls_loses_its_lock_and_does_no_more(transactional_db, settings):
@@ -41,7 +41,7 @@ def test_a_dispatcher_that_stalls_loses_its_lock_and_does_no_more(transactional_
 
 def wait(wakes, seconds):
     until = time.monotonic() + seconds
-    return dispatcher._wait(wakes, until, {Wake.RESULTS.value: until})
+    return dispatcher._wait(wakes, threading.Event(), until=until, soonest=0, for_reports=0)
 
 
 def test_losing_the_wake_channel_is_no_outage(redis_url):

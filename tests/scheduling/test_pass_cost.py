@@ -9,7 +9,7 @@ from scheduling.execution.dispatcher import Dispatcher
 from scheduling.intake import admission
 from scheduling.models import Job, Worker, WorkerSample
 from tests.factories import chat_line, make_customer
-from workers.messages import Counters, OwnArguments, Telemetry, Wake
+from workers.messages import Counters, OwnArguments, Telemetry
 
 
 def beat(worker, second):
@@ -62,16 +62,18 @@ def test_passes_slow_down_only_while_no_engine_waits(plant, customer):
     worker, loop = plant.start_worker(), Dispatcher(plant.link)
     loop.survey()
     loop.run_passes()
-    assert loop.intervals[Wake.RESULTS] == dispatcher.TICK_SECONDS
+    assert loop.report_interval > loop.tick_seconds == dispatcher.IDLE_TICK_SECONDS
 
     plant.submit(customer, 100)
-    for _ in range(5):
+    for _ in range(7):
         loop.run_passes()
-    assert loop.intervals[Wake.RESULTS] == dispatcher.LONGEST_INTERVAL
+        worker.answer(worker.take()[0])
+    assert loop.report_interval == dispatcher.TICK_SECONDS
 
-    worker.answer_all()
-    loop.run_passes()
-    assert loop.intervals[Wake.RESULTS] == dispatcher.SHORTEST_INTERVAL
+    for _ in range(3):
+        worker.answer_all()
+        loop.run_passes()
+    assert loop.report_interval == dispatcher.SHORTEST_INTERVAL
 
 
 def test_a_best_effort_job_is_forecast_without_the_models_lock(plant, customer, monkeypatch):
