@@ -17,13 +17,14 @@ _SHORT_BODY_BYTES = 250
 
 def unpacks_large(file: StoredFile) -> bool:
     """Found by unpacking up to the limit. A gzip's trailer gives only its last member's size."""
+    limit: int = settings.LARGE_FILE_BYTES
     with open_file(file) as stream:
         if stream.read(len(GZIP_MARK)) != GZIP_MARK:
             return False
         stream.seek(0)
         try:
             with gzip.GzipFile(fileobj=stream, mode="rb") as unpacked:
-                return unpacked.seek(settings.LARGE_FILE_BYTES + 1) > settings.LARGE_FILE_BYTES
+                return unpacked.seek(limit + 1) > limit
         except (gzip.BadGzipFile, EOFError, zlib.error):
             return False  # Validation gets no further either, and names the fault.
 

@@ -31,22 +31,22 @@ def check_renderer(body: ChatBody, renderer: Renderer) -> None:
     raise Rejection(message, param=param, code="unsupported_parameter")
 
 
-def check_token_ids(draft: Draft, revision_id: int, prompt_param: str) -> None:
+def check_token_ids(draft: Draft, vocabulary: int, prompt_param: str) -> None:
     for prompt in draft.prompts:
         if not isinstance(prompt, str):
-            _check_ids(prompt, revision_id, prompt_param)
+            _check_ids(prompt, vocabulary, prompt_param)
     if isinstance(body := draft.body, EmbeddingBody):
         return
     if body.logit_bias:
-        _check_ids(body.logit_bias, revision_id, "logit_bias")
+        _check_ids(body.logit_bias, vocabulary, "logit_bias")
     if body.stop_token_ids:
-        _check_ids(body.stop_token_ids, revision_id, "stop_token_ids")
+        _check_ids(body.stop_token_ids, vocabulary, "stop_token_ids")
     if body.allowed_token_ids:
-        _check_ids(body.allowed_token_ids, revision_id, "allowed_token_ids")
+        _check_ids(body.allowed_token_ids, vocabulary, "allowed_token_ids")
 
 
-def _check_ids(token_ids: Iterable[int], revision_id: int, param: str) -> None:
-    if (highest := max(token_ids, default=0)) >= (size := _vocabulary_size(revision_id)):
+def _check_ids(token_ids: Iterable[int], size: int, param: str) -> None:
+    if (highest := max(token_ids, default=0)) >= size:
         message = f"`{param}` has the token id {highest}, but this model's ids end at {size - 1}."
         raise Rejection(message, param=param)
 
@@ -65,7 +65,7 @@ class _Definition(msgspec.Struct):
 
 
 @functools.lru_cache(maxsize=256)
-def _vocabulary_size(revision_id: int) -> int:
+def vocabulary_size(revision_id: int) -> int:
     text = TokenizerFiles.objects.get(pk=revision_id).definition
     definition = msgspec.json.decode(text, type=_Definition)
     vocabulary = definition.model.vocab

@@ -32,11 +32,13 @@ class Measured:
 
 
 class Measurer:
+    """All of its queries are made when it is created, so a forked process may use it."""
+
     def __init__(self, revision: ModelRevision, endpoint: str) -> None:
         """Raises a Fault of the whole file if the model does not serve the endpoint."""
         _check_endpoint(revision, endpoint)
         self._tokenizer, template = _load(revision.pk), ChatTemplate.of(revision)
-        self._revision_id, self._traits = revision.pk, template.traits
+        self._vocabulary, self._traits = engine_limits.vocabulary_size(revision.pk), template.traits
         self._drafter, self._prompt_param = _drafter(endpoint, template, revision)
         self._is_chat = endpoint in (Job.Endpoint.CHAT, Job.Endpoint.RESPONSES)
         self._context = revision.context_length
@@ -60,7 +62,7 @@ class Measurer:
     def _draft(self, fields: dict[str, Any]) -> Draft | Rejection:
         try:
             draft = self._drafter(translate(fields))
-            engine_limits.check_token_ids(draft, self._revision_id, self._prompt_param)
+            engine_limits.check_token_ids(draft, self._vocabulary, self._prompt_param)
             if not self._traits.has_exact_ids and isinstance(draft.body, ChatBody):
                 engine_limits.check_renderer(draft.body, self._traits.renderer)
             if draft.body.truncate_prompt_tokens is None:

@@ -6,6 +6,7 @@ reads the rows until the job is admitted, and a second attempt starts by discard
 """
 
 import time
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import asdict
 
@@ -33,7 +34,7 @@ class ValidationCancelledError(Exception):
 
 def validate_job(job: Job, *, stop_on_cancel: bool = False) -> list[Fault]:
     """The faults that fail the job, or none once it is marked as validated."""
-    check_for_cancel = _CancelPoll(job) if stop_on_cancel else lambda: None
+    check_for_cancel: Callable[[], None] = _CancelPoll(job) if stop_on_cancel else lambda: None
     bulk.discard_lines(job)
     checker, loader = LineChecker(job), _Loader(job)
     with open_file(job.input_file) as stream:

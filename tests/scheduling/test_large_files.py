@@ -48,6 +48,15 @@ def test_several_processes_store_what_one_does(plant, customer, monkeypatch, lin
     assert together.status == ("in_progress" if skip or len(lines) == 41 else "failed")
 
 
+def test_other_processes_check_token_ids_without_the_database(plant, customer, monkeypatch):
+    monkeypatch.setattr(parallel, "_processes", 2)
+    biased = [chat_line(f"b{token}", logit_bias={str(token): 5}) for token in (1, 99_999)]
+
+    job = plant.submit(customer, [*GOOD, *biased])
+
+    assert (job.status, job.total_requests, job.failed_requests) == ("in_progress", 42, 1)
+
+
 @pytest.mark.parametrize(
     ("bad_lines", "last"), [(99, "too_many_tasks"), (100, "invalid_json_line")]
 )
