@@ -62,7 +62,7 @@ def pretend_gpus(
             "memory.total": f"{_MIB[size]} MiB",
             "memory.free": f"{_MIB[size] - used} MiB",
             "driver_version": driver,
-            "compute_cap": capability,
+            "compute_cap": capability if isinstance(capability, str) else capability[index],
         }
         script = ";".join(f"s/{field}/{value}/" for field, value in values.items())
         lines.append(f"echo \"$fields\" | sed '{script};s/,/, /g'")

@@ -24,6 +24,7 @@ class Gpu:
     name: str
     total_gb: float
     free_gb: float
+    capability: float | None = None  # Its compute capability.
 
 
 def query(*fields: str) -> list[list[str]]:
@@ -52,11 +53,17 @@ def choose_visible(gpus: Sequence[tuple[str, str, _T]], chosen: str | None) -> l
 def measure_gpus(names: Sequence[str]) -> dict[str, Gpu]:
     """The GPUs with these numbers or UUIDs. A MIG slice, which has no figures, is left out."""
     gpus = []
+    capabilities = {
+        index: float(text)
+        for index, text in query("index", "compute_cap")  # Apart: old drivers refuse this field.
+        if re.fullmatch(r"\d+\.\d+", text)
+    }
     for index, uuid, *memory, name in query("index", "uuid", "memory.total", "memory.free", "name"):
         total, free = (_number(text) for text in memory)
         if total:
             free = total if free is None else free
-            gpus.append((index, uuid, Gpu(index, uuid, name, total / 1024, free / 1024)))
+            gpu = Gpu(index, uuid, name, total / 1024, free / 1024, capabilities.get(index))
+            gpus.append((index, uuid, gpu))
     return {name: gpu for name in names for gpu in choose_visible(gpus, name)}
 
 

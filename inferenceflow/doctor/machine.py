@@ -10,7 +10,7 @@ import psutil
 
 from inferenceflow.doctor.checks import Check, Status
 from inferenceflow.stack.gpus import visible_gpus
-from inferenceflow.stack.placement import is_busy
+from inferenceflow.stack.placement import is_busy, is_too_old
 from providers.fit import GB
 from providers.gpus import MIN_COMPUTE_CAPABILITY
 from workers import nvidia
@@ -42,23 +42,21 @@ def _driver() -> Check:
 
 def _gpus(visible: list[str]) -> Iterator[Check]:
     gpus = nvidia.measure_gpus(visible)
-    capabilities = {row[0]: row[1] for row in nvidia.query("index", "compute_cap")}
     for name in visible:
         subject = f"GPU {name}"
         if not (gpu := gpus.get(name)):
             yield Check(Status.WARNING, subject, "nvidia-smi does not tell its memory.")
             continue
         text = f"{gpu.name}, {gpu.total_gb:.1f} GB, {gpu.free_gb:.1f} GB free"
-        capability = capabilities.get(gpu.index, "")
-        if (
-            capability.replace(".", "", 1).isdecimal()
-            and float(capability) < MIN_COMPUTE_CAPABILITY
-        ):
+        if is_too_old(gpu):
             text += (
-                f": its compute capability is {capability}, and vLLM needs "
-                f"{MIN_COMPUTE_CAPABILITY}; leave it out of CUDA_VISIBLE_DEVICES."
+                f": its compute capability is {gpu.capability}, and vLLM needs "
+                f"{MIN_COMPUTE_CAPABILITY}"
             )
-            yield Check(Status.FAILED, subject, text)
+            if all(map(is_too_old, gpus.values())):
+                yield Check(Status.FAILED, subject, f"{text}; use a newer GPU.")
+            else:
+                yield Check(Status.WARNING, subject, f"{text}; `up` leaves it out.")
         elif is_busy(gpu):
             text += ": another program, or a running stack, holds the rest."
             yield Check(Status.WARNING, subject, text)

@@ -12,12 +12,14 @@ import psycopg
 
 from billing.errors import DomainError
 from inferenceflow.stack.errors import StackError
+from inferenceflow.stack.hub import with_retries
 from inferenceflow.stack.lineup import Lineup, models_of, name_workers, place_models
 from inferenceflow.stack.options import Model, StackOptions
 from inferenceflow.stack.placement import ModelFacts, Placement
 from scheduling.fleet.sources import Snapshot, fetch_snapshot, is_folder
 from workers import nvidia
 
+_DJANGO_OPTIONS = ("assume_role", "isolation_level", "pool", "server_side_binding")
 # Plain SQL, since this runs before Django is loaded and before the database is migrated.
 _CURRENT_REVISIONS = """
     SELECT name, repository, revision, context_length
@@ -46,7 +48,7 @@ def fit_to_gpus(options: StackOptions, database_url: str, say: Callable[[str], N
         registered = registrations(database)
     try:
         facts = {
-            model: _facts(registration_of(model, registered), model)
+            model: _facts(registration_of(model, registered), model, say)
             for model, asked in models_of(options).items()
             if asked.workers != 0
         }
@@ -80,11 +82,13 @@ def describe(placement: Placement) -> str:
 def connect(database_url: str) -> psycopg.Connection:
     """To the database that Django would read from this URL."""
     try:
+        if database_url.partition("://")[0] not in environ.Env.POSTGRES_FAMILY:
+            raise ValueError  # Or libpq would try its default server, and a warning quote the URL.
         url = environ.Env.db_url_config(database_url)
         given = {"dbname": url.get("NAME"), "connect_timeout": 5} | {
             name: url.get(name.upper()) for name in ("user", "password", "host", "port")
         }
-        given |= url.get("OPTIONS", {})
+        given |= {k: v for k, v in url.get("OPTIONS", {}).items() if k not in _DJANGO_OPTIONS}
         return psycopg.connect(**{name: value for name, value in given.items() if value})
     except ValueError:  # Its text may quote a part of the password.
         raise StackError(
@@ -120,10 +124,12 @@ def facts_of(snapshot: Snapshot, registration: Registration | None) -> ModelFact
     )
 
 
-def _facts(registration: Registration | None, model: Model) -> ModelFacts:
+def _facts(
+    registration: Registration | None, model: Model, say: Callable[[str], None]
+) -> ModelFacts:
     """A registered model starts even while the model hub cannot be reached."""
     if not registration:
-        return facts_of(fetch_snapshot(model.source, None), None)
+        return facts_of(with_retries(lambda: fetch_snapshot(model.source, None), say), None)
     with contextlib.suppress(DomainError):
         return facts_of(_cached_config(registration) or registration.snapshot(), registration)
     return ModelFacts(context_length=registration.context_length, is_registered=True)

@@ -18,6 +18,7 @@ from inferenceflow.stack.gpus import share_out
 from inferenceflow.stack.options import StackOptions
 from providers import fit
 from providers.fit import ModelSize
+from providers.gpus import MIN_COMPUTE_CAPABILITY
 from workers.nvidia import Gpu
 from workers.vllm_flags import VllmFlags
 
@@ -108,7 +109,12 @@ def _best_placements(
     demands: Sequence[Demand], visible: Sequence[str], gpus: Mapping[str, Gpu]
 ) -> list[Placement]:
     named = {name for each in demands for name in each.options.gpus}
-    spare = [name for name in visible if name not in named] or visible
+    usable = [name for name in visible if not (name in gpus and is_too_old(gpus[name]))] or visible
+    spare = [name for name in usable if name not in named] or usable
+    # A worker must get as many GPUs as its own arguments ask for, even small or busy ones.
+    stated = [each.flags.gpu_count(len(spare)) or 0 for each in demands if not each.options.gpus]
+    fewest = min(max(stated, default=0), len(spare))
+    pools = (pool for pool in _pools(spare, gpus) if len(pool) >= fewest)
 
     def merit(placements: list[Placement]) -> tuple[int, ...]:
         used = [name for each in placements for worker in each.workers for name in worker.gpus]
@@ -120,7 +126,11 @@ def _best_placements(
             sum(each.context_length or 0 for each in placements),
         )
 
-    return max((_place_on(pool, demands, gpus) for pool in _pools(spare, gpus)), key=merit)
+    return max((_place_on(pool, demands, gpus) for pool in pools), key=merit)
+
+
+def is_too_old(gpu: Gpu) -> bool:
+    return gpu.capability is not None and gpu.capability < MIN_COMPUTE_CAPABILITY
 
 
 def is_busy(gpu: Gpu) -> bool:
@@ -199,7 +209,8 @@ def _gpus_per_worker(demand: Demand, pool: Sequence[str], gpus: Mapping[str, Gpu
 def _configure(
     demand: Demand, groups: Sequence[Sequence[str]], gpus: Mapping[str, Gpu], users: Counter[str]
 ) -> Placement:
-    workers, contexts, misfit = [], demand.contexts, None
+    too_few = _too_few_gpus(demand, groups)  # No reason not to try: other machines may add theirs.
+    workers, contexts, misfit = [], demand.contexts, too_few
     for group in groups:
         known = [gpus[name] for name in group if name in gpus]
         engines = max((users[name] for name in group), default=1)
@@ -220,7 +231,7 @@ def _configure(
         workers,
         next(iter(contexts), None),
         misfit=uneven or misfit,
-        may_fit=bool(tuned or has_run) and not uneven,
+        may_fit=bool(tuned or has_run or too_few) and not uneven,
         is_measured=all(name in gpus for group in groups for name in group),
     )
 
@@ -271,6 +282,13 @@ def _misfit(demand: Demand, vram_gb: float, count: int, share: float, *, is_shar
         f"with a context of {context:,} tokens it needs about {needed_gb:.1f} GB of GPU memory,"
         f" and a worker has {part}{count} x {vram_gb:.3g} GB; {advice}"
     )
+
+
+def _too_few_gpus(demand: Demand, groups: Sequence[Sequence[str]]) -> str | None:
+    width = min(map(len, groups), default=0)
+    if not 0 < width < (stated := demand.flags.gpu_count(width) or 0):
+        return None
+    return f"its arguments ask for {stated} GPUs, and a worker has {width}; lower the parallel size"
 
 
 def _uneven_split(demand: Demand, groups: Sequence[Sequence[str]]) -> str | None:

@@ -7,6 +7,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +66,10 @@ _DEEPSEEK_TYPES = {
     "DeepseekV4ForConditionalGeneration": "deepseek_v4",
     "DeepseekV41ForCausalLM": "deepseek_v41",
 }
+
+
+class HubUnavailableError(DomainError):
+    """Hugging Face failed for a cause that may pass."""
 
 
 @dataclass(frozen=True)
@@ -266,13 +271,24 @@ def _hub_refusals(repository: str, revision: str | None) -> Iterator[None]:
         ) from None
     except errors.RevisionNotFoundError:
         raise DomainError(f"{repository} has no revision {revision!r}: check it.") from None
-    except (errors.HfHubHTTPError, errors.HFValidationError):
+    except errors.OfflineModeIsEnabled:
+        raise DomainError(
+            f"{repository} must be looked up on Hugging Face: unset HF_HUB_OFFLINE, or give a "
+            "local folder."
+        ) from None
+    except (errors.HfHubHTTPError, errors.HFValidationError) as error:
+        status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else 0
+        if status == HTTPStatus.TOO_MANY_REQUESTS or status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+            raise HubUnavailableError(
+                f"Hugging Face answered {status} for {repository}: try again later, or give a "
+                "local folder."
+            ) from None
         raise DomainError(
             f"{repository!r} is neither a folder nor a model that Hugging Face will give: check "
             "the name, and set HF_TOKEN if it is private or gated."
         ) from None
     except Exception as error:  # The hub's HTTP client, and so its errors, vary between releases.
-        raise DomainError(
+        raise HubUnavailableError(
             f"Hugging Face could not be reached for {repository} ({type(error).__name__}): check "
             "the network, or give a local folder."
         ) from error

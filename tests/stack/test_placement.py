@@ -193,6 +193,29 @@ def test_doctor_fails_a_gpu_that_vllm_does_not_support(machine):
     assert re.search("FAIL +GPU 0 .* compute capability is 7.0", machine.doctor("--model 4b")[1])
 
 
+def test_an_old_gpu_beside_newer_ones_gets_no_worker(machine):
+    machine.install(24, 24, 24, capability=["8.9", "6.1", "8.9"])
+
+    assert machine.up("--model 4b") == [("0 2", "", 32_768)]
+    code, report = machine.doctor("--model 4b")
+    assert code == 0
+    assert re.search("warn +GPU 1 .* leaves it out", report)
+
+
+def test_a_worker_gets_the_gpus_that_its_arguments_ask_for(machine):
+    machine.install(24, 24, used_gb=[20])
+
+    assert machine.up("--model 4b -- -tp 2") == [("0+1", "-tp 2", 32_768)]
+    report = machine.doctor("--model 4b -- -tp 4")[1]
+    assert re.search("warn +Fit .* ask for 4 GPUs, and a worker has 2", report)
+
+
+def test_the_database_url_is_read_as_django_reads_it(database_url):
+    connect(f"{database_url}?server_side_binding=1").close()
+    with pytest.raises(StackError, match="DATABASE_URL is not valid"):
+        connect(database_url.partition("://")[2])
+
+
 def test_doctor_tries_the_urls_and_shows_no_password(machine, monkeypatch, redis_url, database_url):
     machine.install(24)
     monkeypatch.setenv("REDIS_URL", redis_url)

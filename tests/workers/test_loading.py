@@ -121,6 +121,8 @@ def test_a_failed_download_and_memory_not_yet_freed_are_tried_again(load):
         ("CAS service error: No space left on device", SetupError, "disk space"),
         ("which is larger than the available KV cache memory", SetupError, "--context-length"),
         ("failed. Failed core proc(s): {'EngineCore': -9}", TemporaryError, "SIGKILL.*RAM"),
+        (f"{CORE_FAILED} Failed core proc(s): {{}}", TemporaryError, "without an error.*RAM"),
+        ("WorkerProc initialization failed due to", TemporaryError, "without an error.*RAM"),
     ],
 )
 def test_each_cause_has_its_advice(text, kind, advice):

@@ -1,5 +1,6 @@
+import functools
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NoReturn
 
 import msgspec
@@ -18,6 +19,7 @@ from billing.money import MICRO_PER_USD
 from inferenceflow.home import Home, write_private
 from inferenceflow.monitoring.health import is_migrated
 from inferenceflow.stack import preparation
+from inferenceflow.stack.hub import with_retries
 from inferenceflow.stack.options import Model
 from scheduling.fleet.catalog import register_model
 from scheduling.fleet.sources import is_folder
@@ -41,7 +43,7 @@ class Command(BaseCommand):
     def handle(self, *, brief: str, **_: Any) -> None:
         asked = msgspec.json.decode(brief, type=preparation.Brief)
         try:
-            _prepare(asked)
+            _prepare(asked, self._tell)
         except DomainError as error:
             self._give_up(str(error))
         # Rows of the last run can still look ready; the dispatcher has not started yet.
@@ -63,7 +65,7 @@ class Command(BaseCommand):
         raise SystemExit(preparation.Preparation.final_code)
 
 
-def _prepare(asked: preparation.Brief) -> None:
+def _prepare(asked: preparation.Brief, say: Callable[[str], None]) -> None:
     if asked.is_shared and check_secret_key(None):
         raise DomainError(
             "SECRET_KEY is too weak to serve other machines; unset it, and the stack makes one."
@@ -72,7 +74,7 @@ def _prepare(asked: preparation.Brief) -> None:
     if not is_migrated():
         call_command("migrate", interactive=False, skip_checks=True)
     for model in asked.models:
-        _serve(model)
+        with_retries(functools.partial(_serve, model), say)
     _ensure_accounts(Home())
 
 

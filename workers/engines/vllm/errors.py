@@ -12,6 +12,7 @@ from typing import Self
 from workers.engines import SetupError, TemporaryError
 
 _LONGEST_CHAIN = 20
+_NO_ERROR = "one of its processes ended without an error message"
 _DOWNLOAD_FAILED = (
     r"LocalEntryNotFoundError|(Connect|Connection|Read|RemoteProtocol|Proxy|ChunkedEncoding)Error"
     r"|ConnectionResetError|(Connect|Read)Timeout|IncompleteRead|Consistency check failed"
@@ -40,6 +41,7 @@ _CAUSES: tuple[tuple[str, type[SetupError | TemporaryError], str], ...] = (
         "give it a smaller --context-length or more GPUs (`inferenceflow doctor` shows what fits)",
     ),
     (r"ended by SIGKILL", TemporaryError, "check that the machine has enough RAM"),
+    (_NO_ERROR, TemporaryError, "check the log above, and that the machine has enough RAM"),
     (r"Failed to find C compiler|Python\.h", SetupError, "install gcc and Python's headers"),
     (r"\bnvcc\b", SetupError, "run `vllm download-kernels`, or install the CUDA toolkit"),
     (r"", SetupError, "check the log above and the engine arguments"),
@@ -66,6 +68,9 @@ class Failure:
         details = "\n".join(f"{type(each).__name__}: {each}" for each in chain)
         if killed := re.search(r"Failed core proc\(s\): \{.*: -(\d+)", details):
             return cls(f"its process was ended by {signal.Signals(int(killed[1])).name}", details)
+        # These only point at a child's error, which would have been saved first had there been one.
+        if re.match(r"(Engine core|WorkerProc) initialization failed", str(error)):
+            return cls(_NO_ERROR, details)
         return cls(gist(error), details)
 
     def save(self, path: Path) -> None:

@@ -1,0 +1,21 @@
+"""Waiting out a short failure of the model hub, so that it does not end the stack's start."""
+
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from scheduling.fleet.sources import HubUnavailableError
+
+Result = TypeVar("Result")
+
+RETRY_SECONDS = (2, 8)
+
+
+def with_retries(fetch: Callable[[], Result], say: Callable[[str], None]) -> Result:
+    for pause in RETRY_SECONDS:
+        try:
+            return fetch()
+        except HubUnavailableError as error:
+            say(f"{error} Trying again in {pause:g} s.")
+            time.sleep(pause)
+    return fetch()
