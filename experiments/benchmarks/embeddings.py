@@ -64,7 +64,7 @@ class LargeLines:
 
 def large_vectors(setup: Setup) -> Embeddings:
     model, requests = _register(setup, "vectors", DIMENSIONS), setup.design.job_size(REQUESTS)
-    lines = WORKLOADS["embed"].lines(model.name, requests, seed=0)
+    lines = WORKLOADS["embed"].lines(model.current_revision.spec, requests, seed=0)
     rates, cpu = [], []
     with setup.workers(model, [None]) as bench, peak_megabytes(every_part(bench)) as peaks:
         run_job(bench, lines[: max(1, requests // 10)], Job.Endpoint.EMBEDDINGS)  # A warm-up.

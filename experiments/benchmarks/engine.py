@@ -261,7 +261,7 @@ class _Race:
         return max(fitting, math.ceil(2 * _small_cache_tokens() / self.workload.document_tokens))
 
     def _lines(self, documents: int, *, shuffled: bool = True) -> list[bytes]:
-        model = self.bench.model.name
+        model = self.bench.model.current_revision.spec
         return self.workload.lines(model, documents, self.design.seed, shuffled=shuffled)
 
     def _run_ours(self, lines: Sequence[bytes]) -> Run:

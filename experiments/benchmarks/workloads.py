@@ -7,6 +7,7 @@ from typing import Any
 from experiments.benchmarks import batches
 from experiments.benchmarks.prose import words
 from scheduling.models import Job
+from workers.messages import ModelSpec
 
 _QUESTION_TOKENS = 12
 # Every value is from a short list, so that even random weights end the object.
@@ -61,15 +62,20 @@ class Workload:
         ]
         return [prompt for prompt in asked for _ in range(self.copies)]
 
-    def lines(self, model: str, documents: int, seed: int, *, shuffled: bool = True) -> list[bytes]:
+    def lines(
+        self, model: ModelSpec, documents: int, seed: int, *, shuffled: bool = True
+    ) -> list[bytes]:
         if self.embeds:
             draw = random.Random(seed)
             bodies = ({"input": self._input(draw)} for _ in range(documents))
-            return list(batches.batch_lines(model, self.endpoint, bodies))
+            return list(batches.batch_lines(model.name, self.endpoint, bodies))
         prompts = self.prompts(documents, seed)
         if shuffled:
             random.Random(seed).shuffle(prompts)
-        return list(batches.chat_lines(model, prompts, **self._parameters()))
+        parameters = self._parameters()
+        if model.thinks_unasked is not None:  # Left unsaid, it is off here and often on in vLLM.
+            parameters["chat_template_kwargs"] = {"enable_thinking": False, "thinking": False}
+        return list(batches.chat_lines(model.name, prompts, **parameters))
 
     def _input(self, draw: random.Random) -> str | list[str]:
         texts = [words(draw, self.document_tokens) for _ in range(self.texts)]

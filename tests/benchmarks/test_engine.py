@@ -3,6 +3,7 @@ import sys
 from collections import Counter
 from os.path import commonprefix
 
+import msgspec
 import pytest
 
 from billing.errors import DomainError
@@ -12,6 +13,7 @@ from experiments.benchmarks.cpu import cpu_seconds
 from experiments.benchmarks.engine import OURS, Comparison
 from experiments.benchmarks.workloads import WORKLOADS
 from inferenceflow.stack.part import Part, wait_until
+from tests.workers.control_plane import MODEL
 
 
 def compare(theirs, ours, llm=(), our_output=50):
@@ -24,8 +26,8 @@ def compare(theirs, ours, llm=(), our_output=50):
     return Comparison.of(runs, 5, "tiny", "a CPU")
 
 
-def bodies(name, documents):
-    return [json.loads(line)["body"] for line in WORKLOADS[name].lines("tiny", documents, seed=0)]
+def bodies(name, documents, model=MODEL):
+    return [json.loads(line)["body"] for line in WORKLOADS[name].lines(model, documents, seed=0)]
 
 
 def test_a_machine_that_slows_down_favours_neither_side():
@@ -71,6 +73,14 @@ def test_classify_shares_an_instruction_of_300_words_and_has_40_of_its_own():
     assert len(commonprefix(prompts)) == 300  # noqa: RUF071
     assert {len(prompt) for prompt in prompts} == {340}
     assert {body["max_tokens"] for body in lines} == {3}
+
+
+def test_a_line_leaves_thinking_to_neither_sides_default():
+    (switched,) = bodies("independent", 1, msgspec.structs.replace(MODEL, thinks_unasked=True))
+    (plain,) = bodies("independent", 1)
+
+    assert switched.pop("chat_template_kwargs") == {"enable_thinking": False, "thinking": False}
+    assert switched == plain
 
 
 def test_a_child_process_is_counted_as_the_engine(tmp_path):

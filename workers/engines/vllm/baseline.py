@@ -99,7 +99,8 @@ def _chat(llm: Any, bodies: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
 
     first = ChatCompletionRequest(**bodies[0])
     parameters = first.to_sampling_params(bodies[0]["max_tokens"], {})
-    for result in llm.chat([body["messages"] for body in bodies], parameters, use_tqdm=False):
+    chats, switches = [body["messages"] for body in bodies], first.chat_template_kwargs
+    for result in llm.chat(chats, parameters, use_tqdm=False, chat_template_kwargs=switches):
         (choice,) = result.outputs
         usage = {
             "prompt_tokens": len(result.prompt_token_ids),
