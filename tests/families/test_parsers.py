@@ -2,13 +2,14 @@
 
 import json
 
+import msgspec
 import pytest
 
 from scheduling.fleet.families import FAMILIES
 from tests.families.stand_ins import ANSWER, ARGUMENTS, STAND_INS, THOUGHT, TOOL
 from workers.engines import RejectedError
 from workers.engines.vllm.arguments import default_arguments, own_arguments, parse_arguments
-from workers.messages import OwnArguments
+from workers.messages import OwnArguments, TokenIds
 
 pytestmark = pytest.mark.vllm
 
@@ -142,6 +143,18 @@ def test_the_operators_parsers_win_also_from_a_config_file(serve, tmp_path):
     assert (calls_of(message), message["reasoning"]) == ([("track", {"code": "A1"})], THOUGHT)
     assert (served.options.dtype, served.options.enforce_eager) == ("bfloat16", True)
     assert served.engine.telemetry().own_arguments == OwnArguments(tool_parser=True)
+
+
+def test_the_operators_template_wins_over_token_ids_even_after_a_chat_on_which_they_agree(serve):
+    own = "{% if messages | length > 1 %}Be brief. {% endif %}" + STAND_INS["unknown"].template
+    served = serve("unknown", "--chat-template", own)
+
+    for turns in (1, 3):
+        measured = served.measure(messages=[{"role": "user", "content": "Hi"}] * turns)
+        packed = msgspec.msgpack.encode(TokenIds(0, measured.prompts))
+        served.run(ANSWER, measured.body, token_ids={1: (packed, None)})
+
+    assert served.core.renderer.tokenizer.decode(served.core.prompt_ids).startswith("Be brief.")
 
 
 def test_the_control_plane_is_told_of_the_operators_arguments(tmp_path):

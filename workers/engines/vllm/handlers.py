@@ -102,6 +102,8 @@ class Handlers:
     async def _render(self, endpoint: str, fields: dict[str, Any]) -> Prompts | None:
         request = self._handlers[endpoint][0](**fields)
         if endpoint == CHAT:
+            if self._state.openai_serving_chat.chat_template:
+                return None  # The operator's template may agree on one chat, and not on the next.
             rendered = await self._state.openai_serving_chat.render_chat_request(request)
             _, inputs = _unless_refused(rendered)
         else:
