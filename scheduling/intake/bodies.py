@@ -8,6 +8,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
+from workers.messages import MAX_STOP_STRINGS
+
 # On a GPU, vLLM's sampler has room for 1,024 tokens in a list, and for 128 stop tokens with the
 # model's own. It finds a longer list only inside the engine, which then dies.
 MOST_LISTED_TOKENS = 1024
@@ -137,7 +139,7 @@ class Sampling(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=T
     top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
     frequency_penalty: Penalty | None = None
     presence_penalty: Penalty | None = None
-    stop: StopText | Annotated[list[StopText], Meta(max_length=4)] | None = None
+    stop: StopText | Annotated[list[StopText], Meta(max_length=MAX_STOP_STRINGS)] | None = None
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     logit_bias: Annotated[dict[TokenId, Bias], Meta(max_length=MOST_LISTED_TOKENS)] | None = None
     # vLLM's additions.

@@ -18,8 +18,8 @@ _VLLM_SCHEMA_DEPTH = 64
 
 # In a regex: an escape, a class, a count, or else what xgrammar refuses or reads otherwise.
 _REGEX_PART = re.compile(
-    r"""(?P<unsupported>\\[AZzbBNU1-9] | \(\?(?!:|<\w) | \{(?!\d+(,\d*)?\}) | [*+?}]\+ | \0)
-    | \\. | \[\^?(\\.|[^\]\\\0])*\]""",
+    r"""(?P<unsupported>\\[AZzbBNU1-9] | \(\?(?!:|<\w) | \{(?!\d+(,\d*)?\}) | [*+?}]\+)
+    | \\. | \[\^?(\\.|[^\]\\])*\]""",
     re.VERBOSE | re.DOTALL,
 )
 # In an EBNF grammar: what holds no rule's name.
@@ -104,13 +104,11 @@ def _for_engine(schema: Schema, param: str) -> Schema | None:
 
 
 @functools.lru_cache(maxsize=128)
-def _rewrite(encoded: bytes, most_characters: int) -> Schema | str | None:
+def _rewrite(encoded: bytes, most_added_bytes: int) -> Schema | str | None:
     """The new schema, or why there is none. Most files repeat one schema on every line."""
     given = msgspec.json.decode(encoded)
     try:
-        rewritten = schemas.for_engine(
-            given, most_steps=1000 + len(encoded), most_characters=most_characters
-        )
+        rewritten = schemas.for_engine(given, most_added_bytes=most_added_bytes)
     except schemas.SchemaError as error:
         return str(error)
     if is_deeper(rewritten, _VLLM_SCHEMA_DEPTH):
@@ -122,6 +120,8 @@ def _rewrite(encoded: bytes, most_characters: int) -> Schema | str | None:
 def _regex_fault(regex: str | None) -> str | None:
     if regex is None:
         return None
+    if not regex or "\0" in regex:
+        return "is empty, or has a NUL character"
     try:
         patterns.parse(regex)
     except patterns.PatternError as error:

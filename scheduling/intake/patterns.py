@@ -19,9 +19,12 @@ Ranges = list[tuple[int, int]]  # Of code points, both ends included.
 LONGEST_COUNT = 300
 ANY_TEXT = r"^[\s\S]*$"
 
+_LONGEST_PATTERN = 2**15  # Python's parser can take time with the square of this.
 _LONGEST_RESULT = 2**18
-# With printable ASCII alone, xgrammar takes a route that allows no escape. This matches nothing.
-_ALLOW_ESCAPES = "é{0}"
+# With printable ASCII alone, xgrammar takes a route that allows no escape, and fails to compile a
+# count above 128. This matches nothing, and makes it take the other route.
+_NOT_ASCII = "é{0}"
+_LARGEST_ASCII_COUNT = 128
 _SHORT_ESCAPES = {'"': '"', "\\": r"\\", "\n": "n", "\r": "r", "\t": "t"}
 _NEVER_PLAIN = [(0, 0x1F), (0x22, 0x22), (0x5C, 0x5C)]
 _LINE_ENDS = [(0x0A, 0x0A), (0x0D, 0x0D), (0x2028, 0x2029)]
@@ -43,6 +46,8 @@ class PatternError(ValueError):
 
 def parse(pattern: str) -> Any:
     """Also takes JavaScript's named groups and Rust's end anchor, which Python spells otherwise."""
+    if len(pattern) > _LONGEST_PATTERN:
+        raise PatternError(f"is longer than {_LONGEST_PATTERN:,} characters")
     respelt = {"(?<": "(?P<", r"\z": r"\Z"}
     pattern = re.sub(r"\\.|\(\?<(?=\w)", lambda found: respelt.get(found[0], found[0]), pattern)
     try:
@@ -57,7 +62,7 @@ def for_json_text(pattern: str, shortest: int = 0, longest: int | None = None) -
     parsed, writer = parse(pattern), _Writer()
     items = _with_lengths(_padded(parsed, start=True, end=True), shortest, longest)
     text = writer.sequence(items, parsed.state.flags)
-    return f"^{text}{_ALLOW_ESCAPES if writer.has_escapes else ''}$"
+    return f"^{text}{_NOT_ASCII if writer.has_escapes or writer.has_large_count else ''}$"
 
 
 def _padded(sequence: Iterable[Item], *, start: bool, end: bool) -> list[Item]:
@@ -138,6 +143,7 @@ def _width(item: Item) -> int | None:
 class _Writer:
     def __init__(self) -> None:
         self._escapes = 0  # How many of the characters written so far allow a JSON escape.
+        self.has_large_count = False
 
     @property
     def has_escapes(self) -> bool:
@@ -173,6 +179,8 @@ class _Writer:
         if not atom.strip("()"):
             return ""
         if self._escapes == escapes_before:
+            count = most if most < _parser.MAXREPEAT else least
+            self.has_large_count |= count > _LARGEST_ASCII_COUNT
             return atom + (f"{{{least},{most}}}" if most < _parser.MAXREPEAT else _from(least))
         # xgrammar is some fifty times slower for each token if it must count such a group itself.
         least = min(least, LONGEST_COUNT)

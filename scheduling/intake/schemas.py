@@ -7,6 +7,7 @@ own. A keyword that they cannot enforce is left out here; docs/api.md lists whic
 import math
 import re
 import zlib
+from functools import partial
 from typing import Annotated, Any
 from urllib.parse import unquote
 
@@ -49,6 +50,8 @@ _FORMATS = {
 _UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-%d[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
 _FORMAT_PATTERNS = {f"uuid{version}": _UUID % version for version in range(1, 9)}
 _LARGEST_BOUND = 2**62  # xgrammar holds a bound in 64 bits.
+_MOST_READINGS = 100  # Of each byte, on average: a part is read again with each part around it.
+_LONG_PATTERN = 200  # A longer one that recurs becomes a definition.
 
 
 class SchemaError(ValueError):
@@ -61,21 +64,34 @@ class _UnsatisfiableError(SchemaError):
         super().__init__(keyword, "allows no value")
 
 
-def for_engine(schema: Schema, *, most_steps: int, most_characters: int) -> Schema:
-    """Raises SchemaError, also beyond the limits on merging and on the patterns written out."""
-    rewriter = _Rewriter(schema, most_steps, most_characters)
+class _TooLargeError(SchemaError):
+    def __init__(self) -> None:
+        super().__init__("allOf", "or `anyOf` makes too many combinations")
+
+
+def for_engine(schema: Schema, *, most_added_bytes: int) -> Schema:
+    """Raises SchemaError, also if the work or the result would be out of proportion."""
+    rewriter = _Rewriter(schema, most_added_bytes)
     try:
         rewritten = rewriter.rewrite(schema)
         definitions = rewriter.definitions()
     except RecursionError:
         raise SchemaError("$ref", "leads back to itself, or is nested too deeply") from None
-    return rewritten | {"$defs": definitions} if definitions else rewritten
+    rewritten = rewritten | {"$defs": definitions} if definitions else rewritten
+    if _size(rewritten) > 2 * (_size(schema) + most_added_bytes):  # Escapes may double a text.
+        raise _TooLargeError
+    return rewritten
 
 
 class _Rewriter:
-    def __init__(self, root: Schema, most_steps: int, most_characters: int) -> None:
-        self._root = root
-        self._characters_left, self._steps_left = most_characters, most_steps
+    def __init__(self, root: Schema, most_added_bytes: int) -> None:
+        self._root, size = root, _size(root)
+        self._steps_left = 1000 + size
+        self._bytes_left = most_added_bytes + _MOST_READINGS * size
+        self._characters_left = most_added_bytes + size  # Of patterns, given and written.
+        self._targets: dict[str, Schema] = {}  # Flattened, by reference.
+        self._long_strings: Schema = {}  # By the name that each gets if it recurs.
+        self._shared_strings: Schema = {}
         self._names: dict[str, str] = {}  # Of the definitions in use, by reference.
         self._unwritten: list[str] = []
 
@@ -84,9 +100,16 @@ class _Rewriter:
         while self._unwritten:
             reference = self._unwritten.pop()
             written[self._names[reference]] = self.rewrite(self._target(reference))
-        return written
+        return written | self._shared_strings
+
+    def _count_reading(self, *parts: Any) -> None:
+        """References and alternatives can make a small schema stand for a huge one."""
+        self._bytes_left -= _size(parts)
+        if self._bytes_left < 0:
+            raise _TooLargeError
 
     def rewrite(self, schema: _Subschema) -> Schema:
+        self._count_reading(schema)
         rewritten = self._rewrite(_constraints(schema))
         notes = schema.items() if isinstance(schema, dict) else ()
         return {key: value for key, value in notes if key in _ANNOTATIONS} | rewritten
@@ -99,6 +122,7 @@ class _Rewriter:
                 {"$ref": reference}
             ):
                 return {"$ref": self._reference(reference)}
+        self._count_reading(node)
         for keyword in ("anyOf", "oneOf"):
             if keyword in node:
                 return {keyword: self._alternatives(node, keyword)}
@@ -106,21 +130,39 @@ class _Rewriter:
         rewritten: Schema = {"type": types[0] if len(types) == 1 else types} if types else {}
         if "enum" in node or "const" in node:
             return rewritten | _enumerated(node, types) if "type" in node else _enumerated(node, [])
+        if "string" in types and {*types} <= {"string", "null"}:
+            return self._shared_string(node, rewritten)
         for keywords in (self._keywords(node, name) for name in types):
             rewritten |= keywords
+        return rewritten
+
+    def _shared_string(self, node: Schema, typed: Schema) -> Schema:
+        """A length is written out character by character, and many fields may have the same."""
+        name = f"_string_{zlib.crc32(msgspec.json.encode(node, order='sorted')):x}"
+        if name in self._long_strings:
+            self._shared_strings[name] = self._long_strings[name]
+            return {"$ref": f"#/$defs/{name}"}
+        rewritten = typed | self._string(node)
+        if len(rewritten.get("pattern", "")) > _LONG_PATTERN:
+            self._long_strings[name] = rewritten
         return rewritten
 
     def _flattened(self, node: Schema) -> Schema:
         """With `$ref` and `allOf` merged in. xgrammar would ignore all that stands beside them."""
         self._steps_left -= 1
         if self._steps_left < 0:
-            raise SchemaError("allOf", "or `anyOf` makes too many combinations")
-        parts = _get(node, "allOf", _Subschemas) or []
-        if "$ref" in node:
-            parts.append(self._target(_get(node, "$ref", str)))
+            raise _TooLargeError
+        parts = [self._flattened(_constraints(p)) for p in _get(node, "allOf", _Subschemas) or ()]
+        if (reference := _get(node, "$ref", str)) is not None:
+            if reference not in self._targets:
+                self._count_reading(target := self._target(reference))
+                self._targets[reference] = self._flattened(_constraints(target))
+            parts.append(self._targets[reference])
         merged = {key: value for key, value in node.items() if key not in ("$ref", "allOf")}
         for part in parts:
-            merged = _both(merged, self._flattened(_constraints(part)))
+            common = merged.keys() & part.keys()
+            self._count_reading(*(each[key] for key in common for each in (merged, part)))
+            merged = _both(merged, part)
         return merged
 
     def _alternatives(self, node: Schema, keyword: str) -> list[Schema]:
@@ -247,10 +289,14 @@ class _Rewriter:
             )
         except patterns.PatternError as error:
             raise SchemaError(keyword, f"{pattern!r:.80} {error}") from None
-        self._characters_left -= len(written)
+        self._characters_left -= len(pattern) + len(written)
         if self._characters_left < 0:
             raise SchemaError("maxLength", "and `pattern` keywords are too many: remove some")
         return written
+
+
+def _size(value: Any) -> int:
+    return len(msgspec.json.encode(value))
 
 
 def _constraints(schema: _Subschema) -> Schema:
@@ -351,7 +397,9 @@ def _both_values(keyword: str, first: Schema, second: Schema) -> Any:
             raise _UnsatisfiableError("const")
         case "enum":
             ones, others = values(list)
-            return [value for value in ones if value in others]
+            spelt = partial(msgspec.json.encode, order="sorted")
+            allowed = set(map(spelt, others))
+            return [value for value in ones if spelt(value) in allowed]
         case "required":
             ones, others = values(list[str])
             return list(dict.fromkeys(ones + others))

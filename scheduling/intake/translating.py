@@ -8,7 +8,8 @@ Fields = dict[str, Any]
 
 _GUIDED = ("guided_choice", "guided_grammar", "guided_json", "guided_regex")
 _TRANSLATED = frozenset(
-    {"best_of", "extra_body", "function_call", "functions", "modalities", *_GUIDED}
+    {"best_of", "extra_body", "function_call", "functions", "modalities"}
+    | {"structured_outputs", *_GUIDED}
 )
 
 
@@ -27,6 +28,8 @@ def translate(fields: Fields) -> Fields:
         fields.pop("functions", None)
         if fields.pop("function_call", None) not in (None, "none", "auto"):
             raise Rejection("`function_call` needs `functions`.", param="function_call")
+    if isinstance(wanted := fields.get("structured_outputs"), dict):
+        fields["structured_outputs"] = {k: v for k, v in wanted.items() if v is not None}
     for name in _GUIDED:
         if (value := fields.pop(name, None)) is None:
             continue

@@ -130,6 +130,30 @@ def test_a_length_is_enforced_up_to_its_limit_and_beyond_it_forbids_nothing(mode
     assert accepts_value(beyond, 'Two "lines"\nof text.')
 
 
+@pytest.mark.parametrize(
+    ("keywords", "fitting", "other"),
+    [
+        ({"pattern": "^[a-z ]{1,129}$"}, 129, 130),
+        ({"pattern": "^[a-z ]{500,}$"}, 500, 499),
+        ({"pattern": "^[a-z ]+$", "maxLength": 200}, 200, 201),
+    ],
+)
+def test_a_large_count_of_plain_characters_compiles(model, keywords, fitting, other):
+    grammar = grammar_of(model, TEXT | keywords)
+
+    assert [accepts_value(grammar, "a" * n) for n in (fitting, other)] == [True, False]
+
+
+def test_many_fields_may_have_the_same_length(model):
+    kinds = ["string", ["string", "null"]] * 40
+    fields = {f"f{n}": {"type": kind, "maxLength": 255} for n, kind in enumerate(kinds)}
+    grammar = grammar_of(model, {"type": "object", "properties": fields})
+
+    assert accepts_value(grammar, {"f78": '"' * 255, "f79": None})
+    assert not accepts_value(grammar, {"f78": "a" * 256})
+    assert not accepts_value(grammar, {"f78": None})
+
+
 NOTE = {"type": "object", "properties": {"note": TEXT | {"maxLength": 3}}, "required": ["note"]}
 
 

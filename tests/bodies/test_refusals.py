@@ -12,7 +12,7 @@ ANY_ENDPOINT = [
     ({"top_p": 0}, "top_p"),
     ({"stop": ""}, "stop"),
     ({"stop": ["a", ""]}, "stop[1]"),
-    ({"stop": list("abcde")}, "stop"),
+    ({"stop": ["a"] * 65}, "stop"),
     ({"min_tokens": 513}, "min_tokens"),
     ({"logit_bias": {"256": 1}}, "logit_bias"),
     ({"logit_bias": {"yes": 1}}, "logit_bias"),
@@ -34,6 +34,7 @@ ANY_ENDPOINT = [
     ({"structured_outputs": {"structural_tag": "{}"}}, "structured_outputs.structural_tag"),
     ({"guided_regex": "a"} | CHOICE, "guided_regex"),
     *(({"guided_regex": each}, "guided_regex") for each in ("(", "(?=a)a", r"\ba", "{a}")),
+    *(({"guided_regex": each}, "guided_regex") for each in ("", "[[\0]", "a" * 2**16)),
     *(
         ({"guided_grammar": each}, "guided_grammar")
         for each in (" ", 'start ::= "a"', "root ::= other", 'root ::= ("a"')
@@ -115,7 +116,7 @@ def test_an_answer_that_could_not_be_delivered_is_refused(db):
         (TEXT | {"pattern": "^((.{1,200}){1,200}){1,200}$"}, "pattern"),
         ({"patternProperties": {"^a": TEXT, "^b": TEXT}}, "patternProperties"),
         ({"allOf": [{"pattern": "a"}, {"pattern": "b"}]}, "allOf"),
-        ({"prefixItems": [TEXT | {"maxLength": 300}] * 100}, "maxLength"),
+        ({"prefixItems": [TEXT | {"maxLength": n} for n in range(200, 300)]}, "maxLength"),
     ],
 )
 def test_a_schema_that_cannot_be_enforced_is_refused_by_its_keyword(model, schema, keyword):
@@ -126,6 +127,35 @@ def test_a_schema_that_cannot_be_enforced_is_refused_by_its_keyword(model, schem
     ]:
         rejection = measure(model, **fields)
         assert (rejection.param, f"`{keyword}`" in str(rejection)) == (param, True), rejection
+
+
+MANY = list(range(5000))
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"enum": MANY, "anyOf": [{}] * 3000},
+        {"enum": MANY, "anyOf": [{}] * 30},
+        {"properties": {"a": {"title": "t" * 50_000}}, "anyOf": [{"required": ["a"]}] * 3000},
+        {"allOf": [{"$ref": "#/a"}, {"$ref": "#/b"}] * 3000}
+        | {"a": {"enum": MANY}, "b": {"enum": MANY[::-1]}},
+        {"pattern": f"(?#{'a' * 30_000})", "anyOf": [{"maxLength": n} for n in range(400, 420)]},
+    ],
+)
+def test_a_small_schema_cannot_multiply_into_a_large_one(model, schema):
+    rejection = measure(model, response_format=json_format(schema))
+
+    assert (rejection.param, "too many" in str(rejection)) == ("response_format", True)
+
+
+def test_a_large_definition_may_be_referred_to_many_times(model):
+    fields = {f"f{n}": {"$ref": "#/$defs/Code"} for n in range(1000)}
+    schema = {"type": "object", "properties": fields, "$defs": {"Code": {"enum": MANY}}}
+
+    assert stored(model, response_format=json_format(schema))["response_format"] == json_format(
+        schema
+    )
 
 
 def test_what_a_models_renderer_would_ignore_is_refused(register):

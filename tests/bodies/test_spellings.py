@@ -131,6 +131,10 @@ SAME = [
         {"structured_outputs": {"regex": "a+"}},
     ),
     ({"guided_grammar": 'root ::= "a"'}, {"structured_outputs": {"grammar": 'root ::= "a"'}}),
+    (
+        {"structured_outputs": {"regex": "a+", "json_object": None, "structural_tag": None}},
+        {"guided_regex": "a+"},
+    ),
     ({"guided_json": '{"type": "null"}'}, {"response_format": json_format({"type": "null"})}),
     ({"structured_outputs": {"json_object": True}}, {"response_format": {"type": "json_object"}}),
     (

@@ -1,11 +1,14 @@
 """Arguments, hardware and builds: what is settled before an engine starts."""
 
+import os
 import subprocess
 import sys
+from unittest import mock
 
 import msgspec
 import pytest
 
+from scheduling.intake.bodies import Sampling
 from tests.workers.control_plane import MODEL
 from workers import cli, hardware
 from workers.engines import SetupError
@@ -104,6 +107,16 @@ def test_only_visible_gpus_count(machine, monkeypatch, visible, gpus):
 def test_cpu_defaults_do_not_reach_a_gpu():
     assert "--enforce-eager" in default_arguments(has_gpu=False)
     assert "--enforce-eager" not in default_arguments(has_gpu=True)
+
+
+def test_vllm_is_set_to_take_as_many_stop_strings_as_validation_does():
+    with mock.patch.dict("os.environ"):
+        vllm_setup.set_environment(has_gpu=False)
+        most = int(os.environ["VLLM_MAX_STOP_STRINGS"])
+
+    assert msgspec.convert({"stop": ["a"] * most}, Sampling)
+    with pytest.raises(msgspec.ValidationError):
+        msgspec.convert({"stop": ["a"] * (most + 1)}, Sampling)
 
 
 def test_folder_is_loaded_with_no_revision_and_must_exist(tmp_path):

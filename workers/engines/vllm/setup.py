@@ -7,8 +7,9 @@ import sysconfig
 
 from workers.engines import SetupError
 from workers.engines.vllm.arguments import default_arguments
+from workers.messages import MAX_STOP_STRINGS
 
-_ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1"}
+_ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "VLLM_MAX_STOP_STRINGS": str(MAX_STOP_STRINGS)}
 _GPU_ENVIRONMENT = {
     "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # Numbers the GPUs as NVML does.
     # FlashInfer's sampler is compiled at start-up, by an `nvcc` that few machines have.
