@@ -9,7 +9,7 @@ from billing.models import Hold
 from inferenceflow import calibration
 from inferenceflow.admin.overview.money import earnings
 from inferenceflow.admin.overview.periods import MONEY_PERIODS
-from scheduling.fleet.presence import hear
+from scheduling.fleet.presence import Recorder
 from scheduling.models import ServedModel, Worker
 from tests.admin.pages import panel, rent
 from tests.factories import make_customer, make_model
@@ -17,6 +17,14 @@ from tests.scheduling.plant import PlayedWorker
 
 NOW = datetime(2025, 3, 1, 12, 30, tzinfo=UTC)
 USD = 1_000_000
+
+
+def hear(model, name, heartbeat, now):
+    worker = model.workers.filter(name=name).first() or Worker(served_model=model, name=name)
+    recorder = Recorder(model, now)
+    recorder.add(worker, heartbeat)
+    recorder.save()
+    return worker
 
 
 @pytest.fixture(autouse=True)

@@ -65,8 +65,10 @@ def running_server():
 
 
 @pytest.fixture
-def server(running_server):
-    kombu.pools.reset()  # It would reuse a connection whose URL differs only in TLS options.
+def server(running_server, monkeypatch):
+    # Shared pools would reuse a connection whose URL differs only in TLS options.
+    monkeypatch.setattr(kombu.pools, "connections", kombu.pools.Connections(limit=10))
+    monkeypatch.setattr(kombu.pools, "producers", kombu.pools.Producers(limit=10))
     with redis.Redis(LOOPBACK, running_server.port, 0, PASSWORD) as client:
         client.flushall()
     return running_server

@@ -72,6 +72,6 @@ def test_embeddings_rank_a_paraphrase_first_and_are_billed_for_their_input(runni
     assert {key: body["error"]["code"] for key, body in errors.items()} == {
         "too-long": "context_length_exceeded",
         "shortened": None,
-        "no-such-token": None,
+        "no-such-token": "invalid_parameter",
     }
     assert "dimensions" in errors["shortened"]["error"]["message"]
