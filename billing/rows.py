@@ -7,8 +7,8 @@ from django.db import connection
 from django.db.models import Model
 
 
-def update_rows(rows: Collection[Model], columns: Sequence[str]) -> None:
-    """Saves these columns of instances of one model.
+def update_rows(rows: Collection[Model], names: Sequence[str]) -> None:
+    """Saves these fields of instances of one model.
 
     Django's `bulk_update` builds a CASE for each column, which is too slow for the dispatcher.
     """
@@ -16,8 +16,9 @@ def update_rows(rows: Collection[Model], columns: Sequence[str]) -> None:
         return
     meta = next(iter(rows))._meta
     table, key = meta.db_table, meta.pk.attname
-    values = [{name: getattr(row, name) for name in (key, *columns)} for row in rows]
-    changes = ", ".join(f'"{name}" = changed."{name}"' for name in columns)
+    fields = [meta.pk, *(field for field in meta.fields if field.attname in names)]
+    values = [{field.column: getattr(row, field.attname) for field in fields} for row in rows]
+    changes = ", ".join(f'"{field.column}" = changed."{field.column}"' for field in fields[1:])
     with connection.cursor() as cursor:
         cursor.execute(
             f"UPDATE {table} SET {changes} FROM json_populate_recordset(NULL::{table}, %s) "

@@ -7,9 +7,9 @@ from django.utils import timezone
 
 from billing.models import Tenant
 from billing.money import format_usd
-from experiments.proposals.proposal import SHORT_DIGEST
-from experiments.runs.corpus import Corpus
-from experiments.runs.recording import Recording
+from experiments.records.corpus import Corpus
+from experiments.records.proposal import SHORT_DIGEST
+from experiments.records.recording import Recording
 from providers.models import Instance
 from scheduling.models import Job, ModelRevision, ServedModel, StoredFile
 

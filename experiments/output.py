@@ -7,7 +7,7 @@ from pathlib import Path
 from django.core.management.base import OutputWrapper
 
 from billing.errors import DomainError
-from inferenceflow.formats import table
+from inferenceflow.output.formats import table
 
 
 class Output:

@@ -2,7 +2,7 @@
 
 from celery import shared_task
 
-from experiments.runs.sittings import tidy_abandoned_runs
+from experiments.runs.sessions import tidy_abandoned_runs
 
 
 @shared_task(name="experiments.tidy")

@@ -1,7 +1,7 @@
 from django.apps import AppConfig
 from django.db.backends.signals import connection_created
 
-from inferenceflow.database import configure_session
+from inferenceflow.settings.database import configure_session
 
 
 class InferenceFlowConfig(AppConfig):

@@ -5,23 +5,23 @@ from django.contrib.sessions.backends.db import SessionStore
 from django.utils import timezone
 
 from billing import allowances
-from inferenceflow import books
-from inferenceflow.webhooks import courier, outbox
-from scheduling.periodic import alone
+from inferenceflow.operations import reconciliation
+from inferenceflow.webhooks import outbox, sender
+from scheduling.locks import try_task_lock
 
 
 @shared_task(name="inferenceflow.check_books")
 def check_books() -> None:
-    with alone("reconciliation") as ours:
+    with try_task_lock("reconciliation") as ours:
         if ours:
-            books.check_books_if_due()
+            reconciliation.reconcile_if_due()
 
 
 @shared_task(name="inferenceflow.send_webhooks")
 def send_webhooks() -> None:
     outbox.relay_events()
     if outbox.due().exists():
-        courier.start()
+        sender.start()
 
 
 @shared_task(name="inferenceflow.forget_deliveries")

@@ -4,8 +4,9 @@ The order is: served model, then jobs by id, then wallets by id.
 """
 
 import enum
+import zlib
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 from django.db import Error, connection
 
@@ -45,6 +46,11 @@ def try_lock(kind: Lock, key: int) -> Iterator[bool]:
             # A connection that broke has lost its locks already.
             with suppress(Error), connection.cursor() as cursor:
                 cursor.execute("SELECT pg_advisory_unlock(%s, %s)", [kind.value, key])
+
+
+def try_task_lock(name: str) -> AbstractContextManager[bool]:
+    """Try to lock a periodic task by its name, so that two beats never run it twice at once."""
+    return try_lock(Lock.PERIODIC, zlib.crc32(name.encode()) >> 1)
 
 
 def lock_job(job_id: int) -> Job:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from billing import tenants
 from billing.models import ApiKey, Tenant, Wallet
-from experiments.drill.tiny_model import write_tiny_model
-from scheduling.fleet.catalog import register_model
+from experiments.tiny_model import write_tiny_model
+from scheduling.catalog.served_models import register_model
 
 CHAT = "/v1/chat/completions"
 CHAT_TEMPLATE = (

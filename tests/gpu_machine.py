@@ -3,7 +3,7 @@
 import json
 import os
 
-from experiments.drill.tiny_model import write_tiny_model
+from experiments.tiny_model import write_tiny_model
 from tests.factories import CHAT_TEMPLATE
 
 QWEN3_4B = {

@@ -2,7 +2,7 @@
 
 from django.core.files.base import ContentFile
 
-from scheduling.chores import do_chore
+from scheduling.background import do_chore
 from scheduling.files.store import save_upload
 from scheduling.intake.submission import Submission, submit_job
 from tests.factories import chat_line, jsonl

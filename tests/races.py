@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from django.db import connection, transaction
 
-from inferenceflow.stack.part import wait_until
+from inferenceflow.stack.process import wait_until
 
 
 @contextmanager

@@ -6,7 +6,7 @@ The addresses are placeholders: fixtures replace them with those of servers that
 import os
 from unittest import mock
 
-from inferenceflow.django_commands import PLACEHOLDERS
+from inferenceflow.cli.django_commands import PLACEHOLDERS
 
 # No program that a test starts may inherit the developer's addresses, nor the placeholders.
 os.environ["INFERENCEFLOW_HOME"] = os.devnull

@@ -9,7 +9,7 @@ import openai
 import psutil
 
 from inferenceflow.stack.options import CPU_MODEL, StackOptions
-from inferenceflow.stack.part import wait_until
+from inferenceflow.stack.process import wait_until
 from inferenceflow.stack.stack import Stack
 
 SIMULATED = ("--engine", "simulated", "--model", CPU_MODEL)

@@ -9,7 +9,7 @@ import msgspec
 from billing.errors import DomainError
 from experiments.benchmarks.bench import wait_while_running
 from experiments.benchmarks.cpu import cpu_seconds
-from inferenceflow.stack.part import Part
+from inferenceflow.stack.process import Process
 from inferenceflow.stack.services import PYTHON
 from inferenceflow.stack.stack import Stack
 from scheduling.models import ServedModel
@@ -26,7 +26,7 @@ class Run(NamedTuple):
     cpu_seconds: Mapping[str, float] = {}  # Of each process.
 
 
-class Baseline(Part):
+class Baseline(Process):
     def __init__(
         self, name: str, stack: Stack, model: ServedModel, engine_args: Sequence[str]
     ) -> None:
@@ -45,11 +45,11 @@ class Baseline(Part):
         wait_while_running([self], (self._folder / "ready").exists)
 
     def run(self, lines: Iterable[bytes]) -> Run:
-        draft, waiting = self._folder / "draft", self._folder / "input.jsonl"
-        with draft.open("wb") as file:
+        parsed, waiting = self._folder / "draft", self._folder / "input.jsonl"
+        with parsed.open("wb") as file:
             file.writelines(lines)
         with cpu_seconds([], front_end=self) as cpu:
-            draft.rename(waiting)
+            parsed.rename(waiting)
             wait_while_running([self], lambda: not waiting.exists())
         with (self._folder / "output.jsonl").open() as output:
             usages = [self._usage(line) for line in output]

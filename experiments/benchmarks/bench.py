@@ -13,7 +13,7 @@ from django.utils import timezone
 
 from billing.errors import DomainError
 from inferenceflow.stack.options import Model, StackOptions
-from inferenceflow.stack.part import Part, stop_together
+from inferenceflow.stack.process import Process, stop_together
 from inferenceflow.stack.scratch import scratch_stack
 from inferenceflow.stack.services import gpu_workers
 from inferenceflow.stack.stack import Stack
@@ -42,7 +42,7 @@ class Bench:
 
     stack: Stack
     model: ServedModel
-    parts: list[Part]
+    parts: list[Process]
 
     @property
     def worker(self) -> Worker:
@@ -53,13 +53,13 @@ class Bench:
 
 
 def wait_while_running(
-    parts: Sequence[Part], done: Callable[[], bool], poll_seconds: float = POLL_SECONDS
+    parts: Sequence[Process], done: Callable[[], bool], poll_seconds: float = POLL_SECONDS
 ) -> None:
     give_up_at = time.monotonic() + PATIENCE_SECONDS
     while not done():
         for part in parts:
             if part.exit_code is not None:
-                raise DomainError(f"{part.name} ended: {part.last_words()}")
+                raise DomainError(f"{part.name} ended: {part.last_log_line()}")
         if time.monotonic() > give_up_at:
             raise DomainError("One step of the benchmark took over an hour: give it less work.")
         time.sleep(poll_seconds)
@@ -74,7 +74,7 @@ def bench_of(
 
 @contextlib.contextmanager
 def started_bench(
-    stack: Stack, model: ServedModel, parts: list[Part], *, workers: int
+    stack: Stack, model: ServedModel, parts: list[Process], *, workers: int
 ) -> Iterator[Bench]:
     """Starts the parts, and waits until they have made that many workers ready."""
     started = model.workers.filter(starts__started_at__gte=timezone.now())

@@ -7,7 +7,7 @@ from experiments.benchmarks import embeddings, fleet, generated, growth, through
 from experiments.benchmarks.bench import connected_stack
 from experiments.benchmarks.load import SIMULATED, Design, Setup
 from experiments.benchmarks.passes import time_passes
-from inferenceflow.formats import table
+from inferenceflow.output.formats import table
 from inferenceflow.stack.options import default_model
 
 Figures = dict[str, Any]

@@ -6,13 +6,15 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import psutil
 
-from inferenceflow.stack.part import Part
+from inferenceflow.stack.process import Process
 
 ENGINE = "engine"
 
 
 @contextlib.contextmanager
-def cpu_seconds(parts: Sequence[Part], front_end: Part | None = None) -> Iterator[dict[str, float]]:
+def cpu_seconds(
+    parts: Sequence[Process], front_end: Process | None = None
+) -> Iterator[dict[str, float]]:
     """Filled in when the block ends: the CPU seconds of each part, with its child processes.
 
     `front_end` is a part that runs vLLM. Its children are counted apart from it, as the engine.
@@ -34,7 +36,7 @@ def describe_cpu(milliseconds: Mapping[str, float]) -> str:
     return ", ".join(f"{name} {each:.2f}" for name, each in milliseconds.items())
 
 
-def _read(parts: Sequence[Part], front_end: Part | None) -> dict[str, float]:
+def _read(parts: Sequence[Process], front_end: Process | None) -> dict[str, float]:
     totals = {part.name: _with_children(_process_of(part)) for part in parts}
     if front_end:
         process = _process_of(front_end)
@@ -43,7 +45,7 @@ def _read(parts: Sequence[Part], front_end: Part | None) -> dict[str, float]:
     return totals
 
 
-def _process_of(part: Part) -> psutil.Process:
+def _process_of(part: Process) -> psutil.Process:
     if not part.pid:
         raise part.failure()
     return psutil.Process(part.pid)

@@ -13,8 +13,8 @@ from experiments.benchmarks.load import Setup, every_part, requests_per_second, 
 from experiments.benchmarks.memory import peak_megabytes
 from experiments.benchmarks.prose import cyrillic_words
 from experiments.benchmarks.workloads import WORKLOADS
-from experiments.drill.tiny_model import write_tiny_model
-from scheduling.fleet.catalog import register_model
+from experiments.tiny_model import write_tiny_model
+from scheduling.catalog.served_models import register_model
 from scheduling.models import Job, ServedModel
 
 DIMENSIONS = 1024

@@ -18,7 +18,7 @@ from experiments.benchmarks.workloads import WORKLOADS, Workload
 from inferenceflow.stack.gpus import visible_gpus
 from inferenceflow.stack.options import StackOptions, default_model
 from inferenceflow.stack.stack import Stack
-from scheduling.fleet.catalog import register_model
+from scheduling.catalog.served_models import register_model
 from scheduling.models import ServedModel
 
 CONTEXT_TOKENS = 2048

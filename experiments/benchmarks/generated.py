@@ -6,9 +6,9 @@ much of the cost that these models are meant to show.
 
 from pathlib import Path
 
-from experiments.drill.tiny_model import NAME, write_tiny_model
+from experiments.tiny_model import NAME, write_tiny_model
 from inferenceflow.stack.options import CPU_MODEL
-from scheduling.fleet.sources import fetch_snapshot
+from scheduling.catalog.sources import fetch_snapshot
 
 ENGINE_ARGUMENTS = ("--load-format=dummy",)
 

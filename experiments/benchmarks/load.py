@@ -11,10 +11,10 @@ from experiments.benchmarks import batches
 from experiments.benchmarks.bench import Bench, started_bench
 from experiments.benchmarks.prose import words
 from inferenceflow.stack.options import Model, StackOptions
-from inferenceflow.stack.part import Part
+from inferenceflow.stack.process import Process
 from inferenceflow.stack.services import PYTHON, gpu_workers
 from inferenceflow.stack.stack import Stack
-from scheduling.fleet.catalog import register_model
+from scheduling.catalog.served_models import register_model
 from scheduling.models import Job, ServedModel
 
 SIMULATED = StackOptions(engine="simulated")
@@ -61,11 +61,11 @@ class Setup:
         ]
         (usual,) = gpu_workers(home, self.stack.env, SIMULATED, Model(model.name, model.name))
         command = [*PYTHON, "workers.forks", *map(shlex.join, lines)]
-        part = Part("workers", command, logs=home.logs, env=usual.env)
+        part = Process("workers", command, logs=home.logs, env=usual.env)
         return started_bench(self.stack, model, [part], workers=len(speeds))
 
 
-def every_part(bench: Bench) -> list[Part]:
+def every_part(bench: Bench) -> list[Process]:
     return [*bench.stack.parts.values(), *bench.parts]
 
 

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import psutil
 
-from inferenceflow.stack.part import Part
+from inferenceflow.stack.process import Process
 
 
 @contextlib.contextmanager
-def peak_megabytes(parts: Sequence[Part]) -> Iterator[dict[str, float]]:
+def peak_megabytes(parts: Sequence[Process]) -> Iterator[dict[str, float]]:
     """Filled in when the block ends: for each part, the highest peak among its processes."""
     for part in parts:
         for folder in _processes(part):
@@ -22,7 +22,7 @@ def peak_megabytes(parts: Sequence[Part]) -> Iterator[dict[str, float]]:
     peaks |= {part.name: max(map(_peak, _processes(part))) for part in parts if part.pid}
 
 
-def _processes(part: Part) -> list[Path]:
+def _processes(part: Process) -> list[Path]:
     if not part.pid:
         return []
     children = psutil.Process(part.pid).children(recursive=True)

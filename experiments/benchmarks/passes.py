@@ -20,12 +20,12 @@ from experiments.benchmarks.bench import Bench, bench_of
 from experiments.benchmarks.ratios import Growth
 from inferenceflow.stack.options import StackOptions
 from inferenceflow.stack.stack import Stack
-from scheduling import chores
-from scheduling.execution.dispatcher import Dispatcher
-from scheduling.execution.flight import in_flight
-from scheduling.execution.session import one_session
+from scheduling import background
+from scheduling.backlog.leases import in_flight
+from scheduling.dispatcher.loop import Dispatcher
+from scheduling.dispatcher.session import one_session
 from scheduling.files.store import save_upload
-from scheduling.fleet.link import get_link
+from scheduling.fleet.broker import get_broker
 from scheduling.intake.submission import Submission, submit_job
 from scheduling.models import Job, ServedModel
 
@@ -74,7 +74,7 @@ def _queue_job(model: ServedModel, requests: int) -> None:
     (line,) = batches.chat_lines(model.name, ["Hello"], max_tokens=32)
     file = save_upload(tenant, ContentFile(line), filename="benchmark.jsonl")
     job = submit_job(tenant.keys.get(), Submission(file.public_id, Job.Endpoint.CHAT, "24h"))
-    chores.do_chore(tenant.pk, large=False)
+    background.do_chore(tenant.pk, large=False)
     with connection.cursor() as cursor:
         cursor.execute(_COPY_REQUEST, [requests, job.pk])
     Job.objects.filter(pk=job.pk).update(
@@ -85,10 +85,16 @@ def _queue_job(model: ServedModel, requests: int) -> None:
 
 
 def _median_pass(bench: Bench) -> float:
-    dispatcher, link, reports = Dispatcher(get_link()), get_link(), bench.worker.address.reports
+    dispatcher, broker, reports = (
+        Dispatcher(get_broker()),
+        get_broker(),
+        bench.worker.address.reports,
+    )
 
     def has_answered(leased: int) -> bool:
-        return sum(b'"result"' in report for report in link.redis.lrange(reports, 0, -1)) >= leased
+        return (
+            sum(b'"result"' in report for report in broker.redis.lrange(reports, 0, -1)) >= leased
+        )
 
     seconds: list[float] = []
     with one_session():

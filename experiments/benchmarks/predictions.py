@@ -14,9 +14,9 @@ from experiments.benchmarks.batches import (
     when_ended,
 )
 from experiments.benchmarks.bench import Bench, bench_of, connected_stack
-from inferenceflow.calibration import Calibration
+from inferenceflow.operations.calibration import Calibration
 from inferenceflow.stack.options import StackOptions, default_model
-from scheduling.fleet.catalog import register_model
+from scheduling.catalog.served_models import register_model
 from scheduling.models import Job
 
 _THINGS = ("apples", "books", "chairs", "lamps", "bicycles", "pencils", "tickets", "plants")

@@ -13,7 +13,7 @@ from experiments.benchmarks.batches import batch_lines, new_customer, submit, wh
 from experiments.benchmarks.bench import Bench, bench_of, connected_stack
 from experiments.benchmarks.prose import words
 from inferenceflow.stack.options import StackOptions, default_model
-from scheduling.fleet.catalog import register_model
+from scheduling.catalog.served_models import register_model
 from scheduling.fleet.slots import set_slot_policy
 from scheduling.models import Job
 

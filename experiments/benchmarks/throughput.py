@@ -11,7 +11,7 @@ from experiments.benchmarks.bench import wait_while_running
 from experiments.benchmarks.cpu import cpu_seconds, describe_cpu, milliseconds_each
 from experiments.benchmarks.load import Setup, every_part, requests_per_second, run_job, short_chats
 from experiments.benchmarks.ratios import Spread
-from inferenceflow.stack.part import Part
+from inferenceflow.stack.process import Process
 from inferenceflow.stack.services import PYTHON
 
 REQUESTS = 20_000
@@ -42,7 +42,7 @@ def against_celery(setup: Setup) -> Throughput:
     requests = setup.design.job_size(REQUESTS)
     ours, theirs, cpu = [], [], []
     with (
-        Part("no-op", command, logs=setup.stack.home.logs) as celery,
+        Process("no-op", command, logs=setup.stack.home.logs) as celery,
         Redis.from_url(url) as redis,
         setup.workers(model, [None]) as bench,
     ):

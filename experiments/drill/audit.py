@@ -40,7 +40,7 @@ def audit_batch(batch: Batch, delivery: Delivery, reference: Reference) -> Itera
         yield f"{batch.id}: {finding}"
 
 
-def audit_books(site: Site, customers: Sequence[Customer], spent: Counter[str]) -> Iterator[str]:
+def audit_ledger(site: Site, customers: Sequence[Customer], spent: Counter[str]) -> Iterator[str]:
     """`spent` adds up, by customer, the bills of all batches so far."""
     for customer in customers:
         wallet, left = customer.wallet(), customer.opening_micro_usd - spent[customer.name]

@@ -10,7 +10,7 @@ from typing import Any
 
 import httpx
 
-from experiments.drill import tiny_model
+from experiments import tiny_model
 from experiments.drill.errors import DrillError
 from experiments.drill.site import Site
 

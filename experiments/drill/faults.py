@@ -10,36 +10,36 @@ from functools import partial
 
 import psutil
 
-from experiments.drill import meddling
+from experiments.drill import message_faults
 from experiments.drill.customers import wait_for_end
-from experiments.drill.scene import Scene
+from experiments.drill.scenario import Scenario
 from experiments.drill.site import HANGS_THE_ENGINE, KILLS_THE_ENGINE, TIMERS, Site
-from inferenceflow.stack.part import Part, wait_until
+from inferenceflow.stack.process import Process, wait_until
 from scheduling.locks import Lock
 
 _ROOM_ON_A_FULL_DISK = 100  # Bytes, so that a write fails half done.
 
 
-def kill(name: str, scene: Scene) -> None:
-    scene.site.stack.kill(name)
+def kill(name: str, scenario: Scenario) -> None:
+    scenario.site.stack.kill(name)
 
 
-def kill_worker(scene: Scene) -> None:
-    kill(_busy_worker(scene), scene)
+def kill_worker(scenario: Scenario) -> None:
+    kill(_busy_worker(scenario), scenario)
 
 
-def kill_beat(scene: Scene) -> None:
-    kill("beat", scene)
-    _wait_for_sweeps(scene.site, 1)
+def kill_beat(scenario: Scenario) -> None:
+    kill("beat", scenario)
+    _wait_for_sweeps(scenario.site, 1)
 
 
-def kill_everything(scene: Scene) -> None:
-    scene.site.stack.crash()
-    scene.site.up()
+def kill_everything(scenario: Scenario) -> None:
+    scenario.site.stack.crash()
+    scenario.site.up()
 
 
-def freeze_worker(scene: Scene) -> None:
-    site, name, lease = scene.site, _busy_worker(scene), TIMERS["LEASE_SECONDS"]
+def freeze_worker(scenario: Scenario) -> None:
+    site, name, lease = scenario.site, _busy_worker(scenario), TIMERS["LEASE_SECONDS"]
     sql = """SELECT 1 FROM scheduling_worker AS worker WHERE name = %s
         AND last_seen_at < now() - make_interval(secs => %s)
         AND NOT EXISTS (SELECT FROM scheduling_lease WHERE worker_id = worker.id)"""
@@ -47,9 +47,9 @@ def freeze_worker(scene: Scene) -> None:
         site.wait("a frozen worker to lose its leases", lambda: site.query(sql, name, lease))
 
 
-def freeze_dispatcher(scene: Scene) -> None:
+def freeze_dispatcher(scenario: Scenario) -> None:
     """While it holds the model's lock. A second one must take over, and the first then thaws."""
-    site, dispatcher = scene.site, scene.site.stack.parts["dispatcher"]
+    site, dispatcher = scenario.site, scenario.site.stack.parts["dispatcher"]
     sql = """SELECT pid FROM pg_locks JOIN pg_stat_activity USING (pid)
         WHERE locktype = 'advisory' AND classid = %s AND granted AND state LIKE 'idle%%'
         AND state_change < clock_timestamp() - interval '0.2 s'"""
@@ -58,58 +58,60 @@ def freeze_dispatcher(scene: Scene) -> None:
         dispatcher.send(signal.SIGSTOP)
         if not (caught := wait_until(lambda: site.query(sql, Lock.MODEL.value), 0.3)):
             dispatcher.send(signal.SIGCONT)
-            scene.reach_mid_run()
+            scenario.reach_mid_run()
         return caught
 
     site.wait("the dispatcher to hold the lock", freeze_if_it_has_the_lock)
     with _frozen(dispatcher), site.extra("dispatcher-2", dispatcher.command):
-        wait_for_end(site, [scene.submit_probe()])
+        wait_for_end(site, [scenario.submit_probe()])
 
 
-def flush_redis(scene: Scene) -> None:
-    with scene.site.connect_to_redis() as client:
+def flush_redis(scenario: Scenario) -> None:
+    with scenario.site.connect_to_redis() as client:
         client.flushall()
 
 
-def restart(name: str, scene: Scene) -> None:
+def restart(name: str, scenario: Scenario) -> None:
     """An orderly stop, and some seconds in which the other parts find it missing."""
-    with scene.site.stack.outage(name, orderly=True):
-        time.sleep(scene.chance.uniform(1, 5))
+    with scenario.site.stack.outage(name, orderly=True):
+        time.sleep(scenario.chance.uniform(1, 5))
 
 
-def poison(marker: str, scene: Scene) -> None:
-    lines = list(scene.files[0][:6])
-    number = scene.chance.randrange(len(lines))
+def poison(marker: str, scenario: Scenario) -> None:
+    lines = list(scenario.files[0][:6])
+    number = scenario.chance.randrange(len(lines))
     lines[number] = replace(lines[number], prompt=f"{lines[number].prompt} {marker}")
-    batch = scene.submit(scene.customers[0], tuple(lines), poison=lines[number].custom_id)
-    wait_for_end(scene.site, [batch])
+    batch = scenario.submit(scenario.customers[0], tuple(lines), poison=lines[number].custom_id)
+    wait_for_end(scenario.site, [batch])
 
 
-def double_dispatcher_and_beat(scene: Scene) -> None:
-    site, parts = scene.site, scene.site.stack.parts
+def double_dispatcher_and_beat(scenario: Scenario) -> None:
+    site, parts = scenario.site, scenario.site.stack.parts
     with (
         site.extra("dispatcher-2", parts["dispatcher"].command),
         site.extra("beat-2", parts["beat"].command),
     ):
         site.wait("two dispatchers", lambda: site.count_dispatchers() == 2)
-        scene.reach_mid_run()
+        scenario.reach_mid_run()
         _wait_for_sweeps(site, 2)
 
 
-def race_cancel_and_settlement(scene: Scene) -> None:
+def race_cancel_and_settlement(scenario: Scenario) -> None:
     """Both queue for the job's lock, which the drill holds, and are let go together."""
-    site = scene.site
+    site = scenario.site
     waiting = "SELECT 1 FROM pg_locks WHERE NOT granted AND locktype IN ('tuple', 'transactionid')"
 
     def race() -> bool:
-        scene.reach_mid_run()
-        batch = next(iter(scene.batches_in_mid_run()), None)
+        scenario.reach_mid_run()
+        batch = next(iter(scenario.batches_in_mid_run()), None)
         if batch is None:
             return False
         with ThreadPoolExecutor() as pool, site.connect() as database, database.transaction():
             lock = "SELECT FROM scheduling_job WHERE public_id = %s FOR NO KEY UPDATE"
             database.execute(lock, [batch.id])
-            if scene.chance.random() < 0.5:  # Otherwise the cancel is usually first in the queue.
+            if (
+                scenario.chance.random() < 0.5
+            ):  # Otherwise the cancel is usually first in the queue.
                 wait_until(lambda: site.query(waiting), 5)
             cancelling = pool.submit(batch.customer.cancel, batch)
             raced = wait_until(lambda: len(site.query(waiting)) > 1, 5)
@@ -119,26 +121,26 @@ def race_cancel_and_settlement(scene: Scene) -> None:
     site.wait("a cancel to race the dispatcher", race)
 
 
-def fill_disk(scene: Scene) -> None:
+def fill_disk(scenario: Scenario) -> None:
     """The kernel refuses the control worker's writes, by its limit on the size of a file."""
-    site = scene.site
+    site = scenario.site
     control = psutil.Process(site.stack.parts["control"].pid)
     soft, hard = control.rlimit(psutil.RLIMIT_FSIZE)
     sql = "SELECT 1 FROM scheduling_job WHERE status = 'finalizing' AND setbacks > 1"
     for process in [control, *control.children(recursive=True)]:
         process.rlimit(psutil.RLIMIT_FSIZE, (_ROOM_ON_A_FULL_DISK, hard))
-    scene.submit_probe()
+    scenario.submit_probe()
     site.wait("the writing of a result file to fail", lambda: site.query(sql))
     for process in [control, *control.children(recursive=True)]:
         process.rlimit(psutil.RLIMIT_FSIZE, (soft, hard))
 
 
-def _busy_worker(scene: Scene) -> str:
-    return scene.chance.choice(scene.site.wait("a busy worker", scene.site.busy_workers))
+def _busy_worker(scenario: Scenario) -> str:
+    return scenario.chance.choice(scenario.site.wait("a busy worker", scenario.site.busy_workers))
 
 
 @contextlib.contextmanager
-def _frozen(part: Part) -> Iterator[None]:
+def _frozen(part: Process) -> Iterator[None]:
     part.send(signal.SIGSTOP)
     try:
         yield
@@ -162,13 +164,13 @@ def _wait_for_sweeps(site: Site, beats: int) -> None:
 
 
 # Slow and quick ones alternate, since each seed takes a run of them.
-FAULTS: dict[str, Callable[[Scene], None]] = {
+FAULTS: dict[str, Callable[[Scenario], None]] = {
     "kill-everything": kill_everything,
     "kill-web": partial(kill, "web"),
     "kill-dispatcher": partial(kill, "dispatcher"),
     "poison-request": partial(poison, KILLS_THE_ENGINE),
     "kill-postgres": partial(kill, "postgres"),
-    "doubled-reports": meddling.double_reports,
+    "doubled-reports": message_faults.double_reports,
     "frozen-worker": freeze_worker,
     "flush-redis": flush_redis,
     "kill-beat": kill_beat,
@@ -176,12 +178,12 @@ FAULTS: dict[str, Callable[[Scene], None]] = {
     "kill-control": partial(kill, "control"),
     "hung-engine": partial(poison, HANGS_THE_ENGINE),
     "kill-worker": kill_worker,
-    "lost-reports": meddling.lose_reports,
+    "lost-reports": message_faults.lose_reports,
     "frozen-dispatcher": freeze_dispatcher,
     "kill-redis": partial(kill, "redis"),
     "cancel-race": race_cancel_and_settlement,
     "full-disk": fill_disk,
-    "late-reports": meddling.delay_reports,
+    "late-reports": message_faults.delay_reports,
     "two-dispatchers-and-beats": double_dispatcher_and_beat,
     "restart-postgres": partial(restart, "postgres"),
 }

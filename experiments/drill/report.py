@@ -66,7 +66,7 @@ class Report:
         }
 
     def as_lines(self) -> Iterator[str]:
-        yield f"{'Fault':<27}{'Count':>6}{'Median recovery':>17}{'Slowest':>10}"
+        yield f"{'LineError':<27}{'Count':>6}{'Median recovery':>17}{'Slowest':>10}"
         for kind, row in self.recoveries().items():
             yield f"{kind:<27}{row['count']:>6}{row['median']:>15.1f} s{row['slowest']:>8.1f} s"
         audited = [seed for seed in self.seeds if seed.batches]

@@ -14,12 +14,13 @@ from functools import partial
 from pathlib import Path
 from threading import Event
 
-from experiments.drill import audit, tiny_model
+from experiments import tiny_model
+from experiments.drill import audit
 from experiments.drill.customers import Batch, Customer, Delivery, create_customer, wait_for_end
 from experiments.drill.errors import DrillError
 from experiments.drill.faults import FAULTS
 from experiments.drill.report import Injection, Report, SeedReport
-from experiments.drill.scene import Scene
+from experiments.drill.scenario import Scenario
 from experiments.drill.site import Site
 from inferenceflow.stack.errors import StackError
 from inferenceflow.stack.services import PYTHON
@@ -85,24 +86,24 @@ class _Drill:
         with ThreadPoolExecutor() as pool:
             others = pool.map(partial(create_customer, self._site), TENANTS)
         self._customers = [Customer(self._site, "trial", self._site.stack.api_key), *others]
-        scenes = [Scene(report.seed, self._site, self._customers) for report in reports]
-        self._run_undisturbed(scenes)
-        for scene, report in zip(scenes, reports, strict=True):
+        scenarios = [Scenario(report.seed, self._site, self._customers) for report in reports]
+        self._run_undisturbed(scenarios)
+        for scenario, report in zip(scenarios, reports, strict=True):
             try:
                 for kind in self._plan.faults_of(report.seed):
-                    report.faults.append(self._inject(kind, scene))
+                    report.faults.append(self._inject(kind, scenario))
                     self._say(f"Seed {report.seed}: {report.faults[-1]}")
-                self._audit(scene, report)
+                self._audit(scenario, report)
             except DrillError as error:
                 report.findings.append(str(error))
             self._say(f"Seed {report.seed}: the audit {'FAILS' if report.findings else 'passes'}")
             if report.findings:
                 return
 
-    def _run_undisturbed(self, scenes: Sequence[Scene]) -> None:
+    def _run_undisturbed(self, scenarios: Sequence[Scenario]) -> None:
         """With one more worker, whose answers are instant."""
         instant = [*PYTHON, "workers", f"--model={tiny_model.NAME}", "--engine=simulated"]
-        files = [lines for scene in scenes for lines in (*scene.files, scene.probe)]
+        files = [lines for scenario in scenarios for lines in (*scenario.files, scenario.probe)]
         with self._site.extra("instant-worker", instant):
             batches = [self._customers[0].submit(lines) for lines in files]
             wait_for_end(self._site, batches)
@@ -110,12 +111,12 @@ class _Drill:
             self._reference.learn(batch.lines, self._collect(batch))
         self._site.wait_for_workers()
 
-    def _inject(self, kind: str, scene: Scene) -> Injection:
-        in_flight = scene.reach_mid_run()
+    def _inject(self, kind: str, scenario: Scenario) -> Injection:
+        in_flight = scenario.reach_mid_run()
         began = time.monotonic()
         try:
-            FAULTS[kind](scene)
-            wait_for_end(self._site, [scene.submit_probe()])
+            FAULTS[kind](scenario)
+            wait_for_end(self._site, [scenario.submit_probe()])
             self._site.wait("the requests in flight", lambda: self._site.have_ended(in_flight))
             self._site.wait_for_workers()
         except (DrillError, StackError) as error:
@@ -123,15 +124,15 @@ class _Drill:
         seconds = round(time.monotonic() - began, 1)
         return Injection(kind, len(in_flight), seconds, load=round(os.getloadavg()[0], 1))
 
-    def _audit(self, scene: Scene, report: SeedReport) -> None:
-        wait_for_end(self._site, scene.batches)
-        for batch in scene.batches:
+    def _audit(self, scenario: Scenario, report: SeedReport) -> None:
+        wait_for_end(self._site, scenario.batches)
+        for batch in scenario.batches:
             delivery = self._collect(batch)
             report.findings += audit.audit_batch(batch, delivery, self._reference)
             report.batches += 1
             report.lines += len(batch.lines)
             report.billed_micro_usd += delivery.batch["inferenceflow"]["cost_micro_usd"]
-        report.findings += audit.audit_books(self._site, self._customers, self._spent)
+        report.findings += audit.audit_ledger(self._site, self._customers, self._spent)
 
     def _collect(self, batch: Batch) -> Delivery:
         delivery = batch.customer.collect(batch)

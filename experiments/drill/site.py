@@ -11,11 +11,12 @@ from typing import Any, TypeVar
 import psycopg
 import redis
 
-from experiments.drill import tiny_model, unfenced
+from experiments import tiny_model
+from experiments.drill import unfenced
 from experiments.drill.errors import DrillError
 from inferenceflow.stack.options import StackOptions
-from inferenceflow.stack.part import Part
 from inferenceflow.stack.ports import free_port
+from inferenceflow.stack.process import Process
 from inferenceflow.stack.scratch import scratch_options
 from inferenceflow.stack.services import PYTHON
 from inferenceflow.stack.stack import Stack
@@ -99,11 +100,13 @@ class Site:
         return subprocess.run(command, env=self.stack.env, capture_output=True, text=True)
 
     @contextlib.contextmanager
-    def extra(self, name: str, command: Sequence[str | Path]) -> Iterator[Part]:
+    def extra(self, name: str, command: Sequence[str | Path]) -> Iterator[Process]:
         """One more program beside the stack's own, for the length of the block."""
         folder = self._home / name
         folder.mkdir(exist_ok=True)
-        with Part(name, command, logs=self.stack.home.logs, env=self.stack.env, cwd=folder) as part:
+        with Process(
+            name, command, logs=self.stack.home.logs, env=self.stack.env, cwd=folder
+        ) as part:
             yield part
 
     def now(self) -> Any:

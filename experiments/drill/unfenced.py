@@ -18,14 +18,14 @@ def main() -> None:
     if not os.environ.get("INFERENCEFLOW_DRILL"):
         sys.exit("Only `inferenceflow drill --without-fencing` starts this, on its scratch stack.")
     django.setup()
-    from scheduling.execution import dispatcher, settlement
+    from scheduling.dispatcher import loop, settlement
 
     for condition in _FENCE:
         settlement._ACCEPT, count = re.subn(condition, "", settlement._ACCEPT)
         if count != 1:
             sys.exit(f"Settlement no longer has the condition {condition}")
     print(CUT, flush=True)
-    dispatcher.run_forever(threading.Event())
+    loop.run_forever(threading.Event())
 
 
 if __name__ == "__main__":

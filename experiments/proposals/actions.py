@@ -11,13 +11,13 @@ from django.conf import settings
 from django.core.management.base import CommandError
 
 from billing.money import format_usd
+from experiments.economics import cost_of_time
 from experiments.output import Output, aligned, write_file
 from experiments.proposals import approvals
-from experiments.proposals.proposal import SHIPPED, SHORT_DIGEST, Proposal, read_proposal
 from experiments.proposals.readiness import Readiness, check_readiness
 from experiments.proposals.renting import rent_proposal
-from experiments.runs.economics import cost_of_time
-from inferenceflow.renting.service import wait_until_ready
+from experiments.records.proposal import SHIPPED, SHORT_DIGEST, Proposal, read_proposal
+from inferenceflow.operations.renting.service import wait_until_ready
 from providers.offers import Offer
 
 

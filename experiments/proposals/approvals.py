@@ -5,8 +5,8 @@ from django.conf import settings
 
 from billing.errors import DomainError
 from experiments.models import Approval
-from experiments.proposals.proposal import SHORT_DIGEST, Proposal
-from inferenceflow.renting.service import is_rehearsal
+from experiments.records.proposal import SHORT_DIGEST, Proposal
+from inferenceflow.operations.renting.service import is_rehearsal
 from providers.models import Instance
 from scheduling.models import Worker
 from workers.messages import machine_of

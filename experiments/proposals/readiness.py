@@ -8,8 +8,8 @@ from django.conf import settings
 from billing.errors import DomainError
 from billing.money import format_usd
 from experiments.proposals.approvals import usable_approval
-from experiments.proposals.proposal import Proposal
-from inferenceflow.renting.service import is_rehearsal, redis_blocker
+from experiments.records.proposal import Proposal
+from inferenceflow.operations.renting.service import is_rehearsal, redis_blocker
 from providers import discovery
 from providers.guard.status import guard_blocker
 from providers.offers import Offer

@@ -2,9 +2,9 @@
 
 from billing.errors import DomainError
 from experiments.proposals.approvals import usable_approval
-from experiments.proposals.proposal import Proposal
 from experiments.proposals.readiness import check_readiness
-from inferenceflow.renting import service
+from experiments.records.proposal import Proposal
+from inferenceflow.operations.renting import service
 from providers.models import Instance
 
 

@@ -14,9 +14,9 @@ from billing.money import parse_usd
 from billing.pricing import Price
 from experiments.models import Run
 from experiments.output import Output, aligned, write_file
+from experiments.records.corpus import Corpus
 from experiments.runs import comparison, statement
 from experiments.runs.audit import audit, caveats
-from experiments.runs.corpus import Corpus
 from experiments.runs.intents import Plan, get_run
 from experiments.runs.runner import InterruptedRunError, Runner
 from inferenceflow.stack.options import Between

@@ -10,9 +10,9 @@ from billing.errors import DomainError
 from billing.models import Posting, Wallet
 from billing.pricing import Tokens
 from experiments.models import Run
+from experiments.records.recording import Timing
 from experiments.runs.figures import measure_window, windows_of
 from experiments.runs.recorder import read_timings
-from experiments.runs.recording import Timing
 from scheduling.models import Job
 
 

@@ -8,7 +8,7 @@ from billing.errors import ConflictError, DomainError
 from experiments.models import Run
 from experiments.proposals.approvals import authorise
 from providers.models import Instance
-from scheduling.fleet.catalog import get_model
+from scheduling.catalog.served_models import get_model
 from scheduling.fleet.workers import ready_workers
 from scheduling.models import Job, ModelRevision, ServedModel, Worker
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from billing.errors import DomainError
 from billing.money import format_usd
+from experiments.economics import per_million
 from experiments.models import Run
 from experiments.runs.audit import caveats, require_clean
-from experiments.runs.economics import per_million
 from experiments.runs.figures import Figures, measure
 
 SIMULATED = "Simulated engine: these figures measure the control plane, and no model or GPU."

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from experiments.runs.recording import Recording, Sample, Timing
+from experiments.records.recording import Recording, Sample, Timing
 
 Span = tuple[float, float]
 

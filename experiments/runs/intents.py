@@ -15,14 +15,15 @@ from billing.models import Tenant
 from billing.money import MICRO_PER_USD
 from billing.pricing import Tokens
 from experiments.models import Run
+from experiments.records.corpus import ENDPOINT, Corpus
 from experiments.runs.bench import Bench
-from experiments.runs.corpus import ENDPOINT, Corpus
-from inferenceflow.house_tenants import EXPERIMENT_PREFIX
+from inferenceflow.operations.internal_tenants import EXPERIMENT_PREFIX
 from scheduling.files.store import save_upload
-from scheduling.intake.faults import Fault, Rejection
-from scheduling.intake.measuring import Measurer
+from scheduling.intake.errors import LineError
 from scheduling.intake.submission import Submission, submit_job
+from scheduling.intake.token_counter import TokenCounter
 from scheduling.models import Job, ModelRevision, StoredFile
+from scheduling.prompts.errors import RequestError
 
 WINDOW = "24h"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
@@ -107,13 +108,13 @@ def _slots(plan: Plan, bench: Bench) -> int | None:
 def _worst_case(corpus: Corpus, revision: ModelRevision) -> Tokens:
     """Also refuses a corpus that validation would, before it takes a name."""
     try:
-        measurer = Measurer(revision, ENDPOINT)
-    except Fault as fault:
+        counter = TokenCounter(revision, ENDPOINT)
+    except LineError as fault:
         raise DomainError(f"A run needs a chat model. {fault}") from None
     bodies, total = corpus.bodies(), Tokens()
     while chunk := list(itertools.islice(bodies, 256)):
-        for measured in measurer.measure(chunk):
-            if isinstance(measured, Rejection):
+        for measured in counter.measure(chunk):
+            if isinstance(measured, RequestError):
                 raise DomainError(f"The corpus does not suit {revision}. {measured}")
             total += measured.worst
     return total

@@ -10,8 +10,8 @@ from django.db.models import Q
 from django.utils import timezone
 
 from experiments.models import Run
+from experiments.records.recording import Recording, Sample, Timing
 from experiments.runs.figures import Timeline, Window, windows_of
-from experiments.runs.recording import Recording, Sample, Timing
 from providers.shopping import record_throughput
 from scheduling.models import Job, Lease, Request, RequestTrace, WorkerSample
 from workers.messages import machine_of
@@ -68,7 +68,7 @@ def _samples(run: Run, window: Window) -> Iterator[Sample]:
         yield Sample(
             worker=window.worker,
             generation=window.generation,
-            window=sample.window,
+            window=sample.counter_epoch,
             ended=sample.ended_at.timestamp(),
             **{gauge: getattr(sample, gauge) for gauge in _GAUGES},
         )

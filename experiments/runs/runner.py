@@ -9,11 +9,11 @@ from django.utils import timezone
 
 from billing.errors import ConflictError, DomainError
 from experiments.models import Run
-from experiments.runs import bench, intents, sittings
+from experiments.runs import bench, intents, sessions
 from experiments.runs.intents import Plan
 from providers.guard.status import guard_blocker
-from scheduling.execution.jobs import waiting_reasons
-from scheduling.execution.stopping import cancel_job
+from scheduling.jobs.queries import waiting_reasons
+from scheduling.jobs.stopping import cancel_job
 from scheduling.models import Job, ServedModel
 
 POLL_SECONDS = 0.25
@@ -44,7 +44,7 @@ class Runner:
             run = intents.stored_run(plan)
             if run is None or not run.finished_at:
                 self._sit(self._prepare(plan, run, model))
-                sittings.tidy(model.pk)
+                sessions.tidy(model.pk)
         return intents.get_run(plan.name)
 
     def cancel(self, run: Run) -> None:
@@ -57,10 +57,10 @@ class Runner:
     @contextlib.contextmanager
     def _having(self, model: ServedModel) -> Iterator[None]:
         for _ in _ticks(LOCK_SECONDS):
-            with sittings.try_model(model.pk) as ours:
+            with sessions.try_model(model.pk) as ours:
                 if not ours:
                     continue
-                if not any(sittings.tidy(model.pk) for _ in _ticks(DRAIN_SECONDS)):
+                if not any(sessions.tidy(model.pk) for _ in _ticks(DRAIN_SECONDS)):
                     raise ConflictError("An interrupted run still has requests in flight: wait.")
                 yield
                 return
@@ -84,15 +84,15 @@ class Runner:
         return run
 
     def _sit(self, run: Run) -> None:
-        sittings.begin(run)
+        sessions.begin(run)
         try:
             self._await_policy(run)
             self._say(f"The workers run {run.policy_label}: {run.setting_label}.")
-            sittings.unpark(run)
+            sessions.unpark(run)
             self._follow(run, intents.submit(run))
             self._await_last_samples(run)
         finally:
-            if not any(sittings.try_end(run) for _ in _ticks(DRAIN_SECONDS)):
+            if not any(sessions.try_end(run) for _ in _ticks(DRAIN_SECONDS)):
                 self._say("Requests are still in flight. Beat restores the settings when they end.")
 
     def _await_policy(self, run: Run) -> None:
@@ -146,7 +146,7 @@ def _check_bench(run: Run) -> None:
         if (w.engine, w.hardware) != (run.engine, run.hardware)
     ]
     faults += filter(None, (bench.deviation(run, worker) for worker in workers))
-    if not sittings.is_in_force(run, run.served_model):
+    if not sessions.is_in_force(run, run.served_model):
         faults.append("the served model's slots were changed")
     if faults:
         run.policy_faults += faults

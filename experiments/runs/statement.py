@@ -11,10 +11,10 @@ from billing import rates
 from billing.errors import DomainError
 from billing.money import format_usd
 from billing.pricing import Price, Tokens
+from experiments.economics import Economics, Fees, Work, cost_of_time
 from experiments.models import Invoice, Run
 from experiments.runs.audit import audit, caveats, require_clean
 from experiments.runs.comparison import SIMULATED
-from experiments.runs.economics import Economics, Fees, Work, cost_of_time
 from experiments.runs.figures import measure
 from scheduling.policy.durations import format_duration
 

@@ -15,12 +15,12 @@ from billing.pricing import Tokens
 from experiments.simulation.engine import SLOTS, Engine, Task
 from experiments.simulation.workload import TRUE_CAPACITY, WORKERS, OfferedJob, Workload
 from scheduling.policy import dispatch
-from scheduling.policy.admission import PromiseBook
-from scheduling.policy.backlog import OpenJob, Rules, TenantStanding, weigh
+from scheduling.policy.admission import AdmissionTest
+from scheduling.policy.backlog import OpenJob, Rules, TenantUsage, weigh
 from scheduling.policy.estimator import DeadlineEstimator
+from scheduling.policy.lease_budget import WorkerLoad
 from scheduling.policy.lengths import HISTORY_JOBS, Answers, Asked, Lengths, expect_lengths
 from scheduling.policy.speed import Capacity, Sample, Speed, fit_speed
-from scheduling.policy.windows import WorkerLoad
 
 Process = Generator[simpy.Event, Any, None]
 
@@ -70,7 +70,7 @@ class Service:
         self._open: dict[int, Run] = {}
         self._history: dict[int, deque[Answers]] = defaultdict(partial(deque, maxlen=HISTORY_JOBS))
         self._served: dict[int, float] = defaultdict(float)
-        self._turns = dispatch.Turns()
+        self._turns = dispatch.SchedulerState()
         self._samples: deque[Sample] = deque(maxlen=_SAMPLES)
         self._speed: Speed | None = None
         self._wake = self.env.event()
@@ -114,16 +114,16 @@ class Service:
         if not self._rules.deadline_aware or not (capacity := self._capacity()):
             return False
         jobs, tenants = self._backlog()
-        tenants.setdefault(run.job.tenant_id, TenantStanding())
+        tenants.setdefault(run.job.tenant_id, TenantUsage())
         if self._policy == Policy.CLAIRVOYANT:  # The plain test, with no allowance for others.
             jobs = [replace(j, queued=j.requests, leased=0) for j in jobs]
-        return PromiseBook(jobs, tenants, capacity, self._rules).can_promise(self._view(run))
+        return AdmissionTest(jobs, tenants, capacity, self._rules).can_promise(self._view(run))
 
     def _predict(self, run: Run) -> float | None:
         if self._policy != Policy.INFERENCEFLOW or not (capacity := self._capacity()):
             return None
         estimator = DeadlineEstimator(capacity, self._rules)
-        return estimator.medians(*self._backlog(), self._turns.fair_clock)[run.job.id]
+        return estimator.medians(*self._backlog(), self._turns.virtual_time)[run.job.id]
 
     def _beat(self) -> Process:
         while self._rules.deadline_aware and self._is_work_to_come():
@@ -153,7 +153,7 @@ class Service:
         jobs, tenants = self._backlog()
         if self._policy == Policy.FIFO:
             jobs = [replace(job, tenant_id=0, time_left=job.id) for job in jobs]
-            tenants = {0: TenantStanding()}
+            tenants = {0: TenantUsage()}
         plan = dispatch.plan(workers, jobs, tenants, self._turns, self._capacity(), self._rules)
         self._turns = plan.turns
         for grant in plan.grants:
@@ -178,7 +178,7 @@ class Service:
         run.answers.append(task)
         tenant, tokens = run.job.tenant_id, weigh(Tokens(task.input, task.output))
         if not run.promised:
-            self._served[tenant] = max(self._served[tenant], self._turns.fair_clock) + tokens
+            self._served[tenant] = max(self._served[tenant], self._turns.virtual_time) + tokens
             self.served_log.append((tenant, tokens))
         if not run.queue and not run.leased:
             run.finished_at = self.env.now
@@ -207,13 +207,11 @@ class Service:
             return TRUE_CAPACITY
         return Capacity.of([(self._speed, SLOTS)] * len(self._engines)) if self._speed else None
 
-    def _backlog(self) -> tuple[list[OpenJob], dict[int, TenantStanding]]:
+    def _backlog(self) -> tuple[list[OpenJob], dict[int, TenantUsage]]:
         jobs, leased = [self._view(run) for run in self._open.values()], Counter[int]()
         for job in jobs:
             leased[job.tenant_id] += job.leased
-        return jobs, {
-            k: TenantStanding(served=self._served[k], leased=n) for k, n in leased.items()
-        }
+        return jobs, {k: TenantUsage(served=self._served[k], leased=n) for k, n in leased.items()}
 
     def _view(self, run: Run) -> OpenJob:
         return OpenJob(

@@ -3,12 +3,12 @@
 from django.contrib import admin
 
 from inferenceflow.admin import (
-    books,
     catalog,
     identities,
     instances,
     jobs,
     operators,
+    reconciliation,
     tenants,
     wallets,
     webhooks,
@@ -16,12 +16,12 @@ from inferenceflow.admin import (
 )
 
 __all__ = [
-    "books",
     "catalog",
     "identities",
     "instances",
     "jobs",
     "operators",
+    "reconciliation",
     "tenants",
     "wallets",
     "webhooks",

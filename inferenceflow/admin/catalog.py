@@ -12,7 +12,7 @@ from billing.models import Rate
 from billing.money import format_usd
 from inferenceflow.admin.base import ModelAdmin, ReadOnlyInline, RecordAdmin, usd
 from inferenceflow.admin.fields import UsdField, WindowField
-from scheduling.fleet.chats import describe_chats
+from scheduling.catalog.chats import describe_chats
 from scheduling.fleet.slots import check_override
 from scheduling.fleet.workers import ready_workers
 from scheduling.models import ModelRevision, Recommendation, ServedModel

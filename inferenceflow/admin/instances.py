@@ -5,7 +5,7 @@ from django.utils import timezone
 
 from inferenceflow.admin import marks
 from inferenceflow.admin.base import RecordAdmin, usd
-from inferenceflow.renting import display
+from inferenceflow.operations.renting import display
 from providers.models import Finding, Instance
 
 

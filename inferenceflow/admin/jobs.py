@@ -9,8 +9,8 @@ from django.utils import timezone
 from billing.errors import DomainError
 from inferenceflow.admin import marks
 from inferenceflow.admin.base import RecordAdmin, is_confirmed, usd
-from scheduling.execution.jobs import waiting_reasons
-from scheduling.execution.stopping import cancel_job
+from scheduling.jobs.queries import waiting_reasons
+from scheduling.jobs.stopping import cancel_job
 from scheduling.models import Job
 
 _STEPS = {

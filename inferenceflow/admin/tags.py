@@ -14,7 +14,7 @@ from django.utils.safestring import SafeString, mark_safe
 from billing.money import MICRO_PER_CENT, format_usd
 from inferenceflow.admin import marks
 from inferenceflow.admin.base import RecordAdmin, list_url, row_url
-from inferenceflow.renting import display
+from inferenceflow.operations.renting import display
 from scheduling.policy.durations import format_duration
 
 register = template.Library()

@@ -19,10 +19,10 @@ from inferenceflow.api.submissions import (
     is_retry,
     submission_of,
 )
-from scheduling.execution.jobs import get_job, jobs_of, waiting_reasons
-from scheduling.execution.stopping import cancel_job
 from scheduling.intake.retrying import retry_job
 from scheduling.intake.submission import submit_job
+from scheduling.jobs.queries import get_job, jobs_of, waiting_reasons
+from scheduling.jobs.stopping import cancel_job
 from scheduling.models import Job, Prediction
 
 

@@ -12,7 +12,7 @@ from rest_framework.renderers import BaseRenderer
 from rest_framework.request import Request
 
 from billing.errors import TooLargeError
-from scheduling.intake.nesting import is_deeper
+from scheduling.prompts.nesting import is_deeper
 
 MAX_BODY_DEPTH = 16
 

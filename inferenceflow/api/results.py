@@ -9,8 +9,8 @@ from rest_framework.request import Request
 from inferenceflow.api.base import TenantView
 from inferenceflow.api.fields import validated
 from inferenceflow.api.paging import PageQuery, list_body, list_of
-from scheduling.execution.jobs import get_job
 from scheduling.files.results import finished_lines, line_id
+from scheduling.jobs.queries import get_job
 
 
 class ResultResponse(serializers.Serializer[Any]):

@@ -9,11 +9,11 @@ from billing.models import Rate
 from inferenceflow.api.base import TenantView
 from inferenceflow.api.fields import Constant, UnixTime
 from inferenceflow.api.paging import list_of, list_response
-from scheduling.fleet.catalog import endpoints_of, get_model, offered_models
-from scheduling.fleet.chats import chat_settings
-from scheduling.fleet.families import Thinking
+from scheduling.catalog.chats import chat_settings
+from scheduling.catalog.served_models import endpoints_of, get_model, offered_models
 from scheduling.models import Job, ServedModel
 from scheduling.policy.durations import format_duration
+from scheduling.prompts.families import Thinking
 
 
 class Tier(serializers.Serializer[Any]):

@@ -10,7 +10,7 @@ from rest_framework.response import Response
 from inferenceflow.api.base import TenantView
 from inferenceflow.api.fields import Constant, validated
 from inferenceflow.api.paging import PageQuery, list_of, list_response, unknown_cursor
-from scheduling.usage import Usage, usage_by
+from scheduling.jobs.usage import Usage, usage_by
 
 DEFAULT_DAYS = 31
 _GROUP = "(day|model|batch|job|key)"

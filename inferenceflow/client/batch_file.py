@@ -17,7 +17,7 @@ import openai
 
 from inferenceflow.client.batches import endpoints_of
 from inferenceflow.client.errors import ClientError
-from scheduling.intake.decoding import GZIP_MARK, as_text
+from scheduling.files.decoding import GZIP_MARK, as_text
 
 DEFAULT_ENDPOINT = "/v1/chat/completions"
 _EMBEDDINGS = "/v1/embeddings"

@@ -10,13 +10,13 @@ from urllib.parse import urlsplit
 import openai
 
 from inferenceflow.client.errors import ClientError
-from inferenceflow.home import Home, read_env
+from inferenceflow.output.terminal import say
 from inferenceflow.stack.errors import AlreadyRunningError
+from inferenceflow.stack.home import Home, read_env
 from inferenceflow.stack.locks import lock, stack_is_running, try_lock
 from inferenceflow.stack.options import StackOptions
-from inferenceflow.stack.part import wait_until
 from inferenceflow.stack.ports import LOOPBACK
-from inferenceflow.terminal import say
+from inferenceflow.stack.process import wait_until
 
 if TYPE_CHECKING:
     from inferenceflow.stack.stack import Stack

@@ -13,8 +13,8 @@ from inferenceflow.client import report
 from inferenceflow.client.batches import FINAL, Totals, extension
 from inferenceflow.client.connection import Connection, any_service_is_known, connect
 from inferenceflow.client.errors import ClientError
-from inferenceflow.formats import as_json, table
-from inferenceflow.home import Home
+from inferenceflow.output.formats import as_json, table
+from inferenceflow.stack.home import Home
 from inferenceflow.stack.options import StackOptions
 
 _CANCEL_SECONDS = 30

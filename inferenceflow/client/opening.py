@@ -12,8 +12,8 @@ from inferenceflow.client.batches import endpoints_of
 from inferenceflow.client.connection import Connection, connect
 from inferenceflow.client.errors import ClientError
 from inferenceflow.client.sheets.sheet import Sheet, is_sheet
+from inferenceflow.output.terminal import say
 from inferenceflow.stack.options import Model, StackOptions
-from inferenceflow.terminal import say
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from billing.money import format_usd
 from inferenceflow.client.batches import FINAL, Totals, extension
 from inferenceflow.client.connection import Connection
 from inferenceflow.client.errors import ClientError
-from inferenceflow.terminal import say
+from inferenceflow.output.terminal import say
 
 PATIENCE_SECONDS = 60  # With a service that does not answer.
 PLAIN_LINE_SECONDS = 5

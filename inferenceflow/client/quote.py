@@ -7,8 +7,8 @@ from typing import Any, cast
 
 from billing.money import format_usd
 from inferenceflow.client.opening import file_and_service
-from inferenceflow.formats import as_json, table
-from inferenceflow.terminal import printable
+from inferenceflow.output.formats import as_json, table
+from inferenceflow.output.terminal import printable
 from scheduling.policy.durations import format_duration
 
 _COLUMNS = ("WINDOW", "LIKELY COST", "WORST COST", "DONE IN", "AT LATEST", "CAN BE PROMISED")

@@ -8,7 +8,7 @@ from openai.types import Batch
 from billing.money import format_usd
 from inferenceflow.client.answers import Answer
 from inferenceflow.client.batches import Totals, extension
-from inferenceflow.terminal import printable
+from inferenceflow.output.terminal import printable
 
 _PROMPT_WIDTH = 200
 

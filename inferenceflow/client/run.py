@@ -19,7 +19,7 @@ from inferenceflow.client.progress import follow
 from inferenceflow.client.sheets.results import write_answers
 from inferenceflow.client.sheets.sheet import Sheet, is_sheet
 from inferenceflow.client.submission import Submission
-from inferenceflow.terminal import say
+from inferenceflow.output.terminal import say
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -12,7 +12,7 @@ from openai.types import Batch
 
 from inferenceflow.client.batch_file import BatchFile
 from inferenceflow.client.batches import UNFINISHED, extension
-from inferenceflow.home import Home, write_private
+from inferenceflow.stack.home import Home, write_private
 
 _DIGEST_KEY = "inferenceflow_run"
 _LONGEST_LIFE_SECONDS = 8 * 24 * 3600  # Of an unfinished batch: the longest window, and a day.

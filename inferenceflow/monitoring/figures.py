@@ -13,7 +13,7 @@ from django.db.models import Case, Count, F, Max, OuterRef, Q, QuerySet, Subquer
 from scheduling.fleet.workers import is_running, ready_workers, status_of
 from scheduling.models import Job, Prediction, ServedModel, Worker, WorkerSample
 
-SPEED_WINDOW = timedelta(seconds=15)
+SPEED_INTERVAL = timedelta(seconds=15)
 GONE_AFTER = timedelta(hours=1)  # A worker that starts without --name never comes back under it.
 
 
@@ -30,7 +30,7 @@ class Backlog:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class WorkerLoad:
+class WorkerFigures:
     """What a worker does not measure is None, as is all of it once the worker is gone."""
 
     worker: Worker
@@ -79,7 +79,7 @@ def promises_at_risk(now: datetime) -> QuerySet[Job]:
     )
 
 
-def worker_loads(now: datetime) -> list[WorkerLoad]:
+def worker_loads(now: datetime) -> list[WorkerFigures]:
     """Of the workers that were heard in the last hour."""
     heard = Worker.objects.filter(last_seen_at__gte=now - GONE_AFTER)
     workers = list(
@@ -108,16 +108,16 @@ def _predicted(field: str) -> Subquery:
 
 def _speeds(workers: list[Worker], now: datetime) -> dict[int, float]:
     """A worker with no sample in the window is idle: a busy one makes one every few seconds."""
-    recent = productive_samples(workers, since=now - SPEED_WINDOW)
+    recent = productive_samples(workers, since=now - SPEED_INTERVAL)
     sums = recent.values_list("worker").annotate(Sum("tokens"), Sum("seconds"))
     return {worker: float(tokens) / seconds for worker, tokens, seconds in sums}
 
 
-def _load(worker: Worker, speed: float, now: datetime) -> WorkerLoad:
+def _load(worker: Worker, speed: float, now: datetime) -> WorkerFigures:
     status = status_of(worker, now)
     if not is_running(worker, now):
-        return WorkerLoad(worker=worker, status=status)
-    return WorkerLoad(
+        return WorkerFigures(worker=worker, status=status)
+    return WorkerFigures(
         worker=worker,
         status=status,
         in_flight=worker.telemetry.get("in_flight"),

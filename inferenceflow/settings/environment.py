@@ -4,7 +4,7 @@ import os
 
 import environ
 
-from inferenceflow.home import Home, read_env
+from inferenceflow.stack.home import Home, read_env
 
 env = environ.Env()
 _stack_env = Home().stack_env

@@ -4,7 +4,10 @@ from django.core.exceptions import ImproperlyConfigured
 
 from inferenceflow.settings.environment import env
 
-_FORMATTERS = {"text": "inferenceflow.logs.TextLines", "json": "inferenceflow.logs.JsonLines"}
+_FORMATTERS = {
+    "text": "inferenceflow.monitoring.logs.TextLines",
+    "json": "inferenceflow.monitoring.logs.JsonLines",
+}
 _PACKAGES = ("billing", "experiments", "inferenceflow", "providers", "scheduling")
 
 # Read raw: django-environ takes a value that starts with $ for the name of another variable.

@@ -5,8 +5,8 @@ from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 
-from inferenceflow.home import home_path
 from inferenceflow.settings.environment import env
+from inferenceflow.stack.home import home_path
 
 
 def _bucket(url: str) -> dict[str, Any]:

@@ -12,11 +12,11 @@ import psycopg
 
 from billing.errors import DomainError
 from inferenceflow.stack.errors import StackError
+from inferenceflow.stack.gpu_assignment import Lineup, models_of, name_workers, place_models
 from inferenceflow.stack.hub import with_retries
-from inferenceflow.stack.lineup import Lineup, models_of, name_workers, place_models
 from inferenceflow.stack.options import Model, StackOptions
 from inferenceflow.stack.placement import ModelFacts, Placement
-from scheduling.fleet.sources import Snapshot, fetch_snapshot, is_folder
+from scheduling.catalog.sources import ModelSnapshot, fetch_snapshot, is_folder
 from workers import nvidia
 
 _DJANGO_OPTIONS = ("assume_role", "isolation_level", "pool", "server_side_binding")
@@ -34,7 +34,7 @@ class Registration:
     revision: str
     context_length: int
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> ModelSnapshot:
         return fetch_snapshot(
             self.repository, None if is_folder(self.repository) else self.revision
         )
@@ -116,7 +116,7 @@ def registration_of(model: Model, registered: Mapping[str, Registration]) -> Reg
     return None if not found or model.replaces(found.repository) else found
 
 
-def facts_of(snapshot: Snapshot, registration: Registration | None) -> ModelFacts:
+def facts_of(snapshot: ModelSnapshot, registration: Registration | None) -> ModelFacts:
     return ModelFacts(
         config=snapshot.config,
         context_length=registration.context_length if registration else snapshot.default_context,
@@ -135,11 +135,11 @@ def _facts(
     return ModelFacts(context_length=registration.context_length, is_registered=True)
 
 
-def _cached_config(registration: Registration) -> Snapshot | None:
+def _cached_config(registration: Registration) -> ModelSnapshot | None:
     repository, revision = registration.repository, registration.revision
     if is_folder(repository):
         return None
     path = huggingface_hub.try_to_load_from_cache(repository, "config.json", revision=revision)
     if not isinstance(path, str):
         return None
-    return Snapshot(repository, revision, {"config.json": Path(path).read_text("utf-8")})
+    return ModelSnapshot(repository, revision, {"config.json": Path(path).read_text("utf-8")})

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from scheduling.fleet.sources import HubUnavailableError
+from scheduling.catalog.sources import HubUnavailableError
 
 Result = TypeVar("Result")
 

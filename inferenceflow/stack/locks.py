@@ -4,7 +4,7 @@ import fcntl
 from pathlib import Path
 from typing import IO
 
-from inferenceflow.home import Home
+from inferenceflow.stack.home import Home
 
 
 def lock(path: Path, *, shared: bool = False) -> IO[bytes]:

@@ -15,18 +15,18 @@ from typing import Any
 import psutil
 import psycopg
 
-from inferenceflow.home import write_private
 from inferenceflow.stack.conda import installed_programs
 from inferenceflow.stack.errors import StackError
-from inferenceflow.stack.part import Part, wait_until
+from inferenceflow.stack.home import write_private
 from inferenceflow.stack.ports import LOOPBACK, free_port
+from inferenceflow.stack.process import Process, wait_until
 
 OLDEST_MAJOR = 14  # Django's own limit.
 INSTALLED_MAJOR = 18
 NAME = "inferenceflow"  # Of the role and of the database.
 
 
-class Postgres(Part):
+class Postgres(Process):
     stop_signal = signal.SIGINT  # Does not wait for clients.
     abort_signal = signal.SIGQUIT  # Unlike SIGKILL, ends the backends and frees shared memory.
 

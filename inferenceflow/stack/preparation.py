@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import msgspec
 
-from inferenceflow.home import Home
-from inferenceflow.stack.lineup import Lineup
+from inferenceflow.stack.gpu_assignment import Lineup
+from inferenceflow.stack.home import Home
 from inferenceflow.stack.options import Model
 from inferenceflow.stack.services import PYTHON, SelfExplaining
 

@@ -10,16 +10,16 @@ from pathlib import Path
 
 import psutil
 
-from inferenceflow.home import write_private
 from inferenceflow.stack.conda import installed_programs
-from inferenceflow.stack.part import Part
+from inferenceflow.stack.home import write_private
 from inferenceflow.stack.ports import LOOPBACK, free_port
+from inferenceflow.stack.process import Process
 
 OLDEST_MAJOR = 7  # For the access rules that confine a GPU host.
 PACKAGE = "redis-server 8.*"
 
 
-class Redis(Part):
+class Redis(Process):
     def __init__(
         self,
         folder: Path,

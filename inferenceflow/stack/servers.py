@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from urllib.parse import urlsplit
 
-from inferenceflow.home import Home, read_env, write_env
 from inferenceflow.stack.addresses import Addresses
+from inferenceflow.stack.home import Home, read_env, write_env
 from inferenceflow.stack.locks import stack_is_running, try_lock
-from inferenceflow.stack.part import Part, stop_together, wait_until
 from inferenceflow.stack.postgres import Postgres, refusal
+from inferenceflow.stack.process import Process, stop_together, wait_until
 from inferenceflow.stack.redis import Redis
 
 DJANGO_KEY = "django-key"  # The names of secrets in the home.
@@ -30,7 +30,7 @@ class Servers:
         redis_port: int | None = None,
     ) -> None:
         self.home = home
-        self.parts: list[Part] = []
+        self.parts: list[Process] = []
         self.settings = {
             "SECRET_KEY": home.secret(DJANGO_KEY),
             "LOCAL_STACK": "true",
@@ -45,7 +45,7 @@ class Servers:
         if "REDIS_URL" not in self.settings:
             self._add_redis(addresses or Addresses(), redis_port)
 
-    def start(self, wait: Callable[[Part], None] = Part.wait_ready) -> None:
+    def start(self, wait: Callable[[Process], None] = Process.wait_ready) -> None:
         for part in self.parts:
             part.start()
         for part in self.parts:

@@ -7,13 +7,13 @@ import sys
 from collections.abc import Mapping
 from dataclasses import replace
 
-from inferenceflow.home import Home
 from inferenceflow.stack.addresses import Addresses
 from inferenceflow.stack.errors import StackError
-from inferenceflow.stack.lineup import LocalWorker, line_up
+from inferenceflow.stack.gpu_assignment import LocalWorker, assign_gpus
+from inferenceflow.stack.home import Home
 from inferenceflow.stack.options import Model, StackOptions
-from inferenceflow.stack.part import Part
 from inferenceflow.stack.ports import LOOPBACK
+from inferenceflow.stack.process import Process
 
 DRAIN_SECONDS = 10
 # -P: a folder named `workers` or `billing` where the user stands must not hide ours.
@@ -25,7 +25,7 @@ _NOT_FOR_WORKERS = re.compile(
 )
 
 
-class Listener(Part):
+class Listener(Process):
     """A service that answers HTTP, and is ready once its `probe` does."""
 
     probe: str
@@ -63,18 +63,18 @@ class Flower(Listener):
         super().__init__("flower", home, env, addresses, port)
 
 
-class SelfExplaining(Part):
+class SelfExplaining(Process):
     """A program of ours that, if starting again cannot help, says why in its last line."""
 
     final_code = 78  # EX_CONFIG
 
     def failure(self) -> StackError:
         if self.exit_code == self.final_code:
-            return StackError(self.last_words())
+            return StackError(self.last_log_line())
         return super().failure()
 
 
-def control_plane(home: Home, env: Mapping[str, str]) -> list[Part]:
+def control_plane(home: Home, env: Mapping[str, str]) -> list[Process]:
     commands = {
         "dispatcher": [*PYTHON, "inferenceflow", "dispatch"],
         "control": [*_SERVE, "control"],
@@ -82,12 +82,12 @@ def control_plane(home: Home, env: Mapping[str, str]) -> list[Part]:
         "beat": [*_SERVE, "beat", "--schedule=beat-schedule"],
     }
     return [
-        Part(name, command, logs=home.logs, env=env, cwd=home.path)
+        Process(name, command, logs=home.logs, env=env, cwd=home.path)
         for name, command in commands.items()
     ]
 
 
-def gpu_worker(home: Home, env: Mapping[str, str], worker: LocalWorker) -> Part:
+def gpu_worker(home: Home, env: Mapping[str, str], worker: LocalWorker) -> Process:
     gpus = ",".join(worker.options.gpus)
     return SelfExplaining(
         worker.name,
@@ -100,9 +100,9 @@ def gpu_worker(home: Home, env: Mapping[str, str], worker: LocalWorker) -> Part:
 
 def gpu_workers(
     home: Home, env: Mapping[str, str], options: StackOptions, model: Model
-) -> list[Part]:
+) -> list[Process]:
     """Of one model, for a stack that was started with none."""
-    (workers,) = line_up(replace(options, model=model.source, models=())).values()
+    (workers,) = assign_gpus(replace(options, model=model.source, models=())).values()
     return [gpu_worker(home, env, replace(worker, model=model)) for worker in workers]
 
 

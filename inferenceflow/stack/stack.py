@@ -8,15 +8,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
-from inferenceflow.home import Home, write_env
 from inferenceflow.stack.addresses import Addresses
 from inferenceflow.stack.errors import AlreadyRunningError, StackError
-from inferenceflow.stack.lineup import line_up
+from inferenceflow.stack.gpu_assignment import assign_gpus
+from inferenceflow.stack.home import Home, write_env
 from inferenceflow.stack.locks import lock, try_lock
 from inferenceflow.stack.options import Model, StackOptions
-from inferenceflow.stack.part import Part, stop_together, wait_until
 from inferenceflow.stack.ports import FLOWER_PORT, LOOPBACK, free_port, usual_or_free_port
 from inferenceflow.stack.preparation import TRIAL_KEY, Preparation
+from inferenceflow.stack.process import Process, stop_together, wait_until
 from inferenceflow.stack.servers import Servers
 from inferenceflow.stack.services import Flower, Web, control_plane, gpu_worker
 from inferenceflow.stack.supervisor import Supervisor
@@ -40,12 +40,12 @@ class Stack:
         self.home = Home(home.absolute()) if home else Home()
         self.options = options or StackOptions()
         self.addresses = Addresses.of(self.options.listen)
-        self.lineup = line_up(self.options)  # Until `start` has fitted the models to the GPUs.
+        self.lineup = assign_gpus(self.options)  # Until `start` has fitted the models to the GPUs.
         self.model = next(iter(self.lineup), None)  # The first.
         self.port = self.options.port or free_port()
         self.flower_port = self._choose_flower_port()
-        self.parts: dict[str, Part] = {}
-        self.workers: list[Part] = []
+        self.parts: dict[str, Process] = {}
+        self.workers: list[Process] = []
         # All that a management command needs to reach this stack.
         self.env: dict[str, str] = {}
         self._say = say
@@ -199,7 +199,7 @@ class Stack:
         self.parts = {part.name: part for part in servers.parts}
         self.env = given | servers.settings | self._own_settings(given)
 
-    def _wait_for_server(self, server: Part) -> None:
+    def _wait_for_server(self, server: Process) -> None:
         self._waiter.wait(
             server.name, lambda: server.exit_code is not None or server.is_ready(), server
         )
@@ -251,7 +251,7 @@ class Stack:
         self._wait_for(what, self._preparation.is_ready, self._preparation, slow=True)
         self._launch([dispatcher, *others])
 
-    def _launch(self, parts: Sequence[Part]) -> None:
+    def _launch(self, parts: Sequence[Process]) -> None:
         for part in parts:
             part.start()
             self.parts[part.name] = part
@@ -282,7 +282,13 @@ class Stack:
             )
 
     def _wait_for(
-        self, what: str, done: Callable[[], bool], part: Part, *, slow: bool = False, note: str = ""
+        self,
+        what: str,
+        done: Callable[[], bool],
+        part: Process,
+        *,
+        slow: bool = False,
+        note: str = "",
     ) -> None:
         def done_unless_failed() -> bool:
             if self._preparation.exit_code:

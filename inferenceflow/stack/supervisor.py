@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from inferenceflow.stack.errors import StackError
-from inferenceflow.stack.part import Part
+from inferenceflow.stack.process import Process
 from inferenceflow.stack.services import SelfExplaining
 
 FIRST_DELAY_SECONDS = 0.25
@@ -18,7 +18,7 @@ DEATHS_WHILE_STARTING = 2
 
 @dataclass
 class _Watch:
-    part: Part
+    part: Process
     started_at: float
     once: bool
     deaths: int = 0
@@ -38,7 +38,7 @@ class Supervisor:
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="supervisor", daemon=True)
 
-    def watch(self, part: Part, *, once: bool = False) -> None:
+    def watch(self, part: Process, *, once: bool = False) -> None:
         """A part that runs `once` is only cleared away when it ends."""
         with self._lock:
             self._watches[part.name] = _Watch(part, time.monotonic(), once)

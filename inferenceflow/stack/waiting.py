@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Self
 
+from inferenceflow.output.terminal import printable
 from inferenceflow.stack.errors import StackError
-from inferenceflow.stack.part import Part, wait_until
-from inferenceflow.terminal import printable
+from inferenceflow.stack.process import Process, wait_until
 
 REMIND_SECONDS = 20
 SETTING = "STACK_START_SECONDS"
@@ -33,7 +33,9 @@ class Waiter:
             pass
         raise StackError(f"{SETTING} is a number of seconds, above 0.")
 
-    def wait(self, what: str, done: Callable[[], bool], part: Part, *, slow: bool = False) -> None:
+    def wait(
+        self, what: str, done: Callable[[], bool], part: Process, *, slow: bool = False
+    ) -> None:
         limit = self.seconds or (_SLOW_SECONDS if slow else _QUICK_SECONDS)
         began = time.monotonic()
         while not wait_until(done, min(REMIND_SECONDS, began + limit - time.monotonic())):
@@ -46,7 +48,7 @@ class Waiter:
             self.say(f"Still waiting for {what} after {waited:.0f} s ({_news(part)})")
 
 
-def _news(part: Part) -> str:
+def _news(part: Process) -> str:
     # A progress bar draws itself again and again on one line.
-    words = printable(part.last_words().rpartition("\r")[2])[-_QUOTED_CHARACTERS:].rstrip(".")
+    words = printable(part.last_log_line().rpartition("\r")[2])[-_QUOTED_CHARACTERS:].rstrip(".")
     return f"{part.log.name}: {words}" if words else f"{part.log.name} is empty"

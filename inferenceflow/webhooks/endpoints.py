@@ -13,9 +13,8 @@ from billing.errors import DomainError, LimitReachedError, NotFoundError
 from billing.models import Tenant
 from inferenceflow.webhooks import outbox, sending, targets
 from inferenceflow.webhooks.models import Delivery, WebhookEndpoint, new_signing_secret
-from scheduling.locks import Lock, lock
+from scheduling.locks import Lock, lock, try_task_lock
 from scheduling.models import Job
-from scheduling.periodic import alone
 
 EVENT_TYPES = [f"batch.{status}" for status in Job.Status.values if status not in Job.ACTIVE]
 SAMPLE_BATCH_ID = "batch_test"
@@ -74,7 +73,7 @@ def delete_endpoint(endpoint: WebhookEndpoint) -> None:
 
 def send_sample(endpoint: WebhookEndpoint, event_type: str) -> int:
     """Gives the receiver's status code. One at a time, since each occupies a web thread."""
-    with alone(f"webhook sample of {endpoint.tenant_id}") as ours:
+    with try_task_lock(f"webhook sample of {endpoint.tenant_id}") as ours:
         if not ours:
             message = "Another of your webhook tests is running: wait for its answer."
             raise LimitReachedError(message, code="webhook_test_running")

@@ -51,12 +51,12 @@ class Store:
             ) from None
 
     def save(self, watch: Watch) -> None:
-        draft = self.path.with_suffix(".draft")
-        with draft.open("wb") as file:
+        parsed = self.path.with_suffix(".draft")
+        with parsed.open("wb") as file:
             file.write(msgspec.json.encode(watch))
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(self.path)
+        parsed.replace(self.path)
 
     def try_lock(self, *, shared: bool = False) -> IO[bytes] | None:
         """The kernel frees it when its holder dies, so it also shows whether a guard is alive."""

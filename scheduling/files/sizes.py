@@ -6,9 +6,9 @@ import zlib
 from django.conf import settings
 from django.db.models import Sum
 
+from scheduling.files.decoding import GZIP_MARK
 from scheduling.files.results import BODY_BYTES
 from scheduling.files.store import open_file
-from scheduling.intake.decoding import GZIP_MARK
 from scheduling.models import Job, StoredFile
 
 _LINE_BYTES = 150  # What stands around an outcome's body on its line, roughly.

@@ -18,7 +18,7 @@ from django.db.models import QuerySet
 from django.utils import timezone
 
 from billing.errors import DomainError
-from scheduling.fleet.link import Link, get_link
+from scheduling.fleet.broker import WorkerBroker, get_broker
 from scheduling.models import Host, ServedModel, Worker
 from workers.messages import MAX_SLOTS, WAKE_CHANNEL, Address, Priority
 
@@ -46,7 +46,7 @@ def issue_host(name: str, model: ServedModel, *, max_slots: int | None = None) -
     }
     host, _ = Host.objects.update_or_create(name=name, defaults=fields)
     try:
-        align_users(get_link(), all_hosts())
+        align_users(get_broker(), all_hosts())
     except redis.ResponseError as error:
         raise DomainError(
             "The workers' Redis will not make a confined user: it must be Redis 7 or later, and "
@@ -61,11 +61,11 @@ def revoke_host(name: str) -> bool:
     """Cut the host off, live connections included. Returns whether there was such a host."""
     addresses = [host.address for host in all_hosts() if host.name == name]
     Host.objects.filter(name=name).delete()
-    link = get_link()
+    broker = get_broker()
     try:
-        align_users(link, all_hosts())
+        align_users(broker, all_hosts())
         for address in addresses:
-            link.forget(address)
+            broker.forget(address)
     except redis.RedisError:
         logger.warning("Redis cannot be reached; %s loses its user when it is back", name)
     return bool(addresses)
@@ -80,16 +80,16 @@ def workers_of_host(name: str) -> QuerySet[Worker]:
     return Worker.objects.filter(name=name, served_model__hosts__name=name)
 
 
-def align_users(link: Link, hosts: Collection[Host]) -> None:
+def align_users(broker: WorkerBroker, hosts: Collection[Host]) -> None:
     """Give Redis a user for each of these hosts, and for no other."""
     wanted = {_user(host): host for host in hosts}
-    present = {u for u in cast(list[str], link.redis.acl_users()) if u.startswith(_USER_PREFIX)}
+    present = {u for u in cast(list[str], broker.redis.acl_users()) if u.startswith(_USER_PREFIX)}
     if revoked := present - set(wanted):
-        link.redis.acl_deluser(*revoked)  # Closes their connections too.
-    database = link.redis.get_connection_kwargs().get("db") or 0
+        broker.redis.acl_deluser(*revoked)  # Closes their connections too.
+    database = broker.redis.get_connection_kwargs().get("db") or 0
     for user in set(wanted) - present:
         rules = _rules(wanted[user], database)
-        link.redis.execute_command("ACL", "SETUSER", user, *rules)  # type: ignore[no-untyped-call]
+        broker.redis.execute_command("ACL", "SETUSER", user, *rules)  # type: ignore[no-untyped-call]
 
 
 def _user(host: Host) -> str:

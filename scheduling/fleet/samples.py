@@ -32,7 +32,7 @@ def record(worker: Worker, heartbeat: Heartbeat, now: datetime) -> WorkerSample 
     latest = worker.telemetry.get("counters") or worker.sampled_counters
     earlier = (worker.sampled_counters, latest)
     if not all(each and _continues(worker, heartbeat, each, counters) for each in earlier):
-        worker.window += 1
+        worker.counter_epoch += 1
         worker.sampled_counters = counters
         return None
     _add_recent_work(worker, _difference(counters, latest))
@@ -44,7 +44,7 @@ def record(worker: Worker, heartbeat: Heartbeat, now: datetime) -> WorkerSample 
     return WorkerSample(
         worker=worker,
         generation=worker.generation,
-        window=worker.window,
+        counter_epoch=worker.counter_epoch,
         revision_id=worker.revision_id or 0,
         engine=worker.engine,
         hardware=worker.hardware,

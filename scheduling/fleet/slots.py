@@ -9,7 +9,7 @@ from django.db import transaction
 
 from billing.errors import DomainError
 from scheduling.models import ServedModel, Worker
-from scheduling.policy.adaptive import AdaptiveDispatch, Reading, SlotState, requests_fitting
+from scheduling.policy.adaptive_slots import AdaptiveDispatch, Reading, SlotState, requests_fitting
 from workers.messages import MAX_SLOTS, Heartbeat, WorkerState
 
 
@@ -60,14 +60,14 @@ def adjust(worker: Worker, heartbeat: Heartbeat, now: datetime, host_limit: int 
         policy = AdaptiveDispatch(initial=heartbeat.configured_slots, ceiling=ceiling)
         state = policy.decide(msgspec.convert(worker.slot_state, SlotState | None), reading, now)
         worker.slots, worker.slot_state = state.slots, msgspec.to_builtins(state)
-    worker.reach = min(ceiling, _reach(worker, reading))
+    worker.kv_limited_concurrency = min(ceiling, _kv_limited_concurrency(worker, reading))
 
 
-def _reach(worker: Worker, reading: Reading | None) -> int:
+def _kv_limited_concurrency(worker: Worker, reading: Reading | None) -> int:
     if reading is None:
         return worker.slots
     # An idle engine says nothing of its cache, so what it last ran still counts.
-    return requests_fitting(reading) if reading.running else worker.reach
+    return requests_fitting(reading) if reading.running else worker.kv_limited_concurrency
 
 
 def _allowed(wanted: int | None, heartbeat: Heartbeat, host_limit: int | None) -> int:

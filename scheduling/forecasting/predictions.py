@@ -9,9 +9,9 @@ from django.conf import settings
 from django.utils import timezone
 
 from scheduling.forecasting.history import lengths_for
-from scheduling.forecasting.record import TrackRecord
-from scheduling.forecasting.situation import Forecast, Situation
-from scheduling.forecasting.speeds import Evidence
+from scheduling.forecasting.snapshot import Forecast, Snapshot
+from scheduling.forecasting.speeds import SpeedModel
+from scheduling.forecasting.track_record import TrackRecord
 from scheduling.models import Job, ModelRevision, Prediction
 from scheduling.policy.bounds import Bound, of_promise
 
@@ -24,23 +24,23 @@ _UPDATED = [
     "source",
     "provenance",
     "basis",
-    "exposure",
+    "contention_delay",
 ]
 
 
-def predict_new(job: Job, situation: Situation) -> Prediction | None:
+def predict_new(job: Job, snapshot: Snapshot) -> Prediction | None:
     """For a job that is not in the backlog yet. Nothing is saved."""
-    evidence = situation.evidence
+    evidence = snapshot.evidence
     if not settings.SCHEDULER_V2_ENABLED or evidence is None:
         return None
-    forecast = situation.forecast(evidence, [job, *_arriving_with(job)]).get(job.pk or 0)
+    forecast = snapshot.forecast(evidence, [job, *_arriving_with(job)]).get(job.pk or 0)
     if forecast is None:
         return None
     unread = Job.objects.filter(
         tenant=job.tenant_id, status=Job.Status.VALIDATING, validated_at=None
     )
     bound = TrackRecord.read(evidence.basis).bound_for(job.tenant_id, unread.count())
-    return _prediction(job, forecast, situation, evidence, bound)
+    return _prediction(job, forecast, snapshot, evidence, bound)
 
 
 def _arriving_with(job: Job) -> list[Job]:
@@ -81,19 +81,19 @@ def refresh_forecasts() -> None:
     running = Job.objects.filter(status=Job.Status.IN_PROGRESS)
     for revision in ModelRevision.objects.filter(pk__in=running.values("revision")):
         jobs = running.filter(revision=revision).in_bulk()
-        situation = Situation.read(revision, timezone.now())
-        if _relearn_lengths(jobs, situation):
-            situation = Situation.read(revision, timezone.now())
-        made = _predict_running(jobs, situation)
+        snapshot = Snapshot.read(revision, timezone.now())
+        if _relearn_lengths(jobs, snapshot):
+            snapshot = Snapshot.read(revision, timezone.now())
+        made = _predict_running(jobs, snapshot)
         keep(made)
         baseless = jobs.keys() - {prediction.job_id for prediction in made}
         Prediction.objects.filter(job__in=baseless, is_first=False).delete()
         Prediction.objects.filter(job__in=baseless).exclude(basis="").update(basis="")
 
 
-def _relearn_lengths(jobs: dict[int, Job], situation: Situation) -> bool:
+def _relearn_lengths(jobs: dict[int, Job], snapshot: Snapshot) -> bool:
     changed = False
-    for view in situation.backlog.jobs:
+    for view in snapshot.backlog.jobs:
         if (job := jobs.get(view.id)) and job.requests_to_run:
             lengths = asdict(lengths_for(job, view.leased))
             if lengths != job.lengths:
@@ -102,22 +102,22 @@ def _relearn_lengths(jobs: dict[int, Job], situation: Situation) -> bool:
     return changed
 
 
-def _predict_running(jobs: dict[int, Job], situation: Situation) -> list[Prediction]:
-    evidence = situation.evidence
+def _predict_running(jobs: dict[int, Job], snapshot: Snapshot) -> list[Prediction]:
+    evidence = snapshot.evidence
     if not settings.SCHEDULER_V2_ENABLED or evidence is None:
         return []
     bound_for = cache(TrackRecord.read(evidence.basis).bound_for)
     return [
-        _prediction(jobs[job_id], forecast, situation, evidence, bound_for(jobs[job_id].tenant_id))
-        for job_id, forecast in situation.forecast(evidence).items()
+        _prediction(jobs[job_id], forecast, snapshot, evidence, bound_for(jobs[job_id].tenant_id))
+        for job_id, forecast in snapshot.forecast(evidence).items()
         if job_id in jobs
     ]
 
 
 def _prediction(
-    job: Job, forecast: Forecast, situation: Situation, evidence: Evidence, bound: Bound
+    job: Job, forecast: Forecast, snapshot: Snapshot, evidence: SpeedModel, bound: Bound
 ) -> Prediction:
-    now, kinds = situation.now, " and ".join(map(str, evidence.fits))
+    now, kinds = snapshot.now, " and ".join(map(str, evidence.fits))
     copying = job.open_repeats * evidence.capacity.overhead.handling
     forecast = forecast._replace(median=max(forecast.median, copying))
     latest = bound.of(*forecast)
@@ -129,7 +129,7 @@ def _prediction(
         made_at=now,
         finish_at=now + timedelta(seconds=min(forecast.median, _FURTHEST_SECONDS)),
         finish_by=now + timedelta(seconds=min(latest, _FURTHEST_SECONDS)),
-        exposure=forecast.exposure,
+        contention_delay=forecast.contention_delay,
         calibrated=evidence.calibrated,
         source=f"speed of {kinds}; output lengths from {job.lengths['source']}",
         basis=evidence.basis,
@@ -137,7 +137,7 @@ def _prediction(
             "workers": evidence.workers,
             "speeds": evidence.provenance(now),
             "lengths": job.lengths,
-            "other_jobs": sum(other.id != job.pk for other in situation.backlog.jobs),
+            "other_jobs": sum(other.id != job.pk for other in snapshot.backlog.jobs),
             "measured_errors": bound.evidence,
         },
     )

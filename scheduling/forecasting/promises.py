@@ -6,10 +6,9 @@ from datetime import timedelta
 from django.conf import settings
 
 from billing.errors import DomainError
-from scheduling.forecasting.situation import Situation
-from scheduling.intake.submission import LONGEST_WINDOW, SHORTEST_WINDOW
+from scheduling.forecasting.snapshot import Snapshot
 from scheduling.models import Job
-from scheduling.policy.durations import format_duration
+from scheduling.policy.durations import LONGEST_WINDOW, SHORTEST_WINDOW, format_duration
 
 # An offer is of no use if it lapses on its way back, or with the next sample of the workers' speed.
 _OFFER_MARGIN = 1.03
@@ -22,19 +21,19 @@ class PromiseRefusedError(DomainError):
         self.counter_offer = counter_offer
 
 
-def check_promise(job: Job, situation: Situation) -> None:
+def check_promise(job: Job, snapshot: Snapshot) -> None:
     """To act on the answer, hold the served model's lock from before the situation was read."""
-    evidence = situation.evidence
+    evidence = snapshot.evidence
     if not settings.SCHEDULER_V2_ENABLED or not settings.ESTIMATOR_CALIBRATED:
         raise _uncalibrated("This service has promises switched off")
-    if not situation.has_workers:
+    if not snapshot.has_workers:
         raise _unachievable("No worker is ready for this model, so no deadline can be promised.")
     if evidence is None or not evidence.calibrated:
         raise _uncalibrated(
             "Too little is known of this model's speed until the operator runs "
             "`inferenceflow calibrate`"
         )
-    book, view = situation.promise_book(evidence, job), situation.view_of(job)
+    book, view = snapshot.admission_test(evidence, job), snapshot.view_of(job)
     if book.can_promise(view):
         return
     refusal = f"A window of {job.completion_window} cannot be promised"
@@ -45,7 +44,7 @@ def check_promise(job: Job, situation: Situation) -> None:
             f"{refusal}, nor any other: split the batch, or send it as best_effort."
         )
     # A window starts at the create call, so it must hold the validation too.
-    validating = (situation.now - job.created_at).total_seconds()
+    validating = (snapshot.now - job.created_at).total_seconds()
     window = timedelta(
         seconds=math.ceil(seconds * _OFFER_MARGIN + validating + _OFFER_SPARE_SECONDS)
     )

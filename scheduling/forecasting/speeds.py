@@ -21,7 +21,7 @@ OLDEST_EVIDENCE = timedelta(days=7)
 
 
 @dataclass(frozen=True, slots=True)
-class Evidence:
+class SpeedModel:
     """Of one revision's ready workers. One whose kind has never been measured is not counted."""
 
     capacity: Capacity
@@ -52,7 +52,7 @@ class Evidence:
         ]
 
 
-def evidence_of(workers: Sequence[Worker], now: datetime) -> Evidence | None:
+def speed_model_of(workers: Sequence[Worker], now: datetime) -> SpeedModel | None:
     """From the stored fits. The workers serve one revision."""
     stored = SpeedFit.objects.filter(revision__in={worker.revision_id for worker in workers})
     fits = {(fit.engine, fit.hardware): fit for fit in stored}
@@ -64,9 +64,11 @@ def evidence_of(workers: Sequence[Worker], now: datetime) -> Evidence | None:
     # A pause for KV pressure ends by itself, so it does not count as having no slots.
     speeds = [(Speed(**fit.speed), w.slots or w.configured_slots or 1) for w, fit in counted]
     used = sorted({fit for _, fit in counted}, key=lambda fit: fit.pk)
-    capacity = Capacity.of(speeds, reach=sum(worker.reach for worker, _ in counted))
+    capacity = Capacity.of(
+        speeds, kv_limited_concurrency=sum(worker.kv_limited_concurrency for worker, _ in counted)
+    )
     overhead = Overhead(1 / settings.CONTROL_REQUESTS_PER_SECOND, settings.ROUND_TRIP_SECONDS)
-    return Evidence(replace(capacity, overhead=overhead), len(counted), used, bool(proven))
+    return SpeedModel(replace(capacity, overhead=overhead), len(counted), used, bool(proven))
 
 
 def learn_speeds(workers: Sequence[Worker]) -> None:

@@ -11,12 +11,12 @@ from django.utils import timezone
 from billing import ledger, rates
 from billing.errors import DomainError, InsufficientCreditError
 from billing.money import format_usd
-from scheduling import bulk, nudges
-from scheduling.execution import transitions
+from scheduling import bulk, notify
 from scheduling.forecasting import predictions
 from scheduling.forecasting.promises import PromiseRefusedError, check_promise
-from scheduling.forecasting.situation import Situation
-from scheduling.intake.faults import Fault
+from scheduling.forecasting.snapshot import Snapshot
+from scheduling.intake.errors import LineError
+from scheduling.jobs import transitions
 from scheduling.locks import Lock, lock, lock_job
 from scheduling.models import Job, ModelRevision, Share
 from scheduling.policy import funding
@@ -30,11 +30,11 @@ def admit_job(job_id: int) -> None:
         _admit(job_id)
     except DomainError as refusal:
         offer = refusal.counter_offer if isinstance(refusal, PromiseRefusedError) else ""
-        fail_job(job_id, [Fault(refusal.code, str(refusal), param=refusal.param)], offer)
+        fail_job(job_id, [LineError(refusal.code, str(refusal), param=refusal.param)], offer)
 
 
 @transaction.atomic
-def fail_job(job_id: int, faults: Sequence[Fault], counter_offer: str = "") -> None:
+def fail_job(job_id: int, faults: Sequence[LineError], counter_offer: str = "") -> None:
     job = lock_job(job_id)
     bulk.discard_lines(job)
     job.errors, job.counter_offer = [fault.as_json() for fault in faults], counter_offer
@@ -63,21 +63,21 @@ def _admit(job_id: int) -> None:
     Share.objects.get_or_create(served_model=revision.served_model, tenant_id=job.tenant_id)
     logger.info("admitted with %d requests", job.open_requests, extra={"job": job.public_id})
     if job.open_requests:
-        nudges.wake_dispatcher()
+        notify.wake_dispatcher()
     else:
-        transitions.wind_up(job)
+        transitions.begin_finalizing(job)
 
 
 def _forecast(job: Job, revision: ModelRevision) -> None:
     """Raises if the job is strict and cannot be promised."""
     if not (job.strict or settings.SCHEDULER_V2_ENABLED):
         return
-    situation = Situation.read(revision, timezone.now())
+    snapshot = Snapshot.read(revision, timezone.now())
     if job.strict:
-        check_promise(job, situation)
+        check_promise(job, snapshot)
         job.booked_output = math.ceil(job.open_requests * Lengths(**job.lengths).mean_bound)
     predictions.note_arrival(job)
-    if prediction := predictions.predict_new(job, situation):
+    if prediction := predictions.predict_new(job, snapshot):
         predictions.keep([prediction])
 
 

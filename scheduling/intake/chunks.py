@@ -7,26 +7,27 @@ from itertools import chain
 
 from billing.errors import NotFoundError
 from scheduling.bulk import OutcomeRow
-from scheduling.fleet.catalog import get_model
+from scheduling.catalog.served_models import get_model
 from scheduling.intake.envelope import Envelope, open_envelope
-from scheduling.intake.faults import Fault, Rejection
-from scheduling.intake.loading import MeasuredLine, PackedRequests, pack_requests
-from scheduling.intake.measuring import Measurer
+from scheduling.intake.errors import LineError
+from scheduling.intake.loading import CountedLine, PackedRequests, pack_requests
 from scheduling.intake.parallel import map_in_order
 from scheduling.intake.reader import TextLine
+from scheduling.intake.token_counter import TokenCounter
 from scheduling.models import Job, ModelRevision
+from scheduling.prompts.errors import RequestError
 from workers.messages import error_body
 
 _CHUNK_LINES = 1000
 _CHUNK_CHARACTERS = 2**20
 
 
-Line = TextLine | Fault
+Line = TextLine | LineError
 
 
 @dataclass(slots=True)
 class CheckedChunk:
-    faults: list[Fault] = field(default_factory=list)
+    faults: list[LineError] = field(default_factory=list)
     rejections: list[OutcomeRow] = field(default_factory=list)
     requests: PackedRequests | None = None
     forces_lengths: bool = False
@@ -35,9 +36,9 @@ class CheckedChunk:
 class LineChecker:
     def __init__(self, job: Job) -> None:
         self.revision: ModelRevision | None = None  # That of the first line with a known model.
-        self.fault_of_the_file: Fault | None = None  # What ended the chunks early.
+        self.fault_of_the_file: LineError | None = None  # What ended the chunks early.
         self._job = job
-        self._measurer: Measurer | None = None
+        self._counter: TokenCounter | None = None
         self._unknown_model: tuple[str, str] | None = None
 
     def check(self, lines: Iterator[Line]) -> Generator[CheckedChunk, None, None]:
@@ -58,7 +59,7 @@ class LineChecker:
                 if len(chunk) >= _CHUNK_LINES or characters >= _CHUNK_CHARACTERS:
                     yield chunk
                     chunk, characters = [], 0
-        except Fault as fault:
+        except LineError as fault:
             self.fault_of_the_file = fault
         if chunk:
             yield chunk
@@ -66,7 +67,7 @@ class LineChecker:
     def _look_for_model(self, line: Line) -> Line:
         """The line itself if it names a known model, and otherwise its fault."""
         envelope = _open(line, self._job.endpoint)
-        if isinstance(envelope, Fault):
+        if isinstance(envelope, LineError):
             return envelope
         # The last refusal is remembered, as every line may name that model.
         if self._unknown_model is None or self._unknown_model[0] != envelope.model:
@@ -75,48 +76,48 @@ class LineChecker:
             except NotFoundError as error:
                 self._unknown_model = (envelope.model, str(error))
             else:
-                self._measurer, self.revision = Measurer(revision, self._job.endpoint), revision
+                self._counter, self.revision = TokenCounter(revision, self._job.endpoint), revision
                 return line
         return _fault_of_model(envelope, "model_not_found", self._unknown_model[1])
 
     def _check_chunk(self, lines: list[Line]) -> CheckedChunk:
         opened = [self._of_the_model(_open(line, self._job.endpoint)) for line in lines]
-        checked = CheckedChunk(faults=[each for each in opened if isinstance(each, Fault)])
-        if not (self.revision and self._measurer):
+        checked = CheckedChunk(faults=[each for each in opened if isinstance(each, LineError)])
+        if not (self.revision and self._counter):
             return checked
         envelopes = [each for each in opened if isinstance(each, Envelope)]
-        verdicts = self._measurer.measure([envelope.body for envelope in envelopes])
+        verdicts = self._counter.measure([envelope.body for envelope in envelopes])
         runnable = []
         for envelope, verdict in zip(envelopes, verdicts, strict=True):
             line, custom_id = envelope.line, json.dumps(envelope.custom_id)
-            if isinstance(verdict, Rejection):
+            if isinstance(verdict, RequestError):
                 checked.rejections.append(_rejected(self._job.pk, line, custom_id, verdict))
             else:
                 checked.forces_lengths |= verdict.forces_length
-                runnable.append(MeasuredLine(line, custom_id, verdict))
+                runnable.append(CountedLine(line, custom_id, verdict))
         checked.requests = pack_requests(self._job.pk, self.revision, runnable)
         return checked
 
-    def _of_the_model(self, envelope: Envelope | Fault) -> Envelope | Fault:
+    def _of_the_model(self, envelope: Envelope | LineError) -> Envelope | LineError:
         name = self.revision.served_model.name if self.revision else None
-        if isinstance(envelope, Fault) or envelope.model == name:
+        if isinstance(envelope, LineError) or envelope.model == name:
             return envelope
         message = f"A batch has one model, here {name!r}, but this is {envelope.model!r:.200}."
         return _fault_of_model(envelope, "model_mismatch", message)
 
 
-def _open(line: Line, endpoint: str) -> Envelope | Fault:
+def _open(line: Line, endpoint: str) -> Envelope | LineError:
     try:
-        return line if isinstance(line, Fault) else open_envelope(line, endpoint)
-    except Fault as fault:
+        return line if isinstance(line, LineError) else open_envelope(line, endpoint)
+    except LineError as fault:
         return fault.with_traceback(None)  # Its frames would keep the whole line alive.
 
 
-def _fault_of_model(envelope: Envelope, code: str, message: str) -> Fault:
+def _fault_of_model(envelope: Envelope, code: str, message: str) -> LineError:
     line, custom_id = envelope.line, envelope.custom_id
-    return Fault(code, message, line=line, param="body.model", custom_id=custom_id)
+    return LineError(code, message, line=line, param="body.model", custom_id=custom_id)
 
 
-def _rejected(job_id: int, line: int, custom_id: str, why: Rejection) -> OutcomeRow:
+def _rejected(job_id: int, line: int, custom_id: str, why: RequestError) -> OutcomeRow:
     error = error_body(str(why), status_code=400, code=why.code, param=why.param)
     return OutcomeRow(job_id, line, custom_id, 400, why.code, json.dumps(error))

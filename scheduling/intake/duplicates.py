@@ -7,7 +7,7 @@ from itertools import islice
 from django.db import connection
 
 from scheduling import bulk
-from scheduling.intake.faults import Fault
+from scheduling.intake.errors import LineError
 from scheduling.models import Job
 
 # A malformed line does not use up its id: the mended copy of it may follow.
@@ -29,7 +29,7 @@ _REPEATS = """
 _CHUNK = 20_000
 
 
-def find(job: Job, limit: int) -> list[Fault]:
+def find(job: Job, limit: int) -> list[LineError]:
     return list(_repeats(job, limit))
 
 
@@ -43,12 +43,12 @@ def skip(job: Job) -> None:
         bulk.add_outcomes([fault.as_outcome(job.pk) for fault in chunk])
 
 
-def _repeats(job: Job, limit: int | None) -> Iterator[Fault]:
+def _repeats(job: Job, limit: int | None) -> Iterator[LineError]:
     with connection.chunked_cursor() as cursor:
         cursor.execute(_REPEATS, {"job": job.pk, "limit": limit})
         for line, stored_id, first_line in cursor:
             custom_id = json.loads(stored_id)
             message = f"The custom_id {custom_id!r:.80} was already used on line {first_line}."
-            yield Fault(
+            yield LineError(
                 "duplicate_custom_id", message, line=line, param="custom_id", custom_id=custom_id
             )

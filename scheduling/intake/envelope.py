@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 import msgspec
 from django.conf import settings
 
-from scheduling.intake.faults import Fault
-from scheduling.intake.nesting import is_deeper
+from scheduling.intake.errors import LineError
 from scheduling.intake.reader import JSONL_ADVICE, TextLine
+from scheduling.prompts.nesting import is_deeper
 
 MAX_CUSTOM_ID_LENGTH = 1024
 
@@ -29,7 +29,7 @@ def open_envelope(line: TextLine, endpoint: str) -> Envelope:
     custom_id = _custom_id(fields.get("custom_id"), line.number)
 
     def refuse(param: str | None, message: str, code: str = "invalid_request") -> NoReturn:
-        raise Fault(code, message, line=line.number, param=param, custom_id=custom_id)
+        raise LineError(code, message, line=line.number, param=param, custom_id=custom_id)
 
     method, url, body = fields.get("method"), fields.get("url"), fields.pop("body", None)
     if is_deeper(fields, settings.MAX_JSON_DEPTH):  # The body is checked with its parameters.
@@ -54,7 +54,9 @@ def _parse(line: TextLine) -> dict[str, Any]:
         fields = _parse_slowly(line)
     if not isinstance(fields, dict):
         kind = "a JSON array" if isinstance(fields, list) else "not a JSON object"
-        raise Fault("invalid_json_line", f"The line is {kind}. {JSONL_ADVICE}", line=line.number)
+        raise LineError(
+            "invalid_json_line", f"The line is {kind}. {JSONL_ADVICE}", line=line.number
+        )
     return fields
 
 
@@ -74,7 +76,7 @@ def _parse_slowly(line: TextLine) -> Any:
         )
     except ValueError:
         cause = "The line is not valid JSON: it has NaN, Infinity or a number that is too long."
-    raise Fault("invalid_json_line", cause, line=line.number)
+    raise LineError("invalid_json_line", cause, line=line.number)
 
 
 def _refuse_constant(name: str) -> NoReturn:
@@ -106,5 +108,5 @@ def _custom_id(value: Any, line: int) -> str:
         message = (
             f"The line needs a `custom_id`: a string of 1 to {MAX_CUSTOM_ID_LENGTH} characters."
         )
-        raise Fault("invalid_request", message, line=line, param="custom_id")
+        raise LineError("invalid_request", message, line=line, param="custom_id")
     return value

@@ -8,7 +8,7 @@ import msgspec
 from scheduling import bulk
 from scheduling.bulk import RequestRow
 from scheduling.intake import repeats
-from scheduling.intake.measuring import Measured
+from scheduling.intake.token_counter import CountedRequest
 from scheduling.models import ModelRevision, PromptPrefix
 from scheduling.policy.prefixes import find_shared_prefixes, prefix_key
 from workers.messages import TokenIds
@@ -17,10 +17,10 @@ _BYTES_A_TOKEN = 7  # At most, as base64 of MessagePack.
 _BYTES_A_DIMENSION = 24  # At most, as JSON.
 
 
-class MeasuredLine(NamedTuple):
+class CountedLine(NamedTuple):
     number: int
     custom_id: str  # As JSON.
-    measured: Measured
+    measured: CountedRequest
 
 
 class PackedRequests(NamedTuple):
@@ -43,7 +43,7 @@ def store_requests(job_id: int, packed: PackedRequests) -> None:
 
 
 def pack_requests(
-    job_id: int, revision: ModelRevision, lines: Sequence[MeasuredLine]
+    job_id: int, revision: ModelRevision, lines: Sequence[CountedLine]
 ) -> PackedRequests:
     """One chunk of a file, ready to be stored. A prefix that its prompts share is there once."""
     model = revision.served_model
@@ -75,7 +75,7 @@ def pack_requests(
 
 
 def _prompts_to_store(
-    lines: Sequence[MeasuredLine], digests: Sequence[bytes | None]
+    lines: Sequence[CountedLine], digests: Sequence[bytes | None]
 ) -> dict[int, Sequence[list[int]]]:
     """The lines' prompts by index, but for repeats, which will not run."""
     firsts: dict[bytes | int, int] = {}
@@ -96,7 +96,7 @@ def _pack_token_ids(
     return [msgspec.msgpack.encode(ids) for ids in prefixes], packed
 
 
-def _size_bytes(measured: Measured, revision: ModelRevision) -> int:
+def _size_bytes(measured: CountedRequest, revision: ModelRevision) -> int:
     """The most that the request, or its vectors, can take in a message."""
     request = len(measured.body.encode()) + _BYTES_A_TOKEN * measured.worst.input
     vectors = _BYTES_A_DIMENSION * (revision.embedding_size or 0) * len(measured.prompts)

@@ -1,7 +1,7 @@
 """Loading the tokenizers of running models beforehand, so that no file waits for that."""
 
-from scheduling.fleet.catalog import endpoints_of
-from scheduling.intake.measuring import Measurer
+from scheduling.catalog.served_models import endpoints_of
+from scheduling.intake.token_counter import TokenCounter
 from scheduling.models import ModelRevision
 from workers.messages import WorkerState
 
@@ -14,5 +14,5 @@ def preload_tokenizers() -> None:
     running = ModelRevision.objects.filter(is_current=True, workers__state=WorkerState.READY)
     for revision in running.distinct().order_by("-pk")[:_MOST_PRELOADED]:
         if revision.pk not in _seen:
-            Measurer(revision, endpoints_of(revision)[0])
+            TokenCounter(revision, endpoints_of(revision)[0])
             _seen.add(revision.pk)

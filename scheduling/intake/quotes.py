@@ -10,7 +10,7 @@ from scheduling.files.store import get_file
 from scheduling.forecasting.history import lengths_for
 from scheduling.forecasting.predictions import predict_new
 from scheduling.forecasting.promises import PromiseRefusedError, check_promise
-from scheduling.forecasting.situation import Situation
+from scheduling.forecasting.snapshot import Snapshot
 from scheduling.intake.sampling import RejectedLine, estimate_file
 from scheduling.models import Job, Prediction
 from scheduling.policy.durations import format_duration
@@ -30,12 +30,12 @@ class Quote:
 
 def quote(tenant: Tenant, input_file_id: str, endpoint: str) -> list[Quote]:
     estimate = estimate_file(get_file(tenant, input_file_id, param="input_file_id"), endpoint)
-    situation = Situation.read(estimate.revision, timezone.now())
+    snapshot = Snapshot.read(estimate.revision, timezone.now())
     job = Job(
         tenant=tenant,
         endpoint=endpoint,
         revision=estimate.revision,
-        created_at=situation.now,
+        created_at=snapshot.now,
         total_requests=estimate.requests,
         open_input_tokens=estimate.worst.input,
         open_output_limit=estimate.worst.output,
@@ -44,14 +44,14 @@ def quote(tenant: Tenant, input_file_id: str, endpoint: str) -> list[Quote]:
         forces_lengths=estimate.forces_lengths,
     )
     job.lengths = asdict(lengths_for(job))
-    tiers = rates.tiers_of(situation.model.name)
-    return [_in_tier(job, tier, situation, estimate.rejections) for tier in tiers]
+    tiers = rates.tiers_of(snapshot.model.name)
+    return [_in_tier(job, tier, snapshot, estimate.rejections) for tier in tiers]
 
 
-def _in_tier(job: Job, tier: Rate, situation: Situation, rejections: list[RejectedLine]) -> Quote:
+def _in_tier(job: Job, tier: Rate, snapshot: Snapshot, rejections: list[RejectedLine]) -> Quote:
     job.completion_window, job.deadline_at = (
         format_duration(tier.window),
-        situation.now + tier.window,
+        snapshot.now + tier.window,
     )
     likely = likely_usage(job.open_worst_case, job.open_requests, Lengths(**job.lengths))
     worst = tier.price.cost(job.open_worst_case)
@@ -60,15 +60,15 @@ def _in_tier(job: Job, tier: Rate, situation: Situation, rejections: list[Reject
         completion_window=job.completion_window,
         likely_cost_micro_usd=tier.price.cost(likely),
         worst_cost_micro_usd=worst,
-        prediction=predict_new(job, situation),
-        strict_available=is_affordable and _can_promise(job, situation),
+        prediction=predict_new(job, snapshot),
+        strict_available=is_affordable and _can_promise(job, snapshot),
         rejections=rejections,
     )
 
 
-def _can_promise(job: Job, situation: Situation) -> bool:
+def _can_promise(job: Job, snapshot: Snapshot) -> bool:
     try:
-        check_promise(job, situation)
+        check_promise(job, snapshot)
     except PromiseRefusedError:
         return False
     return True

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO, NamedTuple, cast
 
-from scheduling.intake.decoding import GZIP_MARK, as_text
-from scheduling.intake.faults import Fault
+from scheduling.files.decoding import GZIP_MARK, as_text
+from scheduling.intake.errors import LineError
 
 JSONL_ADVICE = "A batch file is JSON Lines: one whole JSON object on each line."
 
@@ -42,7 +42,7 @@ def read_lines(
     *,
     survey: bool = True,
     on_progress: Callable[[], None] = lambda: None,
-) -> Iterator[TextLine | Fault]:
+) -> Iterator[TextLine | LineError]:
     """Each line that is not blank, or its fault. A fault of the whole file is raised.
 
     With `survey`, a file that is over a limit is refused before any line is given. That may take
@@ -59,9 +59,9 @@ def read_lines(
             yield line
     except (gzip.BadGzipFile, EOFError, zlib.error, UnicodeError) as error:
         message = "The file is damaged or cut short: save it and upload it again."
-        raise Fault("invalid_json_line", message) from error
+        raise LineError("invalid_json_line", message) from error
     if count == 0:
-        raise Fault("empty_file", f"The file has no requests. {JSONL_ADVICE}")
+        raise LineError("empty_file", f"The file has no requests. {JSONL_ADVICE}")
 
 
 def _decode(stream: IO[bytes]) -> io.TextIOWrapper:
@@ -69,7 +69,7 @@ def _decode(stream: IO[bytes]) -> io.TextIOWrapper:
         stream = cast(IO[bytes], gzip.GzipFile(fileobj=stream, mode="rb"))
     start = _peek(stream)
     if kind := _OTHER_FORMATS.get(start):
-        raise Fault("invalid_json_line", f"The file seems to be {kind}. {JSONL_ADVICE}", line=1)
+        raise LineError("invalid_json_line", f"The file seems to be {kind}. {JSONL_ADVICE}", line=1)
     return as_text(stream, start)
 
 
@@ -95,7 +95,7 @@ def _survey(text: io.TextIOWrapper, limits: FileLimits, on_progress: Callable[[]
         text.seek(0)
 
 
-def _lines(text: io.TextIOWrapper, limits: FileLimits) -> Iterator[TextLine | Fault]:
+def _lines(text: io.TextIOWrapper, limits: FileLimits) -> Iterator[TextLine | LineError]:
     requests = 0
     for number, start, is_too_long in _starts_of_lines(text, limits):
         content = start.strip("\ufeff\x1a \t\n\u00a0")  # Joined files keep their marks.
@@ -103,13 +103,13 @@ def _lines(text: io.TextIOWrapper, limits: FileLimits) -> Iterator[TextLine | Fa
             requests += 1
             if requests > limits.lines:
                 message = f"The file has more than {limits.lines:,} requests: split it."
-                raise Fault("too_many_tasks", message)
+                raise LineError("too_many_tasks", message)
             if is_too_long:
                 yield _too_long(number, content, limits)
             else:
                 yield _text_line(number, content, text.encoding)
         elif number - requests > limits.lines * _BLANKS_A_REQUEST:
-            raise Fault("too_many_tasks", "The file has too many blank lines: remove them.")
+            raise LineError("too_many_tasks", "The file has too many blank lines: remove them.")
 
 
 def _starts_of_lines(text: IO[str], limits: FileLimits) -> Iterator[tuple[int, str, bool]]:
@@ -126,7 +126,7 @@ def _starts_of_lines(text: IO[str], limits: FileLimits) -> Iterator[tuple[int, s
             yield number, piece, size - (not within_line) > limits.line_bytes
 
 
-def _text_line(number: int, content: str, encoding: str) -> TextLine | Fault:
+def _text_line(number: int, content: str, encoding: str) -> TextLine | LineError:
     if content.isascii() or not encoding.startswith("utf-8"):
         return TextLine(number, content)
     try:
@@ -138,18 +138,18 @@ def _text_line(number: int, content: str, encoding: str) -> TextLine | Fault:
             "The line is not UTF-8. The file seems to be in a legacy encoding such as "
             "Windows-1252: save it as UTF-8."
         )
-        return Fault("invalid_json_line", message, line=number)
+        return LineError("invalid_json_line", message, line=number)
 
 
-def _too_large(limits: FileLimits) -> Fault:
+def _too_large(limits: FileLimits) -> LineError:
     message = f"Unpacked, the file has more than {limits.file_bytes:,} bytes: split it."
-    return Fault("file_too_large", message)
+    return LineError("file_too_large", message)
 
 
-def _too_long(number: int, start: str, limits: FileLimits) -> Fault:
+def _too_long(number: int, start: str, limits: FileLimits) -> LineError:
     advice = f" It seems to be a JSON array. {JSONL_ADVICE}" if start.startswith("[") else ""
     message = f"The line is longer than {limits.line_bytes:,} bytes.{advice}"
-    return Fault("line_too_long", message, line=number)
+    return LineError("line_too_long", message, line=number)
 
 
 def _refuse_whole_documents(first: TextLine) -> None:
@@ -158,4 +158,4 @@ def _refuse_whole_documents(first: TextLine) -> None:
     if kind:
         command = "jq -c ." if first.text == "{" else "jq -c '.[]'"
         message = f"The file seems to be {kind}. {JSONL_ADVICE} Convert it with: {command}"
-        raise Fault("invalid_json_line", message, line=first.number)
+        raise LineError("invalid_json_line", message, line=first.number)

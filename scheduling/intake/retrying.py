@@ -16,7 +16,7 @@ from billing.errors import ConflictError
 from billing.models import ApiKey
 from scheduling.files import store
 from scheduling.files.results import in_index_order
-from scheduling.intake.faults import Fault
+from scheduling.intake.errors import LineError
 from scheduling.intake.reader import TextLine, read_lines
 from scheduling.intake.submission import Submission, earlier_job, parse_window, submit_job
 from scheduling.intake.validation import file_limits
@@ -110,7 +110,7 @@ def _copy_unanswered(job: Job) -> StoredFile:
     with TemporaryFile() as copy:
         try:
             _write_unanswered(job, copy)
-        except Fault as fault:  # The limits have been lowered since.
+        except LineError as fault:  # The limits have been lowered since.
             raise ConflictError(str(fault), code=fault.code) from None
         _check_outcomes_remain(job)  # Or some may have gone while they were read.
         if not copy.tell():
@@ -130,12 +130,12 @@ def _write_unanswered(job: Job, copy: IO[bytes]) -> None:
         lines = read_lines(stream, file_limits(), survey=False)
         for number in _unanswered(job):
             line = next(line for line in lines if _number_of(line) == number)
-            if isinstance(line, Fault):
+            if isinstance(line, LineError):
                 raise line
             copy.write(line.text.encode(errors="surrogatepass") + b"\n")
 
 
-def _number_of(line: TextLine | Fault) -> int | None:
+def _number_of(line: TextLine | LineError) -> int | None:
     return line.number if isinstance(line, TextLine) else line.line
 
 

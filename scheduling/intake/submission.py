@@ -11,14 +11,12 @@ from django.utils import timezone
 
 from billing.errors import ConflictError, DomainError, LimitReachedError
 from billing.models import ApiKey
-from scheduling import nudges
+from scheduling import notify
 from scheduling.files.store import get_file
 from scheduling.locks import Lock, lock
 from scheduling.models import Job, StoredFile
-from scheduling.policy.durations import parse_duration
+from scheduling.policy.durations import LONGEST_WINDOW, SHORTEST_WINDOW, parse_duration
 
-SHORTEST_WINDOW = timedelta(seconds=10)
-LONGEST_WINDOW = timedelta(days=7)
 SHORTEST_LIFE = timedelta(hours=24)
 # The SDK waits ten minutes for a reply before it tries again, and tries three times.
 RETRY_MEMORY = timedelta(minutes=25)
@@ -73,7 +71,7 @@ def submit_job(
         deadline_at=now + window,
         expires_at=now + max(window, SHORTEST_LIFE),
     )
-    nudges.request_chore_for(job)
+    notify.request_task_for(job)
     return job
 
 

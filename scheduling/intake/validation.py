@@ -19,7 +19,7 @@ from scheduling.files.store import open_file
 from scheduling.forecasting.history import lengths_for
 from scheduling.intake import duplicates, ordering, repeats
 from scheduling.intake.chunks import CheckedChunk, LineChecker
-from scheduling.intake.faults import Fault
+from scheduling.intake.errors import LineError
 from scheduling.intake.loading import store_requests
 from scheduling.intake.reader import FileLimits, read_lines
 from scheduling.models import Job, ModelRevision
@@ -32,7 +32,7 @@ class ValidationCancelledError(Exception):
     """The job was cancelled before its file had been read to the end."""
 
 
-def validate_job(job: Job, *, stop_on_cancel: bool = False) -> list[Fault]:
+def validate_job(job: Job, *, stop_on_cancel: bool = False) -> list[LineError]:
     """The faults that fail the job, or none once it is marked as validated."""
     check_for_cancel: Callable[[], None] = _CancelPoll(job) if stop_on_cancel else lambda: None
     bulk.discard_lines(job)
@@ -84,7 +84,7 @@ class _CancelPoll:
 class _Loader:
     def __init__(self, job: Job) -> None:
         self.job = job
-        self.faults: list[Fault] = []
+        self.faults: list[LineError] = []
         self.forces_lengths = False
 
     @property

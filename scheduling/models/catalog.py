@@ -6,7 +6,7 @@ from django.db.models import Q
 from django.utils import timezone
 
 from billing.models import Tenant
-from scheduling.fleet.families import MISTRAL, ModelFiles, Renderer, Thinking, Traits, traits_of
+from scheduling.prompts.families import MISTRAL, ModelFiles, Renderer, Thinking, Traits, traits_of
 from workers.messages import ModelSpec
 
 
@@ -44,7 +44,7 @@ class ServedModel(models.Model):
         help_text="In USD, for each worker that is not rented here. Empty for unknown.",
     )
     # Where a tenant that was idle joins the race for tokens; see `policy.dispatch`.
-    fair_clock = models.FloatField(default=0, editable=False)
+    virtual_time = models.FloatField(default=0, editable=False, db_column="fair_clock")
     created_at = models.DateTimeField(default=timezone.now, editable=False)
 
     class Meta:

@@ -89,7 +89,7 @@ class Job(models.Model):
     output_file = models.ForeignKey(StoredFile, models.PROTECT, null=True, related_name="+")
     error_file = models.ForeignKey(StoredFile, models.PROTECT, null=True, related_name="+")
     # Failed tries at its present step in the control worker, and when to try again.
-    setbacks = models.PositiveIntegerField(default=0)
+    attempts = models.PositiveIntegerField(default=0, db_column="setbacks")
     retry_at = models.DateTimeField(null=True)
     # Set by the queues for small files, to pass the job on to those for large ones.
     unpacks_large = models.BooleanField(default=False, db_default=False)

@@ -34,7 +34,9 @@ class Prediction(models.Model):
     made_at = models.DateTimeField()
     finish_at = models.DateTimeField()  # The median.
     finish_by = models.DateTimeField()  # The 95% bound.
-    exposure = models.FloatField(default=0)  # Seconds that later jobs could cost it.
+    contention_delay = models.FloatField(
+        default=0, db_column="exposure"
+    )  # Seconds that later jobs could cost it.
     joined = models.BooleanField(default=False)  # A job that it could not count came while it ran.
     calibrated = models.BooleanField()
     source = models.TextField()

@@ -91,7 +91,7 @@ class Request(models.Model):
     )
     epoch = models.PositiveIntegerField(db_default=0)
     # Set once it was lost with a worker; see `policy.isolation`.
-    crowd_limit = models.PositiveIntegerField(null=True)
+    isolation_size = models.PositiveIntegerField(null=True, db_column="crowd_limit")
     losses_alone = models.PositiveSmallIntegerField(db_default=0)
 
     class Meta:
@@ -99,12 +99,12 @@ class Request(models.Model):
             # One index finds a job's rows, a lease's rows, and the head of the job's queue.
             models.Index(
                 name="requests_in_order",
-                fields=["job", "lease", "crowd_limit", "rank", "prefix", "line"],
+                fields=["job", "lease", "isolation_size", "rank", "prefix", "line"],
             ),
             models.Index(
                 name="queued_suspects",
-                fields=["job", "crowd_limit"],
-                condition=Q(lease=None, crowd_limit__isnull=False),
+                fields=["job", "isolation_size"],
+                condition=Q(lease=None, isolation_size__isnull=False),
             ),
             models.Index(
                 name="waiting_repeats",

@@ -12,8 +12,8 @@ class WorkerSample(models.Model):
 
     worker = models.ForeignKey(Worker, models.CASCADE, related_name="samples", db_index=False)
     generation = models.PositiveIntegerField()
-    # Counts the worker's restarts and counter resets. No sample spans two windows.
-    window = models.PositiveBigIntegerField()
+    # Counts the worker's restarts and counter resets. No sample spans two epochs.
+    counter_epoch = models.PositiveBigIntegerField(db_column="window")
     revision = models.ForeignKey(
         ModelRevision, models.PROTECT, related_name="samples", db_index=False
     )

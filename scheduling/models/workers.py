@@ -34,7 +34,7 @@ class Worker(models.Model):
     configured_slots = models.PositiveIntegerField(default=0)
     slots = models.PositiveIntegerField(default=0, help_text="In force. At 0 it gets no leases.")
     # Requests that it may come to run at once, by its most slots and its KV cache.
-    reach = models.PositiveIntegerField(default=0)
+    kv_limited_concurrency = models.PositiveIntegerField(default=0, db_column="reach")
     reported_slots = models.PositiveIntegerField(default=0, help_text="In its last heartbeat.")
     slot_policy = models.CharField(max_length=20, choices=SlotPolicy, default=SlotPolicy.CONFIGURED)
     slot_state = models.JSONField(null=True)  # Of `policy.adaptive`, while that decides.
@@ -42,7 +42,9 @@ class Worker(models.Model):
     features = models.JSONField(default=list)  # The `messages.Feature`s that it announces.
     recent_work = models.JSONField(null=True)  # A `policy.throughput.Throughput`.
     measured_at = models.DateTimeField(null=True)  # When its telemetry last moved on.
-    window = models.PositiveBigIntegerField(default=0)  # See `WorkerSample`.
+    counter_epoch = models.PositiveBigIntegerField(
+        default=0, db_column="window"
+    )  # See `WorkerSample`.
     sampled_counters = models.JSONField(default=dict)  # Where its next sample begins.
     started_at = models.DateTimeField(null=True)
     last_seen_at = models.DateTimeField(null=True)

@@ -4,14 +4,14 @@ from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from scheduling.policy.backlog import OVERHEAD_MARGIN, OpenJob, Rules, TenantStanding, token_seconds
+from scheduling.policy.backlog import OVERHEAD_MARGIN, OpenJob, Rules, TenantUsage, token_seconds
 from scheduling.policy.speed import Capacity
 
 
 @dataclass(frozen=True, slots=True)
-class PromiseBook:
+class AdmissionTest:
     jobs: Sequence[OpenJob]  # All that are running, promised or not.
-    tenants: Mapping[int, TenantStanding]
+    tenants: Mapping[int, TenantUsage]
     capacity: Capacity
     rules: Rules
 
@@ -67,10 +67,10 @@ class PromiseBook:
         """The time for each request that its tenant's limit allows, with the engines full."""
         limit = self.tenants[job.tenant_id].limit
         round_trip = OVERHEAD_MARGIN * self.capacity.overhead.round_trip
-        in_flight = engine_seconds * self.capacity.crowd + round_trip
+        in_flight = engine_seconds * self.capacity.max_concurrency + round_trip
         return 0 if limit is None else in_flight / max(limit, 1)
 
     def _slowest_pace(self, new: OpenJob) -> float:
         """With every batch full: other jobs may arrive at any time."""
-        full_batch = self.capacity.crowd * self.capacity.output
+        full_batch = self.capacity.max_concurrency * self.capacity.output
         return max(full_batch, token_seconds([*self.jobs, new], self.capacity))

@@ -70,7 +70,7 @@ class OpenJob:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class TenantStanding:
+class TenantUsage:
     served: float = 0  # Weighted tokens that are settled, over the tenant's weight.
     weight: int = 1
     limit: int | None = None  # Of requests in flight.
@@ -81,7 +81,7 @@ def token_seconds(jobs: Sequence[OpenJob], capacity: Capacity) -> float:
     """How long one request waits for each of its tokens while these jobs run."""
     seconds = sum(job.requests * job.engine_seconds(capacity) for job in jobs)
     output = sum(job.requests * job.lengths.mean for job in jobs)
-    running = min(capacity.crowd, sum(job.requests for job in jobs))
+    running = min(capacity.max_concurrency, sum(job.requests for job in jobs))
     when_full = capacity.batch * seconds / output if output else 0
     fill = running / capacity.batch
     return max(capacity.step + min(1, fill) * max(0, when_full - capacity.step), fill * when_full)

@@ -2,7 +2,7 @@
 
 A job can be late for two reasons, which are learnt apart. The estimator may be wrong about the work
 that it knows of. Or later jobs may *join* it in the engine, which can slow a short job several
-times over. A job's *exposure* is what it would lose if they kept every slot busy.
+times over. A job's *contention_delay* is what it would lose if they kept every slot busy.
 """
 
 import math
@@ -15,22 +15,22 @@ CONFIDENCE = 0.95
 _PROVEN_AFTER = 39  # With fewer errors, the 95th percentile would be the worst of them.
 _LEAST_FACTOR = 1.15
 _DOUBT = 0.15  # Added to that at first. It fades until the errors speak for themselves.
-_EXPOSED = 0.25  # Of the median. A smaller exposure is lost among the other errors.
-_MOST_FOLLOWERS = 9  # Allowed for at first, where every job is joined and that does harm.
-_HARMFUL = 0.2  # Of an exposure, summed over the jobs that lost some beyond their margin.
+_EXPOSED = 0.25  # Of the median. A smaller contention_delay is lost among the other errors.
+_MAX_LATER_ARRIVALS = 9  # Allowed for at first, where every job is joined and that does harm.
+_HARMFUL = 0.2  # Of an contention_delay, summed over the jobs that lost some beyond their margin.
 
 
 class Judged(NamedTuple):
     """A first prediction and its outcome, in seconds."""
 
     median: float
-    exposure: float
+    contention_delay: float
     real: float
     joined: bool = False
 
     @property
     def was_exposed(self) -> bool:
-        return self.exposure > _EXPOSED * self.median
+        return self.contention_delay > _EXPOSED * self.median
 
     @property
     def was_crowded(self) -> bool:
@@ -40,9 +40,9 @@ class Judged(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Bound:
     factor: float
-    crowding: float  # The share of their exposure that jobs have suffered.
+    crowding: float  # The share of their contention_delay that jobs have suffered.
     evidence: int = 0  # Judged predictions.
-    followers: float = 0  # Later jobs that are allowed for until crowding is proven.
+    later_arrivals: float = 0  # Later jobs that are allowed for until crowding is proven.
     usual_seconds: float = 0  # What each of them is taken to cost.
 
     @classmethod
@@ -52,16 +52,18 @@ class Bound:
         errors = [(j.real + 1) / (j.median + 1) for j in history if not j.was_crowded]
         doubt = _DOUBT * max(0, 1 - len(errors) / _PROVEN_AFTER)
         alone = cls(_high(errors, _LEAST_FACTOR + doubt), 0)
-        losses = [(j.real - alone.of(j.median, 0)) / j.exposure for j in history if j.was_crowded]
+        losses = [
+            (j.real - alone.of(j.median, 0)) / j.contention_delay for j in history if j.was_crowded
+        ]
         spared = [0] * sum(j.was_exposed and not j.joined for j in history)
         usual = statistics.fmean(j.real for j in history) if history else 0
         is_proven = len(history) >= _PROVEN_AFTER
-        followers = 0 if is_proven else _followers(history, joined_now) * _harm(losses)
-        return cls(alone.factor, _high([*losses, *spared], 0), len(history), followers, usual)
+        later_arrivals = 0 if is_proven else _later_arrivals(history, joined_now) * _harm(losses)
+        return cls(alone.factor, _high([*losses, *spared], 0), len(history), later_arrivals, usual)
 
-    def of(self, median: float, exposure: float) -> float:
-        assumed = min(exposure, self.followers * max(median, self.usual_seconds))
-        return (median + 1) * self.factor - 1 + max(assumed, self.crowding * exposure)
+    def of(self, median: float, contention_delay: float) -> float:
+        assumed = min(contention_delay, self.later_arrivals * max(median, self.usual_seconds))
+        return (median + 1) * self.factor - 1 + max(assumed, self.crowding * contention_delay)
 
 
 def of_promise(bound: float, median: float, time_left: float) -> float:
@@ -69,10 +71,10 @@ def of_promise(bound: float, median: float, time_left: float) -> float:
     return min(bound, max(time_left, (median + 1) * _LEAST_FACTOR - 1))
 
 
-def _followers(history: Sequence[Judged], joined_now: int) -> float:
+def _later_arrivals(history: Sequence[Judged], joined_now: int) -> float:
     """Squared, since where more jobs are joined, each is also joined by more."""
     joined = joined_now + sum(j.joined for j in history)
-    return _MOST_FOLLOWERS * (joined / (joined_now + len(history) + 1)) ** 2
+    return _MAX_LATER_ARRIVALS * (joined / (joined_now + len(history) + 1)) ** 2
 
 
 def _harm(losses: Sequence[float]) -> float:

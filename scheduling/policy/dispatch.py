@@ -10,11 +10,11 @@ from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from scheduling.policy.backlog import OpenJob, Rules, TenantStanding
+from scheduling.policy.backlog import OpenJob, Rules, TenantUsage
+from scheduling.policy.lease_budget import WorkerLoad, much_slower
+from scheduling.policy.priorities import JobOrder, prioritize
 from scheduling.policy.reserve import Reserve
 from scheduling.policy.speed import Capacity
-from scheduling.policy.triage import Triage, triage
-from scheduling.policy.windows import WorkerLoad, much_slower
 from workers.messages import Priority
 
 # A tenant's oldest job, once it is this old or late, gets this much of the tenant's turns.
@@ -28,37 +28,37 @@ class Grant:
     job_id: int
     count: int
     priority: Priority = Priority.NORMAL
-    crowd_limit: int | None = None  # Set for a grant of suspects; see `isolation`.
+    isolation_size: int | None = None  # Set for a grant of suspects; see `isolation`.
 
 
 @dataclass(frozen=True, slots=True)
-class Turns:
+class SchedulerState:
     """What one plan hands on to the next."""
 
-    fair_clock: float = 0
+    virtual_time: float = 0
     owed_to_promises: float = 0  # Seconds, against their share.
 
 
 @dataclass(frozen=True, slots=True)
 class Plan:
     grants: list[Grant]
-    turns: Turns
+    turns: SchedulerState
 
 
 def plan(
     workers: Sequence[WorkerLoad],
     jobs: Sequence[OpenJob],
-    tenants: Mapping[int, TenantStanding],
-    turns: Turns,
+    tenants: Mapping[int, TenantUsage],
+    turns: SchedulerState,
     capacity: Capacity | None,
     rules: Rules,
 ) -> Plan:
-    order = triage(jobs, tenants, capacity, rules)
-    slots, window = sum(w.slots for w in workers), sum(w.window for w in workers)
-    room = _Room(workers, tenants, Reserve.of(order, tenants, rules, slots=slots, window=window))
+    order = prioritize(jobs, tenants, capacity, rules)
+    slots, budget = sum(w.slots for w in workers), sum(w.budget for w in workers)
+    room = _Room(workers, tenants, Reserve.of(order, tenants, rules, slots=slots, budget=budget))
     promises, fair = (
         deque(order.promises),
-        _FairQueue(order, tenants, turns.fair_clock, room, rules),
+        _FairQueue(order, tenants, turns.virtual_time, room, rules),
     )
     owed = turns.owed_to_promises
     while True:
@@ -73,14 +73,14 @@ def plan(
         else:
             count, gain = fair.take(job), rules.reserved_share
         owed = owed + gain * count * job.request_seconds(capacity) if is_contest and capacity else 0
-    return Plan(room.grants, Turns(fair.clock(), owed))
+    return Plan(room.grants, SchedulerState(fair.clock(), owed))
 
 
 class _Room:
     """What is still free while a plan is made."""
 
     def __init__(
-        self, workers: Sequence[WorkerLoad], tenants: Mapping[int, TenantStanding], reserve: Reserve
+        self, workers: Sequence[WorkerLoad], tenants: Mapping[int, TenantUsage], reserve: Reserve
     ) -> None:
         self.grants: list[Grant] = []
         self.by_job = Counter[int]()
@@ -91,7 +91,7 @@ class _Room:
         self._workers = [worker for worker in workers if not worker.is_full]
         self._slow = much_slower(workers)
         self._leased = {worker.id: worker.leased for worker in workers}
-        self._windows: dict[int, list[tuple[WorkerLoad, int]]] = {}  # By job.
+        self._budgets: dict[int, list[tuple[WorkerLoad, int]]] = {}  # By job.
 
     def has_room_for(self, job: OpenJob) -> bool:
         return bool(self._open_windows(job))
@@ -116,8 +116,8 @@ class _Room:
 
     def take(self, job: OpenJob, priority: Priority) -> int:
         """One lease for the job, on the emptiest worker."""
-        worker, window = min(self._open_windows(job), key=lambda each: self._fullness(*each))
-        free = window - self._leased[worker.id]
+        worker, budget = min(self._open_windows(job), key=lambda each: self._fullness(*each))
+        free = budget - self._leased[worker.id]
         count = min(self.wanted(job), free, worker.lease_size(job), self._allowance(job))
         self.unreserved -= count * (job.id not in self._reserve.job_ids)
         self._leased[worker.id] += count
@@ -130,18 +130,18 @@ class _Room:
 
     def _open_windows(self, job: OpenJob) -> list[tuple[WorkerLoad, int]]:
         """The workers that have room for the job, each with its window."""
-        if job.id not in self._windows:
-            self._windows[job.id] = [
-                (worker, window)
+        if job.id not in self._budgets:
+            self._budgets[job.id] = [
+                (worker, budget)
                 for worker in self._workers
-                if (window := worker.window_for(job)) >= worker.leased + worker.smallest_refill(job)
+                if (budget := worker.budget_for(job)) >= worker.leased + worker.smallest_refill(job)
             ]
-        return [(w, window) for w, window in self._windows[job.id] if self._leased[w.id] < window]
+        return [(w, budget) for w, budget in self._budgets[job.id] if self._leased[w.id] < budget]
 
-    def _fullness(self, worker: WorkerLoad, window: int) -> tuple[bool, bool, float]:
+    def _fullness(self, worker: WorkerLoad, budget: int) -> tuple[bool, bool, float]:
         """Free slots come before spare room, and those of a much slower worker come last."""
         leased = self._leased[worker.id]
-        return leased >= worker.slots, worker.id in self._slow, leased / window
+        return leased >= worker.slots, worker.id in self._slow, leased / budget
 
     def _allowance(self, job: OpenJob) -> int:
         return job.queued if job.id in self._reserve.job_ids else self.unreserved
@@ -152,8 +152,8 @@ class _FairQueue:
 
     def __init__(
         self,
-        order: Triage,
-        tenants: Mapping[int, TenantStanding],
+        order: JobOrder,
+        tenants: Mapping[int, TenantUsage],
         clock: float,
         room: _Room,
         rules: Rules,
@@ -212,7 +212,7 @@ class _FairQueue:
         return room.first_wanting(self._queues[key])
 
 
-def _aged_jobs(order: Triage) -> dict[int, OpenJob]:
+def _aged_jobs(order: JobOrder) -> dict[int, OpenJob]:
     oldest = (
         max(jobs, key=lambda job: (job.queued > 0, job.age)) for jobs in order.queues.values()
     )

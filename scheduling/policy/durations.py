@@ -5,6 +5,9 @@ from datetime import timedelta
 
 from billing.errors import DomainError
 
+SHORTEST_WINDOW = timedelta(seconds=10)
+LONGEST_WINDOW = timedelta(days=7)
+
 _UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _PART = r"([0-9]{1,7}(?:\.[0-9]{1,6})?) ?([dhms])"
 

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
-from scheduling.policy.backlog import OpenJob, Rules, TenantStanding, token_seconds
-from scheduling.policy.playout import followers_of, play, requests_of
+from scheduling.policy.backlog import OpenJob, Rules, TenantUsage, token_seconds
+from scheduling.policy.priorities import JobOrder, prioritize
+from scheduling.policy.replay import later_arrivals, play, requests_of
 from scheduling.policy.speed import Capacity
-from scheduling.policy.triage import Triage, triage
 
 FINISHING_SECONDS = 0.3  # The first lease's way out, and the result files.
 _MOST_PLAYED = 4096  # Requests. A longer backlog keeps the engines full, and averages serve.
@@ -24,16 +24,16 @@ class DeadlineEstimator:
     def medians(
         self,
         jobs: Sequence[OpenJob],
-        tenants: Mapping[int, TenantStanding],
-        fair_clock: float,
+        tenants: Mapping[int, TenantUsage],
+        virtual_time: float,
         *,
         followed: bool = False,
     ) -> dict[int, float]:
         """Seconds from now, by job id. If `followed`, more of the same work queues behind them
         all, and takes each slot that they leave."""
-        order = triage(jobs, tenants, self.capacity, self.rules)
-        queue_ends = self._queue_ends(order, tenants, fair_clock)
-        longest_played = min(_MOST_PLAYED, _MOST_PLAYED_BATCHES * self.capacity.crowd)
+        order = prioritize(jobs, tenants, self.capacity, self.rules)
+        queue_ends = self._queue_ends(order, tenants, virtual_time)
+        longest_played = min(_MOST_PLAYED, _MOST_PLAYED_BATCHES * self.capacity.max_concurrency)
         if sum(job.requests for job in jobs) <= longest_played:
             ends = self._played_ends(order, queue_ends, followed)
         else:
@@ -43,11 +43,16 @@ class DeadlineEstimator:
         return {job.id: max(ends[job.id], self._least(job)) + FINISHING_SECONDS for job in jobs}
 
     def work_by_ends(
-        self, jobs: Sequence[OpenJob], tenants: Mapping[int, TenantStanding], fair_clock: float
+        self, jobs: Sequence[OpenJob], tenants: Mapping[int, TenantUsage], virtual_time: float
     ) -> dict[int, float]:
         """The seconds of anyone's work that are done by the time each job ends."""
-        order, leased = triage(jobs, tenants, self.capacity, self.rules), self._leased_seconds(jobs)
-        return {key: leased + s for key, s in self._queue_ends(order, tenants, fair_clock).items()}
+        order, leased = (
+            prioritize(jobs, tenants, self.capacity, self.rules),
+            self._leased_seconds(jobs),
+        )
+        return {
+            key: leased + s for key, s in self._queue_ends(order, tenants, virtual_time).items()
+        }
 
     def _least(self, job: OpenJob) -> float:
         """However many workers there are."""
@@ -55,7 +60,7 @@ class DeadlineEstimator:
         return max(job.longest_input * self.capacity.lone_input, handling)
 
     def _played_ends(
-        self, order: Triage, queue_ends: Mapping[int, float], followed: bool
+        self, order: JobOrder, queue_ends: Mapping[int, float], followed: bool
     ) -> dict[int, float]:
         leased, turns, oldest = [], [], 0.0
         for queue in (order.promises, *order.queues.values()):
@@ -68,11 +73,11 @@ class DeadlineEstimator:
                 start, oldest = end, max(oldest, job.age if job.leased else 0)
         queued = [request for _, request in sorted(turns, key=lambda turn: turn[0])]
         # Those in an engine are half done, on average, unless their jobs have only just come.
-        begun = play(leased[: round(self.capacity.crowd)], self.capacity)
+        begun = play(leased[: round(self.capacity.max_concurrency)], self.capacity)
         done = min(oldest, max(begun.values(), default=0) / 2)
         requests = leased + queued
         if followed:
-            requests += followers_of(requests, self.capacity)
+            requests += later_arrivals(requests, self.capacity)
         ends = play(requests, self.capacity)
         return {job_id: max(end - done, end / 2) for job_id, end in ends.items()}
 
@@ -103,15 +108,15 @@ class DeadlineEstimator:
     def _leased_seconds(self, jobs: Sequence[OpenJob]) -> float:
         """Those in an engine are half done, on average."""
         count = sum(job.leased for job in jobs)
-        left = 1 - min(1, self.capacity.crowd / count) / 2 if count else 0
+        left = 1 - min(1, self.capacity.max_concurrency / count) / 2 if count else 0
         return left * sum(job.leased * job.request_seconds(self.capacity) for job in jobs)
 
     def _queue_ends(
-        self, order: Triage, tenants: Mapping[int, TenantStanding], fair_clock: float
+        self, order: JobOrder, tenants: Mapping[int, TenantUsage], virtual_time: float
     ) -> dict[int, float]:
         """The work that is dispatched up to each job's last request."""
         share = self.rules.reserved_share
-        fair = self._fair_ends(order, tenants, fair_clock)
+        fair = self._fair_ends(order, tenants, virtual_time)
         all_fair = max(fair.values(), default=0)
         ends, promised, at_risk = {}, 0.0, 0.0
         for job in order.promises:
@@ -126,13 +131,13 @@ class DeadlineEstimator:
         return ends
 
     def _fair_ends(
-        self, order: Triage, tenants: Mapping[int, TenantStanding], fair_clock: float
+        self, order: JobOrder, tenants: Mapping[int, TenantUsage], virtual_time: float
     ) -> dict[int, float]:
         """All tenants' counts rise together, so jobs end in the order of the count they end at."""
         changes = []  # A count, the change in seconds for each unit of it, and the job that ends.
         for key, queue in order.queues.items():
             tenant = tenants[key]
-            count = max(tenant.served, fair_clock) - order.head_starts.get(queue[0].id, 0)
+            count = max(tenant.served, virtual_time) - order.head_starts.get(queue[0].id, 0)
             for job in queue:
                 rate = tenant.weight * job.request_seconds(self.capacity) / job.request_weight
                 changes.append((count, rate, -math.inf))
@@ -153,7 +158,7 @@ class DeadlineEstimator:
         return lengths.longest - lengths.mean + evenness * (math.ceil(waves) - waves) * lengths.mean
 
     def _limited_ends(
-        self, order: Triage, tenants: Mapping[int, TenantStanding], followed: bool
+        self, order: JobOrder, tenants: Mapping[int, TenantUsage], followed: bool
     ) -> dict[int, float]:
         """A tenant with a limit runs its jobs in turn, through the slots that it is allowed."""
         capacity = self.capacity
@@ -171,6 +176,8 @@ class DeadlineEstimator:
                 extra_steps = tokens[key] * max(0, 1 / limit - 1 / capacity.batch)
                 alone = done[key] + extra_steps * capacity.step
                 # Other tenants fill the remaining slots, for as long as they have work.
-                running = min(done[key] * capacity.crowd / limit, alone + all_work - work[key])
+                running = min(
+                    done[key] * capacity.max_concurrency / limit, alone + all_work - work[key]
+                )
                 ends[job.id] = running + requests[key] * capacity.overhead.round_trip / limit
         return ends

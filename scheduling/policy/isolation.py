@@ -8,20 +8,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from scheduling.policy.dispatch import Grant
-from scheduling.policy.windows import WorkerLoad
+from scheduling.policy.lease_budget import WorkerLoad
 
 MAX_LOSSES_ALONE = 3
 _SHRINK = 4  # Each loss costs an engine start, so the crowd shrinks fast.
 
 
-def crowd_limit_after_loss(crowd: int) -> int:
+def isolation_size_after_loss(crowd: int) -> int:
     return max(1, crowd // _SHRINK)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Suspects:
     job_id: int
-    crowd_limit: int
+    isolation_size: int
     count: int
 
 
@@ -32,16 +32,16 @@ class Quarantine:
 
 
 def quarantine(workers: Sequence[WorkerLoad], waiting: Sequence[Suspects]) -> Quarantine:
-    set_aside = frozenset(worker.id for worker in workers if worker.crowd_limit is not None)
+    set_aside = frozenset(worker.id for worker in workers if worker.isolation_size is not None)
     if not waiting:
         return Quarantine(None, set_aside)
     # The least suspected go first, and so finish before the next crash.
-    group = max(waiting, key=lambda group: (group.crowd_limit, -group.job_id))
+    group = max(waiting, key=lambda group: (group.isolation_size, -group.job_id))
     # The emptiest stays the emptiest once it gets no other work, so the choice is stable.
-    worker = min(workers, key=lambda w: (not w.window, w.crowd_limit is None, w.leased, w.id))
-    limit = min(group.crowd_limit, worker.crowd_limit or worker.window, worker.window)
+    worker = min(workers, key=lambda w: (not w.budget, w.isolation_size is None, w.leased, w.id))
+    limit = min(group.isolation_size, worker.isolation_size or worker.budget, worker.budget)
     count = min(group.count, limit - worker.leased)
     grant = Grant(
-        worker_id=worker.id, job_id=group.job_id, count=count, crowd_limit=group.crowd_limit
+        worker_id=worker.id, job_id=group.job_id, count=count, isolation_size=group.isolation_size
     )
     return Quarantine(grant if count > 0 else None, set_aside | {worker.id})

@@ -41,7 +41,7 @@ class Due:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Capacity:
+class PlannedWorker:
     """One worker, or a rented machine that will become one."""
 
     ready_in: float = 0
@@ -76,7 +76,7 @@ class Advice:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class CapacityPlanner:
-    fleet: Sequence[Capacity]
+    fleet: Sequence[PlannedWorker]
     startup_seconds: float
     ceilings: Ceilings
     rental: Rental | None = None
@@ -116,11 +116,11 @@ class CapacityPlanner:
         return Advice(advice.action, advice.count, " ".join([advice.reason, *notes]), bool(lost))
 
     @property
-    def _newcomer(self) -> Capacity:
+    def _newcomer(self) -> PlannedWorker:
         life = self.ceilings.rental_seconds
         if self.rental and self.rental.hourly_micro_usd:
             life = min(life, 3600 * self.ceilings.rental_micro_usd / self.rental.hourly_micro_usd)
-        return Capacity(ready_in=self.startup_seconds, gone_in=life, rented=True)
+        return PlannedWorker(ready_in=self.startup_seconds, gone_in=life, rented=True)
 
     @property
     def _allowed(self) -> int:
@@ -172,11 +172,11 @@ class CapacityPlanner:
         return next((n for n in range(most, 0, -1) if _fits_easily(backlog, order[n:])), 0)
 
 
-def _supply(fleet: Sequence[Capacity], due_in: float) -> float:
+def _supply(fleet: Sequence[PlannedWorker], due_in: float) -> float:
     return sum(worker.seconds_by(due_in) for worker in fleet)
 
 
-def _fits_easily(backlog: Sequence[Due], fleet: Sequence[Capacity]) -> bool:
+def _fits_easily(backlog: Sequence[Due], fleet: Sequence[PlannedWorker]) -> bool:
     ahead = 0.0
     for job in sorted(backlog, key=lambda job: job.due_in):
         ahead += job.worker_seconds

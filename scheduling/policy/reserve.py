@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from itertools import chain, takewhile
 from typing import Self
 
-from scheduling.policy.backlog import Rules, TenantStanding
-from scheduling.policy.triage import Triage
+from scheduling.policy.backlog import Rules, TenantUsage
+from scheduling.policy.priorities import JobOrder
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,14 +25,14 @@ class Reserve:
     @classmethod
     def of(
         cls,
-        order: Triage,
-        tenants: Mapping[int, TenantStanding],
+        order: JobOrder,
+        tenants: Mapping[int, TenantUsage],
         rules: Rules,
         *,
         slots: int,
-        window: int,
+        budget: int,
     ) -> Self:
-        if not (limits := _binding_limits(order, tenants, window)):
+        if not (limits := _binding_limits(order, tenants, budget)):
             return cls(sys.maxsize)
         ahead = takewhile(lambda job: job.tenant_id not in limits, order.promises)
         confined = (job for job in order.promises if job.tenant_id in limits)
@@ -44,7 +44,7 @@ class Reserve:
 
 
 def _binding_limits(
-    order: Triage, tenants: Mapping[int, TenantStanding], window: int
+    order: JobOrder, tenants: Mapping[int, TenantUsage], budget: int
 ) -> dict[int, int]:
     queued = Counter[int]()
     for job in order.promises:
@@ -54,5 +54,5 @@ def _binding_limits(
         for key, count in queued.items()
         if count
         and (limit := tenants[key].limit)
-        and limit < min(window, count + tenants[key].leased)
+        and limit < min(budget, count + tenants[key].leased)
     }

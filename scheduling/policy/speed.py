@@ -91,18 +91,18 @@ class Capacity:
     step: float  # The fixed cost of one worker's step.
     batch: float  # Requests that have been seen to run at once.
     margin: float
-    reach: float = 0  # As many as the slots and the caches would let in.
+    kv_limited_concurrency: float = 0  # As many as the slots and the caches would let in.
     lone_input: float = 0  # The cost of an input token on the slowest worker by itself.
     overhead: Overhead = field(default_factory=Overhead)
 
     @property
-    def crowd(self) -> float:
+    def max_concurrency(self) -> float:
         """Requests that may come to run at once. Beyond `batch`, each is taken to slow the others
         in proportion: no speed is counted on that has not been seen."""
-        return max(self.batch, self.reach)
+        return max(self.batch, self.kv_limited_concurrency)
 
     @classmethod
-    def of(cls, workers: Sequence[tuple[Speed, int]], reach: float = 0) -> Self:
+    def of(cls, workers: Sequence[tuple[Speed, int]], kv_limited_concurrency: float = 0) -> Self:
         """From each worker's speed and slots."""
         batches = [(speed, min(slots, speed.largest_batch)) for speed, slots in workers]
         return cls(
@@ -111,7 +111,7 @@ class Capacity:
             step=max(speed.step for speed, _ in batches),
             batch=sum(batch for _, batch in batches),
             margin=max(speed.margin for speed, _ in batches),
-            reach=reach,
+            kv_limited_concurrency=kv_limited_concurrency,
             lone_input=max(speed.input for speed, _ in batches),
         )
 

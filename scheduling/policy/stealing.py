@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from scheduling.policy.windows import SPARE_SECONDS, WorkerLoad, much_slower
+from scheduling.policy.lease_budget import SPARE_SECONDS, WorkerLoad, much_slower
 
 MAX_EPOCH = 3  # A request that was leased more often stays where it is.
 # On equal hardware, harder work may be what makes a worker slow. So little of it is put at stake.
@@ -65,7 +65,7 @@ def overdue(workers: Sequence[WorkerLoad], leases: Collection[HeldLease]) -> lis
     return [
         Move(lease, waiting, worker.id)
         for worker in workers
-        for lease, waiting in _waiting(worker, by_worker[worker.id], worker.window)
+        for lease, waiting in _waiting(worker, by_worker[worker.id], worker.budget)
         if waiting and lease.age > OVERDUE_SECONDS
     ]
 

@@ -53,7 +53,7 @@ def sample(worker, ended_at, *, seconds, output_tokens, generation=1):
     WorkerSample.objects.create(
         worker=worker,
         generation=generation,
-        window=1,
+        counter_epoch=1,
         revision=worker.revision,
         slots=32,
         ended_at=ended_at,

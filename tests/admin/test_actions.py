@@ -5,7 +5,7 @@ import pytest
 from billing.models import ApiKey, Wallet
 from billing.tenants import authenticate
 from inferenceflow.admin import base
-from scheduling.chores import do_chore
+from scheduling.background import do_chore
 from scheduling.models import Job, Worker
 from tests.admin.pages import panel, press, url
 from tests.jobs import admitted_job

@@ -6,14 +6,14 @@ import pytest
 from django.utils import timezone
 
 from billing.models import Hold
-from inferenceflow import calibration
 from inferenceflow.admin.overview.money import earnings
 from inferenceflow.admin.overview.periods import MONEY_PERIODS
-from scheduling.fleet.presence import Recorder
+from inferenceflow.operations import calibration
+from scheduling.fleet.registration import Recorder
 from scheduling.models import ServedModel, Worker
 from tests.admin.pages import panel, rent
 from tests.factories import make_customer, make_model
-from tests.scheduling.plant import PlayedWorker
+from tests.scheduling.harness import PlayedWorker
 
 NOW = datetime(2025, 3, 1, 12, 30, tzinfo=UTC)
 USD = 1_000_000

@@ -5,16 +5,16 @@ import openai
 import pytest
 
 from tests.factories import make_customer
-from tests.scheduling.conftest import model, plant
+from tests.scheduling.conftest import harness, model
 
-__all__ = ["model", "plant"]
+__all__ = ["harness", "model"]
 
 
 @pytest.fixture(autouse=True)
 def _no_control_worker():
     """Each test does the control worker's chores itself, when it wants them done."""
     with mock.patch.multiple(
-        "scheduling.nudges", request_chore=mock.DEFAULT, wake_dispatcher=mock.DEFAULT
+        "scheduling.notify", request_task=mock.DEFAULT, wake_dispatcher=mock.DEFAULT
     ):
         yield
 

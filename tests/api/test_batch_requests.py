@@ -42,19 +42,19 @@ def test_the_window_metadata_and_expiry_are_kept_as_given(sdk):
 
 
 @pytest.mark.parametrize("endpoint", [CHAT, "/chat/completions"])
-def test_urls_and_endpoints_may_lack_v1_as_at_azure(sdk, http, plant, endpoint):
+def test_urls_and_endpoints_may_lack_v1_as_at_azure(sdk, http, harness, endpoint):
     file = upload(sdk, jsonl([chat_line("a"), chat_line("b") | {"url": "/chat/completions"}]))
 
     quotes = http.post("/quotes", json={"input_file_id": file.id, "endpoint": endpoint})
     batch = sdk.batches.create(**batch_request(file.id) | {"endpoint": endpoint})
-    plant.do_chores()
-    plant.run(plant.start_worker())
+    harness.run_background_tasks()
+    harness.run(harness.start_worker())
 
     batch = sdk.batches.retrieve(batch.id)
     assert (quotes.status_code, batch.endpoint, batch.request_counts.completed) == (200, CHAT, 2)
 
 
-def test_a_quote_names_the_fields_for_which_lines_would_be_rejected(sdk, http, plant):
+def test_a_quote_names_the_fields_for_which_lines_would_be_rejected(sdk, http, harness):
     def quote(lines):
         body = {"input_file_id": upload(sdk, jsonl(lines)).id, "endpoint": CHAT}
         return http.post("/quotes", json=body)

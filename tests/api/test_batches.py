@@ -7,7 +7,7 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 from billing.models import Hold
-from scheduling.chores import do_chore
+from scheduling.background import do_chore
 from scheduling.models import Job
 from tests.api.calls import create_batch, upload
 from tests.factories import chat_line, jsonl, make_model

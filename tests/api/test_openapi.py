@@ -48,12 +48,12 @@ def no_name_resolves():
 
 
 @pytest.fixture
-def known(plant, customer):
+def known(harness, customer):
     """Real values for what cannot be guessed, so that calls get past a 404."""
     lines = [chat_line("answered"), chat_line("rejected", n=0), "malformed"]
-    ended = plant.submit(customer, lines, skip_invalid_lines=True)
-    plant.run(plant.start_worker())
-    jobs = [ended, plant.submit(customer, ["malformed"]), plant.submit(customer, 1)]
+    ended = harness.submit(customer, lines, skip_invalid_lines=True)
+    harness.run(harness.start_worker())
+    jobs = [ended, harness.submit(customer, ["malformed"]), harness.submit(customer, 1)]
     hook = WebhookEndpoint.objects.create(tenant=customer.tenant, event_types=[])
     top_up = TopUp.objects.create(tenant=customer.tenant, amount_micro_usd=10**6, livemode=False)
     return {

@@ -15,7 +15,7 @@ from scheduling.models import Job
 from tests.api.calls import error_of
 from tests.factories import chat_line
 from tests.races import overtaken_by
-from tests.scheduling.plant import fresh, lines_of
+from tests.scheduling.harness import fresh, lines_of
 
 LINES = [chat_line(f"r{n}", max_tokens=10) for n in range(6)]
 TABLE = "scheduling_outcome"
@@ -23,24 +23,24 @@ TOO_LONG = chat_line("long", "x" * 3000)
 
 
 @pytest.fixture
-def worker(plant):
-    return plant.start_worker(slots=16)
+def worker(harness):
+    return harness.start_worker(slots=16)
 
 
-def answer(plant, worker, *positions):
+def answer(harness, worker, *positions):
     """Those of the requests that it holds, in this order."""
-    plant.dispatch()
+    harness.dispatch()
     held = sorted(worker.take(), key=lambda request: request.id)
     for position in positions:
         worker.answer(held[position])
-    plant.dispatch()
+    harness.dispatch()
 
 
-def cancelled(plant, worker, http, customer, lines=LINES, answered=(0, 2), **options):
-    job = plant.submit(customer, lines, **options)
-    answer(plant, worker, *answered)
+def cancelled(harness, worker, http, customer, lines=LINES, answered=(0, 2), **options):
+    job = harness.submit(customer, lines, **options)
+    answer(harness, worker, *answered)
     http.post(f"/batches/{job}/cancel")
-    plant.do_chores()
+    harness.run_background_tasks()
     worker.held.clear()
     return fresh(job)
 
@@ -61,17 +61,17 @@ def input_of(http, batch):
     return [json.loads(line) for line in content.split("\n")[:-1]]
 
 
-def test_results_come_once_each_in_the_order_of_ending(plant, worker, http, customer):
-    job, seen = plant.submit(customer, [*LINES, TOO_LONG], admit=False), []
+def test_results_come_once_each_in_the_order_of_ending(harness, worker, http, customer):
+    job, seen = harness.submit(customer, [*LINES, TOO_LONG], admit=False), []
     assert read_on(http, job, seen) == []
 
-    plant.do_chores()
-    answer(plant, worker, 5, 3)
+    harness.run_background_tasks()
+    answer(harness, worker, 5, 3)
     assert read_on(http, job, seen) == ["long", "r5", "r3"]
-    answer(plant, worker, 0)
+    answer(harness, worker, 0)
     assert read_on(http, job, seen) == ["long", "r5", "r3", "r0"]
     http.post(f"/batches/{job}/cancel")
-    plant.do_chores()
+    harness.run_background_tasks()
     read_on(http, job, seen)
 
     job = fresh(job)
@@ -79,10 +79,10 @@ def test_results_come_once_each_in_the_order_of_ending(plant, worker, http, cust
     assert sorted(seen, key=str) == sorted(in_files, key=str)
 
 
-def test_large_answers_make_shorter_pages(plant, worker, http, customer, monkeypatch):
+def test_large_answers_make_shorter_pages(harness, worker, http, customer, monkeypatch):
     monkeypatch.setattr(results, "_PAGE_BYTES", 50)
-    job = plant.submit(customer, LINES)
-    plant.run(worker)
+    job = harness.submit(customer, LINES)
+    harness.run(worker)
 
     page = http.get(f"/batches/{job}/results").json()
 
@@ -90,8 +90,8 @@ def test_large_answers_make_shorter_pages(plant, worker, http, customer, monkeyp
     assert len(read_on(http, job, [], limit=100)) == len(lines_of(fresh(job).output_file)) == 6
 
 
-def test_a_page_reads_only_its_own_rows_while_the_statistics_lag(plant, customer):
-    jobs = [plant.submit(customer, 1) for _ in range(2)]
+def test_a_page_reads_only_its_own_rows_while_the_statistics_lag(harness, customer):
+    jobs = [harness.submit(customer, 1) for _ in range(2)]
     read = "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables WHERE relname = %s"
     with transaction.atomic(), connection.cursor() as cursor:
         bulk.add_outcomes(
@@ -113,9 +113,9 @@ def test_a_page_reads_only_its_own_rows_while_the_statistics_lag(plant, customer
         transaction.set_rollback(True)
 
 
-def test_results_refuse_a_foreign_cursor_and_go_with_their_files(plant, worker, http, customer):
-    job, other = (plant.submit(customer, LINES) for _ in range(2))
-    plant.run(worker)
+def test_results_refuse_a_foreign_cursor_and_go_with_their_files(harness, worker, http, customer):
+    job, other = (harness.submit(customer, LINES) for _ in range(2))
+    harness.run(worker)
 
     for after in (results.line_id(other, 1), results.line_id(job, 10**30), "1"):
         response = http.get(f"/batches/{job}/results", params={"after": after})
@@ -125,15 +125,15 @@ def test_results_refuse_a_foreign_cursor_and_go_with_their_files(plant, worker, 
     assert error_of(http.get(f"/batches/{job}/results"), 404)["code"] == "results_deleted"
 
 
-def test_a_retry_runs_and_bills_only_the_unanswered_lines(plant, worker, http, customer):
+def test_a_retry_runs_and_bills_only_the_unanswered_lines(harness, worker, http, customer):
     odd = chat_line("odd", "Größe \u2028 😀", max_tokens=10)
     text = "\r\n\r\n".join(json.dumps(line, ensure_ascii=False) for line in [*LINES, odd, TOO_LONG])
     saved = gzip.compress(text.encode("utf-16"))
-    job = cancelled(plant, worker, http, customer, saved, window="1h", metadata={"run": "7"})
+    job = cancelled(harness, worker, http, customer, saved, window="1h", metadata={"run": "7"})
 
     batch = http.post(f"/batches/{job}/retry").json()
-    plant.do_chores()
-    plant.run(worker)
+    harness.run_background_tasks()
+    harness.run(worker)
 
     retry = Job.objects.get(public_id=batch["id"])
     assert (batch["completion_window"], batch["metadata"]) == ("1h", {"run": "7"})
@@ -144,15 +144,15 @@ def test_a_retry_runs_and_bills_only_the_unanswered_lines(plant, worker, http, c
     assert retry.hold.cost_micro_usd == 3 * retry.input_tokens + 6 * 5 * 10
 
 
-def test_a_retry_leaves_out_malformed_lines(plant, worker, http, customer):
+def test_a_retry_leaves_out_malformed_lines(harness, worker, http, customer):
     lines = [LINES[0], LINES[0], "nonsense", chat_line("x", model="other"), LINES[1]]
-    job = cancelled(plant, worker, http, customer, lines, answered=[0], skip_invalid_lines=True)
+    job = cancelled(harness, worker, http, customer, lines, answered=[0], skip_invalid_lines=True)
 
     assert input_of(http, http.post(f"/batches/{job}/retry").json()) == [LINES[1]]
 
 
-def test_a_retrys_file_is_kept_no_longer_than_the_original(plant, worker, http, customer):
-    job = cancelled(plant, worker, http, customer)
+def test_a_retrys_file_is_kept_no_longer_than_the_original(harness, worker, http, customer):
+    job = cancelled(harness, worker, http, customer)
     job.input_file.expires_at = job.input_file.created_at + timedelta(hours=1)
     job.input_file.save()
 
@@ -162,20 +162,20 @@ def test_a_retrys_file_is_kept_no_longer_than_the_original(plant, worker, http, 
     assert copy["expires_at"] - copy["created_at"] == 3600
 
 
-def test_a_refused_batch_is_retried_whole_on_new_terms(plant, http, customer):
-    job = plant.submit(customer, LINES, strict=True)
+def test_a_refused_batch_is_retried_whole_on_new_terms(harness, http, customer):
+    job = harness.submit(customer, LINES, strict=True)
     terms = {"admission": "best_effort", "completion_window": "2h", "max_cost_usd": 1}
 
     batch = http.post(f"/batches/{job}/retry", json=terms).json()
-    plant.do_chores()
+    harness.run_background_tasks()
 
     retry = Job.objects.get(public_id=batch["id"])
     assert (job.status, retry.status, retry.total_requests) == ("failed", "in_progress", 6)
     assert (retry.completion_window, retry.max_cost_micro_usd) == ("2h", 10**6)
 
 
-def test_a_retry_that_is_sent_again_does_not_pay_again(plant, worker, http, customer):
-    job = cancelled(plant, worker, http, customer)
+def test_a_retry_that_is_sent_again_does_not_pay_again(harness, worker, http, customer):
+    job = cancelled(harness, worker, http, customer)
     url, files = f"/batches/{job}/retry", len(http.get("/files").json()["data"])
 
     rivals = []
@@ -189,16 +189,16 @@ def test_a_retry_that_is_sent_again_does_not_pay_again(plant, worker, http, cust
 
     # One that ended with nothing answered makes way, but not for the SDK's own repeat.
     http.post(f"/batches/{first}/cancel")
-    plant.do_chores()
+    harness.run_background_tasks()
     assert http.post(url, headers={"X-Stainless-Retry-Count": "1"}).json()["id"] == first
     assert http.post(url).json()["id"] != first
 
 
-def test_a_retry_that_made_way_is_not_retried_beside_its_successor(plant, worker, http, customer):
-    url = f"/batches/{cancelled(plant, worker, http, customer)}/retry"
+def test_a_retry_that_made_way_is_not_retried_beside_its_successor(harness, worker, http, customer):
+    url = f"/batches/{cancelled(harness, worker, http, customer)}/retry"
     first = http.post(url).json()["id"]
     http.post(f"/batches/{first}/cancel")
-    plant.do_chores()
+    harness.run_background_tasks()
     second = http.post(url).json()["id"]
 
     refusal = error_of(http.post(f"/batches/{first}/retry"), 409)
@@ -206,16 +206,16 @@ def test_a_retry_that_made_way_is_not_retried_beside_its_successor(plant, worker
     assert (refusal["code"], second in refusal["message"]) == ("batch_already_retried", True)
 
 
-def test_a_retry_that_cannot_be_made_says_why(plant, worker, http, customer):
+def test_a_retry_that_cannot_be_made_says_why(harness, worker, http, customer):
     def refusal(job):
         return error_of(http.post(f"/batches/{job}/retry"), 409)["code"]
 
-    whole = plant.submit(customer, LINES)
+    whole = harness.submit(customer, LINES)
     assert refusal(whole) == "batch_not_finished"
-    plant.run(worker)
+    harness.run(worker)
     assert refusal(whole) == "nothing_to_retry"
 
-    job = cancelled(plant, worker, http, customer)
+    job = cancelled(harness, worker, http, customer)
     http.delete(f"/files/{job.input_file}")
     assert refusal(job) == "input_file_deleted"
     http.delete(f"/files/{job.error_file}")

@@ -15,7 +15,7 @@ from billing import ledger
 from billing.cards.events import receive_event
 from billing.errors import InsufficientCreditError
 from billing.models import Posting, TopUp
-from scheduling.execution.reconciliation import reconcile
+from scheduling.jobs.reconciliation import reconcile
 from tests.api.calls import error_of
 from tests.api.loopback import serving
 from tests.races import overtaken_by

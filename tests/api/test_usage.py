@@ -13,11 +13,11 @@ LINE_COST = 11 + 2 * 10  # "user:Hello\n", and ten tokens out.
 
 
 @pytest.fixture
-def jobs(plant, customer, stranger):
+def jobs(harness, customer, stranger):
     lines = [chat_line(str(n), max_tokens=20) for n in range(3)]
-    ours = [plant.submit(customer, lines), plant.submit(customer, lines[:1])]
-    plant.submit(stranger, lines)
-    plant.run(plant.start_worker())
+    ours = [harness.submit(customer, lines), harness.submit(customer, lines[:1])]
+    harness.submit(stranger, lines)
+    harness.run(harness.start_worker())
     return ours
 
 

@@ -14,10 +14,10 @@ from openai.types.webhooks import BatchCompletedWebhookEvent
 
 from inferenceflow import tasks
 from inferenceflow.models import Delivery, WebhookEndpoint
-from inferenceflow.stack.part import wait_until
-from inferenceflow.webhooks import courier, outbox, sending
+from inferenceflow.stack.process import wait_until
+from inferenceflow.webhooks import outbox, sender, sending
 from inferenceflow.webhooks.endpoints import EVENT_TYPES
-from scheduling.execution import transitions
+from scheduling.jobs import transitions
 from scheduling.models import Event, Job
 from tests.api.calls import create_batch, error_of
 from tests.api.loopback import serving
@@ -48,7 +48,7 @@ def deliver(*, skip_the_pause=False):
     outbox.relay_events()
     if skip_the_pause:
         Delivery.objects.exclude(next_attempt_at=None).update(next_attempt_at=timezone.now())
-    courier.start().join()
+    sender.start().join()
 
 
 def unwrap(sdk, call, secret):

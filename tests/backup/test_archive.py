@@ -12,8 +12,8 @@ from django.core.management import CommandError, call_command
 from django.utils import timezone
 
 from billing.errors import DomainError
-from inferenceflow.backup import taking
-from inferenceflow.backup.archive import MANIFEST, open_archive
+from inferenceflow.operations.backup import taking
+from inferenceflow.operations.backup.archive import MANIFEST, open_archive
 from scheduling.files.store import delete_file, save_upload
 from tests.factories import make_customer
 

@@ -33,6 +33,6 @@ def test_a_backup_taken_in_mid_batch_finishes_in_an_empty_home(start_stack, cli,
     assert (batch.status, batch.request_counts.completed) == ("completed", 2000)
     assert answers(batch) == answers(undisturbed)
     new.assert_billed_for_its_answers(batch)
-    new.assert_books_balance()
+    new.assert_reconciled()
     again = cli("restore", archive)
     assert (again.code, "database is not empty" in again.stderr) == (1, True)

@@ -12,7 +12,7 @@ from experiments.benchmarks.baseline import LLM_CLASS, RUN_BATCH, Run
 from experiments.benchmarks.cpu import cpu_seconds
 from experiments.benchmarks.engine import OURS, Comparison
 from experiments.benchmarks.workloads import WORKLOADS
-from inferenceflow.stack.part import Part, wait_until
+from inferenceflow.stack.process import Process, wait_until
 from tests.workers.control_plane import MODEL
 
 
@@ -92,7 +92,7 @@ def test_a_child_process_is_counted_as_the_engine(tmp_path):
         "pathlib.Path('done').touch(); time.sleep(60)"
     )
     with (
-        Part("front", [sys.executable, "-c", script], logs=tmp_path, cwd=tmp_path) as front,
+        Process("front", [sys.executable, "-c", script], logs=tmp_path, cwd=tmp_path) as front,
         cpu_seconds([], front_end=front) as used,
     ):
         (tmp_path / "go").touch()

@@ -1,3 +1,3 @@
-from tests.scheduling.conftest import customer, model, plant
+from tests.scheduling.conftest import customer, harness, model
 
-__all__ = ["customer", "model", "plant"]
+__all__ = ["customer", "harness", "model"]

@@ -11,7 +11,7 @@ from billing import tenants
 from billing.models import Posting
 from scheduling import bulk
 from tests.factories import make_customer
-from tests.scheduling.plant import fresh
+from tests.scheduling.harness import fresh
 
 LAST_OF_YEAR = datetime(2025, 12, 31, 23, 59, 50, tzinfo=UTC)
 NEW_YEAR = datetime(2026, 1, 1, 0, 0, 0, tzinfo=UTC)
@@ -34,18 +34,18 @@ def figures(row):
     return [row[name] for name in list(row)[-6:]]
 
 
-def test_a_late_job_is_split_at_the_months_end_as_the_ledger_is(clock, plant, customer):
-    job, worker = plant.submit(customer, 3, window="10s"), plant.start_worker()
+def test_a_late_job_is_split_at_the_months_end_as_the_ledger_is(clock, harness, customer):
+    job, worker = harness.submit(customer, 3, window="10s"), harness.start_worker()
     first, second, failing = worker.take()
     worker.answer(first)
-    plant.dispatch()
+    harness.dispatch()
     clock.return_value = NEW_YEAR
     worker.answer(second, output_tokens=1)
     worker.answer(failing, status_code=400)
     worker.beat()
-    plant.dispatch()
+    harness.dispatch()
     clock.return_value = NEW_YEAR.replace(second=1)
-    plant.do_chores()
+    harness.run_background_tasks()
     bulk.discard_lines(job)
     type(job).objects.update(purged_at=NEW_YEAR)
 
@@ -64,13 +64,13 @@ def test_a_late_job_is_split_at_the_months_end_as_the_ledger_is(clock, plant, cu
     assert statement("2025-11") == []
 
 
-def test_rows_add_up_to_each_wallets_postings(clock, plant, customer):
+def test_rows_add_up_to_each_wallets_postings(clock, harness, customer):
     other = make_customer("other")
     for sender, lines in ((customer, 2), (other, 3)):
-        plant.submit(sender, lines)
+        harness.submit(sender, lines)
     customer.key = tenants.authenticate(tenants.issue_key(customer.tenant, name="ci"))
-    plant.submit(customer, 5)
-    plant.run(plant.start_worker())
+    harness.submit(customer, 5)
+    harness.run(harness.start_worker())
 
     rows = statement("2025-12")
 
@@ -85,11 +85,11 @@ def test_rows_add_up_to_each_wallets_postings(clock, plant, customer):
     assert statement("2025-12", "--tenant", "other") == rows[2:]
 
 
-def test_names_are_never_formulas(clock, plant, tmp_path):
+def test_names_are_never_formulas(clock, harness, tmp_path):
     customer = make_customer('=1+1,"Zoë"')
     customer.key = tenants.authenticate(tenants.issue_key(customer.tenant, name=" @SUM(A1)"))
-    plant.submit(customer, 1)
-    plant.run(plant.start_worker())
+    harness.submit(customer, 1)
+    harness.run(harness.start_worker())
 
     call_command("statement", "--month", "2025-12", "-o", str(tmp_path / "out.csv"))
 

@@ -1,4 +1,4 @@
 from tests.families.conftest import register, serve
-from tests.scheduling.conftest import customer, model, plant
+from tests.scheduling.conftest import customer, harness, model
 
-__all__ = ["customer", "model", "plant", "register", "serve"]
+__all__ = ["customer", "harness", "model", "register", "serve"]

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 
 from pydantic import UUID4, BaseModel, Field, HttpUrl, StringConstraints
 
-from scheduling.intake.measuring import Measurer
+from scheduling.intake.token_counter import TokenCounter
 from tests.factories import CHAT
 from workers.engines import COMPLETIONS, EMBEDDINGS, RESPONSES
 
@@ -28,7 +28,7 @@ TOOLS = [{"type": "function", "function": each} for each in (WEIGH, {"name": "sh
 
 def measure(model, endpoint=CHAT, **fields):
     body = json.loads(json.dumps(LEAST[endpoint] | fields))
-    (verdict,) = Measurer(model.current_revision, endpoint).measure([body])
+    (verdict,) = TokenCounter(model.current_revision, endpoint).measure([body])
     return verdict
 
 

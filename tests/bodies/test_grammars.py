@@ -9,7 +9,7 @@ import re
 import jsonschema
 import pytest
 
-from scheduling.intake import patterns
+from scheduling.prompts import patterns
 from tests.bodies.samples import BY_HAND, TEXT, Enforced, Loose, json_format, measure, stored
 from tests.factories import CHAT
 from tests.families.stand_ins import STAND_INS

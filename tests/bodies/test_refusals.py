@@ -2,7 +2,7 @@
 
 import pytest
 
-from scheduling.intake.faults import Rejection
+from scheduling.prompts.errors import RequestError
 from tests.bodies.samples import INTEGER, TEXT, TOOLS, WEIGH, json_format, measure, stored
 from tests.factories import CHAT, make_embedding_model, make_model
 from workers.engines import COMPLETIONS, EMBEDDINGS, RESPONSES
@@ -70,7 +70,7 @@ CHAT_ONLY = [
 def test_a_bad_parameter_is_named(model, endpoint):
     for fields, param in ANY_ENDPOINT + (CHAT_ONLY if endpoint == CHAT else []):
         rejection = measure(model, endpoint, **fields)
-        assert isinstance(rejection, Rejection), fields
+        assert isinstance(rejection, RequestError), fields
         assert (rejection.param, param in str(rejection)) == (param, True), rejection
 
 

@@ -9,10 +9,10 @@ from openai.types.chat import ChatCompletion
 from openai.types.chat import completion_create_params as chat_create_params
 from openai.types.responses import response_create_params
 
-from scheduling.intake.faults import Rejection
+from scheduling.prompts.errors import RequestError
 from tests.bodies.samples import TOOLS, WEIGH, json_format, measure, stored
 from tests.factories import CHAT, chat_line, make_embedding_model
-from tests.scheduling.plant import fresh, lines_of
+from tests.scheduling.harness import fresh, lines_of
 from workers.engines import COMPLETIONS, EMBEDDINGS, RESPONSES
 
 SDK_TYPES = {
@@ -159,7 +159,7 @@ SAME = [
 def test_another_spelling_is_counted_and_run_as_the_usual_one(model):
     for other, usual in SAME:
         verdict = measure(model, **other)
-        assert not isinstance(verdict, Rejection), (other, verdict)
+        assert not isinstance(verdict, RequestError), (other, verdict)
         assert verdict == measure(model, **usual), other
 
 
@@ -177,7 +177,7 @@ def test_responses_take_a_refusal_and_allowed_tools(model):
 
 
 def test_functions_are_answered_in_the_older_shape_by_a_worker_that_knows_only_tools(
-    plant, customer
+    harness, customer
 ):
     lines = [
         chat_line("old", functions=[WEIGH], function_call={"name": "weigh"}),
@@ -194,14 +194,14 @@ def test_functions_are_answered_in_the_older_shape_by_a_worker_that_knows_only_t
         "model": "m",
         "choices": choices,
     }
-    job, worker = plant.submit(customer, lines), plant.start_worker()
+    job, worker = harness.submit(customer, lines), harness.start_worker()
 
     for request in worker.take():
         body = json.loads(bytes(request.body))
         assert (body["tools"], "functions" in body) == (TOOLS[:1], False)
         sent = answer if "tool_choice" in body else {"choices": 7}
         worker.answer(request, body=msgspec.Raw(json.dumps(sent)))
-    plant.run(worker)
+    harness.run(worker)
 
     old, new, odd = (line["response"]["body"] for line in lines_of(fresh(job).output_file))
     (choice,) = ChatCompletion.model_validate(old).choices

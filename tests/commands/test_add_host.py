@@ -6,12 +6,12 @@ from django.core.management import CommandError, call_command, load_command_clas
 
 from scheduling.models import Host
 from tests.factories import make_model
-from tests.scheduling.conftest import customer, model, plant
+from tests.scheduling.conftest import customer, harness, model
 
-__all__ = ["customer", "model", "plant"]
+__all__ = ["customer", "harness", "model"]
 
 
-def test_the_command_holds_no_secret_of_ours(plant, settings, capsys):
+def test_the_command_holds_no_secret_of_ours(harness, settings, capsys):
     settings.HOST_REDIS_URL = "rediss://admin:ours@redis.invalid:6380/0?password=ours"
 
     call_command("add_host")
@@ -28,7 +28,7 @@ def test_the_command_holds_no_secret_of_ours(plant, settings, capsys):
     assert [host.name for host in Host.objects.all()] == ["gpu-2"]
 
 
-def test_gpus_and_engine_arguments_survive_the_shell(plant, capsys, monkeypatch):
+def test_gpus_and_engine_arguments_survive_the_shell(harness, capsys, monkeypatch):
     monkeypatch.setattr("django.db.connections.close_all", lambda: None)
     words = ["big", "--gpus", "2,3", "--engine-args", "--enforce-eager", "--", "--x", '{"a": 1}']
 
@@ -39,11 +39,11 @@ def test_gpus_and_engine_arguments_survive_the_shell(plant, capsys, monkeypatch)
     assert command[-5:] == ["--", "--enforce-eager", "--x", '{"a": 1}', "--tensor-parallel-size=2"]
 
 
-def test_what_would_keep_the_host_from_working_is_said(plant, customer, capsys):
+def test_what_would_keep_the_host_from_working_is_said(harness, customer, capsys):
     call_command("add_host", "big")
     assert "--listen" in capsys.readouterr().err
-    plant.start_worker("big")
-    job = plant.submit(customer, 1)
+    harness.start_worker("big")
+    job = harness.submit(customer, 1)
 
     call_command("add_host", "big")
 
@@ -61,9 +61,9 @@ def test_what_would_keep_the_host_from_working_is_said(plant, customer, capsys):
         ([], r"--model \(served: other, tiny\)"),
     ],
 )
-def test_a_host_that_cannot_be_added_is_refused(plant, words, cause):
+def test_a_host_that_cannot_be_added_is_refused(harness, words, cause):
     make_model("other")
-    plant.start_worker("trusted")
+    harness.start_worker("trusted")
 
     with pytest.raises(CommandError, match=cause):
         call_command("add_host", *words)

@@ -10,11 +10,11 @@ import psycopg
 import pytest
 
 from inferenceflow.stack.conda import installed_programs
-from inferenceflow.stack.part import Part
 from inferenceflow.stack.ports import LOOPBACK, free_port
+from inferenceflow.stack.process import Process
 
 
-class S3Server(Part):
+class S3Server(Process):
     """rclone's, which checks signatures and keeps each bucket as a folder."""
 
     def __init__(self, folder):

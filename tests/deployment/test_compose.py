@@ -14,10 +14,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from experiments.drill.tiny_model import write_tiny_model
+from experiments.tiny_model import write_tiny_model
 from inferenceflow.stack.conda import installed_programs
-from inferenceflow.stack.part import Part, wait_until
 from inferenceflow.stack.ports import LOOPBACK, free_port
+from inferenceflow.stack.process import Process, wait_until
 from inferenceflow.stack.redis import Redis
 from tests.factories import CHAT_TEMPLATE
 from tests.stacks import chat_line
@@ -133,7 +133,7 @@ class Containers:
 
     def start(self, name, *more):
         command = self._entry(name, [*self.services[name]["command"], *more])
-        self.parts.append(Part(name, command, logs=self.folder, **self._inside(name)))
+        self.parts.append(Process(name, command, logs=self.folder, **self._inside(name)))
         self.parts[-1].start()
 
     def is_healthy(self, name):

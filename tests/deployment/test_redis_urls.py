@@ -12,10 +12,10 @@ import pytest
 import redis
 from kombu.exceptions import OperationalError
 
-from inferenceflow.stack.part import Part
 from inferenceflow.stack.ports import LOOPBACK, free_port
+from inferenceflow.stack.process import Process
 from inferenceflow.stack.redis import find_server
-from scheduling.fleet.link import Link
+from scheduling.fleet.broker import WorkerBroker
 from tests.stack.test_up import run_one_line
 from tests.stacks import client_of
 from workers.messages import Address, Dismissal
@@ -25,7 +25,7 @@ PASSWORD = "p;a/s@s+w%rd"
 QUOTED = quote(PASSWORD, safe="")
 
 
-class TlsRedis(Part):
+class TlsRedis(Process):
     """Its certificate is self-signed, for 127.0.0.1. It also listens on 127.0.0.2."""
 
     def __init__(self, folder):
@@ -75,7 +75,7 @@ def server(running_server, monkeypatch):
 
 
 def send_an_order(url):
-    Link(url).send(Address("w", "m"), Dismissal(boot_id="0" * 32, reason="A test."))
+    WorkerBroker(url).send(Address("w", "m"), Dismissal(boot_id="0" * 32, reason="A test."))
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,8 @@ from pathlib import Path
 import httpx
 import pytest
 
-from inferenceflow.home import Home, read_env
-from inferenceflow.stack.part import Part, wait_until
+from inferenceflow.stack.home import Home, read_env
+from inferenceflow.stack.process import Process, wait_until
 from tests.stacks import SIMULATED
 
 ROOT = Path(__file__).parents[2]
@@ -65,7 +65,7 @@ def test_it_runs_a_batch_and_serves_its_pages(wheel, tmp_path):
     shutil.copy(ROOT / "docs/examples/questions.jsonl", tmp_path)
     command = [programs / "inferenceflow", "up", "--port", "0", *SIMULATED]
 
-    with Part("up", command, logs=tmp_path, stop_seconds=60, **away) as up:
+    with Process("up", command, logs=tmp_path, stop_seconds=60, **away) as up:
         wait_until(lambda: home.client_env.exists() or up.exit_code is not None, 400)
         assert home.client_env.exists(), up.log.read_text()
         call(programs / "inferenceflow", "run", "questions.jsonl", "-o", "answers.jsonl", **away)

@@ -7,8 +7,8 @@ import json
 import msgspec
 from django.core.management import call_command
 
-from experiments.runs import bench, intents, sittings
-from experiments.runs.corpus import Corpus
+from experiments.records.corpus import Corpus
+from experiments.runs import bench, intents, sessions
 from workers.messages import Timing
 
 
@@ -23,16 +23,16 @@ def experiment_json(*arguments):
 
 
 class Lab:
-    def __init__(self, plant, model):
-        self.plant, self.model = plant, model
+    def __init__(self, harness, model):
+        self.harness, self.model = harness, model
         self.clock = itertools.count()
 
     def begin(self, name, policy="fixed", **corpus):
         plan = intents.Plan(name=name, policy=policy, corpus=Corpus(**{"requests": 4} | corpus))
         run = intents.store_run(plan, bench.find_bench(self.model.current_revision))
-        sittings.begin(run)
+        sessions.begin(run)
         intents.submit(run)
-        self.plant.do_chores()
+        self.harness.run_background_tasks()
         return run
 
     def answer(self, worker, *, at_once=False):
@@ -49,15 +49,15 @@ class Lab:
                 timing=Timing(0, start, start + 0.9e-6),
             )
         worker.beat()
-        self.plant.dispatch()
+        self.harness.dispatch()
         return len(requests)
 
     def finish(self, run, worker, **options):
-        self.plant.dispatch()
+        self.harness.dispatch()
         while self.answer(worker, **options):
             pass
-        self.plant.do_chores()
-        sittings.tidy_abandoned_runs()
+        self.harness.run_background_tasks()
+        sessions.tidy_abandoned_runs()
         return intents.get_run(run.name)
 
     def run(self, name, worker, policy="fixed", **corpus):

@@ -3,7 +3,7 @@ from statistics import mean
 
 import pytest
 
-from experiments.runs.corpus import Corpus
+from experiments.records.corpus import Corpus
 
 
 def test_the_corpus_never_changes_since_stored_runs_are_audited_against_it():

@@ -1,9 +1,9 @@
 import pytest
 
 from billing.pricing import Price, Tokens
-from experiments.runs.economics import Economics, Fees, Work, cost_of_time
+from experiments.economics import Economics, Fees, Work, cost_of_time
+from experiments.records.recording import Recording, Sample, Timing
 from experiments.runs.figures import measure
-from experiments.runs.recording import Recording, Sample, Timing
 
 
 def timing(control, engine, worker="w1", generation=1):

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from inferenceflow.stack.part import wait_until
+from inferenceflow.stack.process import wait_until
 from tests.stacks import CommandLine, simulated_stack
 from tests.system.running import Running
 
@@ -73,4 +73,4 @@ def test_a_run_that_is_stopped_then_killed_resumes_pays_once_and_restores(runnin
     assert "interrupted" in figures["caveats"][0]
     assert cli("experiment", "audit", "cut").code == 0
     assert running.query(SETTINGS) == UNTOUCHED
-    running.assert_books_balance()
+    running.assert_reconciled()

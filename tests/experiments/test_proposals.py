@@ -10,9 +10,9 @@ from billing.errors import DomainError
 from experiments.models import Approval
 from experiments.proposals import readiness
 from experiments.proposals.approvals import authorise
-from experiments.proposals.proposal import SHIPPED, read_proposal
 from experiments.proposals.renting import rent_proposal
-from inferenceflow.renting import service
+from experiments.records.proposal import SHIPPED, read_proposal
+from inferenceflow.operations.renting import service
 from providers.models import Instance
 from scheduling.models import Worker
 from tests.experiments.played import experiment, experiment_json
@@ -142,7 +142,7 @@ def test_a_run_on_an_instance_needs_the_gate_and_the_approved_terms(
         duration=timedelta(hours=1),
         budget_micro_usd=1_000_000,
     )
-    lab.plant.start_worker(instance.name)
+    lab.harness.start_worker(instance.name)
 
     def refusal():
         with pytest.raises(CommandError) as caught:

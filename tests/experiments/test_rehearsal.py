@@ -64,4 +64,4 @@ def test_propose_approve_rent_run_audit_economics_release(runpod, start_stack, c
         {"compute": 370_000 * hours, "storage": 11_112 * hours, "ancillary": 0}, abs=1
     )
     assert final["invoice"]["cost_micro_usd"] == 1_000_000
-    running.assert_books_balance()
+    running.assert_reconciled()

@@ -2,7 +2,7 @@ import pytest
 from django.core.management import CommandError
 
 from experiments.models import Run
-from experiments.runs import intents, runner, sittings
+from experiments.runs import intents, runner, sessions
 from experiments.runs.audit import audit, caveats
 from providers.models import Throughput
 from scheduling.fleet.slots import set_slot_policy
@@ -36,14 +36,14 @@ def test_an_abandoned_run_is_parked_and_the_settings_return_after_its_last_lease
     set_slot_policy(lab.model, fixed=2)
     worker.beat()
     run = lab.begin("left", "sequential", requests=20)
-    lab.plant.dispatch()
+    lab.harness.dispatch()
 
-    sittings.tidy_abandoned_runs()
+    sessions.tidy_abandoned_runs()
     assert settings_of(lab.model) == (1, False, True)
 
     answered = lab.answer(worker)
-    sittings.tidy_abandoned_runs()
-    lab.plant.dispatch()
+    sessions.tidy_abandoned_runs()
+    lab.harness.dispatch()
     assert settings_of(lab.model) == (2, None, False)
     assert (run.job.answered_requests, worker.take()) == (answered, [])
     assert experiment_json("list")[0]["state"] == "interrupted"
@@ -76,7 +76,7 @@ def test_a_finished_run_is_shown_again_and_its_name_fits_no_other(lab, worker):
 
 def test_nothing_is_submitted_to_workers_that_do_not_take_the_policy(lab, worker, monkeypatch):
     monkeypatch.setattr(runner, "POLICY_SECONDS", 0.3)
-    monkeypatch.setattr(runner.time, "sleep", lambda _: (worker.beat(), lab.plant.dispatch()))
+    monkeypatch.setattr(runner.time, "sleep", lambda _: (worker.beat(), lab.harness.dispatch()))
     with pytest.raises(CommandError, match=r"do not run sequential .*w1 reports 8 slots"):
         experiment("run", "a", "--policy", "sequential", "--requests", 4)
     assert not Job.objects.exists()
@@ -97,12 +97,12 @@ def test_a_change_of_policy_in_mid_run_spoils_it(lab, worker, monkeypatch):
 
 def test_other_jobs_refuse_a_start_and_flag_a_run_that_they_join(lab, worker, customer):
     run = lab.begin("joined")
-    lab.plant.submit(customer, 3)
+    lab.harness.submit(customer, 3)
     assert caveats(lab.finish(run, worker)) == ["3 request(s) of other jobs shared its workers."]
     assert "joined: 3 request(s) of other jobs" in experiment("compare", "joined")
     assert caveats(lab.run("alone", worker)) == []
 
-    lab.plant.submit(customer, 3)
+    lab.harness.submit(customer, 3)
     with pytest.raises(CommandError, match=r"1 other job.*--allow-traffic"):
         experiment("run", "late", *FOUR_FIXED)
 
@@ -126,7 +126,7 @@ def test_bad_options_change_nothing(lab, worker, arguments, complaint):
 
 def test_a_model_that_cannot_chat_is_refused(lab, tmp_path):
     make_embedding_model(tmp_path / "encoder")
-    lab.plant.start_worker(model="encoder")
+    lab.harness.start_worker(model="encoder")
 
     with pytest.raises(CommandError, match="needs a chat model"):
         experiment("run", "a", *FOUR_FIXED)
@@ -139,17 +139,17 @@ def test_it_needs_ready_workers_of_one_kind_and_one_model(lab):
         return str(caught.value)
 
     assert "No worker is ready" in refusal()
-    lab.plant.start_worker("w1")
-    lab.plant.start_worker("w2")
+    lab.harness.start_worker("w1")
+    lab.harness.start_worker("w2")
     Worker.objects.filter(name="w2").update(hardware="other")
     assert "workers of one kind" in refusal()
     make_model("second")
-    lab.plant.start_worker("w3", "second")
+    lab.harness.start_worker("w3", "second")
     assert "choose one with --model" in refusal()
 
 
 def test_only_a_long_batched_run_on_a_gpu_counts_as_measured_throughput(lab):
-    worker = lab.plant.start_worker(slots=64)
+    worker = lab.harness.start_worker(slots=64)
     on_gpu = {"engine": "vllm", "hardware": describe(["NVIDIA GeForce RTX 4090"], ["0.32.0"])}
     for name, requests, changes in (
         ("simulated", 100, on_gpu | {"engine": "simulated"}),

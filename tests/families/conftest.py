@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from scheduling.fleet.catalog import register_model
+from scheduling.catalog.served_models import register_model
 from scheduling.models import ModelRevision, ServedModel
 from tests.families.scripted import Served
 from tests.families.stand_ins import STAND_INS

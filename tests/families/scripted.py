@@ -15,8 +15,8 @@ from unittest import mock
 
 import msgspec
 
-from scheduling.intake.faults import Rejection
-from scheduling.intake.measuring import Measurer
+from scheduling.intake.token_counter import TokenCounter
+from scheduling.prompts.errors import RequestError
 from tests.factories import CHAT
 from workers.engines.vllm import start
 from workers.engines.vllm.arguments import parse_arguments
@@ -128,8 +128,8 @@ class Served:
 
     def measure(self, **body):
         body = {"messages": [{"role": "user", "content": "Is the parcel late?"}], **body}
-        (measured,) = Measurer(self.revision, CHAT).measure([body])
-        if isinstance(measured, Rejection):
+        (measured,) = TokenCounter(self.revision, CHAT).measure([body])
+        if isinstance(measured, RequestError):
             raise measured
         return measured
 

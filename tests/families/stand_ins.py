@@ -4,7 +4,7 @@ import base64
 import json
 from dataclasses import dataclass, field
 
-from experiments.drill.tiny_model import write_tiny_model
+from experiments.tiny_model import write_tiny_model
 
 THOUGHT, ANSWER = "Let me see.", "It is late."
 ARGUMENTS = '{"code": "A1"}'

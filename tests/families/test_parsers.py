@@ -5,7 +5,7 @@ import json
 import msgspec
 import pytest
 
-from scheduling.fleet.families import FAMILIES
+from scheduling.prompts.families import FAMILIES
 from tests.families.stand_ins import ANSWER, ARGUMENTS, STAND_INS, THOUGHT, TOOL
 from workers.engines import RejectedError
 from workers.engines.vllm.arguments import default_arguments, own_arguments, parse_arguments

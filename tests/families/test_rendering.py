@@ -5,14 +5,14 @@ from pathlib import Path
 
 import pytest
 
-from scheduling.fleet import vocabularies
-from scheduling.fleet.families import Renderer
-from scheduling.intake import prompt_bounds
-from scheduling.intake.bodies import ChatBody
-from scheduling.intake.faults import Rejection
-from scheduling.intake.jinja import takes_parts
-from scheduling.intake.parameters import check_body
-from scheduling.intake.tokenizer import Tokenizer
+from scheduling.catalog import vocabularies
+from scheduling.prompts import prompt_bounds
+from scheduling.prompts.bodies import ChatBody
+from scheduling.prompts.errors import RequestError
+from scheduling.prompts.families import Renderer
+from scheduling.prompts.jinja import takes_parts
+from scheduling.prompts.parameters import check_body
+from scheduling.prompts.tokenizer import Tokenizer
 from tests.families.stand_ins import ANSWER, ARGUMENTS, OFF_CLOSES, SHOW_TOOLS, TOOL, StandIn
 
 pytestmark = pytest.mark.vllm
@@ -123,7 +123,7 @@ def test_harmonys_prompts_are_within_their_bound(serve):
         counted = len(served.core.encode(prompt_bounds.text_of(checked)))
         assert usage.input_tokens <= counted + prompt_bounds.margin(checked, Renderer.HARMONY)
         assert not served.measured.prompts
-    with pytest.raises(Rejection, match="low, medium, high"):
+    with pytest.raises(RequestError, match="low, medium, high"):
         served.measure(reasoning_effort="none")
 
 

@@ -10,11 +10,11 @@ from django.core.management import call_command
 from django.utils import timezone
 
 from inferenceflow.api.served_models import ModelSerializer
-from scheduling.fleet.catalog import register_model
-from scheduling.fleet.families import FAMILIES
-from scheduling.intake.faults import Rejection
-from scheduling.intake.measuring import Measurer
+from scheduling.catalog.served_models import register_model
+from scheduling.intake.token_counter import TokenCounter
 from scheduling.models import ServedModel
+from scheduling.prompts.errors import RequestError
+from scheduling.prompts.families import FAMILIES
 from tests.factories import CHAT
 from tests.families.stand_ins import STAND_INS, TOOL, StandIn, template
 from tests.manual.pages import ROOT
@@ -25,7 +25,7 @@ FORCED = {"type": "function", "function": {"name": "track"}}
 
 def measure(model, endpoint=CHAT, **body):
     prompt = {"messages": HELLO} if endpoint == CHAT else {}
-    (measured,) = Measurer(model.current_revision, endpoint).measure([prompt | body])
+    (measured,) = TokenCounter(model.current_revision, endpoint).measure([prompt | body])
     return measured
 
 
@@ -98,7 +98,7 @@ def test_a_model_of_the_last_release_keeps_its_thinking_and_its_tools(register):
     assert (again.current_revision, again.thinks_by_default) == (revision, None)
 
     unknown = register("unknown", as_released=True, name="unknown")
-    assert not isinstance(measure(unknown, tools=[TOOL]), Rejection)
+    assert not isinstance(measure(unknown, tools=[TOOL]), RequestError)
 
 
 @pytest.mark.parametrize("name", ["gpt-oss", "llama3", "mistral", "glm", "qwen3-coder"])
@@ -128,7 +128,7 @@ def test_a_model_that_cannot_choose_a_tool_is_not_asked_to(register, stand_in, c
     flat = {"type": "function", **TOOL["function"]}
     assert cause in str(measure(model, "/v1/responses", input="Hi", tools=[flat]))
     for choice in ("none", "required", FORCED):
-        assert not isinstance(measure(model, tools=[TOOL], tool_choice=choice), Rejection)
+        assert not isinstance(measure(model, tools=[TOOL], tool_choice=choice), RequestError)
     assert capabilities(model)["tool_choice"] == ["none", "required", "function"]
 
 
@@ -136,7 +136,7 @@ def test_the_operators_parser_and_template_let_a_model_choose(register):
     model = register("gemma3")
 
     def may_choose():
-        accepted = not isinstance(measure(model, tools=[TOOL]), Rejection)
+        accepted = not isinstance(measure(model, tools=[TOOL]), RequestError)
         assert accepted == ("auto" in capabilities(model)["tool_choice"])
         return accepted
 

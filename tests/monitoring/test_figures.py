@@ -20,13 +20,13 @@ def predict(job, finish_at, *, is_first=False):
     )
 
 
-def test_a_backlog_counts_what_is_unanswered_and_ends_with_its_last_job(plant, customer):
+def test_a_backlog_counts_what_is_unanswered_and_ends_with_its_last_job(harness, customer):
     make_model("unused")
-    worker = plant.start_worker()
-    soon, later = plant.submit(customer, 5), plant.submit(customer, 20)
-    plant.dispatch()
+    worker = harness.start_worker()
+    soon, later = harness.submit(customer, 5), harness.submit(customer, 20)
+    harness.dispatch()
     worker.answer(worker.take()[0])
-    plant.dispatch()
+    harness.dispatch()
     now = timezone.now()
     predict(soon, now + timedelta(days=9), is_first=True)
     predict(soon, now + timedelta(minutes=1))
@@ -39,9 +39,9 @@ def test_a_backlog_counts_what_is_unanswered_and_ends_with_its_last_job(plant, c
     assert (unused.jobs, unused.requests, unused.ready_workers, unused.finish_at) == (0, 0, 0, None)
 
 
-def test_a_promise_is_at_risk_if_late_likely_late_or_without_a_worker(plant, customer):
-    plant.start_worker()
-    safe, slow, late, unpromised = (plant.submit(customer, 1) for _ in range(4))
+def test_a_promise_is_at_risk_if_late_likely_late_or_without_a_worker(harness, customer):
+    harness.start_worker()
+    safe, slow, late, unpromised = (harness.submit(customer, 1) for _ in range(4))
     now = timezone.now()
     Job.objects.exclude(pk=unpromised.pk).update(strict=True)
     Job.objects.filter(pk=late.pk).update(deadline_at=now - timedelta(seconds=1))
@@ -54,13 +54,13 @@ def test_a_promise_is_at_risk_if_late_likely_late_or_without_a_worker(plant, cus
     assert list(promises_at_risk(now)) == [late, safe, slow]
 
 
-def test_a_workers_load_is_shown_only_while_it_is_heard(plant):
-    worker = plant.start_worker()
+def test_a_workers_load_is_shown_only_while_it_is_heard(harness):
+    worker = harness.start_worker()
     for seconds in (0, 4, 8):
         counters = Counters(seconds=seconds, busy_seconds=seconds, output_tokens=50 * seconds)
         worker.extra["telemetry"] = Telemetry(in_flight=3, kv_usage=0.25, counters=counters)
         worker.beat()
-        plant.dispatch()
+        harness.dispatch()
     now = Worker.objects.get().last_seen_at
 
     def loads(**later):
@@ -72,13 +72,13 @@ def test_a_workers_load_is_shown_only_while_it_is_heard(plant):
     assert loads(hours=2) == []
 
 
-def test_an_embedding_workers_speed_is_of_its_input(plant):
-    worker = plant.start_worker()
+def test_an_embedding_workers_speed_is_of_its_input(harness):
+    worker = harness.start_worker()
     for seconds in (0, 4, 8):
         counters = Counters(seconds=seconds, busy_seconds=seconds, input_tokens=900 * seconds)
         worker.extra["telemetry"] = Telemetry(in_flight=3, counters=counters)
         worker.beat()
-        plant.dispatch()
+        harness.dispatch()
     ModelRevision.objects.update(embedding_size=384)
 
     (load,) = worker_loads(Worker.objects.get().last_seen_at)

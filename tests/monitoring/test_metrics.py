@@ -12,8 +12,8 @@ from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 from prometheus_client.parser import text_string_to_metric_families
 
-from inferenceflow.books import check_books
 from inferenceflow.monitoring.metrics import Metrics
+from inferenceflow.operations.reconciliation import check_books
 from providers.models import Instance
 from scheduling.models import Job, Outcome, Request
 
@@ -35,7 +35,7 @@ def scrape():
     }
 
 
-def test_metrics_need_the_token_and_are_off_without_one(plant, customer, client, settings):
+def test_metrics_need_the_token_and_are_off_without_one(harness, customer, client, settings):
     wrong = [
         "",
         "Bearer ",
@@ -52,11 +52,11 @@ def test_metrics_need_the_token_and_are_off_without_one(plant, customer, client,
     assert client.get("/metrics", headers={"Authorization": "Bearer "}).status_code == 404
 
 
-def test_the_figures_are_those_of_the_jobs_and_no_request_is_read(plant, customer):
-    done = plant.submit(customer, 3)
-    plant.run(plant.start_worker(), output_tokens=10)
-    plant.submit(customer, b"not JSON")
-    promise, waiting = plant.submit(customer, 7), plant.submit(customer, 1, admit=False)
+def test_the_figures_are_those_of_the_jobs_and_no_request_is_read(harness, customer):
+    done = harness.submit(customer, 3)
+    harness.run(harness.start_worker(), output_tokens=10)
+    harness.submit(customer, b"not JSON")
+    promise, waiting = harness.submit(customer, 7), harness.submit(customer, 1, admit=False)
     now = timezone.now()
     Job.objects.filter(pk=promise.pk).update(strict=True, deadline_at=now)
     Job.objects.filter(pk=waiting.pk).update(created_at=now - timedelta(hours=2))
@@ -84,7 +84,7 @@ def test_the_figures_are_those_of_the_jobs_and_no_request_is_read(plant, custome
     assert not [q["sql"] for q in queries if any(table in q["sql"] for table in large)]
 
 
-def test_a_rental_past_its_time_is_counted(plant):
+def test_a_rental_past_its_time_is_counted(harness):
     now = timezone.now()
     for name, hours_left in (("late", -1), ("fine", 1)):
         Instance.objects.create(
@@ -99,7 +99,7 @@ def test_a_rental_past_its_time_is_counted(plant):
     assert scrape().items() >= {(("rented_instances",), 2), (("overdue_instances",), 1)}
 
 
-def test_server_errors_of_all_processes_add_up(plant, customer, monkeypatch):
+def test_server_errors_of_all_processes_add_up(harness, customer, monkeypatch):
     monkeypatch.setattr("billing.tenants.authenticate", lambda _: 1 / 0)
     key = {"Authorization": f"Bearer {customer.secret}"}
 
@@ -109,7 +109,7 @@ def test_server_errors_of_all_processes_add_up(plant, customer, monkeypatch):
     assert scrape()["server_errors_total",] == 2
 
 
-def test_the_other_metrics_outlive_redis(plant, settings):
+def test_the_other_metrics_outlive_redis(harness, settings):
     settings.REDIS_URL = "redis://127.0.0.1:0/0"
 
     found = scrape()
@@ -117,7 +117,7 @@ def test_the_other_metrics_outlive_redis(plant, settings):
     assert (found["redis_up", "control"], found["redis_up", "workers"]) == (0, 1)
 
 
-def test_alerts_name_only_metrics_and_labels_that_exist(plant):
+def test_alerts_name_only_metrics_and_labels_that_exist(harness):
     check_books()
     samples = [sample for metric in Metrics().collect() for sample in metric.samples]
     call_command("alert_rules", stdout=(printed := StringIO()))
@@ -134,7 +134,7 @@ def test_alerts_name_only_metrics_and_labels_that_exist(plant):
             assert [s for s in of_rule if s.name == name and s.labels.get(label, "") == value], name
 
 
-def test_the_manual_lists_every_metric_and_alert(plant):
+def test_the_manual_lists_every_metric_and_alert(harness):
     page = (Path(__file__).parents[2] / "docs/monitoring.md").read_text()
     call_command("alert_rules", stdout=(printed := StringIO()))
     metrics = [m.name + "_total" * (m.type == "counter") for m in Metrics().collect()]

@@ -3,10 +3,10 @@ from datetime import timedelta
 import pytest
 from django.utils import timezone
 
-from inferenceflow.renting import service
+from inferenceflow.operations.renting import service
 from tests.providers.fixtures import lambda_cloud, runpod, vast  # noqa: F401
 from tests.providers.stand_ins.runpod import RTX_4090
-from tests.scheduling.conftest import customer, model, plant  # noqa: F401
+from tests.scheduling.conftest import customer, harness, model  # noqa: F401
 
 
 @pytest.fixture(autouse=True)
@@ -19,7 +19,7 @@ def waits(monkeypatch):
 
 
 @pytest.fixture
-def rent(runpod, plant, model, settings):  # noqa: F811
+def rent(runpod, harness, model, settings):  # noqa: F811
     settings.PROVISIONING_ENABLED = True
 
     def rent(**changes):

@@ -5,11 +5,11 @@ import pytest
 from django.core import management
 from django.core.management import CommandError
 
-from experiments.drill.tiny_model import write_tiny_model
+from experiments.tiny_model import write_tiny_model
 from inferenceflow.celery import app
-from inferenceflow.renting import catalog
+from inferenceflow.operations.renting import catalog
 from providers import guard, shopping
-from scheduling.fleet.catalog import register_model
+from scheduling.catalog.served_models import register_model
 from tests.factories import CHAT_TEMPLATE, chat_line, jsonl, make_embedding_model
 from tests.providers.stand_ins.runpod import RTX_4090
 from tests.providers.test_costs import QWEN3_4B
@@ -37,7 +37,7 @@ def qwen(db, tmp_path):
 
 
 def test_with_default_settings_every_command_and_task_sends_only_reads(
-    everyone, runpod, plant, qwen, monkeypatch
+    everyone, runpod, harness, qwen, monkeypatch
 ):
     pod = runpod.add_pod("inferenceflow-0123456789abcdef", createdAt="2020-01-01T00:00:00Z")
     for arguments in (

@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from inferenceflow.stack.part import wait_until
+from inferenceflow.stack.process import wait_until
 from providers import guard as guarding
 from providers.guard.status import guard_blocker
 from tests.providers.stand_ins.server import Reply

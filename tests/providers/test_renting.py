@@ -9,7 +9,7 @@ import redis
 from django.db import connection
 
 from billing.errors import DomainError
-from inferenceflow.renting import service, tasks
+from inferenceflow.operations.renting import service, tasks
 from providers import rentals
 from providers.models import Instance
 from scheduling.models import Host, Worker
@@ -185,18 +185,18 @@ def test_rentals_at_the_same_moment_do_not_share_the_last_place(rent, runpod, mo
     assert len(runpod.created) == 1
 
 
-def test_release_lets_the_worker_finish_what_it_holds(rent, runpod, plant, customer, monkeypatch):
+def test_release_lets_the_worker_finish_what_it_holds(rent, runpod, harness, customer, monkeypatch):
     instance = rent()
-    worker = plant.start_worker(instance.name, slots=2)
-    job = plant.submit(customer, 50)
-    plant.dispatch()
+    worker = harness.start_worker(instance.name, slots=2)
+    job = harness.submit(customer, 50)
+    harness.dispatch()
     held = len(worker.take())
 
     def work(_):
         assert runpod.pods
         assert Worker.objects.get().paused
         worker.answer_all()
-        plant.dispatch()
+        harness.dispatch()
 
     monkeypatch.setattr(service, "sleep", work)
     service.release(instance)

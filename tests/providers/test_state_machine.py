@@ -16,8 +16,8 @@ from hypothesis.stateful import (
 )
 
 from billing.errors import DomainError
-from inferenceflow.renting import service
-from inferenceflow.renting.supervision import supervise
+from inferenceflow.operations.renting import service
+from inferenceflow.operations.renting.supervision import supervise
 from providers.clients.base import Client
 from providers.models import Instance
 from providers.rentals import NAME_PREFIX

@@ -4,8 +4,8 @@ import pytest
 from django.core.management import CommandError, call_command
 from django.urls import reverse
 
-from inferenceflow.renting import service
-from inferenceflow.renting.supervision import supervise
+from inferenceflow.operations.renting import service
+from inferenceflow.operations.renting.supervision import supervise
 from providers.models import Finding, Instance
 from scheduling.models import Host
 from tests.providers.stand_ins.runpod import problem
@@ -58,22 +58,22 @@ def test_a_cold_start_is_waited_for_but_not_for_ever(rent, runpod, wait):
     assert (instance.end_reason, runpod.pods) == ("Its worker never became ready.", {})
 
 
-def test_work_puts_off_the_idle_limit(rent, runpod, wait, plant, customer, settings):
+def test_work_puts_off_the_idle_limit(rent, runpod, wait, harness, customer, settings):
     settings.WORKER_SILENT_SECONDS = 10**6
     instance = rent()
-    worker = plant.start_worker(instance.name)
+    worker = harness.start_worker(instance.name)
     wait(minutes=14)
-    plant.submit(customer, 3)
-    plant.run(worker)  # Begins and ends between two patrols.
+    harness.submit(customer, 3)
+    harness.run(worker)  # Begins and ends between two patrols.
     wait(minutes=14)
     assert patrol() == []
 
-    plant.submit(customer, 3)
-    plant.dispatch()
+    harness.submit(customer, 3)
+    harness.dispatch()
     wait(minutes=14)
     assert patrol() == []  # It holds a lease.
 
-    plant.run(worker)
+    harness.run(worker)
     wait(minutes=15)
     patrol(instance)
     assert (instance.end_reason, runpod.pods) == ("It was idle too long.", {})

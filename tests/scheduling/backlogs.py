@@ -6,14 +6,14 @@ output tokens, so ten requests are one second of work.
 
 from collections import Counter
 
-from scheduling.policy.backlog import OpenJob, Rules, TenantStanding
-from scheduling.policy.dispatch import Turns, plan
+from scheduling.policy.backlog import OpenJob, Rules, TenantUsage
+from scheduling.policy.dispatch import SchedulerState, plan
+from scheduling.policy.lease_budget import WorkerLoad
 from scheduling.policy.lengths import Asked, at_limits
 from scheduling.policy.speed import Capacity
-from scheduling.policy.windows import WorkerLoad
 
 CAPACITY = Capacity(input=0, output=0.01, step=0.05, batch=10, margin=1)
-TENANTS = dict.fromkeys(range(4), TenantStanding())
+TENANTS = dict.fromkeys(range(4), TenantUsage())
 DAY = 86_400
 RULES = Rules()
 
@@ -40,4 +40,4 @@ def granted(grants, field="job_id"):
 
 def grants_of(jobs, tenants=TENANTS, rules=RULES, room=120):
     workers = [WorkerLoad(id=n, slots=4, leased=0) for n in range(room // 6)]
-    return plan(workers, jobs, tenants, Turns(), CAPACITY, rules).grants
+    return plan(workers, jobs, tenants, SchedulerState(), CAPACITY, rules).grants

@@ -3,9 +3,9 @@ from datetime import timedelta
 import pytest
 
 from billing.pricing import Price
-from scheduling.execution.reconciliation import reconcile
+from scheduling.jobs.reconciliation import reconcile
 from tests.factories import make_customer, make_model
-from tests.scheduling.plant import Plant
+from tests.scheduling.harness import Harness
 
 # At 24h a token costs one micro-USD in and two out, so that sums can be checked by eye.
 TIERS = {
@@ -25,10 +25,10 @@ def customer(db):
 
 
 @pytest.fixture
-def plant(model, redis_url, settings):
+def harness(model, redis_url, settings):
     """Whatever a test does with it, the books must balance afterwards."""
     settings.WORKER_REDIS_URL = redis_url
-    plant = Plant()
-    plant.link.redis.flushall()
-    yield plant
+    harness = Harness()
+    harness.broker.redis.flushall()
+    yield harness
     assert reconcile() == []

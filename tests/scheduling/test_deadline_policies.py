@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from scheduling.policy.backlog import Rules, TenantStanding
+from scheduling.policy.backlog import Rules, TenantUsage
 from scheduling.policy.bounds import Bound, Judged, of_promise
-from scheduling.policy.dispatch import Turns, plan
+from scheduling.policy.dispatch import SchedulerState, plan
 from scheduling.policy.estimator import FINISHING_SECONDS, DeadlineEstimator
+from scheduling.policy.lease_budget import WorkerLoad
 from scheduling.policy.lengths import Answers, Asked, expect_lengths
 from scheduling.policy.speed import Capacity, Sample, fit_speed
-from scheduling.policy.windows import WorkerLoad
 from tests.scheduling.backlogs import CAPACITY, DAY, RULES, TENANTS, granted, grants_of, job
 from workers.messages import Priority
 
@@ -29,15 +29,15 @@ from workers.messages import Priority
 def test_a_plan_keeps_every_limit_and_leaves_no_usable_room(loads, demands, limits, capacity):
     workers = [WorkerLoad(id=n, slots=s, leased=leased) for n, (s, leased) in enumerate(loads)]
     jobs = [job(n, t, q, time_left=left, promised=p) for n, (t, q, left, p) in enumerate(demands)]
-    tenants = {n: TenantStanding(limit=limit) for n, limit in enumerate(limits)}
+    tenants = {n: TenantUsage(limit=limit) for n, limit in enumerate(limits)}
 
-    grants = plan(workers, jobs, tenants, Turns(), capacity, RULES).grants
+    grants = plan(workers, jobs, tenants, SchedulerState(), capacity, RULES).grants
 
     by_worker, by_job = granted(grants, "worker_id"), granted(grants)
     by_tenant = [sum(by_job[j.id] for j in jobs if j.tenant_id == n) for n in tenants]
-    assert all(by_worker[w.id] <= max(0, w.window - w.leased) for w in workers)
+    assert all(by_worker[w.id] <= max(0, w.budget - w.leased) for w in workers)
     assert all(limit is None or n <= limit for n, limit in zip(by_tenant, limits, strict=True))
-    is_full = all(w.leased + by_worker[w.id] >= w.window for w in workers)
+    is_full = all(w.leased + by_worker[w.id] >= w.budget for w in workers)
     for j in jobs:
         assert by_job[j.id] <= j.queued
         if any(each.promised and limits[each.tenant_id] for each in jobs):
@@ -48,7 +48,7 @@ def test_a_plan_keeps_every_limit_and_leaves_no_usable_room(loads, demands, limi
 def test_tenants_share_tokens_by_weight_and_not_requests():
     jobs = [job(1, 1), job(2, 2, tokens=30), job(3, 3)]
 
-    assert granted(grants_of(jobs, TENANTS | {3: TenantStanding(weight=2)})) == {
+    assert granted(grants_of(jobs, TENANTS | {3: TenantUsage(weight=2)})) == {
         1: 36,
         2: 12,
         3: 72,
@@ -65,7 +65,7 @@ def test_promises_get_their_share_in_order_of_deadline(rules):
 
 
 def test_the_share_holds_when_room_comes_one_request_at_a_time():
-    jobs, turns, grants = [job(1, 1, promised=True), job(2, 2)], Turns(), []
+    jobs, turns, grants = [job(1, 1, promised=True), job(2, 2)], SchedulerState(), []
     for _ in range(100):
         step = plan([WorkerLoad(id=0, slots=4, leased=5)], jobs, TENANTS, turns, CAPACITY, RULES)
         turns, grants = step.turns, grants + step.grants
@@ -94,12 +94,14 @@ def test_urgency_never_shuts_a_newcomer_out():
     jobs = [job(1, 1, 200, time_left=25, leased=5), job(2, 2, 10)]
     worker = WorkerLoad(id=0, slots=4, leased=5)
 
-    assert granted(plan([worker], jobs, TENANTS, Turns(), CAPACITY, RULES).grants) == {2: 1}
+    assert granted(plan([worker], jobs, TENANTS, SchedulerState(), CAPACITY, RULES).grants) == {
+        2: 1
+    }
 
 
 def test_urgency_is_bounded():
     jobs = [job(1, 1, 200, time_left=25), job(2, 2)]
-    ahead = TENANTS | {1: TenantStanding(served=30 * 200)}  # Thirty seconds of weighted tokens.
+    ahead = TENANTS | {1: TenantUsage(served=30 * 200)}  # Thirty seconds of weighted tokens.
 
     assert granted(grants_of(jobs, ahead))[1] == 60
 
@@ -170,8 +172,10 @@ def test_later_work_slows_the_last_requests_of_a_job_that_fills_the_engine():
 def test_a_job_shares_its_steps_with_as_many_requests_as_the_slots_will_let_in():
     jobs = [job(1, 1, 1, tokens=100), job(2, 1, 39, tokens=1000)]
 
-    def ends(reach):
-        return DeadlineEstimator(replace(CAPACITY, reach=reach), RULES).medians(jobs, TENANTS, 0)
+    def ends(kv_limited_concurrency):
+        return DeadlineEstimator(
+            replace(CAPACITY, kv_limited_concurrency=kv_limited_concurrency), RULES
+        ).medians(jobs, TENANTS, 0)
 
     assert ends(0)[1] - FINISHING_SECONDS == pytest.approx(100 * 10 * 0.01)
     assert ends(40)[1] - FINISHING_SECONDS == pytest.approx(100 * 40 * 0.01)
@@ -179,7 +183,7 @@ def test_a_job_shares_its_steps_with_as_many_requests_as_the_slots_will_let_in()
 
 
 def limited_medians(*jobs, capacity=CAPACITY):
-    tenants = TENANTS | {1: TenantStanding(limit=2)}
+    tenants = TENANTS | {1: TenantUsage(limit=2)}
     return DeadlineEstimator(capacity, RULES).medians(jobs, tenants, 0)
 
 
@@ -203,8 +207,8 @@ def test_a_prediction_of_work_with_no_output_counts_its_tenants_limit():
     assert limited_medians(own, other, capacity=capacity)[1] == pytest.approx(500, abs=1)
 
 
-def judged(*errors, exposure=0, joined=False):
-    return [Judged(99, exposure, 100 * error - 1, joined) for error in errors]
+def judged(*errors, contention_delay=0, joined=False):
+    return [Judged(99, contention_delay, 100 * error - 1, joined) for error in errors]
 
 
 def test_the_bound_comes_from_measured_errors():
@@ -216,19 +220,21 @@ def test_the_bound_comes_from_measured_errors():
 
 @pytest.mark.parametrize(("exact", "factor"), [(0, 1.3), (13, 1.25), (39, 1.15), (99, 1.15)])
 def test_the_bound_tightens_as_predictions_prove_right(exact, factor):
-    assert Bound.learn(judged(*[1] * exact, exposure=400)).factor == pytest.approx(factor, abs=1e-3)
+    assert Bound.learn(judged(*[1] * exact, contention_delay=400)).factor == pytest.approx(
+        factor, abs=1e-3
+    )
 
 
 def test_crowded_jobs_widen_only_the_bounds_of_jobs_that_could_be_crowded():
-    bound = Bound.learn(judged(1, 2, 2) + judged(1, 4, 9, exposure=400, joined=True))
-    bound = replace(bound, followers=0)
+    bound = Bound.learn(judged(1, 2, 2) + judged(1, 4, 9, contention_delay=400, joined=True))
+    bound = replace(bound, later_arrivals=0)
 
     assert bound.of(99, 0) == pytest.approx(199)
     assert bound.of(99, 400) == pytest.approx(399)
 
 
 def test_a_late_job_that_nobody_joined_is_no_sign_of_crowding():
-    bound = Bound.learn(judged(1, 2, 2, exposure=400))
+    bound = Bound.learn(judged(1, 2, 2, contention_delay=400))
 
     assert (bound.factor, bound.crowding) == (2, 0)
 
@@ -240,7 +246,7 @@ def test_a_late_job_that_nobody_joined_is_no_sign_of_crowding():
         (0, 0, 1, 2.25 * 10),  # With no history, a follower is taken to be like the job itself.
         (8, 1, 0, 0.09 * 199),
         (4, 1, 2, 9 * (3 / 8) ** 2 * 199),
-        (0, 1, 9, 400),  # No number of them can cost more than the exposure.
+        (0, 1, 9, 400),  # No number of them can cost more than the contention_delay.
         (38, 1, 1, 0),
     ],
 )
@@ -256,7 +262,7 @@ def test_until_crowding_is_measured_it_is_assumed_as_far_as_jobs_overlap(
 
 def test_later_jobs_are_allowed_for_less_as_they_prove_harmless():
     def allowed(*lateness):
-        return Bound.learn(judged(*lateness, exposure=400, joined=True)).followers
+        return Bound.learn(judged(*lateness, contention_delay=400, joined=True)).later_arrivals
 
     feared = 9 * (9 / 10) ** 2
     assert allowed(*[1] * 9) == pytest.approx(feared / 100)

@@ -13,12 +13,12 @@ from openai.types import CreateEmbeddingResponse
 from openai.types.responses import Response
 
 from billing.errors import DomainError
-from scheduling.intake.measuring import Measurer
 from scheduling.intake.quotes import quote
+from scheduling.intake.token_counter import TokenCounter
 from scheduling.models import Worker, WorkerSample
 from tests.factories import CHAT, make_embedding_model
 from tests.scheduling.conftest import TIERS
-from tests.scheduling.plant import fresh, lines_of
+from tests.scheduling.harness import fresh, lines_of
 from workers.engines import EMBEDDINGS, RESPONSES
 from workers.engines.simulated import SimulatedEngine
 
@@ -35,28 +35,28 @@ def lines_for(model, bodies):
     return [{"custom_id": k, "body": {"model": model.name} | body} for k, body in bodies.items()]
 
 
-def run(plant, customer, model, endpoint, bodies):
+def run(harness, customer, model, endpoint, bodies):
     """The finished job, and its answers by custom_id."""
-    job = plant.submit(customer, lines_for(model, bodies), endpoint=endpoint)
-    worker, engine = plant.start_worker(model=model.name), SimulatedEngine()
+    job = harness.submit(customer, lines_for(model, bodies), endpoint=endpoint)
+    worker, engine = harness.start_worker(model=model.name), SimulatedEngine()
     asyncio.run(engine.load(worker.assignment.model))
     worker.take()
     for lease in worker.leases:
         for request in lease.requests:
             body, usage = asyncio.run(engine.answer(lease, request))
             worker.answer(request, body=msgspec.Raw(msgspec.json.encode(body)), usage=usage)
-    plant.run(worker)
+    harness.run(worker)
     job = fresh(job)
     return job, {line["custom_id"]: line["response"]["body"] for line in lines_of(job.output_file)}
 
 
 def measure(model, endpoint, body):
-    (verdict,) = Measurer(model.current_revision, endpoint).measure([body])
+    (verdict,) = TokenCounter(model.current_revision, endpoint).measure([body])
     return verdict
 
 
 def test_embeddings_of_every_form_of_input_are_billed_for_their_input_alone(
-    plant, customer, encoder
+    harness, customer, encoder
 ):
     bodies = {
         "text": {"input": "abc", "user": "ignored"},
@@ -65,7 +65,7 @@ def test_embeddings_of_every_form_of_input_are_billed_for_their_input_alone(
         "token-lists": {"input": [[1], [2, 3], [4]]},
         "packed": {"input": "abc", "encoding_format": "base64"},
     }
-    job, answers = run(plant, customer, encoder, EMBEDDINGS, bodies)
+    job, answers = run(harness, customer, encoder, EMBEDDINGS, bodies)
 
     packed = base64.b64decode(answers.pop("packed")["data"][0]["embedding"])
     parsed = [CreateEmbeddingResponse.model_validate(body) for body in answers.values()]
@@ -77,8 +77,8 @@ def test_embeddings_of_every_form_of_input_are_billed_for_their_input_alone(
     assert (job.input_tokens, job.output_tokens, job.hold.cost_micro_usd) == (115, 0, 115)
 
 
-def test_embeddings_are_quoted_and_held_at_their_exact_cost(plant, customer, encoder):
-    job = plant.submit(customer, lines_for(encoder, {"a": {"input": "abc"}}), endpoint=EMBEDDINGS)
+def test_embeddings_are_quoted_and_held_at_their_exact_cost(harness, customer, encoder):
+    job = harness.submit(customer, lines_for(encoder, {"a": {"input": "abc"}}), endpoint=EMBEDDINGS)
 
     quotes = quote(customer.tenant, job.input_file.public_id, EMBEDDINGS)
 
@@ -86,22 +86,25 @@ def test_embeddings_are_quoted_and_held_at_their_exact_cost(plant, customer, enc
     assert job.hold.held_micro_usd == 3
 
 
-def test_embeddings_are_predicted_and_promised_from_their_input(plant, customer, encoder, settings):
+def test_embeddings_are_predicted_and_promised_from_their_input(
+    harness, customer, encoder, settings
+):
     settings.SCHEDULER_V2_ENABLED = settings.ESTIMATOR_CALIBRATED = True
     settings.WORKER_SILENT_SECONDS = 600
-    run(plant, customer, encoder, EMBEDDINGS, {"history": {"input": "abc"}})
+    run(harness, customer, encoder, EMBEDDINGS, {"history": {"input": "abc"}})
     worker = Worker.objects.get()
     kind = {name: getattr(worker, name) for name in ("revision", "engine", "hardware")}
     for steps in range(1, 13):  # A hundred tokens a second.
         WorkerSample.objects.create(
-            **kind | {"worker": worker, "generation": 1, "window": 1, "ended_at": timezone.now()},
+            **kind
+            | {"worker": worker, "generation": 1, "counter_epoch": 1, "ended_at": timezone.now()},
             **{"slots": 8, "seconds": 1, "busy_seconds": 1, "steps": steps},
             **{"input_tokens": 100, "output_tokens": 0},
         )
     lines = lines_for(encoder, {str(n): {"input": "x" * 100} for n in range(60)})
 
     refused, promised = (
-        plant.submit(customer, lines, endpoint=EMBEDDINGS, window=window, strict=True)
+        harness.submit(customer, lines, endpoint=EMBEDDINGS, window=window, strict=True)
         for window in ("1m", "2m")
     )
 
@@ -128,13 +131,13 @@ def test_a_bad_embedding_request_names_its_cause(encoder):
         assert (rejection.param, cause in str(rejection)) == (param, True), rejection
 
 
-def test_a_model_that_cannot_serve_the_endpoint_fails_the_batch(plant, customer, model, encoder):
+def test_a_model_that_cannot_serve_the_endpoint_fails_the_batch(harness, customer, model, encoder):
     for served, wrong, right in [
         (model, EMBEDDINGS, CHAT),
         (encoder, RESPONSES, EMBEDDINGS),
         (encoder, CHAT, EMBEDDINGS),
     ]:
-        job = plant.submit(customer, lines_for(served, {"a": {"input": "a"}}), endpoint=wrong)
+        job = harness.submit(customer, lines_for(served, {"a": {"input": "a"}}), endpoint=wrong)
 
         (error,) = job.errors
         assert (job.status, error["code"]) == ("failed", "unsupported_endpoint")
@@ -143,7 +146,7 @@ def test_a_model_that_cannot_serve_the_endpoint_fails_the_batch(plant, customer,
             quote(customer.tenant, job.input_file.public_id, wrong)
 
 
-def test_responses_have_the_sdks_shape_and_repeat_their_settings(plant, customer, model):
+def test_responses_have_the_sdks_shape_and_repeat_their_settings(harness, customer, model):
     settings = {
         "instructions": "Be brief.",
         "max_output_tokens": 1,
@@ -154,7 +157,7 @@ def test_responses_have_the_sdks_shape_and_repeat_their_settings(plant, customer
         "temperature": 0.5,
     }
     bodies = {"plain": {"input": "Hi", "store": True}, "full": {"input": "Hi"} | settings}
-    job, answers = run(plant, customer, model, RESPONSES, bodies)
+    job, answers = run(harness, customer, model, RESPONSES, bodies)
 
     plain, full = map(Response.model_validate, answers.values())
     assert {name: answers["full"][name] for name in settings} == settings

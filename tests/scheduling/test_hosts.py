@@ -8,7 +8,7 @@ from scheduling.fleet import screening
 from scheduling.fleet.hosts import issue_host, revoke_host
 from scheduling.models import Host, Worker, WorkerStart
 from tests.factories import make_model
-from tests.scheduling.plant import PlayedWorker, fresh
+from tests.scheduling.harness import PlayedWorker, fresh
 from workers import messages
 from workers.messages import Address, Priority, Usage, WorkerState
 
@@ -16,12 +16,12 @@ OWN, OTHER = Address("rented", "tiny"), Address("w1", "tiny")
 
 
 @pytest.fixture
-def host(plant, model):
+def host(harness, model):
     """A connection as the confined user."""
     with redis.Redis.from_url(issue_host("rented", model, max_slots=4)) as client:
         yield client
     revoke_host("rented")
-    plant.link.distrust({})
+    harness.broker.set_host_limits({})
 
 
 def test_a_host_reaches_its_own_keys_and_nothing_else(host):
@@ -66,55 +66,55 @@ def test_issuing_again_ends_the_earlier_url(host):
         host.ping()
 
 
-def test_the_dispatcher_makes_redis_agree_with_the_database(plant, host):
-    [user] = set(plant.link.redis.acl_users()) - {"default"}
-    plant.link.redis.acl_deluser(user)  # As a restart does.
-    plant.dispatch()
+def test_the_dispatcher_makes_redis_agree_with_the_database(harness, host):
+    [user] = set(harness.broker.redis.acl_users()) - {"default"}
+    harness.broker.redis.acl_deluser(user)  # As a restart does.
+    harness.dispatch()
     assert host.ping()
 
     Host.objects.all().delete()  # As when it is revoked while Redis is unreachable.
-    plant.dispatch()
-    assert plant.link.redis.acl_users() == ["default"]
+    harness.dispatch()
+    assert harness.broker.redis.acl_users() == ["default"]
 
 
-def test_a_host_gets_no_more_work_than_its_slot_limit_allows(plant, host, customer):
-    greedy = plant.start_worker("rented", slots=messages.MAX_SLOTS)
-    plant.submit(customer, 100)
-    plant.dispatch()
+def test_a_host_gets_no_more_work_than_its_slot_limit_allows(harness, host, customer):
+    greedy = harness.start_worker("rented", slots=messages.MAX_SLOTS)
+    harness.submit(customer, 100)
+    harness.dispatch()
 
     assert greedy.assignment.slots <= 4
     assert 0 < len(greedy.take()) <= 8
 
 
-def test_endless_boots_and_unread_orders_pile_nothing_up(plant, host):
+def test_endless_boots_and_unread_orders_pile_nothing_up(harness, host):
     for _ in range(3 * screening.BOOTS_A_MINUTE):
         PlayedWorker(host, OWN).beat()
-        plant.dispatch()
+        harness.dispatch()
     assert WorkerStart.objects.count() == screening.BOOTS_A_MINUTE
 
-    deaf = PlayedWorker(plant.link.redis, OTHER)
+    deaf = PlayedWorker(harness.broker.redis, OTHER)
     for _ in range(30):
         deaf.beat()
-        plant.dispatch()
-    assert plant.link.redis.llen(OTHER.queue) == 20
+        harness.dispatch()
+    assert harness.broker.redis.llen(OTHER.queue) == 20
 
 
-def test_a_flood_is_thrown_away_unread_while_the_others_work(plant, host, customer):
-    honest, job = plant.start_worker(), plant.submit(customer, 20)
+def test_a_flood_is_thrown_away_unread_while_the_others_work(harness, host, customer):
+    honest, job = harness.start_worker(), harness.submit(customer, 20)
     flood = messages.encode(PlayedWorker(host, OWN).heartbeat())
     host.lpush(OWN.reports, *[flood] * (screening.FLOOD_REPORTS + 1))
 
-    plant.run(honest)
+    harness.run(honest)
 
     assert fresh(job).status == "completed"
-    assert not plant.link.redis.exists(OWN.reports)
+    assert not harness.broker.redis.exists(OWN.reports)
     assert not Worker.objects.filter(name="rented").exists()
 
 
-def test_no_forged_report_spoils_the_pass_for_the_others(plant, host, customer, caplog):
-    honest, hostile = plant.start_worker(), plant.start_worker("rented")
-    job = plant.submit(customer, 60)
-    plant.dispatch()
+def test_no_forged_report_spoils_the_pass_for_the_others(harness, host, customer, caplog):
+    honest, hostile = harness.start_worker(), harness.start_worker("rented")
+    job = harness.submit(customer, 60)
+    harness.dispatch()
     theirs, own = honest.take()[0], hostile.take()[0]
 
     most = 2**31 - 1
@@ -127,8 +127,8 @@ def test_no_forged_report_spoils_the_pass_for_the_others(plant, host, customer, 
         changes = {"state": state, "slots": slots, "configured_slots": slots}
         changes["held"] = [(theirs.id, theirs.epoch), (2**63 - 1, most)]
         hostile.send(msgspec.structs.replace(hostile.heartbeat(), **changes))
-        plant.dispatch()
-    plant.run(honest)
+        harness.dispatch()
+    harness.run(honest)
 
     assert fresh(job).answered_requests == 60
     assert fresh(job).output_tokens == 59 * 10 + 100

@@ -4,12 +4,12 @@ import os
 
 import pytest
 
-from scheduling import chores
-from scheduling.execution.stopping import cancel_job
-from scheduling.intake import chunks, measuring, parallel, preloading, reader, validation
+from scheduling import background
+from scheduling.intake import chunks, parallel, preloading, reader, token_counter, validation
+from scheduling.jobs.stopping import cancel_job
 from scheduling.models import PromptPrefix
 from tests.factories import chat_line, jsonl
-from tests.scheduling.plant import fresh
+from tests.scheduling.harness import fresh
 from tests.scheduling.test_validation import MALFORMED
 
 GOOD = [chat_line(f"r{n}", "Shared words. " * 20 + str(n), max_tokens=1 + n) for n in range(40)]
@@ -39,20 +39,20 @@ def stored(job):
         [*GOOD, *["oops"] * 120],
     ],
 )
-def test_several_processes_store_what_one_does(plant, customer, monkeypatch, lines, skip):
-    alone = plant.submit(customer, lines, skip_invalid_lines=skip)
+def test_several_processes_store_what_one_does(harness, customer, monkeypatch, lines, skip):
+    alone = harness.submit(customer, lines, skip_invalid_lines=skip)
     monkeypatch.setattr(parallel, "_processes", 3)
-    together = plant.submit(customer, lines, skip_invalid_lines=skip)
+    together = harness.submit(customer, lines, skip_invalid_lines=skip)
 
     assert stored(together) == stored(alone)
     assert together.status == ("in_progress" if skip or len(lines) == 41 else "failed")
 
 
-def test_other_processes_check_token_ids_without_the_database(plant, customer, monkeypatch):
+def test_other_processes_check_token_ids_without_the_database(harness, customer, monkeypatch):
     monkeypatch.setattr(parallel, "_processes", 2)
     biased = [chat_line(f"b{token}", logit_bias={str(token): 5}) for token in (1, 99_999)]
 
-    job = plant.submit(customer, [*GOOD, *biased])
+    job = harness.submit(customer, [*GOOD, *biased])
 
     assert (job.status, job.total_requests, job.failed_requests) == ("in_progress", 42, 1)
 
@@ -61,13 +61,13 @@ def test_other_processes_check_token_ids_without_the_database(plant, customer, m
     ("bad_lines", "last"), [(99, "too_many_tasks"), (100, "invalid_json_line")]
 )
 def test_a_fault_of_the_file_that_was_read_ahead_keeps_its_place(
-    plant, customer, monkeypatch, settings, bad_lines, last
+    harness, customer, monkeypatch, settings, bad_lines, last
 ):
     monkeypatch.setattr(parallel, "_processes", 3)
     monkeypatch.setattr(reader, "_survey", lambda *_: None)
     settings.MAX_FILE_LINES = 110
 
-    job = plant.submit(customer, ["oops"] * bad_lines + GOOD)
+    job = harness.submit(customer, ["oops"] * bad_lines + GOOD)
 
     assert (len(job.errors), job.errors[-1]["code"]) == (100, last)
 
@@ -98,9 +98,9 @@ def test_only_the_cores_that_the_process_may_use_count(monkeypatch):
     assert set(parallel.map_in_order(process_of, iter(range(9)))) == {os.getpid()}
 
 
-def test_a_cancel_stops_validation_at_the_next_chunk(plant, customer, monkeypatch):
+def test_a_cancel_stops_validation_at_the_next_chunk(harness, customer, monkeypatch):
     job, store, calls = (
-        plant.submit(customer, jsonl(GOOD), admit=False),
+        harness.submit(customer, jsonl(GOOD), admit=False),
         validation.store_requests,
         [],
     )
@@ -112,16 +112,16 @@ def test_a_cancel_stops_validation_at_the_next_chunk(plant, customer, monkeypatc
     monkeypatch.setattr(parallel, "_processes", 2)
     monkeypatch.setattr(validation, "_CANCEL_POLL_SECONDS", 0)
     monkeypatch.setattr(validation, "store_requests", store_and_cancel)
-    chores.do_chore(customer.tenant.pk, large=True)
+    background.do_chore(customer.tenant.pk, large=True)
 
     job = fresh(job)
     assert (len(calls), job.status, job.errors, job.hold) == (1, "cancelled", [], None)
     assert (job.requests.count(), PromptPrefix.objects.count()) == (0, 0)
 
 
-def test_the_tokenizer_of_a_running_model_is_loaded_beforehand(plant, customer, monkeypatch):
-    plant.start_worker()
+def test_the_tokenizer_of_a_running_model_is_loaded_beforehand(harness, customer, monkeypatch):
+    harness.start_worker()
     preloading.preload_tokenizers()
-    monkeypatch.setattr(measuring, "Tokenizer", None)
+    monkeypatch.setattr(token_counter, "Tokenizer", None)
 
-    assert plant.submit(customer, GOOD).status == "in_progress"
+    assert harness.submit(customer, GOOD).status == "in_progress"

@@ -2,113 +2,113 @@
 
 import pytest
 
-from scheduling.execution.jobs import waiting_reasons
+from scheduling.jobs.queries import waiting_reasons
 from scheduling.models import Lease, Worker
 from tests.factories import chat_line, make_customer, make_model
-from tests.scheduling.plant import fresh, lines_of
+from tests.scheduling.harness import fresh, lines_of
 from workers.messages import WorkerState
 
 
-def test_a_window_is_the_slots_and_one_refill(plant, customer):
-    plant.submit(customer, 100)
-    worker = plant.start_worker(slots=8)
-    plant.dispatch()
+def test_a_window_is_the_slots_and_one_refill(harness, customer):
+    harness.submit(customer, 100)
+    worker = harness.start_worker(slots=8)
+    harness.dispatch()
 
     assert len(worker.take()) == 12
 
 
-def test_only_a_ready_unpaused_worker_of_the_same_model_gets_leases(plant, customer):
+def test_only_a_ready_unpaused_worker_of_the_same_model_gets_leases(harness, customer):
     make_model("other")
-    other, paused = plant.start_worker("other", model="other"), plant.start_worker("paused")
+    other, paused = harness.start_worker("other", model="other"), harness.start_worker("paused")
     Worker.objects.filter(name="paused").update(paused=True)
-    job = plant.submit(customer, 5)
-    plant.dispatch()
+    job = harness.submit(customer, 5)
+    harness.dispatch()
 
     assert other.take() == paused.take() == []
     assert "No worker is ready" in waiting_reasons([job])[job.pk]
-    plant.start_worker()
+    harness.start_worker()
     assert waiting_reasons([job]) == {}
 
 
-def test_a_tenant_stays_within_its_concurrency_limit(plant, customer):
+def test_a_tenant_stays_within_its_concurrency_limit(harness, customer):
     customer.tenant.max_concurrent_requests = 3
     customer.tenant.save()
-    plant.submit(customer, 10)
-    plant.submit(customer, 10)
-    plant.submit(make_customer("other"), 100)
-    worker = plant.start_worker(slots=8)
-    plant.dispatch()
+    harness.submit(customer, 10)
+    harness.submit(customer, 10)
+    harness.submit(make_customer("other"), 100)
+    worker = harness.start_worker(slots=8)
+    harness.dispatch()
 
     assert len(worker.take()) == 12
     salt = customer.tenant.cache_salt
     assert sum(len(lease.requests) for lease in worker.leases if lease.cache_salt == salt) == 3
 
 
-def test_a_newcomer_gets_half_however_much_and_however_many_jobs_another_has(plant, customer):
-    worker = plant.start_worker()
-    jobs = [plant.submit(customer, 60) for _ in range(5)]
+def test_a_newcomer_gets_half_however_much_and_however_many_jobs_another_has(harness, customer):
+    worker = harness.start_worker()
+    jobs = [harness.submit(customer, 60) for _ in range(5)]
 
     def rounds(count):
         for _ in range(count):
-            plant.dispatch()
+            harness.dispatch()
             worker.answer_all()
-        plant.dispatch()
+        harness.dispatch()
         return sum(fresh(job).answered_requests for job in jobs)
 
     before = rounds(10)
-    newcomer = plant.submit(make_customer("newcomer"), 200)
+    newcomer = harness.submit(make_customer("newcomer"), 200)
     during = rounds(12) - before
 
     assert abs(during - fresh(newcomer).answered_requests) <= 24  # Two windows, of 144.
 
 
-def test_named_requests_are_renewed_up_to_the_ceiling(plant, customer, settings):
+def test_named_requests_are_renewed_up_to_the_ceiling(harness, customer, settings):
     settings.LEASE_CEILING_SECONDS = 100
-    plant.submit(customer, 1)
-    worker = plant.start_worker()
+    harness.submit(customer, 1)
+    worker = harness.start_worker()
     epochs = []
     for _ in range(6):
         epochs.append(worker.take()[-1].epoch)
         worker.beat()
-        plant.dispatch(after=20)
+        harness.dispatch(after=20)
 
     assert epochs == [1, 1, 1, 1, 1, 2]
 
 
-def test_a_lease_that_waits_in_the_queue_is_kept_and_a_lost_one_is_sent_again(plant, customer):
-    plant.submit(customer, 1)
-    worker = plant.start_worker()
+def test_a_lease_that_waits_in_the_queue_is_kept_and_a_lost_one_is_sent_again(harness, customer):
+    harness.submit(customer, 1)
+    worker = harness.start_worker()
     lease = Lease.objects.get()
     for _ in range(4):
         worker.beat()
-        plant.dispatch(after=20)
+        harness.dispatch(after=20)
     assert Lease.objects.get() == lease
 
-    plant.link.redis.flushall()
+    harness.broker.redis.flushall()
     for _ in range(2):
         worker.beat()
-        plant.dispatch(after=20)
+        harness.dispatch(after=20)
     assert [request.epoch for request in worker.take()] == [2]
 
 
-def test_no_lease_expires_while_its_result_waits_in_redis(plant, customer):
-    job, worker = plant.submit(customer, 3), plant.start_worker()
+def test_no_lease_expires_while_its_result_waits_in_redis(harness, customer):
+    job, worker = harness.submit(customer, 3), harness.start_worker()
     for request in worker.take():
         worker.answer(request)
-    plant.dispatch(after=600)
+    harness.dispatch(after=600)
 
     assert fresh(job).answered_requests == 3
 
 
-def test_a_frozen_worker_loses_its_work_and_is_told_so_when_it_thaws(plant, customer):
-    job, frozen = plant.submit(customer, 4), plant.start_worker("frozen")
+def test_a_frozen_worker_loses_its_work_and_is_told_so_when_it_thaws(harness, customer):
+    job, frozen = harness.submit(customer, 4), harness.start_worker("frozen")
     requests = frozen.take()
-    plant.dispatch(after=31)
-    rescuer = plant.start_worker("rescuer")
+    harness.dispatch(after=31)
+    rescuer = harness.start_worker("rescuer")
 
     frozen.answer(requests[0])
     frozen.beat(WorkerState.DRAINING)
-    plant.run(rescuer)
+    harness.run(rescuer)
 
     frozen.take()
     assert frozen.revoked == [(request.id, request.epoch) for request in requests[1:]]
@@ -116,47 +116,47 @@ def test_a_frozen_worker_loses_its_work_and_is_told_so_when_it_thaws(plant, cust
     assert answers == [{"answered_by": "rescuer"}] * 4
 
 
-def test_a_late_heartbeat_requeues_nothing(plant, customer):
-    plant.submit(customer, 1)
-    worker = plant.start_worker()
+def test_a_late_heartbeat_requeues_nothing(harness, customer):
+    harness.submit(customer, 1)
+    worker = harness.start_worker()
     late = worker.heartbeat()
     worker.take()
     worker.beat()
-    plant.dispatch()
+    harness.dispatch()
     worker.send(late)
-    plant.dispatch()
+    harness.dispatch()
 
     assert [request.epoch for request in worker.take()] == [1]
 
 
-def test_a_draining_worker_gives_back_only_what_it_never_took(plant, customer):
-    job, leaving = plant.submit(customer, 2), plant.start_worker("leaving")
+def test_a_draining_worker_gives_back_only_what_it_never_took(harness, customer):
+    job, leaving = harness.submit(customer, 2), harness.start_worker("leaving")
     kept = leaving.take()
-    plant.submit(customer, 3)
-    plant.dispatch()
+    harness.submit(customer, 3)
+    harness.dispatch()
     leaving.beat(WorkerState.DRAINING)
-    staying = plant.start_worker("staying")
+    staying = harness.start_worker("staying")
 
     assert (leaving.take(), len(staying.take())) == (kept, 3)
     leaving.answer_all()
-    plant.dispatch()
+    harness.dispatch()
     assert fresh(job).answered_requests == 2
 
 
-def test_a_poison_request_fails_alone(plant, customer):
+def test_a_poison_request_fails_alone(harness, customer):
     lines = [chat_line(f"r{n}", "poison" if n == 5 else "fine") for n in range(40)]
-    job, bystander = plant.submit(customer, lines), plant.submit(make_customer("other"), 40)
+    job, bystander = harness.submit(customer, lines), harness.submit(make_customer("other"), 40)
 
-    worker, crowds = plant.start_worker(slots=16), []
+    worker, crowds = harness.start_worker(slots=16), []
     for _ in range(200):
         held = worker.take()
         if any(b"poison" in bytes(request.body) for request in held):
             crowds.append(len(held))
             worker.beat(WorkerState.CRASHED)
-            worker = plant.start_worker(slots=16)
+            worker = harness.start_worker(slots=16)
         elif worker.answer_all():
-            plant.dispatch()
-    plant.do_chores()
+            harness.dispatch()
+    harness.run_background_tasks()
 
     assert crowds[0] == 24
     assert crowds[-3:] == [1, 1, 1]
@@ -167,10 +167,10 @@ def test_a_poison_request_fails_alone(plant, customer):
     assert failure["response"]["body"]["error"]["code"] == "engine_crashed"
 
 
-def test_the_older_of_two_workers_with_one_name_is_dismissed(plant):
-    old, _ = plant.start_worker(), plant.start_worker()
+def test_the_older_of_two_workers_with_one_name_is_dismissed(harness):
+    old, _ = harness.start_worker(), harness.start_worker()
     old.beat()
-    plant.dispatch()
+    harness.dispatch()
     old.take()
 
     assert "--name" in old.dismissal.reason
@@ -185,6 +185,6 @@ def test_the_older_of_two_workers_with_one_name_is_dismissed(plant):
         ({"revision": "abc"}, "no registered revision"),
     ],
 )
-def test_a_worker_that_cannot_serve_is_told_why(plant, options, reason):
-    assert reason in plant.start_worker(**options).dismissal.reason
+def test_a_worker_that_cannot_serve_is_told_why(harness, options, reason):
+    assert reason in harness.start_worker(**options).dismissal.reason
     assert not Worker.objects.exists()

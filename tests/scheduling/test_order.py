@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from scheduling.models import ServedModel
 from scheduling.policy.prefixes import place, prefix_key
 from tests.factories import chat_line, make_customer
-from tests.scheduling.plant import fresh
+from tests.scheduling.harness import fresh
 
 
 def questions(documents, each, *, preamble="", limit=lambda document, question: 10):
@@ -29,8 +29,8 @@ def document_of(request):
     return int(text.partition("<")[2].partition(">")[0])
 
 
-def leased_in_order(plant, worker):
-    plant.run(worker)
+def leased_in_order(harness, worker):
+    harness.run(worker)
     return [request for lease in worker.leases for request in lease.requests]
 
 
@@ -39,56 +39,58 @@ def runs(values):
 
 
 @pytest.mark.parametrize("preamble", ["", "Be brief. " * 30], ids=["bare", "shared preamble"])
-def test_questions_about_one_document_run_together(plant, customer, preamble):
-    worker = plant.start_worker()
-    plant.submit(customer, questions(6, 5, preamble=preamble))
+def test_questions_about_one_document_run_together(harness, customer, preamble):
+    worker = harness.start_worker()
+    harness.submit(customer, questions(6, 5, preamble=preamble))
 
-    assert sorted(runs(map(document_of, leased_in_order(plant, worker)))) == list(range(6))
+    assert sorted(runs(map(document_of, leased_in_order(harness, worker)))) == list(range(6))
 
 
-def test_long_requests_go_first_and_take_their_group_along(plant, customer):
-    worker = plant.start_worker()
-    plant.submit(customer, questions(4, 3, limit=lambda d, q: 10 + 10 * d if q == 1 else 5))
+def test_long_requests_go_first_and_take_their_group_along(harness, customer):
+    worker = harness.start_worker()
+    harness.submit(customer, questions(4, 3, limit=lambda d, q: 10 + 10 * d if q == 1 else 5))
 
-    assert runs(map(document_of, leased_in_order(plant, worker))) == [3, 2, 1, 0]
+    assert runs(map(document_of, leased_in_order(harness, worker))) == [3, 2, 1, 0]
 
 
 @pytest.mark.parametrize("text", ["Hi", "Be brief. " * 30], ids=["short", "shared preamble"])
-def test_requests_in_no_group_go_by_length_and_then_by_line(plant, customer, text):
-    worker = plant.start_worker()
+def test_requests_in_no_group_go_by_length_and_then_by_line(harness, customer, text):
+    worker = harness.start_worker()
     limits = [5, 50, 5, 20, 50]
-    plant.submit(customer, [chat_line(n, text, max_tokens=m, seed=n) for n, m in enumerate(limits)])
+    harness.submit(
+        customer, [chat_line(n, text, max_tokens=m, seed=n) for n, m in enumerate(limits)]
+    )
 
-    bodies = [json.loads(bytes(request.body)) for request in leased_in_order(plant, worker)]
+    bodies = [json.loads(bytes(request.body)) for request in leased_in_order(harness, worker)]
     assert [body["seed"] for body in bodies] == [1, 4, 3, 0, 2]
 
 
-def test_a_request_that_a_cap_cannot_pay_for_is_not_moved_ahead(plant, customer):
+def test_a_request_that_a_cap_cannot_pay_for_is_not_moved_ahead(harness, customer):
     lines = [chat_line("cheap", max_tokens=10), chat_line("dear", max_tokens=1000)]
-    job = plant.submit(customer, lines, max_cost_micro_usd=50)
+    job = harness.submit(customer, lines, max_cost_micro_usd=50)
 
-    plant.run(plant.start_worker())
+    harness.run(harness.start_worker())
 
     assert (fresh(job).answered_requests, fresh(job).stop) == (1, "max_cost_reached")
 
 
-def test_a_model_can_keep_to_the_files_order(plant, customer):
-    worker = plant.start_worker()
+def test_a_model_can_keep_to_the_files_order(harness, customer):
+    worker = harness.start_worker()
     ServedModel.objects.update(reorders_requests=False)
     lines = questions(4, 3, limit=lambda d, q: 5 + d)
-    plant.submit(customer, lines)
+    harness.submit(customer, lines)
 
-    documents = [document_of(request) for request in leased_in_order(plant, worker)]
+    documents = [document_of(request) for request in leased_in_order(harness, worker)]
     assert documents == [int(line["custom_id"][0]) for line in lines]
 
 
-def test_a_group_stays_on_one_worker_as_slots_come_free_one_by_one(plant, customer):
-    workers = [plant.start_worker(name, slots=2) for name in ("w1", "w2")]
-    plant.submit(customer, questions(8, 6))
+def test_a_group_stays_on_one_worker_as_slots_come_free_one_by_one(harness, customer):
+    workers = [harness.start_worker(name, slots=2) for name in ("w1", "w2")]
+    harness.submit(customer, questions(8, 6))
     seen = defaultdict(set)
 
     for worker in workers * 24:
-        plant.dispatch()
+        harness.dispatch()
         request = worker.take()[0]
         seen[document_of(request)].add(worker.address.worker)
         worker.answer(request)
@@ -98,11 +100,11 @@ def test_a_group_stays_on_one_worker_as_slots_come_free_one_by_one(plant, custom
     assert sum(len(names) > 1 for names in seen.values()) <= 1  # The last is shared out.
 
 
-def test_order_does_not_override_fairness_and_no_cache_is_shared(plant, customer):
-    worker = plant.start_worker()
-    jobs = [plant.submit(each, questions(1, 20)) for each in (customer, make_customer("other"))]
+def test_order_does_not_override_fairness_and_no_cache_is_shared(harness, customer):
+    worker = harness.start_worker()
+    jobs = [harness.submit(each, questions(1, 20)) for each in (customer, make_customer("other"))]
 
-    plant.dispatch()
+    harness.dispatch()
     worker.take()
 
     shares = [sum(len(e.requests) for e in worker.leases if e.job == j.public_id) for j in jobs]

@@ -12,13 +12,13 @@ import pytest
 from django.db import InterfaceError, connection
 from kombu.exceptions import OperationalError as BrokerError
 
-from inferenceflow.stack.part import wait_until
-from scheduling.execution import dispatcher
-from scheduling.execution.session import one_session
-from scheduling.fleet.link import Link
+from inferenceflow.stack.process import wait_until
+from scheduling.dispatcher import loop
+from scheduling.dispatcher.session import one_session
+from scheduling.fleet.broker import WorkerBroker
 from scheduling.locks import Lock, try_lock
 from scheduling.models import Job
-from tests.scheduling.plant import fresh, lines_of
+from tests.scheduling.harness import fresh, lines_of
 from workers.messages import WAKE_CHANNEL, Priority
 
 
@@ -41,20 +41,20 @@ def test_a_dispatcher_that_stalls_loses_its_lock_and_does_no_more(transactional_
 
 def wait(wakes, seconds):
     until = time.monotonic() + seconds
-    return dispatcher._wait(wakes, threading.Event(), until=until, soonest=0, for_reports=0)
+    return loop._wait(wakes, threading.Event(), until=until, soonest=0, for_reports=0)
 
 
 def test_losing_the_wake_channel_is_no_outage(redis_url):
-    link = Link(redis_url)
-    with closing(link.redis.pubsub()) as wakes:
+    broker = WorkerBroker(redis_url)
+    with closing(broker.redis.pubsub()) as wakes:
         wait(wakes, 0)
-        assert wait_until(lambda: link.redis.pubsub_numsub(WAKE_CHANNEL)[0][1], 30)
-        link.redis.publish(WAKE_CHANNEL, b"x" * 40 * 2**20)  # Redis hangs up on the reader.
+        assert wait_until(lambda: broker.redis.pubsub_numsub(WAKE_CHANNEL)[0][1], 30)
+        broker.redis.publish(WAKE_CHANNEL, b"x" * 40 * 2**20)  # Redis hangs up on the reader.
 
         for _ in range(5):
             wait(wakes, 0.01)
 
-        assert wait_until(lambda: link.redis.pubsub_numsub(WAKE_CHANNEL)[0][1], 30)
+        assert wait_until(lambda: broker.redis.pubsub_numsub(WAKE_CHANNEL)[0][1], 30)
 
 
 def test_a_nudge_is_not_tried_again_when_redis_hangs_up(settings):
@@ -74,26 +74,26 @@ def test_a_nudge_is_not_tried_again_when_redis_hangs_up(settings):
     assert len(calls) == 1
 
 
-def test_prompts_for_a_worker_that_never_returns_leave_redis(plant, customer, settings):
-    worker = plant.start_worker()
-    plant.submit(customer, 2)
-    plant.dispatch()
+def test_prompts_for_a_worker_that_never_returns_leave_redis(harness, customer, settings):
+    worker = harness.start_worker()
+    harness.submit(customer, 2)
+    harness.dispatch()
 
-    lasts = plant.link.redis.ttl(worker.address.queue_list(Priority.NORMAL))
+    lasts = harness.broker.redis.ttl(worker.address.queue_list(Priority.NORMAL))
     assert 0 < lasts <= settings.LEASE_CEILING_SECONDS
 
 
-def test_a_job_is_not_complete_until_its_results_are_on_the_disk(plant, customer, monkeypatch):
-    worker, job = plant.start_worker(), plant.submit(customer, 2)
+def test_a_job_is_not_complete_until_its_results_are_on_the_disk(harness, customer, monkeypatch):
+    worker, job = harness.start_worker(), harness.submit(customer, 2)
 
     def refuse(descriptor):  # A network disk may say that it is full only now.
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", refuse)
-        plant.run(worker)
+        harness.run(worker)
     assert fresh(job).status == "finalizing"
 
     Job.objects.update(retry_at=None)
-    plant.do_chores()
+    harness.run_background_tasks()
     assert len(lines_of(fresh(job).output_file)) == 2

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from scheduling.policy.planner import Capacity, CapacityPlanner, Ceilings, Due, Rental
+from scheduling.policy.planner import CapacityPlanner, Ceilings, Due, PlannedWorker, Rental
 
 HOUR = 3600
-OWN, RENTED = Capacity(), Capacity(rented=True)
+OWN, RENTED = PlannedWorker(), PlannedWorker(rented=True)
 ROOMY = Ceilings(free_gpus=8, rental_seconds=4 * HOUR, rental_micro_usd=10_000_000)
 OFFER = Rental(offer_id="runpod:secure:l4", gpus=1, hourly_micro_usd=500_000)
 
@@ -39,8 +39,8 @@ def test_work_adds_up_by_deadline_and_a_new_worker_loses_its_start():
 def test_a_starting_worker_counts_and_an_expiring_one_only_until_it_ends():
     job = [due(2, work=3.5)]
 
-    assert verdict(planner(OWN, Capacity(ready_in=300)).advise(job)) == ("keep", 0)
-    assert verdict(planner(OWN, Capacity(gone_in=HOUR)).advise(job)) == ("add", 1)
+    assert verdict(planner(OWN, PlannedWorker(ready_in=300)).advise(job)) == ("keep", 0)
+    assert verdict(planner(OWN, PlannedWorker(gone_in=HOUR)).advise(job)) == ("add", 1)
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def test_advice_that_was_followed_is_not_taken_back(backlog, fleet):
 
     assert advice.action != "add" or 1 <= advice.count <= ROOMY.free_gpus
     if advice.action == "add":
-        new = [Capacity(ready_in=600, gone_in=4 * HOUR, rented=True)] * advice.count
+        new = [PlannedWorker(ready_in=600, gone_in=4 * HOUR, rented=True)] * advice.count
         after = planner(*fleet, *new, free_gpus=ROOMY.free_gpus - advice.count)
         assert after.advise(backlog).action != "release"
     elif advice.action == "release":

@@ -7,14 +7,14 @@ import msgspec
 import pytest
 from django.core.management import call_command
 from django.utils import timezone
+from scheduling.fleet.tasks import plan_capacity
 
 from billing.models import Tenant
 from providers import shopping
 from providers.fit import ModelSize
 from providers.models import CachedOffers, Instance
 from providers.offers import Offer, Stock
-from scheduling.fleet.planning import refresh_recommendations
-from scheduling.fleet.tasks import plan_capacity
+from scheduling.forecasting.planning import refresh_recommendations
 from scheduling.forecasting.speeds import learn_speeds
 from scheduling.models import Recommendation, Worker, WorkerSample, WorkerStart
 from tests.factories import chat_line, make_customer, make_model
@@ -27,9 +27,9 @@ def advice():
     return Recommendation.objects.get()
 
 
-def start_worker(plant, *, took, name="w1"):
+def start_worker(harness, *, took, name="w1"):
     """It gives each of 8 requests a token a second."""
-    plant.start_worker(name)
+    harness.start_worker(name)
     worker, now = Worker.objects.get(name=name), timezone.now()
     worker.starts.update(started_at=now - 60 * MINUTE - took, ready_at=now - 60 * MINUTE)
     for age in range(40):
@@ -39,7 +39,7 @@ def start_worker(plant, *, took, name="w1"):
             engine=worker.engine,
             hardware=worker.hardware,
             generation=1,
-            window=1,
+            counter_epoch=1,
             slots=8,
             ended_at=now - 30 * MINUTE - timedelta(seconds=3 * age),
             **dict.fromkeys(["seconds", "busy_seconds", "overlap_seconds", "steps"], 3),
@@ -49,9 +49,9 @@ def start_worker(plant, *, took, name="w1"):
     learn_speeds([worker])
 
 
-def submit_an_hours_work(plant, customer, window):
+def submit_an_hours_work(harness, customer, window):
     lines = [chat_line(f"r{n}", max_tokens=100, ignore_eos=True) for n in range(288)]
-    return plant.submit(customer, lines, window=window)
+    return harness.submit(customer, lines, window=window)
 
 
 @pytest.fixture
@@ -76,9 +76,9 @@ def rented(**fields):
     return Instance.objects.create(**row | {"expires_at": now + 240 * MINUTE} | fields)
 
 
-def test_it_counts_the_measured_start_and_rents_nothing(plant, customer, capsys):
-    start_worker(plant, took=2 * MINUTE)
-    submit_an_hours_work(plant, customer, "40m")
+def test_it_counts_the_measured_start_and_rents_nothing(harness, customer, capsys):
+    start_worker(harness, took=2 * MINUTE)
+    submit_an_hours_work(harness, customer, "40m")
 
     call_command("plan", "--json")
 
@@ -91,29 +91,29 @@ def test_it_counts_the_measured_start_and_rents_nothing(plant, customer, capsys)
     assert (advice().action, advice().too_late) == ("keep", True)
 
 
-def test_it_counts_the_turns_of_other_tenants(plant, customer):
-    start_worker(plant, took=2 * MINUTE)
-    submit_an_hours_work(plant, customer, "90m")
+def test_it_counts_the_turns_of_other_tenants(harness, customer):
+    start_worker(harness, took=2 * MINUTE)
+    submit_an_hours_work(harness, customer, "90m")
     assert advice().action == "keep"
 
-    submit_an_hours_work(plant, make_customer("patient"), "24h")
+    submit_an_hours_work(harness, make_customer("patient"), "24h")
 
     assert (advice().action, advice().count) == ("add", 1)
 
 
 @pytest.mark.parametrize("limit", [0, 1])
-def test_it_adds_no_worker_for_a_job_that_its_tenants_limit_makes_late(plant, customer, limit):
-    start_worker(plant, took=2 * MINUTE)
+def test_it_adds_no_worker_for_a_job_that_its_tenants_limit_makes_late(harness, customer, limit):
+    start_worker(harness, took=2 * MINUTE)
     Tenant.objects.update(max_concurrent_requests=limit)
-    submit_an_hours_work(plant, customer, "40m")
+    submit_an_hours_work(harness, customer, "40m")
 
     assert advice().action == "keep"
     assert "1 job will be late for a tenant's limit" in advice().reason
 
 
-def test_it_names_the_offer_and_counts_what_is_rented(plant, customer, offers):
-    start_worker(plant, took=2 * MINUTE)
-    submit_an_hours_work(plant, customer, "45m")
+def test_it_names_the_offer_and_counts_what_is_rented(harness, customer, offers):
+    start_worker(harness, took=2 * MINUTE)
+    submit_an_hours_work(harness, customer, "45m")
     assert (advice().action, advice().offer_id, advice().startup_seconds) == ("add", "fitting", 720)
 
     rented(model_name="another")
@@ -123,24 +123,24 @@ def test_it_names_the_offer_and_counts_what_is_rented(plant, customer, offers):
     assert str(advice()) == "Keep 2 workers. The present workers meet every deadline."
 
 
-def test_a_rentals_start_is_measured_from_the_order(plant, offers):
+def test_a_rentals_start_is_measured_from_the_order(harness, offers):
     now = timezone.now()
     rented(state="gone", created_at=now - 9 * MINUTE, ready_at=now - 2 * MINUTE)
 
     assert (advice().startup_seconds, advice().startups_measured) == (420, 1)
 
 
-def test_two_models_are_not_promised_the_same_gpu(plant, customer):
+def test_two_models_are_not_promised_the_same_gpu(harness, customer):
     make_model("other")
-    plant.submit(customer, 1)
-    plant.submit(customer, [chat_line("a", model="other")])
+    harness.submit(customer, 1)
+    harness.submit(customer, [chat_line("a", model="other")])
 
     assert [each.count for each in refresh_recommendations(timezone.now())] == [1, 0]
 
 
-def test_idle_workers_are_released_and_the_admin_says_so(plant, model, admin_client):
+def test_idle_workers_are_released_and_the_admin_says_so(harness, model, admin_client):
     for name in ("w1", "w2"):
-        start_worker(plant, took=MINUTE, name=name)
+        start_worker(harness, took=MINUTE, name=name)
     assert advice().action == "keep"  # The model is new.
 
     type(model).objects.update(created_at=timezone.now() - 90 * MINUTE)

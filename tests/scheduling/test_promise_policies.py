@@ -6,17 +6,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from scheduling.policy.admission import PromiseBook
-from scheduling.policy.backlog import Rules, TenantStanding
-from scheduling.policy.dispatch import Turns, plan
+from scheduling.policy.admission import AdmissionTest
+from scheduling.policy.backlog import Rules, TenantUsage
+from scheduling.policy.dispatch import SchedulerState, plan
+from scheduling.policy.lease_budget import WorkerLoad
+from scheduling.policy.priorities import prioritize
 from scheduling.policy.speed import Capacity, Overhead, Sample, fit_speed
-from scheduling.policy.triage import triage
-from scheduling.policy.windows import WorkerLoad
 from tests.scheduling.backlogs import CAPACITY, RULES, TENANTS, granted, job
 
 
 def book(*jobs, tenants=TENANTS, rules=RULES):
-    return PromiseBook(jobs, tenants, CAPACITY, rules)
+    return AdmissionTest(jobs, tenants, CAPACITY, rules)
 
 
 def promise(job_id, seconds_of_work, time_left, tenant_id=1):
@@ -40,7 +40,7 @@ def test_a_tenants_cap_and_concurrency_limit_bound_what_it_may_book():
 
     assert book().can_promise(new)
     assert not book(rules=Rules(tenant_share=0.5)).can_promise(new)
-    assert not book(tenants={1: TenantStanding(limit=3)}).can_promise(new)
+    assert not book(tenants={1: TenantUsage(limit=3)}).can_promise(new)
 
 
 @given(st.lists(st.tuples(st.integers(1, 50), st.integers(1, 400)), max_size=6), st.integers(1, 99))
@@ -54,8 +54,10 @@ def test_the_counter_offer_is_the_shortest_window_that_is_accepted(promises, wor
 
 
 def test_a_promise_has_room_for_its_longest_request_in_the_fullest_engine():
-    def shortest(reach):
-        empty = PromiseBook([], TENANTS, replace(CAPACITY, reach=reach), RULES)
+    def shortest(kv_limited_concurrency):
+        empty = AdmissionTest(
+            [], TENANTS, replace(CAPACITY, kv_limited_concurrency=kv_limited_concurrency), RULES
+        )
         return empty.shortest_window(job(1, 1, 1, tokens=100, promised=True), range(100))
 
     assert (shortest(0), shortest(40)) == (12, 42)
@@ -66,8 +68,8 @@ def test_a_promise_of_work_with_no_output_counts_its_tenants_limit():
     two_seconds = replace(job(0, 0, 10, tokens=0, time_left=10, promised=True), mean_input=100)
 
     def is_promised(limit):
-        tenants = {0: TenantStanding(limit=limit)}
-        return PromiseBook([], tenants, capacity, RULES).can_promise(two_seconds)
+        tenants = {0: TenantUsage(limit=limit)}
+        return AdmissionTest([], tenants, capacity, RULES).can_promise(two_seconds)
 
     assert (is_promised(None), is_promised(1)) == (True, False)
 
@@ -88,29 +90,29 @@ def test_a_promise_has_room_for_its_longest_input_on_one_worker():
     capacity = Capacity.of([(fit_speed([Sample(2, 5, 1000, 0)]), 32)] * 4)
     line = replace(job(1, 1, 1, tokens=0, promised=True), mean_input=10_000, longest_input=10_000)
 
-    assert PromiseBook([], TENANTS, capacity, RULES).shortest_window(line, range(100)) > 20
+    assert AdmissionTest([], TENANTS, capacity, RULES).shortest_window(line, range(100)) > 20
 
 
 def test_quick_engines_promise_no_more_than_the_control_plane_can_handle():
     instant = replace(CAPACITY, output=1e-9, step=1e-9, overhead=Overhead(handling=0.001))
     many = job(1, 1, 35_000, promised=True)
 
-    assert PromiseBook([], TENANTS, instant, RULES).shortest_window(many, range(200)) == 101
+    assert AdmissionTest([], TENANTS, instant, RULES).shortest_window(many, range(200)) == 101
 
 
 @pytest.mark.parametrize(("tenant_id", "wait"), [(2, 4), (1, 20)])
 def test_a_tenant_with_few_slots_cannot_make_up_for_waiting(tenant_id, wait):
     def offer(*jobs):
-        limited = book(*jobs, tenants=TENANTS | {1: TenantStanding(limit=2)})
+        limited = book(*jobs, tenants=TENANTS | {1: TenantUsage(limit=2)})
         return limited.shortest_window(promise(2, 10, 0), range(1000))
 
     assert offer(job(1, tenant_id, tokens=200, leased=2)) - offer() == pytest.approx(wait, abs=1)
 
 
 def grants_beside_a_limit(*jobs, limit=2, leased=0):
-    tenants = TENANTS | {1: TenantStanding(limit=limit, leased=leased)}
+    tenants = TENANTS | {1: TenantUsage(limit=limit, leased=leased)}
     worker = WorkerLoad(id=0, slots=10, leased=sum(each.leased for each in jobs))
-    return granted(plan([worker], jobs, tenants, Turns(), CAPACITY, RULES).grants)
+    return granted(plan([worker], jobs, tenants, SchedulerState(), CAPACITY, RULES).grants)
 
 
 @pytest.mark.parametrize("promised", [False, True])
@@ -138,7 +140,7 @@ def test_no_slot_is_kept_from_an_earlier_promise_nor_for_one_that_its_limit_lets
 
 
 def order_of(*promises):
-    return [each.id for each in triage(promises, TENANTS, CAPACITY, RULES).promises]
+    return [each.id for each in prioritize(promises, TENANTS, CAPACITY, RULES).promises]
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from django.core.files.base import ContentFile
 from django.utils import timezone
 
 from billing.errors import DomainError
-from scheduling import chores
+from scheduling import background
 from scheduling.files.store import save_upload
 from scheduling.forecasting.predictions import refresh_forecasts
 from scheduling.intake import sampling
@@ -20,7 +20,7 @@ from scheduling.intake.quotes import quote
 from scheduling.models import Job, Prediction, SpeedFit, Worker, WorkerSample
 from scheduling.policy.durations import parse_duration
 from tests.factories import CHAT, chat_line, jsonl, make_customer
-from tests.scheduling.plant import fresh
+from tests.scheduling.harness import fresh
 from workers.messages import Priority
 
 
@@ -37,7 +37,7 @@ def report_speed(samples=10, **changes):
         seconds = 50 * (0.04 + 0.005 * batch)
         WorkerSample.objects.create(
             **fields | {"ended_at": timezone.now()} | changes,
-            **{"generation": 1, "window": 1, "slots": 8, "seconds": seconds},
+            **{"generation": 1, "counter_epoch": 1, "slots": 8, "seconds": seconds},
             **{
                 "busy_seconds": seconds,
                 "steps": 50,
@@ -48,10 +48,10 @@ def report_speed(samples=10, **changes):
 
 
 @pytest.fixture
-def worker(plant, settings):
+def worker(harness, settings):
     settings.SCHEDULER_V2_ENABLED = settings.ESTIMATOR_CALIBRATED = True
     settings.WORKER_SILENT_SECONDS = 600
-    return plant.start_worker(slots=8)
+    return harness.start_worker(slots=8)
 
 
 def predicted_seconds(job, is_first=True):
@@ -64,12 +64,12 @@ def refusal(job):
     return job.errors[0]["code"]
 
 
-def test_a_job_is_predicted_with_its_provenance(plant, customer, worker):
-    assert not plant.submit(make_customer("early"), 1).predictions.exists()
-    plant.run(worker)
+def test_a_job_is_predicted_with_its_provenance(harness, customer, worker):
+    assert not harness.submit(make_customer("early"), 1).predictions.exists()
+    harness.run(worker)
     report_speed()
 
-    job = plant.submit(customer, 80)
+    job = harness.submit(customer, 80)
 
     prediction = job.predictions.get(is_first=True)
     assert predicted_seconds(job) == pytest.approx(80, abs=1)
@@ -78,70 +78,70 @@ def test_a_job_is_predicted_with_its_provenance(plant, customer, worker):
     assert prediction.provenance["speeds"][0]["samples"] == 10
 
 
-def test_a_refresh_learns_from_the_jobs_own_answers_and_keeps_the_first(plant, customer, worker):
+def test_a_refresh_learns_from_the_jobs_own_answers_and_keeps_the_first(harness, customer, worker):
     report_speed()
-    job = plant.submit(customer, 400)
+    job = harness.submit(customer, 400)
     for _ in range(10):
-        plant.dispatch()
+        harness.dispatch()
         worker.answer_all(output_tokens=10)
-    plant.dispatch()
+    harness.dispatch()
     refresh_forecasts()
 
     assert predicted_seconds(job) == pytest.approx(400, abs=1)
     assert predicted_seconds(job, is_first=False) == pytest.approx(28, abs=1)
 
 
-def test_history_is_the_tenants_own(plant, customer, worker):
+def test_history_is_the_tenants_own(harness, customer, worker):
     report_speed()
-    plant.submit(customer, 120)
-    plant.run(worker, output_tokens=10)
+    harness.submit(customer, 120)
+    harness.run(worker, output_tokens=10)
 
-    assert plant.submit(customer, 8).lengths["mean"] == 10
-    assert plant.submit(make_customer("other"), 8).lengths["mean"] == 100
+    assert harness.submit(customer, 8).lengths["mean"] == 10
+    assert harness.submit(make_customer("other"), 8).lengths["mean"] == 100
 
 
 @pytest.fixture
 def long_bursts(monkeypatch):
-    monkeypatch.setattr(chores, "LONGEST_BURST", timedelta(minutes=10))
+    monkeypatch.setattr(background, "LONGEST_BURST", timedelta(minutes=10))
 
 
-def test_jobs_that_come_together_are_predicted_together(plant, customer, worker, long_bursts):
+def test_jobs_that_come_together_are_predicted_together(harness, customer, worker, long_bursts):
     report_speed()
-    first = plant.submit(customer, 80, admit=False)
+    first = harness.submit(customer, 80, admit=False)
     for _ in range(20):
-        plant.submit(customer, 2, window="6h", admit=False)
+        harness.submit(customer, 2, window="6h", admit=False)
 
-    plant.do_chores()
+    harness.run_background_tasks()
 
     assert predicted_seconds(first) == pytest.approx(120, abs=1)
     assert Prediction.objects.filter(is_first=True, joined=False).count() == 21
 
 
 def test_a_small_job_waits_a_moment_for_its_tenants_next(
-    plant, customer, worker, long_bursts, settings, monkeypatch
+    harness, customer, worker, long_bursts, settings, monkeypatch
 ):
     report_speed()
     settings.BURST_WAIT_SECONDS = 600
 
     def send_the_next(_):
         settings.BURST_WAIT_SECONDS = 0
-        plant.submit(customer, 40, window="6h", admit=False)
+        harness.submit(customer, 40, window="6h", admit=False)
 
-    monkeypatch.setattr(chores, "time", SimpleNamespace(sleep=send_the_next))
+    monkeypatch.setattr(background, "time", SimpleNamespace(sleep=send_the_next))
 
-    assert predicted_seconds(plant.submit(customer, 80)) == pytest.approx(120, abs=1)
+    assert predicted_seconds(harness.submit(customer, 80)) == pytest.approx(120, abs=1)
 
 
 @pytest.mark.parametrize(("window", "waited"), [("24h", 6), ("1m", 2)])
 def test_a_job_that_can_wait_no_longer_is_admitted_with_room_for_the_rest(
-    plant, customer, worker, window, waited
+    harness, customer, worker, window, waited
 ):
     report_speed()
-    first = plant.submit(customer, 1, window=window, admit=False)
+    first = harness.submit(customer, 1, window=window, admit=False)
     Job.objects.update(created_at=first.created_at - timedelta(seconds=waited))
-    second = plant.submit(customer, 1, admit=False)
+    second = harness.submit(customer, 1, admit=False)
 
-    chores.do_chore(customer.tenant.pk, large=False)
+    background.do_chore(customer.tenant.pk, large=False)
 
     assert (fresh(first).status, fresh(second).status) == ("in_progress", "validating")
     prediction = first.predictions.get(is_first=True)
@@ -151,52 +151,52 @@ def test_a_job_that_can_wait_no_longer_is_admitted_with_room_for_the_rest(
 
 
 def test_a_prediction_counts_on_the_slots_that_a_worker_will_reach(
-    plant, customer, worker, long_bursts
+    harness, customer, worker, long_bursts
 ):
     report_speed()
-    Worker.objects.update(reach=32)
-    short = plant.submit(customer, [chat_line("short", max_tokens=10)], admit=False)
-    plant.submit(customer, 31)
+    Worker.objects.update(kv_limited_concurrency=32)
+    short = harness.submit(customer, [chat_line("short", max_tokens=10)], admit=False)
+    harness.submit(customer, 31)
 
     assert predicted_seconds(short) == pytest.approx(10 * 32 / 100, abs=0.5)
 
 
-def test_once_jobs_overlap_a_bound_allows_for_a_full_engine(plant, customer, worker):
+def test_once_jobs_overlap_a_bound_allows_for_a_full_engine(harness, customer, worker):
     report_speed()
-    first, second = (plant.submit(customer, 1).predictions.get(is_first=True) for _ in range(2))
+    first, second = (harness.submit(customer, 1).predictions.get(is_first=True) for _ in range(2))
     first.refresh_from_db()
 
     assert (first.joined, second.joined) == (True, False)
     # A hundred steps, each 0.005 seconds longer for every request in the batch.
-    assert (first.exposure, second.exposure) == pytest.approx((3.5, 3))
+    assert (first.contention_delay, second.contention_delay) == pytest.approx((3.5, 3))
     assert (first.finish_by - first.made_at).total_seconds() == pytest.approx(5.8 * 1.3 - 1)
     assert (second.finish_by - second.made_at).total_seconds() == pytest.approx(6.3 * 1.3 - 1 + 3)
 
 
-def test_late_predictions_widen_the_next_bound(plant, customer, worker):
+def test_late_predictions_widen_the_next_bound(harness, customer, worker):
     report_speed()
     for name in ("one", "another"):
-        plant.submit(make_customer(name), 8)
-        plant.run(worker)
+        harness.submit(make_customer(name), 8)
+        harness.run(worker)
     Job.objects.update(completed_at=timezone.now() + timedelta(seconds=36))
 
-    prediction = plant.submit(customer, 80).predictions.get(is_first=True)
+    prediction = harness.submit(customer, 80).predictions.get(is_first=True)
 
     assert (prediction.finish_by - prediction.made_at).total_seconds() > 3.5 * 80
 
 
-def test_one_tenants_surprising_answers_widen_only_its_own_bounds(plant, customer, worker):
+def test_one_tenants_surprising_answers_widen_only_its_own_bounds(harness, customer, worker):
     erratic = make_customer("erratic")
-    plant.submit(erratic, 120)
-    plant.run(worker, output_tokens=10)
+    harness.submit(erratic, 120)
+    harness.run(worker, output_tokens=10)
     report_speed()
     for _ in range(2):
-        plant.submit(erratic, 8)
-        plant.run(worker, output_tokens=100)
+        harness.submit(erratic, 8)
+        harness.run(worker, output_tokens=100)
     Job.objects.update(completed_at=timezone.now() + timedelta(seconds=36))
 
     def bound_over_median(sender):
-        prediction = plant.submit(sender, 80).predictions.get(is_first=True)
+        prediction = harness.submit(sender, 80).predictions.get(is_first=True)
         made_at = prediction.made_at
         return (prediction.finish_by - made_at) / (prediction.finish_at - made_at)
 
@@ -205,47 +205,47 @@ def test_one_tenants_surprising_answers_widen_only_its_own_bounds(plant, custome
 
 
 def test_a_limit_of_one_request_is_predicted_and_promised_with_its_round_trips(
-    plant, customer, worker
+    harness, customer, worker
 ):
     report_speed()
     customer.tenant.max_concurrent_requests = 1
     customer.tenant.save()
     lines = [chat_line(f"r{n}", max_tokens=1) for n in range(600)]
 
-    refused = plant.submit(customer, lines, window="90s", strict=True)
+    refused = harness.submit(customer, lines, window="90s", strict=True)
 
     # Each takes a step, of 0.045 seconds alone and 0.08 in a full engine, and a round trip.
     assert parse_duration(refused.counter_offer).total_seconds() > 600 * (0.08 + 2 * 0.05)
-    assert predicted_seconds(plant.submit(customer, lines)) == pytest.approx(57, abs=1)
+    assert predicted_seconds(harness.submit(customer, lines)) == pytest.approx(57, abs=1)
 
 
-def test_a_job_that_outlasted_a_restart_does_not_widen_the_bound(plant, customer, worker):
+def test_a_job_that_outlasted_a_restart_does_not_widen_the_bound(harness, customer, worker):
     report_speed()
-    paused = plant.submit(make_customer("other"), 8)
-    plant.run(plant.start_worker(slots=8))
+    paused = harness.submit(make_customer("other"), 8)
+    harness.run(harness.start_worker(slots=8))
     Job.objects.filter(pk=paused.pk).update(completed_at=timezone.now() + timedelta(hours=1))
 
-    prediction = plant.submit(customer, 80).predictions.get(is_first=True)
+    prediction = harness.submit(customer, 80).predictions.get(is_first=True)
 
     assert (prediction.finish_by - prediction.made_at).total_seconds() < 1.5 * 80
 
 
 @pytest.mark.parametrize("forced", [{"ignore_eos": True}, {"min_tokens": 100}])
-def test_forced_lengths_neither_learn_from_history_nor_enter_it(plant, customer, worker, forced):
-    plant.submit(customer, 120)
-    plant.run(worker, output_tokens=10)
+def test_forced_lengths_neither_learn_from_history_nor_enter_it(harness, customer, worker, forced):
+    harness.submit(customer, 120)
+    harness.run(worker, output_tokens=10)
 
-    job = plant.submit(customer, [chat_line("a", max_tokens=100, **forced)])
-    plant.run(worker, output_tokens=100)
+    job = harness.submit(customer, [chat_line("a", max_tokens=100, **forced)])
+    harness.run(worker, output_tokens=100)
 
-    assert (job.lengths["mean_bound"], plant.submit(customer, 8).lengths["mean"]) == (100, 10)
+    assert (job.lengths["mean_bound"], harness.submit(customer, 8).lengths["mean"]) == (100, 10)
 
 
-def test_a_promise_holds_its_worst_case_and_is_dispatched_first(plant, customer, worker):
+def test_a_promise_holds_its_worst_case_and_is_dispatched_first(harness, customer, worker):
     report_speed()
-    plant.submit(make_customer("other"), 100)
-    job = plant.submit(customer, [chat_line("a", max_tokens=1000)], strict=True)
-    plant.dispatch()
+    harness.submit(make_customer("other"), 100)
+    job = harness.submit(customer, [chat_line("a", max_tokens=1000)], strict=True)
+    harness.dispatch()
     worker.take()
 
     assert job.hold.held_micro_usd == 2011
@@ -253,37 +253,37 @@ def test_a_promise_holds_its_worst_case_and_is_dispatched_first(plant, customer,
 
 
 def test_a_promise_with_answers_far_longer_than_booked_yields_to_an_older_one(
-    plant, customer, worker
+    harness, customer, worker
 ):
-    plant.submit(customer, 120)
-    plant.run(worker, output_tokens=10)
+    harness.submit(customer, 120)
+    harness.run(worker, output_tokens=10)
     report_speed()
-    surprising = plant.submit(customer, 100, window="100s", strict=True)
-    plant.dispatch()
-    honest = plant.submit(make_customer("other"), 50, window="110s", strict=True)
+    surprising = harness.submit(customer, 100, window="100s", strict=True)
+    harness.dispatch()
+    honest = harness.submit(make_customer("other"), 50, window="110s", strict=True)
     assert (surprising.status, honest.status) == ("in_progress", "in_progress")
 
     worker.answer_all(output_tokens=100)
-    plant.dispatch()
+    harness.dispatch()
     refresh_forecasts()
     worker.answer_all(output_tokens=100)
-    plant.dispatch()
+    harness.dispatch()
     worker.take()
 
     assert worker.leases[-1].job == honest.public_id
 
 
-def test_a_refusal_costs_nothing_and_its_counter_offer_is_accepted(plant, customer, worker):
+def test_a_refusal_costs_nothing_and_its_counter_offer_is_accepted(harness, customer, worker):
     report_speed()
-    assert plant.submit(customer, 40, window="90s", strict=True).status == "in_progress"
+    assert harness.submit(customer, 40, window="90s", strict=True).status == "in_progress"
     before = customer.wallet.available_micro_usd
 
-    refused = plant.submit(customer, 40, window="90s", strict=True)
+    refused = harness.submit(customer, 40, window="90s", strict=True)
 
     assert refusal(refused) == "deadline_unachievable"
     assert customer.wallet.available_micro_usd == before
     assert 124 <= parse_duration(refused.counter_offer).total_seconds() <= 140
-    again = plant.submit(customer, 40, window=refused.counter_offer, strict=True)
+    again = harness.submit(customer, 40, window=refused.counter_offer, strict=True)
     assert again.status == "in_progress"
 
 
@@ -297,39 +297,41 @@ def test_a_refusal_costs_nothing_and_its_counter_offer_is_accepted(plant, custom
         {"ended_at": timezone.now() - timedelta(days=8)},
     ],
 )
-def test_a_promise_needs_enough_recent_evidence_of_the_same_kind(plant, customer, worker, evidence):
+def test_a_promise_needs_enough_recent_evidence_of_the_same_kind(
+    harness, customer, worker, evidence
+):
     report_speed(**evidence)
 
-    assert refusal(plant.submit(customer, 1, strict=True)) == "estimator_uncalibrated"
+    assert refusal(harness.submit(customer, 1, strict=True)) == "estimator_uncalibrated"
 
 
 @pytest.mark.parametrize("switch", ["SCHEDULER_V2_ENABLED", "ESTIMATOR_CALIBRATED"])
-def test_a_promise_needs_both_switches(plant, customer, worker, settings, switch):
+def test_a_promise_needs_both_switches(harness, customer, worker, settings, switch):
     report_speed()
     setattr(settings, switch, False)
 
-    assert refusal(plant.submit(customer, 1, strict=True)) == "estimator_uncalibrated"
+    assert refusal(harness.submit(customer, 1, strict=True)) == "estimator_uncalibrated"
 
 
-def test_a_promise_needs_a_ready_worker_and_room_under_its_cap(plant, customer, worker):
+def test_a_promise_needs_a_ready_worker_and_room_under_its_cap(harness, customer, worker):
     report_speed()
-    capped = plant.submit(customer, 1, strict=True, max_cost_micro_usd=210)
+    capped = harness.submit(customer, 1, strict=True, max_cost_micro_usd=210)
     Worker.objects.update(paused=True)
-    stranded = plant.submit(customer, 1, strict=True)
+    stranded = harness.submit(customer, 1, strict=True)
 
     assert refusal(capped) == "insufficient_credit"
     assert (refusal(stranded), stranded.counter_offer) == ("deadline_unachievable", "")
 
 
-def test_a_promise_keeps_its_share_with_the_switches_off(plant, customer, worker, settings):
+def test_a_promise_keeps_its_share_with_the_switches_off(harness, customer, worker, settings):
     report_speed()
-    plant.submit(make_customer("other"), 500, window="1h")
-    job = plant.submit(customer, 500, strict=True)
+    harness.submit(make_customer("other"), 500, window="1h")
+    job = harness.submit(customer, 500, strict=True)
     settings.SCHEDULER_V2_ENABLED = settings.ESTIMATOR_CALIBRATED = False
     for _ in range(10):
-        plant.dispatch()
+        harness.dispatch()
         worker.answer_all()
-    plant.dispatch()
+    harness.dispatch()
 
     assert fresh(job).answered_requests == pytest.approx(0.7 * 120, abs=2)
     assert SpeedFit.objects.exists()
@@ -339,7 +341,7 @@ def upload(customer, lines):
     return save_upload(customer.tenant, ContentFile(jsonl(lines)), filename="f").public_id
 
 
-def test_a_quote_gives_each_tier_and_holds_nothing(plant, customer, worker):
+def test_a_quote_gives_each_tier_and_holds_nothing(harness, customer, worker):
     report_speed()
     file_id = upload(customer, [chat_line(f"r{n}", max_tokens=1000) for n in range(400)])
 
@@ -359,7 +361,7 @@ def test_a_quote_gives_each_tier_and_holds_nothing(plant, customer, worker):
 
 
 @pytest.mark.parametrize("read", [10**9, 300_000])
-def test_a_quote_of_a_large_file_is_close(plant, customer, monkeypatch, read):
+def test_a_quote_of_a_large_file_is_close(harness, customer, monkeypatch, read):
     monkeypatch.setattr(sampling, "_READ_CHARACTERS", read)
     lines = [chat_line(f"r{n:05}", "x" * (n % 200), max_tokens=1) for n in range(5000)]
 
@@ -378,6 +380,6 @@ def test_a_quote_of_a_large_file_is_close(plant, customer, monkeypatch, read):
         ([chat_line("a", n=0)], "`n`"),
     ],
 )
-def test_a_file_that_cannot_be_quoted_says_why(plant, customer, lines, cause):
+def test_a_file_that_cannot_be_quoted_says_why(harness, customer, lines, cause):
     with pytest.raises(DomainError, match=cause):
         quote(customer.tenant, upload(customer, lines), CHAT)

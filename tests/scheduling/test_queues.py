@@ -8,20 +8,20 @@ import msgspec
 import pytest
 from django.db import connections
 
-from inferenceflow.stack.control import celery_workers
-from scheduling import nudges, tasks
-from scheduling.execution.stopping import cancel_job
+from inferenceflow.cli.control_worker import celery_workers
+from scheduling import notify, tasks
+from scheduling.jobs.stopping import cancel_job
 from scheduling.locks import Lock
 from scheduling.queues import Queue
 from tests.factories import chat_line, jsonl, make_customer
-from tests.scheduling.plant import fresh, lines_of
+from tests.scheduling.harness import fresh, lines_of
 
 
 @pytest.fixture(autouse=True)
 def messages(settings, monkeypatch):
     """The queues that were sent a message, in order."""
     settings.LARGE_FILE_BYTES, sent = 2000, []
-    monkeypatch.setattr(nudges, "request_chore", sent.append)
+    monkeypatch.setattr(notify, "request_chore", sent.append)
     return sent
 
 
@@ -46,12 +46,12 @@ def held_by_another_process(kind, key):
     ("members", "queue"),
     [([1], Queue.SMALL_INPUTS), ([50], Queue.LARGE_INPUTS), ([49, 1], Queue.LARGE_INPUTS)],
 )
-def test_a_gzip_is_judged_by_its_unpacked_size(plant, customer, messages, members, queue):
+def test_a_gzip_is_judged_by_its_unpacked_size(harness, customer, messages, members, queue):
     packed = b"".join(
         gzip.compress(jsonl(chat_line(f"{member}-{n}") for n in range(count)))
         for member, count in enumerate(members)
     )
-    job = plant.submit(customer, packed, admit=False)
+    job = harness.submit(customer, packed, admit=False)
     assert messages == [Queue.SMALL_INPUTS]
 
     deliver(messages, Queue.SMALL_INPUTS)
@@ -60,18 +60,18 @@ def test_a_gzip_is_judged_by_its_unpacked_size(plant, customer, messages, member
     assert fresh(job).total_requests == sum(members)
 
 
-def test_a_damaged_gzip_fails_as_a_small_file(plant, customer, messages):
-    job = plant.submit(customer, gzip.compress(jsonl([chat_line("a")]))[:-9], admit=False)
+def test_a_damaged_gzip_fails_as_a_small_file(harness, customer, messages):
+    job = harness.submit(customer, gzip.compress(jsonl([chat_line("a")]))[:-9], admit=False)
     deliver(messages, Queue.SMALL_INPUTS)
 
     assert "damaged" in fresh(job).errors[0]["message"]
 
 
 @pytest.mark.parametrize(("size", "queue"), [(9, Queue.SMALL_RESULTS), (9000, Queue.LARGE_RESULTS)])
-def test_results_are_judged_by_their_own_size(plant, customer, messages, size, queue):
-    job, worker = plant.submit(customer, 1), plant.start_worker()
+def test_results_are_judged_by_their_own_size(harness, customer, messages, size, queue):
+    job, worker = harness.submit(customer, 1), harness.start_worker()
     worker.answer(worker.take()[0], body=msgspec.Raw(json.dumps({"text": "x" * size})))
-    plant.dispatch()
+    harness.dispatch()
 
     deliver(messages, Queue.SMALL_RESULTS)
     assert (fresh(job).status == "finalizing") == queue.is_large
@@ -79,8 +79,8 @@ def test_results_are_judged_by_their_own_size(plant, customer, messages, size, q
     assert len(lines_of(fresh(job).output_file)) == 1
 
 
-def test_many_results_go_straight_to_the_large_queue(plant, customer, messages):
-    job = plant.submit(customer, 50)
+def test_many_results_go_straight_to_the_large_queue(harness, customer, messages):
+    job = harness.submit(customer, 50)
     messages.clear()
     cancel_job(job.pk)
 
@@ -89,20 +89,20 @@ def test_many_results_go_straight_to_the_large_queue(plant, customer, messages):
     assert len(lines_of(fresh(job).error_file)) == 50
 
 
-def test_tenants_take_turns_however_many_messages_each_caused(plant, customer, messages):
+def test_tenants_take_turns_however_many_messages_each_caused(harness, customer, messages):
     other = make_customer("other")
-    jobs = [plant.submit(owner, 50, admit=False) for owner in [customer] * 3 + [other] * 2]
+    jobs = [harness.submit(owner, 50, admit=False) for owner in [customer] * 3 + [other] * 2]
     deliver(messages, Queue.LARGE_INPUTS)
 
     in_order = sorted(map(fresh, jobs), key=lambda job: job.in_progress_at)
     assert [job.tenant.name for job in in_order] == ["other", "acme", "other", "acme", "acme"]
 
 
-def test_a_tenant_has_one_file_at_work_and_holds_up_nothing_else(plant, customer, messages):
-    ending = plant.submit(customer, 50)
+def test_a_tenant_has_one_file_at_work_and_holds_up_nothing_else(harness, customer, messages):
+    ending = harness.submit(customer, 50)
     cancel_job(ending.pk)
     sizes = [(customer, 50), (customer, 1), (make_customer("other"), 50)]
-    jobs = [plant.submit(owner, lines, admit=False) for owner, lines in sizes]
+    jobs = [harness.submit(owner, lines, admit=False) for owner, lines in sizes]
     with held_by_another_process(Lock.LARGE_INPUTS, customer.tenant.pk):
         deliver(messages, *Queue)
 
@@ -111,8 +111,8 @@ def test_a_tenant_has_one_file_at_work_and_holds_up_nothing_else(plant, customer
 
 
 @pytest.mark.parametrize("ask_again", [tasks.sweep, lambda: tasks.do_chore(1, True)])
-def test_the_periodic_queue_only_passes_work_on(plant, customer, messages, ask_again):
-    job = plant.submit(customer, 50, admit=False)
+def test_the_periodic_queue_only_passes_work_on(harness, customer, messages, ask_again):
+    job = harness.submit(customer, 50, admit=False)
     messages.clear()
 
     ask_again()
@@ -121,8 +121,8 @@ def test_the_periodic_queue_only_passes_work_on(plant, customer, messages, ask_a
     assert fresh(job).status == "in_progress"
 
 
-def test_a_large_file_that_is_cancelled_while_it_waits_is_never_read(plant, customer):
-    job = plant.submit(customer, 50, admit=False)
+def test_a_large_file_that_is_cancelled_while_it_waits_is_never_read(harness, customer):
+    job = harness.submit(customer, 50, admit=False)
     cancel_job(job.pk)
     with held_by_another_process(Lock.VALIDATION, job.pk):
         tasks.sweep()

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from scheduling.intake.envelope import open_envelope
-from scheduling.intake.faults import Fault
+from scheduling.intake.errors import LineError
 from scheduling.intake.reader import FileLimits, read_lines
 from tests.factories import CHAT, chat_line
 
@@ -24,12 +24,12 @@ def read(data):
     try:
         for line in read_lines(io.BytesIO(data), LIMITS):
             try:
-                envelope = line if isinstance(line, Fault) else open_envelope(line, CHAT)
-            except Fault as fault:
+                envelope = line if isinstance(line, LineError) else open_envelope(line, CHAT)
+            except LineError as fault:
                 envelope = fault
-            is_fault = isinstance(envelope, Fault)
+            is_fault = isinstance(envelope, LineError)
             found.append(envelope if is_fault else (envelope.custom_id, envelope.body))
-    except Fault as fault:
+    except LineError as fault:
         found.append(fault)
     return found
 

@@ -8,8 +8,8 @@ from django.test.utils import CaptureQueriesContext
 from billing import ledger
 from billing import reconciliation as of_ledger
 from billing.models import Hold, Posting, Wallet
-from scheduling.execution import reconciliation
-from scheduling.execution.reconciliation import reconcile, reconcile_in_pages
+from scheduling.jobs import reconciliation
+from scheduling.jobs.reconciliation import reconcile, reconcile_in_pages
 from scheduling.models import Job, Outcome
 
 
@@ -20,14 +20,14 @@ def _small_pages(monkeypatch):
     monkeypatch.setattr(reconciliation, "_PAGE_OUTCOMES", 3)
 
 
-def make_history(plant, customer, sizes):
+def make_history(harness, customer, sizes):
     for size in sizes:
-        plant.submit(customer, size)
-    plant.run(plant.start_worker())
+        harness.submit(customer, size)
+    harness.run(harness.start_worker())
 
 
-def test_pages_find_a_wrong_figure_in_any_row_however_old(plant, customer):
-    make_history(plant, customer, [1, 2, 4])
+def test_pages_find_a_wrong_figure_in_any_row_however_old(harness, customer):
+    make_history(harness, customer, [1, 2, 4])
     assert reconcile_in_pages() == []
 
     for model, field in [
@@ -47,10 +47,10 @@ def test_pages_find_a_wrong_figure_in_any_row_however_old(plant, customer):
 
 @pytest.mark.django_db(transaction=True)
 def test_money_that_moves_between_pages_is_no_mismatch_and_no_snapshot_spans_them(
-    plant, customer, monkeypatch
+    harness, customer, monkeypatch
 ):
-    monkeypatch.setattr("scheduling.nudges._after_commit", lambda send: None)
-    make_history(plant, customer, [3, 3])
+    monkeypatch.setattr("scheduling.notify._after_commit", lambda send: None)
+    make_history(harness, customer, [3, 3])
     read_pages, moves = of_ledger._pages, []
 
     def pages_with_credit_between(rows, size):

@@ -13,7 +13,7 @@ from scheduling.intake.submission import Submission, submit_job
 from scheduling.models import Outcome, Request, StoredFile
 from tests.factories import CHAT, chat_line, make_customer
 from tests.races import overtaken_by
-from tests.scheduling.plant import fresh, lines_of
+from tests.scheduling.harness import fresh, lines_of
 
 
 def clean_up(*, days_later=0):
@@ -22,14 +22,14 @@ def clean_up(*, days_later=0):
         purge_jobs()
 
 
-def finished(plant, customer, **options):
-    job = plant.submit(customer, [chat_line("a"), chat_line("b", n=0)], **options)
-    plant.run(plant.start_worker(f"w{job.pk}"))
+def finished(harness, customer, **options):
+    job = harness.submit(customer, [chat_line("a"), chat_line("b", n=0)], **options)
+    harness.run(harness.start_worker(f"w{job.pk}"))
     return fresh(job)
 
 
-def test_after_thirty_days_only_the_totals_and_the_ledger_are_left(plant, customer, settings):
-    job, postings = finished(plant, customer), list(Posting.objects.values())
+def test_after_thirty_days_only_the_totals_and_the_ledger_are_left(harness, customer, settings):
+    job, postings = finished(harness, customer), list(Posting.objects.values())
 
     clean_up(days_later=29.9)
     assert (store.files_of(customer.tenant).count(), Outcome.objects.count()) == (3, 2)
@@ -41,9 +41,9 @@ def test_after_thirty_days_only_the_totals_and_the_ledger_are_left(plant, custom
     assert (fresh(job).usage, list(Posting.objects.values())) == (job.usage, postings)
 
 
-def test_deleting_a_result_file_deletes_its_rows_and_no_others(plant, customer):
-    job = finished(plant, customer)
-    other = plant.submit(customer, [chat_line("a", n=0)])
+def test_deleting_a_result_file_deletes_its_rows_and_no_others(harness, customer):
+    job = finished(harness, customer)
+    other = harness.submit(customer, [chat_line("a", n=0)])
     store.delete_file(customer.tenant, job.output_file.public_id)
     store.delete_file(customer.tenant, other.input_file.public_id)
 
@@ -53,10 +53,10 @@ def test_deleting_a_result_file_deletes_its_rows_and_no_others(plant, customer):
     assert [line["custom_id"] for line in lines_of(fresh(job).error_file)] == ["b"]
 
 
-def test_a_shorter_expiry_is_kept_and_a_longer_one_is_cut(plant, customer, settings):
+def test_a_shorter_expiry_is_kept_and_a_longer_one_is_cut(harness, customer, settings):
     settings.RETENTION_DAYS = 2
-    short = finished(plant, customer, output_expires_after=timedelta(hours=1))
-    long = plant.submit(customer, [chat_line("a", n=0)], output_expires_after=timedelta(days=9))
+    short = finished(harness, customer, output_expires_after=timedelta(hours=1))
+    long = harness.submit(customer, [chat_line("a", n=0)], output_expires_after=timedelta(days=9))
 
     clean_up(days_later=1)
     assert (bool(fresh(short).purged_at), fresh(long).purged_at) == (True, None)
@@ -70,7 +70,7 @@ def test_a_file_that_expires_during_a_create_keeps_its_bytes_for_that_job():
     file = store.save_upload(customer.tenant, ContentFile(b"{}"), filename="a")
 
     with (
-        mock.patch("scheduling.nudges.request_chore"),
+        mock.patch("scheduling.notify.request_chore"),
         overtaken_by(lambda: clean_up(days_later=31)),
     ):
         submit_job(customer.key, Submission(file.public_id, CHAT, "1h"))

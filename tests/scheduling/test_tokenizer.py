@@ -8,9 +8,9 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from scheduling.intake import splitting
-from scheduling.intake.splitting import Splitter
-from scheduling.intake.tokenizer import Tokenizer
+from scheduling.prompts import splitting
+from scheduling.prompts.splitting import Splitter
+from scheduling.prompts.tokenizer import Tokenizer
 
 if hasattr(tokenizers.Tokenizer, "compile"):
     pytest.skip("Version 1 is given whole texts.", allow_module_level=True)

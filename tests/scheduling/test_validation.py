@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tests.factories import chat_line
-from tests.scheduling.plant import fresh, lines_of
+from tests.scheduling.harness import fresh, lines_of
 
 MALFORMED = [
     chat_line("a"),
@@ -35,22 +35,22 @@ def schema(value):
     return {"type": "json_schema", "json_schema": {"name": "s", "schema": value}}
 
 
-def test_a_malformed_file_fails_with_each_fault_and_costs_nothing(plant, customer):
-    job = plant.submit(customer, MALFORMED)
+def test_a_malformed_file_fails_with_each_fault_and_costs_nothing(harness, customer):
+    job = harness.submit(customer, MALFORMED)
 
     assert [(error["line"], error["code"]) for error in job.errors] == FAULTS
     assert (job.status, job.hold, job.requests.count()) == ("failed", None, 0)
 
 
-def test_only_the_first_hundred_faults_are_listed(plant, customer):
-    job = plant.submit(customer, [chat_line("a"), "oops"] * 150)
+def test_only_the_first_hundred_faults_are_listed(harness, customer):
+    job = harness.submit(customer, [chat_line("a"), "oops"] * 150)
 
     assert [error["line"] for error in job.errors] == list(range(2, 102))
 
 
-def test_skipped_lines_go_to_the_error_file_and_the_rest_run(plant, customer):
-    job = plant.submit(customer, MALFORMED, skip_invalid_lines=True)
-    plant.run(plant.start_worker())
+def test_skipped_lines_go_to_the_error_file_and_the_rest_run(harness, customer):
+    job = harness.submit(customer, MALFORMED, skip_invalid_lines=True)
+    harness.run(harness.start_worker())
 
     job = fresh(job)
     assert [line["custom_id"] for line in lines_of(job.output_file)] == ["a", "f"]
@@ -60,8 +60,8 @@ def test_skipped_lines_go_to_the_error_file_and_the_rest_run(plant, customer):
 
 
 @pytest.mark.parametrize("skip", [False, True])
-def test_an_unknown_model_lists_the_known_ones(plant, customer, skip):
-    job = plant.submit(customer, [chat_line("a", model="gpt\0")], skip_invalid_lines=skip)
+def test_an_unknown_model_lists_the_known_ones(harness, customer, skip):
+    job = harness.submit(customer, [chat_line("a", model="gpt\0")], skip_invalid_lines=skip)
 
     assert (job.status, job.errors[0]["code"]) == ("failed", "model_not_found")
     assert "tiny" in job.errors[0]["message"]
@@ -91,9 +91,9 @@ def test_an_unknown_model_lists_the_known_ones(plant, customer, skip):
         ({"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs.chat_template"),
     ],
 )
-def test_a_request_that_cannot_run_fails_alone_for_free(plant, customer, body, param):
-    job = plant.submit(customer, [chat_line("good"), chat_line("bad", **body)])
-    plant.run(plant.start_worker())
+def test_a_request_that_cannot_run_fails_alone_for_free(harness, customer, body, param):
+    job = harness.submit(customer, [chat_line("good"), chat_line("bad", **body)])
+    harness.run(harness.start_worker())
 
     job = fresh(job)
     (line,) = lines_of(job.error_file)
@@ -102,18 +102,18 @@ def test_a_request_that_cannot_run_fails_alone_for_free(plant, customer, body, p
     assert (job.status, job.hold.cost_micro_usd) == ("completed", 31)
 
 
-def test_a_batch_whose_every_line_is_rejected_completes(plant, customer):
-    job = plant.submit(customer, [chat_line("a", n=0)])
+def test_a_batch_whose_every_line_is_rejected_completes(harness, customer):
+    job = harness.submit(customer, [chat_line("a", n=0)])
 
     assert (job.status, job.failed_requests, job.output_file) == ("completed", 1, None)
 
 
-def test_the_engine_gets_only_listed_fields_and_an_output_limit(plant, customer):
+def test_the_engine_gets_only_listed_fields_and_an_output_limit(harness, customer):
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     messages = [{"role": "developer", "content": parts, "audio": {"id": "x"}}]
     line = chat_line("a", messages=messages, user="me", stream=True, seed=None, temperature=0)
-    plant.submit(customer, [line])
-    (request,) = plant.start_worker().take()
+    harness.submit(customer, [line])
+    (request,) = harness.start_worker().take()
 
     assert json.loads(bytes(request.body)) == {
         "messages": [{"role": "system", "content": "a\nb"}],
@@ -133,15 +133,15 @@ def test_the_engine_gets_only_listed_fields_and_an_output_limit(plant, customer)
         (completion_line("x" * 2000), (2000, 48)),
     ],
 )
-def test_a_worst_case_counts_every_prompt_and_choice(plant, customer, line, worst):
-    job = plant.submit(customer, [line], endpoint="/v1/completions")
+def test_a_worst_case_counts_every_prompt_and_choice(harness, customer, line, worst):
+    job = harness.submit(customer, [line], endpoint="/v1/completions")
 
     assert (job.open_input_tokens, job.open_output_limit) == worst
 
 
-def test_any_string_survives_as_a_custom_id(plant, customer):
+def test_any_string_survives_as_a_custom_id(harness, customer):
     ids = ["nul\0", "line\u2028break", "😀", 'quote"\\', "tab\t"]
-    job = plant.submit(customer, [chat_line(custom_id, custom_id) for custom_id in ids])
-    plant.run(plant.start_worker())
+    job = harness.submit(customer, [chat_line(custom_id, custom_id) for custom_id in ids])
+    harness.run(harness.start_worker())
 
     assert [line["custom_id"] for line in lines_of(fresh(job).output_file)] == ids

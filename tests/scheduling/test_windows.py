@@ -5,14 +5,14 @@ from dataclasses import replace
 import pytest
 import redis
 
-from scheduling.execution import leasing, passes
-from scheduling.fleet import link
+from scheduling.dispatcher import leasing, passes
+from scheduling.fleet import broker
 from scheduling.models import Request
-from scheduling.policy import windows
+from scheduling.policy import lease_budget
 from scheduling.policy.stealing import HeldLease, steal
 from scheduling.policy.throughput import Throughput
 from tests.factories import chat_line, make_customer, make_model
-from tests.scheduling.plant import fresh, lines_of
+from tests.scheduling.harness import fresh, lines_of
 from workers import messages
 from workers.messages import Counters, Telemetry
 
@@ -21,14 +21,14 @@ def short_lines(count, text="Hello"):
     return [chat_line(f"r{n}", text, max_tokens=2) for n in range(count)]
 
 
-def measured_worker(plant, name="w1", *, rate, **options):
+def measured_worker(harness, name="w1", *, rate, **options):
     """It has run `rate` short lines a second, with full slots."""
-    worker = plant.start_worker(name, **options)
-    report_rate(plant, worker, rate)
+    worker = harness.start_worker(name, **options)
+    report_rate(harness, worker, rate)
     return worker
 
 
-def report_rate(plant, worker, rate):
+def report_rate(harness, worker, rate):
     for second in (0, 1):
         counters = Counters(
             seconds=second,
@@ -39,34 +39,34 @@ def report_rate(plant, worker, rate):
         )
         worker.extra["telemetry"] = Telemetry(counters=counters)
         worker.beat()
-        plant.dispatch()
+        harness.dispatch()
 
 
 @pytest.mark.parametrize(("rate", "spare"), [(1, 2), (100, 100), (10**6, 16 * 8)])
-def test_a_worker_has_a_second_of_spare_work_within_limits(plant, customer, rate, spare):
-    worker = measured_worker(plant, rate=rate)
-    plant.submit(customer, short_lines(200))
-    plant.dispatch()
+def test_a_worker_has_a_second_of_spare_work_within_limits(harness, customer, rate, spare):
+    worker = measured_worker(harness, rate=rate)
+    harness.submit(customer, short_lines(200))
+    harness.dispatch()
 
     assert len(worker.take()) == 8 + spare
 
 
-def test_a_rate_of_short_requests_is_not_taken_for_one_of_long_requests(plant, customer):
-    worker = measured_worker(plant, rate=100)
-    plant.submit(customer, [chat_line(n, max_tokens=50) for n in range(200)])
-    plant.dispatch()
+def test_a_rate_of_short_requests_is_not_taken_for_one_of_long_requests(harness, customer):
+    worker = measured_worker(harness, rate=100)
+    harness.submit(customer, [chat_line(n, max_tokens=50) for n in range(200)])
+    harness.dispatch()
 
     assert len(worker.take()) == 8 + 4
 
 
-def test_spare_work_that_proves_long_is_taken_back_to_let_a_newcomer_in(plant, customer):
-    worker = measured_worker(plant, rate=100)
-    plant.submit(customer, short_lines(200))
-    plant.dispatch()
+def test_spare_work_that_proves_long_is_taken_back_to_let_a_newcomer_in(harness, customer):
+    worker = measured_worker(harness, rate=100)
+    harness.submit(customer, short_lines(200))
+    harness.dispatch()
     held = worker.take()
-    newcomer = plant.submit(make_customer("newcomer"), short_lines(2))
+    newcomer = harness.submit(make_customer("newcomer"), short_lines(2))
     worker.beat()
-    plant.dispatch(after=4)
+    harness.dispatch(after=4)
     worker.take()
 
     assert sorted(worker.revoked) == [(each.id, each.epoch) for each in held[12:]]
@@ -74,52 +74,52 @@ def test_spare_work_that_proves_long_is_taken_back_to_let_a_newcomer_in(plant, c
 
 
 def test_requests_that_run_on_after_a_pause_for_the_cache_are_not_moved():
-    paused = windows.WorkerLoad(id=1, slots=0, leased=8, running=6)
-    idle = windows.WorkerLoad(id=2, slots=8, leased=0)
+    paused = lease_budget.WorkerLoad(id=1, slots=0, leased=8, running=6)
+    idle = lease_budget.WorkerLoad(id=2, slots=8, leased=0)
     lease = HeldLease(id=1, worker_id=1, job_id=1, priority=9, age=60, count=8, epoch=1)
 
     assert [move.count for move in steal([paused, idle], [lease])] == [2]
 
 
 def test_an_older_request_of_lower_priority_may_be_running_and_is_not_moved():
-    busy = windows.WorkerLoad(id=1, slots=8, leased=12)
-    idle = windows.WorkerLoad(id=2, slots=8, leased=0)
+    busy = lease_budget.WorkerLoad(id=1, slots=8, leased=12)
+    idle = lease_budget.WorkerLoad(id=2, slots=8, leased=0)
     older = HeldLease(id=1, worker_id=1, job_id=1, priority=9, age=60, count=8, epoch=1)
 
     assert steal([busy, idle], [older, replace(older, id=2, priority=3, count=4)]) == []
 
 
-def test_an_idle_worker_takes_what_another_has_not_started(plant, customer):
-    job, busy = plant.submit(customer, 12), plant.start_worker("busy")
+def test_an_idle_worker_takes_what_another_has_not_started(harness, customer):
+    job, busy = harness.submit(customer, 12), harness.start_worker("busy")
     held = busy.take()
     busy.beat()
-    plant.dispatch(after=2)
-    idle = plant.start_worker("idle")
+    harness.dispatch(after=2)
+    idle = harness.start_worker("idle")
 
     assert {each.id for each in idle.take()} == {each.id for each in held[8:]}
     busy.take()
     assert sorted(busy.revoked) == [(each.id, each.epoch) for each in held[8:]]
-    plant.run(busy, idle)
+    harness.run(busy, idle)
     answers = [line["response"]["body"]["answered_by"] for line in lines_of(fresh(job).output_file)]
     assert answers == ["busy"] * 8 + ["idle"] * 4
 
 
 @pytest.mark.parametrize(("rate", "moved"), [(10, 6), (60, 0)])
-def test_running_requests_move_only_from_a_much_slower_worker(plant, customer, rate, moved):
-    other = measured_worker(plant, "other", rate=rate)
-    plant.submit(customer, short_lines(6))
-    plant.dispatch()
+def test_running_requests_move_only_from_a_much_slower_worker(harness, customer, rate, moved):
+    other = measured_worker(harness, "other", rate=rate)
+    harness.submit(customer, short_lines(6))
+    harness.dispatch()
     assert len(other.take()) == 6
-    fast = measured_worker(plant, "fast", rate=100)
-    plant.dispatch(after=2)
+    fast = measured_worker(harness, "fast", rate=100)
+    harness.dispatch(after=2)
 
     assert len(fast.take()) == moved
 
 
-def test_a_much_slower_worker_gets_nothing_while_a_fast_one_has_free_slots(plant, customer):
-    slow, fast = (measured_worker(plant, f"w{rate}", rate=rate) for rate in (10, 100))
-    plant.submit(customer, short_lines(6))
-    plant.dispatch()
+def test_a_much_slower_worker_gets_nothing_while_a_fast_one_has_free_slots(harness, customer):
+    slow, fast = (measured_worker(harness, f"w{rate}", rate=rate) for rate in (10, 100))
+    harness.submit(customer, short_lines(6))
+    harness.dispatch()
 
     assert (len(slow.take()), len(fast.take())) == (0, 6)
 
@@ -136,49 +136,49 @@ def test_load_is_not_taken_for_slowness(equal):
     assert not full.is_much_slower_than(equal)
 
 
-def test_leases_windows_and_passes_are_bounded_in_bytes(plant, customer, monkeypatch):
-    job = plant.submit(customer, short_lines(12, "я" * 100))
+def test_leases_windows_and_passes_are_bounded_in_bytes(harness, customer, monkeypatch):
+    job = harness.submit(customer, short_lines(12, "я" * 100))
     size = Request.objects.first().size_bytes
-    monkeypatch.setattr(windows, "LEASE_BYTES", 2 * size)
-    monkeypatch.setattr(windows, "WINDOW_BYTES", 7 * size)
+    monkeypatch.setattr(lease_budget, "LEASE_BYTES", 2 * size)
+    monkeypatch.setattr(lease_budget, "WINDOW_BYTES", 7 * size)
     monkeypatch.setattr(leasing, "PASS_BYTES", 5 * size)
-    worker, held = plant.start_worker(slots=64), []
+    worker, held = harness.start_worker(slots=64), []
     for _ in range(3):
         held.append(len(worker.take()))
-        plant.dispatch()
+        harness.dispatch()
 
     assert held == [5, 7, 7]
     assert max(len(lease.requests) for lease in worker.leases) == 2
-    plant.run(worker)
+    harness.run(worker)
     assert fresh(job).answered_requests == 12
 
 
 def test_large_requests_do_not_keep_small_ones_out_and_one_always_fits():
-    assert windows.fit_bytes([(1, [90] * 5), (1, [1] * 5)], {1: 50}, 1000) == [1, 5]
+    assert lease_budget.fit_bytes([(1, [90] * 5), (1, [1] * 5)], {1: 50}, 1000) == [1, 5]
 
 
-def test_a_drain_is_bounded_over_all_workers_and_leaves_nothing_out(plant, monkeypatch):
-    workers = [plant.start_worker(f"w{n}") for n in range(4)]
+def test_a_drain_is_bounded_over_all_workers_and_leaves_nothing_out(harness, monkeypatch):
+    workers = [harness.start_worker(f"w{n}") for n in range(4)]
     for worker in workers * 3:
         worker.beat()
-    monkeypatch.setattr(link, "_DRAIN_BYTES", len(messages.encode(workers[0].heartbeat())))
+    monkeypatch.setattr(broker, "_DRAIN_BYTES", len(messages.encode(workers[0].heartbeat())))
 
-    mails = plant.link.drain([worker.address for worker in workers]).values()
-    assert sum(len(mail.heartbeats) for mail in mails) == 1
-    assert [mail.more_waiting for mail in mails] == [True] * 4
+    reports_by_worker = harness.broker.drain([worker.address for worker in workers]).values()
+    assert sum(len(mail.heartbeats) for mail in reports_by_worker) == 1
+    assert [mail.more_waiting for mail in reports_by_worker] == [True] * 4
 
 
-def test_a_request_that_redis_refuses_fails_alone(plant, customer):
+def test_a_request_that_redis_refuses_fails_alone(harness, customer):
     make_model("wide", context_length=2**21)
     lines = [chat_line(n, "я" * (2**17 + 2**16 if n == 2 else 1), model="wide") for n in range(6)]
-    job = plant.submit(customer, lines)
-    plant.link.redis.config_set("proto-max-bulk-len", 2**20)
+    job = harness.submit(customer, lines)
+    harness.broker.redis.config_set("proto-max-bulk-len", 2**20)
     try:
-        worker = plant.start_worker(model="wide")
+        worker = harness.start_worker(model="wide")
         for _ in range(8):
-            plant.run(worker)
+            harness.run(worker)
     finally:
-        plant.link.redis.config_set("proto-max-bulk-len", 2**29)
+        harness.broker.redis.config_set("proto-max-bulk-len", 2**29)
 
     job = fresh(job)
     (failure,) = lines_of(job.error_file)
@@ -186,9 +186,9 @@ def test_a_request_that_redis_refuses_fails_alone(plant, customer):
     assert "could not be sent" in failure["response"]["body"]["error"]["message"]
 
 
-def test_an_error_that_is_no_outage_stops_no_other_model(plant, customer, monkeypatch):
+def test_an_error_that_is_no_outage_stops_no_other_model(harness, customer, monkeypatch):
     make_model("broken")
-    worker, dispatch = plant.start_worker(), passes._dispatch
+    worker, dispatch = harness.start_worker(), passes._dispatch
 
     def fail_for_one(model, *rest, **options):
         if model.name == "broken":
@@ -196,16 +196,16 @@ def test_an_error_that_is_no_outage_stops_no_other_model(plant, customer, monkey
         return dispatch(model, *rest, **options)
 
     monkeypatch.setattr(passes, "_dispatch", fail_for_one)
-    plant.submit(customer, 1)
-    plant.dispatch()
+    harness.submit(customer, 1)
+    harness.dispatch()
 
     assert len(worker.take()) == 1
 
 
-def test_many_jobs_that_can_pay_for_little_leave_the_room_to_others(plant, customer):
+def test_many_jobs_that_can_pay_for_little_leave_the_room_to_others(harness, customer):
     poor = make_customer("poor", 100_000)
     for _ in range(30):
-        plant.submit(poor, [chat_line(n, max_tokens=1000) for n in range(4)])
-    plant.submit(customer, [chat_line(n, max_tokens=1000) for n in range(400)])
+        harness.submit(poor, [chat_line(n, max_tokens=1000) for n in range(4)])
+    harness.submit(customer, [chat_line(n, max_tokens=1000) for n in range(400)])
 
-    assert len(plant.start_worker(slots=200).take()) == 300
+    assert len(harness.start_worker(slots=200).take()) == 300

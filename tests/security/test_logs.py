@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from inferenceflow.logs import JsonLines, TextLines
+from inferenceflow.monitoring.logs import JsonLines, TextLines
 
 
 @pytest.mark.parametrize("formatter", [TextLines, JsonLines])

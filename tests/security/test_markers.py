@@ -11,8 +11,8 @@ import psycopg
 import pytest
 from celery import Celery
 
-from inferenceflow.stack.control import celery_workers
-from inferenceflow.stack.part import wait_until
+from inferenceflow.cli.control_worker import celery_workers
+from inferenceflow.stack.process import wait_until
 from tests.api.loopback import serving
 from tests.stacks import chat_line
 from tests.system.running import Running
@@ -156,4 +156,4 @@ def test_no_prompt_answer_key_or_boot_id_is_seen_outside_the_results(start_stack
         "rows": str(traces + samples),
     }
     assert [(m, p) for m in markers for p in places if markers[m] in places[p]] == []
-    running.assert_books_balance()
+    running.assert_reconciled()

@@ -10,7 +10,7 @@ from experiments.simulation.engine import SLOTS
 from experiments.simulation.service import Policy, Service
 from experiments.simulation.traces import TracedRequest, read_trace
 from experiments.simulation.workload import TRUE_CAPACITY, WORKERS, offer
-from scheduling.policy.triage import URGENCY_SECONDS
+from scheduling.policy.priorities import URGENCY_SECONDS
 
 
 def made_up_trace(count):

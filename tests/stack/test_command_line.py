@@ -1,6 +1,6 @@
 import environ
 
-from inferenceflow.home import Home, read_env, write_env
+from inferenceflow.stack.home import Home, read_env, write_env
 from inferenceflow.stack.ports import free_port
 from inferenceflow.stack.servers import Servers
 

@@ -3,9 +3,9 @@
 import pytest
 
 from inferenceflow import cli
-from inferenceflow.home import Home
 from inferenceflow.stack.errors import StackError
-from inferenceflow.stack.lineup import line_up
+from inferenceflow.stack.gpu_assignment import assign_gpus
+from inferenceflow.stack.home import Home
 from inferenceflow.stack.options import StackOptions
 from inferenceflow.stack.services import gpu_worker
 
@@ -14,8 +14,8 @@ from inferenceflow.stack.services import gpu_worker
 def workers_of(monkeypatch, tmp_path):
     """On a machine with four GPUs."""
     asked = []
-    monkeypatch.setattr("inferenceflow.stack.lineup.visible_gpus", lambda: list("0123"))
-    monkeypatch.setattr("inferenceflow.stack.up.up", lambda given: asked.append(given) or 0)
+    monkeypatch.setattr("inferenceflow.stack.gpu_assignment.visible_gpus", lambda: list("0123"))
+    monkeypatch.setattr("inferenceflow.cli.up.up", lambda given: asked.append(given) or 0)
     monkeypatch.setattr(cli, "_treat_stop_signals_as_ctrl_c", lambda: None)
 
     def describe(worker):
@@ -26,7 +26,7 @@ def workers_of(monkeypatch, tmp_path):
 
     def workers_of(words, *more):
         cli.main(["up", *words.split(), *more])
-        lineup = line_up(StackOptions.from_arguments(asked[-1]))
+        lineup = assign_gpus(StackOptions.from_arguments(asked[-1]))
         return [describe(worker) for workers in lineup.values() for worker in workers]
 
     return workers_of

@@ -18,9 +18,9 @@ import psutil
 import pytest
 import redis
 
-from experiments.drill.tiny_model import write_tiny_model
-from inferenceflow.home import Home, read_env
-from inferenceflow.stack.part import Part, wait_until
+from experiments.tiny_model import write_tiny_model
+from inferenceflow.stack.home import Home, read_env
+from inferenceflow.stack.process import Process, wait_until
 from tests.factories import CHAT_TEMPLATE
 from tests.stacks import CommandLine, chat_line
 
@@ -103,7 +103,9 @@ def test_the_printed_command_joins_a_host(site, http, tmp_path):
     bare = {"PATH": str(Path(sys.executable).parent), "HOME": str(tmp_path)}
     bare["PYTHONPATH"] = os.environ.get("PYTHONPATH", "")
 
-    with Part("host", ["/bin/sh", "-c", command], logs=tmp_path, env=bare, stop_seconds=0) as host:
+    with Process(
+        "host", ["/bin/sh", "-c", command], logs=tmp_path, env=bare, stop_seconds=0
+    ) as host:
         batch = answer_one(site, http, "far")
 
         assert f"@{ADDRESS}:" in command

@@ -30,7 +30,7 @@ def machine(monkeypatch, tmp_path, database_url, capsys):
 
     def up(words):
         asked = []
-        monkeypatch.setattr("inferenceflow.stack.up.up", lambda given: asked.append(given) or 0)
+        monkeypatch.setattr("inferenceflow.cli.up.up", lambda given: asked.append(given) or 0)
         command_line.main(["up", *words.split()])
         lineup = fit_to_gpus(StackOptions.from_arguments(asked[0]), database_url, said.append)
         return [

@@ -9,8 +9,8 @@ import redis
 
 from inferenceflow.stack import conda, postgres
 from inferenceflow.stack.errors import StackError
-from inferenceflow.stack.part import wait_until
 from inferenceflow.stack.postgres import Postgres
+from inferenceflow.stack.process import wait_until
 from inferenceflow.stack.redis import Redis
 from tests.stacks import survivors
 

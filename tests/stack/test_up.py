@@ -5,12 +5,12 @@ import openai
 import psutil
 import pytest
 
-from inferenceflow.home import Home, read_env
 from inferenceflow.stack import conda
 from inferenceflow.stack.errors import StackError
 from inferenceflow.stack.gpus import share_out
-from inferenceflow.stack.part import wait_until
+from inferenceflow.stack.home import Home, read_env
 from inferenceflow.stack.ports import free_port
+from inferenceflow.stack.process import wait_until
 from tests.stacks import SIMULATED, chat_line, client_of, survivors
 
 

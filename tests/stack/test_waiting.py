@@ -1,18 +1,20 @@
 import psutil
 import pytest
 
-from inferenceflow.django_commands import PLACEHOLDERS
+from inferenceflow.cli.django_commands import PLACEHOLDERS
 from inferenceflow.stack import waiting
 from inferenceflow.stack.errors import StackError
-from inferenceflow.stack.part import Part, wait_until
+from inferenceflow.stack.process import Process, wait_until
 from inferenceflow.stack.waiting import Waiter
 from tests.stacks import survivors
 
 
 @pytest.fixture
 def stuck(tmp_path):
-    with Part("stuck", ["sh", "-c", r"printf '10%%\r12%%'; exec sleep 600"], logs=tmp_path) as part:
-        assert wait_until(part.last_words, 60)
+    with Process(
+        "stuck", ["sh", "-c", r"printf '10%%\r12%%'; exec sleep 600"], logs=tmp_path
+    ) as part:
+        assert wait_until(part.last_log_line, 60)
         yield part
 
 
@@ -43,7 +45,7 @@ def test_a_limit_that_is_no_time_is_refused(seconds):
 
 
 def test_a_long_log_is_set_aside_while_its_part_runs(stuck, monkeypatch):
-    monkeypatch.setattr("inferenceflow.stack.part._ROTATE_LOG_BYTES", 3)
+    monkeypatch.setattr("inferenceflow.stack.process._ROTATE_LOG_BYTES", 3)
 
     stuck.rotate_log()
 

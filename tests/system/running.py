@@ -6,7 +6,7 @@ import sys
 
 import psycopg
 
-from inferenceflow.stack.part import wait_until
+from inferenceflow.stack.process import wait_until
 from tests.stacks import client_of
 
 FINAL = {"completed", "failed", "expired", "cancelled"}
@@ -87,6 +87,6 @@ class Running:
         assert batch.inferenceflow["cost_micro_usd"] == -(-(prompt + 4 * completion) // 20)
         assert batch.inferenceflow["held_micro_usd"] == 0
 
-    def assert_books_balance(self):
+    def assert_reconciled(self):
         command = [sys.executable, "-m", "inferenceflow", "reconcile"]
         subprocess.run(command, env=self.stack.env, check=True)

@@ -45,4 +45,4 @@ def test_a_calibrated_stack_promises_and_keeps_its_word_with_the_switches_off(
     assert len(running.client.batches.list().data) == 3
     assert running.wait(running.submit(lines[:1], **strict)).status == "failed"
     assert running.wait(running.submit(lines[:1])).inferenceflow["prediction"] is None
-    running.assert_books_balance()
+    running.assert_reconciled()

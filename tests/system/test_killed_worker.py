@@ -22,4 +22,4 @@ def test_a_worker_killed_in_mid_batch_loses_nothing_and_doubles_no_charge(start_
     assert answers(batch) == answers(undisturbed)
     assert batch.inferenceflow["cost_micro_usd"] == undisturbed.inferenceflow["cost_micro_usd"]
     running.assert_billed_for_its_answers(batch)
-    running.assert_books_balance()
+    running.assert_reconciled()

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from inferenceflow.stack.options import CPU_MODEL
-from inferenceflow.stack.part import wait_until
+from inferenceflow.stack.process import wait_until
 from tests.stacks import CommandLine, chat_line, simulated_stack
 from tests.system.running import FINAL, Running
 
@@ -74,7 +74,7 @@ def test_eight_jobs_race_for_a_wallet_that_can_pay_for_three(stack, operator, na
         assert credit - spent < cost / 50  # They waited only once the money was really gone.
     assert (wallet["available_micro_usd"], wallet["held_micro_usd"]) == (credit - spent, 0)
     assert "deadlock" not in stack.parts["postgres"].log.read_text()
-    racer.assert_books_balance()
+    racer.assert_reconciled()
 
 
 def test_a_confined_host_works_through_a_redis_restart_until_it_is_revoked(stack, operator):

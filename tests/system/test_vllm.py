@@ -9,7 +9,7 @@ from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
 from inferenceflow.stack.options import CPU_MODEL, StackOptions
-from inferenceflow.stack.part import wait_until
+from inferenceflow.stack.process import wait_until
 from inferenceflow.stack.stack import Stack
 from tests.stacks import chat_line
 from tests.system.running import Running
@@ -31,7 +31,7 @@ def running(tmp_path_factory):
     with Stack(tmp_path_factory.mktemp("vllm"), options) as stack:
         running = Running(stack)
         yield running
-        running.assert_books_balance()
+        running.assert_reconciled()
 
 
 def in_the_engine(running):

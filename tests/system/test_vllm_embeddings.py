@@ -27,7 +27,7 @@ def running(tmp_path_factory):
     with Stack(tmp_path_factory.mktemp("vllm"), StackOptions(model=MODEL, durable=False)) as stack:
         running = Running(stack)
         yield running
-        running.assert_books_balance()
+        running.assert_reconciled()
 
 
 def lines_of(bodies):

@@ -24,10 +24,10 @@ from pathlib import Path
 import redis
 
 import workers
-from experiments.drill.tiny_model import write_tiny_model
+from experiments.tiny_model import write_tiny_model
 from inferenceflow.stack.options import ModelOptions, StackOptions
-from inferenceflow.stack.part import wait_until
 from inferenceflow.stack.postgres import find_programs
+from inferenceflow.stack.process import wait_until
 from inferenceflow.stack.scratch import scratch_stack
 from tests.system.running import Running
 from workers.messages import REPORTS_PREFIX
@@ -146,7 +146,7 @@ def record(stack, models, archive):
                     archive.write(path, path.relative_to(stack.home.path))
     for batch in jobs.values():
         running.wait(batch)
-    running.assert_books_balance()
+    running.assert_reconciled()
     return facts | {"finished": customer_view(running, jobs), "api_key": stack.api_key}
 
 

@@ -8,9 +8,9 @@ import sys
 
 import pytest
 
-from inferenceflow.home import Home, write_private
-from inferenceflow.stack.part import Part, wait_until
+from inferenceflow.stack.home import Home, write_private
 from inferenceflow.stack.preparation import TRIAL_KEY
+from inferenceflow.stack.process import Process, wait_until
 from inferenceflow.stack.redis import Redis
 from inferenceflow.stack.services import PYTHON
 from tests.stacks import simulated_stack
@@ -56,7 +56,7 @@ class Upgraded(Running):
             parts = []
             for name, model in WORKERS.items():
                 command = [*PYTHON, "workers", f"--name={name}", f"--model={model}", *engine]
-                part = Part(name, command, logs=self.stack.home.logs, env=env)
+                part = Process(name, command, logs=self.stack.home.logs, env=env)
                 parts.append(running.enter_context(part))
             ready = "SELECT FROM scheduling_worker WHERE generation = 2 AND state = 'ready'"
             assert wait_until(lambda: len(self.query(ready)) == len(parts), 120)
@@ -173,12 +173,12 @@ def test_what_a_release_stored_runs_to_the_end_with_the_same_bills(upgraded):
     assert_ended_jobs_are_unchanged(upgraded)
     held = upgraded.batch("promised").inferenceflow["held_micro_usd"]
     assert 0 < held <= stopped["batches"]["promised"]["inferenceflow"]["held_micro_usd"]
-    upgraded.assert_books_balance()
+    upgraded.assert_reconciled()
     with upgraded.workers(released=False):
         assert_stored_speeds_and_lengths_are_used(upgraded)
         assert_jobs_end_as_under_the_release(upgraded)
     assert_unread_results_were_accepted(upgraded)
-    upgraded.assert_books_balance()
+    upgraded.assert_reconciled()
 
 
 def test_the_releases_workers_finish_its_jobs_and_run_new_ones(upgraded):
@@ -190,4 +190,4 @@ def test_the_releases_workers_finish_its_jobs_and_run_new_ones(upgraded):
     for batch in batches:
         assert (batch.status, batch.request_counts.completed) == ("completed", 8)
         upgraded.assert_billed_for_its_answers(batch)
-    upgraded.assert_books_balance()
+    upgraded.assert_reconciled()

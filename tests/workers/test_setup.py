@@ -8,7 +8,7 @@ from unittest import mock
 import msgspec
 import pytest
 
-from scheduling.intake.bodies import Sampling
+from scheduling.prompts.bodies import Sampling
 from tests.workers.control_plane import MODEL
 from workers import cli, hardware
 from workers.engines import SetupError

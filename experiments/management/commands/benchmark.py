@@ -21,9 +21,9 @@ from experiments.benchmarks import (
     slots,
 )
 from experiments.benchmarks.workloads import WORKLOADS
-from inferenceflow.calibration import DEFAULT_SECONDS
-from inferenceflow.formats import as_json
 from inferenceflow.management.base import OperatorCommand
+from inferenceflow.operations.calibration import DEFAULT_SECONDS
+from inferenceflow.output.formats import as_json
 from inferenceflow.stack.options import Between, StackOptions
 from workers.messages import MAX_SLOTS
 

@@ -7,8 +7,8 @@ from django.core.management.base import BaseCommand, CommandError, CommandParser
 from experiments.drill.errors import DrillError
 from experiments.drill.faults import FAULTS
 from experiments.drill.running import Plan, run_drill
+from inferenceflow.output.terminal import say
 from inferenceflow.stack.options import Between
-from inferenceflow.terminal import say
 
 
 class Command(BaseCommand):

@@ -7,8 +7,8 @@ from typing import Any
 from billing.errors import DomainError
 from experiments.simulation import comparison, plot
 from experiments.simulation.traces import TracedRequest, read_trace
-from inferenceflow.formats import table
 from inferenceflow.management.base import OperatorCommand
+from inferenceflow.output.formats import table
 from inferenceflow.stack.options import Between
 
 _LOADS = (0.01, 10)

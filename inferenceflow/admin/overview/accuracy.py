@@ -3,7 +3,7 @@
 import statistics
 from dataclasses import asdict, dataclass
 
-from inferenceflow.house_tenants import house_tenants
+from inferenceflow.operations.internal_tenants import internal_tenants
 from scheduling.models import Job, Prediction
 
 RECENT_JOBS = 200
@@ -40,7 +40,7 @@ def accuracy() -> Accuracy | None:
     """Leaves out the jobs that were stopped, or held up by their own wallet."""
     judged = Prediction.objects.filter(
         is_first=True, job__status=Job.Status.COMPLETED, job__stop="", job__waited_for_credit=False
-    ).exclude(job__tenant__in=house_tenants())
+    ).exclude(job__tenant__in=internal_tenants())
     rows = judged.order_by("-pk").values_list(
         "job__public_id", "made_at", "finish_at", "finish_by", "job__completed_at"
     )

@@ -10,7 +10,7 @@ from django.template.defaultfilters import pluralize
 from inferenceflow.admin.base import list_url, row_url
 from inferenceflow.admin.overview.queue import Queue
 from inferenceflow.models import BookCheck
-from inferenceflow.monitoring.figures import Backlog, WorkerLoad
+from inferenceflow.monitoring.figures import Backlog, WorkerFigures
 from providers.models import Finding
 from providers.watchdog import MISSED_AFTER
 from scheduling.models import Job, Recommendation, ServedModel
@@ -48,7 +48,7 @@ def about_jobs(queue: Queue, backlogs: list[Backlog]) -> Iterator[Concern]:
         yield Concern(text, f"{jobs}?status__in=validating,finalizing,cancelling")
 
 
-def about_workers(loads: list[WorkerLoad]) -> Iterator[Concern]:
+def about_workers(loads: list[WorkerFigures]) -> Iterator[Concern]:
     """A worker that was drained first is expected to go."""
     advice = {
         "silent": "is silent: check it, and the dispatcher",
@@ -79,7 +79,7 @@ def about_findings(findings: list[Finding], now: datetime) -> Iterator[Concern]:
             yield Concern(finding.message, row_url(finding), urgent=urgent)
 
 
-def about_books(check: BookCheck | None, now: datetime) -> Iterator[Concern]:
+def about_reconciliation(check: BookCheck | None, now: datetime) -> Iterator[Concern]:
     if check is None:
         return
     if check.mismatch_count:

@@ -9,7 +9,7 @@ from django.db.models.functions import Coalesce
 
 from billing.models import Hold
 from inferenceflow.admin.overview.periods import Period
-from inferenceflow.house_tenants import house_tenants
+from inferenceflow.operations.internal_tenants import internal_tenants
 from providers.models import HOUR, Instance
 from scheduling.models import ServedModel, WorkerStart
 
@@ -82,7 +82,7 @@ def _revenues(period: Period, since: datetime, now: datetime) -> dict[datetime, 
     """
     holds = Hold.objects.filter(Q(closed_at__gte=since) | Q(closed_at=None))
     totals = (
-        holds.exclude(wallet__tenant__in=house_tenants())
+        holds.exclude(wallet__tenant__in=internal_tenants())
         .values_list(period.start_of(Coalesce("closed_at", Value(now))))
         .annotate(total=Sum(F("captured_micro_usd") - F("refunded_micro_usd")))
     )

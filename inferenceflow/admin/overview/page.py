@@ -104,4 +104,4 @@ def _watchdog(now: datetime) -> Panel:
 
 def _books(now: datetime) -> Panel:
     check = BookCheck.objects.first()
-    return {"check": check, "concerns": concerns.about_books(check, now)}
+    return {"check": check, "concerns": concerns.about_reconciliation(check, now)}

@@ -6,8 +6,8 @@ import re
 import zlib
 
 from inferenceflow.client.errors import ClientError
-from inferenceflow.terminal import say
-from scheduling.intake.decoding import GZIP_MARK
+from inferenceflow.output.terminal import say
+from scheduling.files.decoding import GZIP_MARK
 
 _WORKBOOK_MARKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _NON_LATIN_WORD = re.compile(rb"[\x80-\xff]{4,}")

@@ -11,8 +11,8 @@ from inferenceflow.client.outcomes import Exchange
 from inferenceflow.client.sheets.layout import NO_SEPARATOR, PLAIN_LINES, is_blank
 from inferenceflow.client.sheets.prompt import plain_name
 from inferenceflow.client.sheets.sheet import Row, Sheet
-from inferenceflow.formats import csv_text
-from inferenceflow.terminal import say
+from inferenceflow.output.formats import csv_text
+from inferenceflow.output.terminal import say
 
 _COLUMNS = ("answer", "finish_reason", "error")
 _NOT_SENT = Answer(error="Not sent: the prompt's columns are empty.")

@@ -13,7 +13,7 @@ from inferenceflow.client.errors import ClientError
 from inferenceflow.client.sheets.decoding import decode
 from inferenceflow.client.sheets.layout import find_layout, is_blank
 from inferenceflow.client.sheets.prompt import bind
-from inferenceflow.terminal import say
+from inferenceflow.output.terminal import say
 
 _CSV_SUFFIXES = (".csv", ".tsv", ".tab")
 _OTHER_SUFFIXES = (".txt", ".xlsx", ".xls", ".ods")  # Workbooks, only to be told to save as CSV.

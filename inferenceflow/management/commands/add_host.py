@@ -10,13 +10,13 @@ from django.core.management.base import CommandError, CommandParser
 
 from inferenceflow.management.base import OperatorCommand
 from inferenceflow.stack.arguments import gpu_list, split_engine_args, words
+from inferenceflow.stack.gpu_assignment import NAME_PREFIX
 from inferenceflow.stack.gpus import with_parallelism
-from inferenceflow.stack.lineup import NAME_PREFIX
 from providers.clients.base import is_loopback
-from scheduling.fleet.catalog import get_model, offered_models
+from scheduling.catalog.served_models import get_model, offered_models
+from scheduling.catalog.sources import is_folder
 from scheduling.fleet.draining import drain_warnings
 from scheduling.fleet.hosts import issue_host, workers_of_host
-from scheduling.fleet.sources import is_folder
 from scheduling.fleet.workers import live_workers
 from scheduling.models import Host, ServedModel, Worker
 

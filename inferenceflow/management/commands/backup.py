@@ -5,8 +5,8 @@ from django.core.management.base import CommandParser
 from django.utils import timezone
 
 from billing.errors import DomainError
-from inferenceflow.backup.taking import take_backup
 from inferenceflow.management.base import OperatorCommand
+from inferenceflow.operations.backup.taking import take_backup
 
 
 class Command(OperatorCommand):

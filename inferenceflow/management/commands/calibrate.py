@@ -4,12 +4,12 @@ from typing import Any
 from django.conf import settings
 
 from billing.errors import DomainError
-from inferenceflow.calibration import DEFAULT_SECONDS, Calibration
 from inferenceflow.management.base import OperatorCommand
+from inferenceflow.operations.calibration import DEFAULT_SECONDS, Calibration
 from inferenceflow.stack.options import Between
-from scheduling.fleet.catalog import get_model, offered_models
+from scheduling.catalog.served_models import get_model, offered_models
 from scheduling.fleet.workers import ready_workers
-from scheduling.forecasting.speeds import Evidence
+from scheduling.forecasting.speeds import SpeedModel
 
 
 class Command(OperatorCommand):
@@ -36,7 +36,7 @@ class Command(OperatorCommand):
             self.stdout.write("Promises also need SCHEDULER_V2_ENABLED and ESTIMATOR_CALIBRATED.")
 
 
-def _summary(evidence: Evidence) -> str:
+def _summary(evidence: SpeedModel) -> str:
     capacity, kinds = evidence.capacity, " and ".join(map(str, evidence.fits))
     reading = f"{1 / capacity.input:,.0f}" if capacity.input > 1e-7 else "over 10,000,000"
     if not any(fit.output_tokens for fit in evidence.fits):

@@ -6,12 +6,12 @@ from typing import Any
 import msgspec
 from django.core.management.base import CommandError, CommandParser
 
-from inferenceflow.formats import as_json, table
 from inferenceflow.management.base import OperatorCommand
-from inferenceflow.renting import workloads
-from inferenceflow.renting.display import hardware, usd
-from inferenceflow.renting.saved_offers import live_listing, saved_listing
-from inferenceflow.renting.service import DEFAULT_DISK_GB
+from inferenceflow.operations.renting import workloads
+from inferenceflow.operations.renting.display import hardware, usd
+from inferenceflow.operations.renting.saved_offers import live_listing, saved_listing
+from inferenceflow.operations.renting.service import DEFAULT_DISK_GB
+from inferenceflow.output.formats import as_json, table
 from inferenceflow.stack.options import Between
 from providers import costs, fit
 from providers.costs import Conditions, Estimate, Exclusion, Measurement, Workload

@@ -3,7 +3,7 @@ import threading
 from typing import Any
 
 from inferenceflow.management.base import OperatorCommand
-from scheduling.execution.dispatcher import run_forever
+from scheduling.dispatcher.loop import run_forever
 
 
 class Command(OperatorCommand):

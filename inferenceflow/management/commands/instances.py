@@ -5,9 +5,9 @@ from django.core.management.base import CommandParser
 from django.forms import model_to_dict
 from django.utils import timezone
 
-from inferenceflow.formats import as_json, table
 from inferenceflow.management.base import OperatorCommand
-from inferenceflow.renting.display import hardware, moment, usd
+from inferenceflow.operations.renting.display import hardware, moment, usd
+from inferenceflow.output.formats import as_json, table
 from providers.discovery import discover_machines
 from providers.models import Instance
 from providers.offers import Machine

@@ -2,10 +2,10 @@ from typing import Any
 
 from django.core.management.base import CommandParser
 
-from inferenceflow.formats import as_json, table
 from inferenceflow.management.base import OperatorCommand
-from inferenceflow.renting.display import UNKNOWN, hardware, usd
-from inferenceflow.renting.saved_offers import live_listing
+from inferenceflow.operations.renting.display import UNKNOWN, hardware, usd
+from inferenceflow.operations.renting.saved_offers import live_listing
+from inferenceflow.output.formats import as_json, table
 from providers.offers import Offer
 
 _HEADER = ("ID", "GPU", "VRAM", "STOCK", "AN HOUR", "DISK GB-MONTH", "GB DOWN", "GB UP")

@@ -4,9 +4,9 @@ from django.core.management.base import CommandParser
 from django.forms import model_to_dict
 from django.utils import timezone
 
-from inferenceflow.formats import as_json
 from inferenceflow.management.base import OperatorCommand
-from scheduling.fleet.planning import refresh_recommendations
+from inferenceflow.output.formats import as_json
+from scheduling.forecasting.planning import refresh_recommendations
 
 
 class Command(OperatorCommand):

@@ -16,13 +16,13 @@ from billing import tenants
 from billing.errors import DomainError
 from billing.models import Tenant
 from billing.money import MICRO_PER_USD
-from inferenceflow.home import Home, write_private
 from inferenceflow.monitoring.health import is_migrated
 from inferenceflow.stack import preparation
+from inferenceflow.stack.home import Home, write_private
 from inferenceflow.stack.hub import with_retries
 from inferenceflow.stack.options import Model
-from scheduling.fleet.catalog import register_model
-from scheduling.fleet.sources import is_folder
+from scheduling.catalog.served_models import register_model
+from scheduling.catalog.sources import is_folder
 from scheduling.fleet.workers import live_workers
 from scheduling.models import ServedModel, Worker
 from workers.messages import WorkerState

@@ -2,8 +2,8 @@ from typing import Any
 
 from django.core.management.base import CommandError
 
-from inferenceflow.books import check_books
 from inferenceflow.management.base import OperatorCommand
+from inferenceflow.operations.reconciliation import check_books
 
 
 class Command(OperatorCommand):

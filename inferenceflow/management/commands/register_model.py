@@ -7,8 +7,8 @@ from billing.money import format_usd, parse_usd
 from billing.pricing import Price
 from billing.rates import tiers_of
 from inferenceflow.management.base import OperatorCommand
-from scheduling.fleet.catalog import endpoints_of, register_model
-from scheduling.fleet.chats import describe_chats
+from scheduling.catalog.chats import describe_chats
+from scheduling.catalog.served_models import endpoints_of, register_model
 from scheduling.models import Job, ServedModel
 from scheduling.policy.durations import format_duration, parse_duration
 

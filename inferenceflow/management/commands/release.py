@@ -5,9 +5,9 @@ from django.db.models import Q
 from django.utils import timezone
 
 from inferenceflow.management.base import OperatorCommand
-from inferenceflow.renting import service
-from inferenceflow.renting.display import usd
-from inferenceflow.renting.supervision import worker_of
+from inferenceflow.operations.renting import service
+from inferenceflow.operations.renting.display import usd
+from inferenceflow.operations.renting.supervision import worker_of
 from providers.models import Instance
 from scheduling.fleet.draining import drain_warnings
 from scheduling.policy.durations import format_duration, parse_duration

@@ -6,10 +6,10 @@ from django.utils import timezone
 
 from billing.money import parse_usd
 from inferenceflow.management.base import OperatorCommand
-from inferenceflow.renting import service
-from inferenceflow.renting.display import hardware, moment, usd
+from inferenceflow.operations.renting import service
+from inferenceflow.operations.renting.display import hardware, moment, usd
 from providers.models import Instance
-from scheduling.fleet.catalog import get_model
+from scheduling.catalog.served_models import get_model
 from scheduling.policy.durations import parse_duration
 
 

@@ -3,8 +3,8 @@ from typing import Any
 
 from django.core.management.base import CommandParser
 
-from inferenceflow.backup.restoring import restore_backup
 from inferenceflow.management.base import OperatorCommand
+from inferenceflow.operations.backup.restoring import restore_backup
 
 
 class Command(OperatorCommand):

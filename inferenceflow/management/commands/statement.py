@@ -11,9 +11,9 @@ from django.utils import timezone
 
 from billing.money import as_usd
 from billing.tenants import tenant_named
-from inferenceflow.formats import csv_text
 from inferenceflow.management.base import OperatorCommand
-from scheduling.usage import GROUPS, Usage, usage_by
+from inferenceflow.output.formats import csv_text
+from scheduling.jobs.usage import GROUPS, Usage, usage_by
 
 _COUNTS = ("requests", "input_tokens", "output_tokens")
 _AMOUNTS = ("charged", "refunded", "cost")

@@ -3,7 +3,7 @@ from typing import Any
 from django.core.management.base import CommandError
 
 from inferenceflow.management.base import OperatorCommand
-from inferenceflow.renting.supervision import supervise
+from inferenceflow.operations.renting.supervision import supervise
 from providers.models import Finding
 
 

@@ -1,0 +1,97 @@
+"""Faults between the workers and the dispatcher: reports that are lost, doubled and late."""
+
+from collections import defaultdict
+from typing import Any, cast
+
+import msgspec
+import redis
+
+from experiments import tiny_model
+from experiments.drill.scenario import Scenario
+from workers import messages
+from workers.messages import Address, Result, Usage
+
+_RESULTS_TAKEN = 8
+
+Reports = dict[bytes, list[bytes]]  # By list, oldest first.
+
+
+def lose_reports(scenario: Scenario) -> None:
+    with scenario.site.connect_to_redis() as client:
+        _intercept(scenario, client)
+
+
+def double_reports(scenario: Scenario) -> None:
+    """Twice within one pass, and once more after they have been settled."""
+    with scenario.site.connect_to_redis() as client:
+        taken = _intercept(scenario, client)
+        _deliver(client, {key: reports * 2 for key, reports in taken.items()})
+        ids = [result.request_id for _, result in _results(taken)]
+        scenario.site.wait("doubled results to be settled", lambda: scenario.site.have_ended(ids))
+        _deliver(client, taken)
+
+
+def delay_reports(scenario: Scenario) -> None:
+    """Each result comes just after its request was taken back, and before it has run again.
+
+    The simulated engine always gives the same answer, which would hide a stale one that got in. A
+    real engine samples another, and so the late copy is changed.
+    """
+    current = "SELECT id, epoch FROM scheduling_request WHERE lease_id IS NOT NULL"
+    with scenario.site.connect_to_redis() as client:
+        taken = _intercept(scenario, client)
+        waiting = _results(taken)
+
+        def deliver_the_stale() -> bool:
+            nonlocal waiting
+            leased = set(scenario.site.query(current))
+            for key, result in waiting:
+                if (result.request_id, result.epoch) not in leased:
+                    _deliver(client, {key: [_sampled_anew(result)]})
+            waiting = [(key, r) for key, r in waiting if (r.request_id, r.epoch) in leased]
+            return not waiting
+
+        scenario.site.wait("withheld results to go stale", deliver_the_stale)
+        _deliver(client, taken)  # The old heartbeats too.
+
+
+def _intercept(scenario: Scenario, client: redis.Redis) -> Reports:
+    """Redis serves a blocked reader at the push itself, before the dispatcher can look."""
+    keys = [Address(worker.name, tiny_model.NAME).reports for worker in scenario.site.stack.workers]
+    taken: Reports = defaultdict(list)
+
+    def take_more() -> bool:
+        popped = client.blmpop(5, len(keys), *keys, direction="RIGHT", count=1000)
+        if popped:
+            key, reports = cast(list[Any], popped)
+            taken[key] += reports
+        return len(_results(taken)) >= _RESULTS_TAKEN
+
+    def take_enough() -> bool:
+        scenario.reach_mid_run()
+        return any(take_more() for _ in range(2 * _RESULTS_TAKEN))
+
+    scenario.site.wait("results to intercept", take_enough)
+    return taken
+
+
+def _results(taken: Reports) -> list[tuple[bytes, Result]]:
+    decoded = [(key, messages.decode_report(data)) for key in taken for data in taken[key]]
+    return [(key, report) for key, report in decoded if isinstance(report, Result)]
+
+
+def _sampled_anew(result: Result) -> bytes:
+    body = msgspec.json.decode(result.body)
+    body["choices"][0]["message"]["content"] = "stale"
+    body["usage"]["completion_tokens"] = 1
+    changes = {
+        "body": msgspec.Raw(msgspec.json.encode(body)),
+        "usage": Usage(result.usage.input_tokens, 1),
+    }
+    return messages.encode(msgspec.structs.replace(result, **changes))
+
+
+def _deliver(client: redis.Redis, reports: Reports) -> None:
+    for key, data in reports.items():
+        client.lpush(key, *data)
+    client.publish(messages.WAKE_CHANNEL, "")

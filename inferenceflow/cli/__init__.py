@@ -1,0 +1,210 @@
+"""The `inferenceflow` command.
+
+Each command imports its own code when it runs: Django and the OpenAI SDK each take about a second
+to load, and no command needs both.
+"""
+
+import argparse
+import os
+import pkgutil
+import signal
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import NoReturn
+
+from billing.errors import DomainError
+from billing.money import parse_usd
+from inferenceflow.client.errors import ClientError
+from inferenceflow.client.sheets.arguments import add_sheet_arguments
+from inferenceflow.output.terminal import say
+from inferenceflow.stack.arguments import (
+    add_model_arguments,
+    add_stack_arguments,
+    add_up_arguments,
+    split_engine_args,
+)
+from inferenceflow.stack.errors import StackError
+from inferenceflow.stack.home import Home
+from inferenceflow.stack.options import Between
+from inferenceflow.stack.ports import API_PORT, FLOWER_PORT, LOOPBACK
+
+INTERRUPTED = 130
+COMMANDS = {
+    "up": "Run the whole service on this machine.",
+    "doctor": "Check that this machine can serve a model, before anything is downloaded.",
+    "run": "Run a batch file, and write each line's outcome in input order.",
+    "quote": "Show what a batch file would cost and when it would finish.",
+    "jobs": "List your batches.",
+    "cancel": "Cancel a batch.",
+    "worker": "Run one GPU worker.",
+    "serve": "Run one service alone, as in a container: web, control, beat or flower.",
+    "guard": "End one rented pod at a budget or a time, whatever else has failed.",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    name, *rest = (sys.argv[1:] if argv is None else argv) or ["help"]
+    if name == "help" and rest and rest[0] in COMMANDS:
+        name, rest = rest[0], ["--help"]
+    try:
+        if name in ("help", "--help", "-h") and not rest:
+            print(_overview())
+        elif name in ("version", "--version"):
+            print(version("inferenceflow"))
+        elif name == "worker":
+            _become_worker(rest)
+        elif name == "guard":
+            return int(pkgutil.resolve_name("providers.guard:main")(rest))
+        elif name in COMMANDS:
+            return _run_own_command(name, rest)
+        else:
+            pkgutil.resolve_name("inferenceflow.cli.django_commands:execute")(name, rest)
+    except (StackError, ClientError) as error:
+        say(str(error))
+        return 1
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:  # As in `inferenceflow jobs | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    return 0
+
+
+def _overview() -> str:
+    from inferenceflow.cli.django_commands import summaries
+
+    sections = {"Commands": COMMANDS, "Management commands": summaries()}
+    width = max(len(name) for commands in sections.values() for name in commands)
+    lines = ["usage: inferenceflow COMMAND [OPTIONS]"]
+    for title, commands in sections.items():
+        lines += ["", f"{title}:"]
+        lines += [f"  {name:<{width}}  {text}" for name, text in commands.items()]
+    lines += ["", "COMMAND --help tells more. Django's own commands, such as migrate, work too."]
+    return "\n".join(lines)
+
+
+def _become_worker(arguments: list[str]) -> NoReturn:
+    """With no Redis of its own, the worker joins the local stack."""
+    if url := Home().worker_redis_url():
+        os.environ["WORKER_REDIS_URL"] = url
+    os.execv(sys.executable, [sys.executable, "-P", "-m", "workers", *arguments])
+
+
+def _run_own_command(name: str, words: list[str]) -> int:
+    parser = argparse.ArgumentParser(f"inferenceflow {name}", description=COMMANDS[name])
+    clients = {"run": _run, "quote": _quote, "jobs": _jobs, "cancel": _cancel}
+    {"up": _up, "doctor": _doctor, "serve": _serve, **clients}[name](parser)
+    if name in ("up", "doctor", "run", "quote"):
+        own, for_vllm = split_engine_args(words)
+        arguments = parser.parse_args(own)
+        arguments.engine_args += for_vllm
+    else:
+        arguments = parser.parse_args(words)
+    if getattr(arguments, "simulated_speed", None) and arguments.engine != "simulated":
+        parser.error("--simulated-speed needs --engine simulated")
+    _treat_stop_signals_as_ctrl_c()
+    return int(pkgutil.resolve_name(arguments.handler)(arguments))
+
+
+def _treat_stop_signals_as_ctrl_c() -> None:
+    # SIGINT too: a shell starts its background jobs with that one ignored.
+    for signum in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(signum, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
+
+
+def _up(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(handler="inferenceflow.cli.up:up")
+    add_up_arguments(parser)
+
+
+def _doctor(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(handler="inferenceflow.cli.doctor.report:doctor")
+    parser.epilog = (
+        "Give it the model options that you will give `up`. It exits with 1 if one check fails."
+    )
+    add_model_arguments(parser)
+
+
+def _serve(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(handler="inferenceflow.cli.serve:serve")
+    parser.epilog = "The dispatcher is `inferenceflow dispatch`."
+    add = parser.add_argument
+    add("service", choices=["web", "control", "beat", "flower"])
+    add("--listen", action="append", metavar="ADDRESS", help=f"may repeat (default: {LOOPBACK})")
+    ports = f"default: {API_PORT}, or {FLOWER_PORT} for flower"
+    add("--port", type=Between(1, 65535), metavar="N", help=ports)
+    add("--schedule", metavar="FILE", help="where beat remembers its last runs (default: memory)")
+
+
+def _run(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(handler="inferenceflow.client.run:run")
+    _add_file_arguments(parser)
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="OUT",
+        help="default: NAME.results.jsonl or NAME.results.csv, beside FILE",
+    )
+    parser.add_argument(
+        "--window",
+        default="1h",
+        help="the deadline, from 10s to 7d; longer costs less (default: 1h)",
+    )
+    parser.add_argument(
+        "--strict", action="store_true", help="run only if the deadline can be promised"
+    )
+    parser.add_argument("--max-cost", type=_usd, metavar="USD", help="never spend more than this")
+    parser.add_argument(
+        "--skip-invalid-lines", action="store_true", help="run the other lines of a faulty file"
+    )
+    parser.add_argument("--show", action="store_true", help="print the answers too")
+
+
+def _quote(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(handler="inferenceflow.client.quote:quote")
+    _add_file_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print the API's objects, as JSON")
+
+
+def _add_file_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "file",
+        type=Path,
+        metavar="FILE",
+        help="requests as JSON lines, a CSV, or one prompt a line",
+    )
+    parser.add_argument(
+        "--sample", type=Between(1, 10**9), metavar="N", help="take only the first N lines"
+    )
+    add_sheet_arguments(parser)
+    add_stack_arguments(parser)
+
+
+def _usd(text: str) -> str:
+    try:
+        parse_usd(text)
+    except DomainError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text
+
+
+def _jobs(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(handler="inferenceflow.client.jobs:list_jobs")
+    parser.add_argument(
+        "--limit",
+        type=Between(1, 10**9),
+        default=20,
+        metavar="N",
+        help="how many, newest first (default: 20)",
+    )
+    parser.add_argument("--json", action="store_true", help="print the API's objects, as JSON")
+
+
+def _cancel(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(handler="inferenceflow.client.jobs:cancel")
+    parser.add_argument("id", metavar="ID", help="the batch's id, as `jobs` lists it")

@@ -1,0 +1,41 @@
+"""Keeps what the capacity planner needs to name an offer: the catalogs, and each model's size."""
+
+import logging
+
+from billing.errors import DomainError
+from providers import shopping
+from providers.discovery import configured
+from providers.fit import ModelSize
+from scheduling.catalog.sources import ModelSnapshot, fetch_snapshot, is_folder
+from scheduling.locks import try_task_lock
+from scheduling.models import ModelRevision
+
+logger = logging.getLogger(__name__)
+
+
+def refresh() -> None:
+    with try_task_lock("refresh_offers") as ours:
+        if not ours or not configured():
+            return
+        shopping.refresh_offers()
+        for served in ModelRevision.objects.filter(is_current=True):
+            if not shopping.cached_size(served.repository, served.revision):
+                _learn_size(served)
+
+
+def snapshot_of(served: ModelRevision) -> ModelSnapshot:
+    revision = None if is_folder(served.repository) else served.revision
+    return fetch_snapshot(served.repository, revision)
+
+
+def size_of(snapshot: ModelSnapshot) -> ModelSize:
+    if size := ModelSize.from_config(snapshot.config):
+        return size
+    raise DomainError(f"The config.json of {snapshot.repository} does not tell the model's size.")
+
+
+def _learn_size(served: ModelRevision) -> None:
+    try:
+        shopping.cache_size(served.repository, served.revision, size_of(snapshot_of(served)))
+    except DomainError as error:
+        logger.info("no offer can be named for %s: %s", served, error)

@@ -1,0 +1,49 @@
+"""Tells the watchdog how each instance's worker fares, and cuts off the hosts that have ended."""
+
+from django.db.models import Max
+from django.utils import timezone
+
+from providers import watchdog
+from providers.models import Finding, Instance
+from scheduling.fleet.hosts import revoke_host
+from scheduling.fleet.workers import ready_workers
+from scheduling.locks import try_task_lock
+from scheduling.models import Host, Job, Worker
+
+
+def supervise() -> list[Finding] | None:
+    """None if another patrol is under way."""
+    with try_task_lock("watchdog") as ours:
+        if not ours:
+            return None
+        findings = watchdog.patrol(activity_of)
+        revoke_ended_hosts()
+        return findings
+
+
+def worker_of(instance: Instance) -> Worker | None:
+    return Worker.objects.filter(name=instance.name, served_model__name=instance.model_name).first()
+
+
+def activity_of(instance: Instance) -> watchdog.Activity:
+    """From our own records: a host could lie in its telemetry to stay rented."""
+    worker = worker_of(instance)
+    if worker is None:
+        return watchdog.Activity()
+    starts = worker.starts.exclude(ready_at=None).order_by("ready_at")
+    ready_at = starts.values_list("ready_at", flat=True).first()
+    if worker.leases.exists():
+        return watchdog.Activity(ready_at=ready_at, busy_at=timezone.now())
+    if not ready_workers().filter(pk=worker.pk).exists():
+        return watchdog.Activity(ready_at=ready_at)
+    # A short job can come and go between two patrols, and leave no lease to see.
+    jobs = Job.objects.filter(revision=worker.revision, in_progress_at__isnull=False)
+    busy_at = jobs.aggregate(last=Max("finalizing_at"))["last"]
+    return watchdog.Activity(ready_at=ready_at, busy_at=busy_at)
+
+
+def revoke_ended_hosts() -> None:
+    """A pod that RunPod will not delete must still lose its access."""
+    ended = Instance.objects.filter(state__in=[Instance.State.DELETING, *Instance.CLOSED])
+    for host in Host.objects.filter(name__in=ended.values("name")):
+        revoke_host(host.name)

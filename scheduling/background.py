@@ -1,0 +1,186 @@
+"""The control worker's slow work on jobs, validation and result files, shared between tenants.
+
+A job's status and size put it in one of the `queues`. A message only says that a queue has work:
+whoever takes it serves the tenant that has waited longest, and a tenant has at most one job at work
+in each queue. So a tenant gains nothing by sending many files, and never fills a queue's processes.
+"""
+
+import logging
+import time
+from collections.abc import Callable
+from datetime import timedelta
+
+from django.conf import settings
+from django.db.models import Count, Q, QuerySet
+from django.utils import timezone
+
+from scheduling import notify
+from scheduling.files import sizes
+from scheduling.intake.admission import admit_job, fail_job
+from scheduling.intake.errors import LineError
+from scheduling.intake.validation import ValidationCancelledError, validate_job
+from scheduling.jobs.finishing import finish_job
+from scheduling.locks import Lock, try_lock
+from scheduling.models import Job
+from scheduling.queues import Queue
+
+logger = logging.getLogger(__name__)
+
+MAX_VALIDATION_ATTEMPTS = 10
+# Small files that come together are all validated first, so that each prediction counts the others.
+# None is held back for longer than this, or than this share of its window.
+LONGEST_BURST = timedelta(seconds=5)
+_BURST_SHARE = 0.02
+_ADMISSIONS_PER_TASK = 16
+_POLL_SECONDS = 0.03
+_TENANT_LOCKS = {
+    Queue.SMALL_INPUTS: Lock.SMALL_INPUTS,
+    Queue.LARGE_INPUTS: Lock.LARGE_INPUTS,
+    Queue.SMALL_RESULTS: Lock.SMALL_RESULTS,
+    Queue.LARGE_RESULTS: Lock.LARGE_RESULTS,
+}
+
+# When this process last served each tenant. Each process taking turns is fair enough for them all.
+_served_at: dict[tuple[Queue, int], float] = {}
+
+
+def serve_queue(queue: Queue) -> None:
+    """Move on one job, of the tenant whose turn it is."""
+    backlogs = dict(_due(queue).values_list("tenant_id").annotate(Count("pk")))
+    for tenant_id in sorted(backlogs, key=lambda t: (_served_at.get((queue, t), 0), backlogs[t])):
+        if _serve_tenant(queue, tenant_id):
+            _served_at[queue, tenant_id] = time.monotonic()
+            # Looked for after the lock is released, since a message that came meanwhile was
+            # turned away. The job may also have moved to another queue.
+            for each in Queue:
+                if (_due(each) if each == queue else _due(each).filter(tenant=tenant_id)).exists():
+                    notify.request_task(each)
+            return
+
+
+def do_chore(tenant_id: int, *, large: bool) -> None:
+    """Finish one of the tenant's jobs and take in another, in this process and without Celery."""
+    for results in (True, False):
+        _serve_tenant(Queue.of(results=results, large=large), tenant_id)
+
+
+def request_due_tasks() -> None:
+    for queue in Queue:
+        tenants = _due(queue).values("tenant_id").distinct().count()
+        for _ in range(min(tenants, settings.CONTROL_CONCURRENCY)):
+            notify.request_task(queue)
+
+
+def end_cancelled_inputs() -> None:
+    """End the cancelled jobs that wait for a large file's validation, without reading the file."""
+    unread = Job.objects.filter(_has_large_input(), status=Job.Status.CANCELLING, validated_at=None)
+    for job_id in unread.values_list("pk", flat=True):
+        with try_lock(Lock.VALIDATION, job_id) as ours:  # If not, its validation stops by itself.
+            if ours and unread.filter(pk=job_id).exists():
+                fail_job(job_id, [])
+
+
+def _serve_tenant(queue: Queue, tenant_id: int) -> bool:
+    """False if another process is serving the tenant in this queue."""
+    with try_lock(_TENANT_LOCKS[queue], tenant_id) as ours:
+        if ours:
+            work = _finish_one if queue.writes_results else _take_in
+            work(_due(queue).filter(tenant=tenant_id).order_by("pk"), large=queue.is_large)
+    return ours
+
+
+def _due(queue: Queue) -> QuerySet[Job]:
+    is_new = Q(validated_at=None) | Q(status=Job.Status.VALIDATING)
+    is_large = _has_large_results() if queue.writes_results else _has_large_input()
+    return Job.objects.filter(
+        ~is_new if queue.writes_results else is_new,
+        is_large if queue.is_large else ~is_large,
+        Q(retry_at=None) | Q(retry_at__lte=timezone.now()),
+        status__in=[Job.Status.VALIDATING, Job.Status.FINALIZING, Job.Status.CANCELLING],
+    )
+
+
+def _has_large_input() -> Q:
+    return Q(input_file__size_bytes__gt=settings.LARGE_FILE_BYTES) | Q(unpacks_large=True)
+
+
+def _has_large_results() -> Q:
+    return Q(total_requests__gt=sizes.most_small_results()) | Q(has_large_results=True)
+
+
+def _attempt(step: Callable[[Job], None], job: Job) -> None:
+    # Counted beforehand, so that a file which kills this process is given up on too.
+    row = Job.objects.filter(pk=job.pk)
+    pause = timedelta(seconds=min(2**job.attempts, 60))
+    row.update(attempts=job.attempts + 1, retry_at=timezone.now() + pause)
+    try:
+        step(job)
+    except Exception:
+        message = "could not be moved on from %s, and will be retried"
+        logger.exception(message, job.status, extra={"job": job.public_id})
+    else:
+        row.update(attempts=0, retry_at=None)
+
+
+def _take_in(jobs: QuerySet[Job], *, large: bool) -> None:
+    unread, validated = jobs.filter(validated_at=None), jobs.exclude(validated_at=None)
+    if job := unread.first():
+        _attempt_or_give_up(_validate_large if large else _validate_if_small, job)
+        if not large and _burst_goes_on(unread, list(validated)):
+            return
+    for each in validated[:_ADMISSIONS_PER_TASK]:
+        _attempt_or_give_up(lambda job: admit_job(job.pk), each)
+
+
+def _burst_goes_on(unread: QuerySet[Job], held: list[Job]) -> bool:
+    """Whether another file has come, or comes in a moment, while those held can still wait."""
+    if not (held and settings.SCHEDULER_V2_ENABLED):
+        return False
+    ends_at = min(
+        job.created_at + min(LONGEST_BURST, _BURST_SHARE * (job.deadline_at - job.created_at))
+        for job in held
+    )
+    quiet_at = held[-1].created_at + timedelta(seconds=settings.BURST_WAIT_SECONDS)
+    while (now := timezone.now()) < ends_at:
+        if unread.exists():
+            return True
+        if now >= quiet_at:
+            break
+        time.sleep(_POLL_SECONDS)
+    return False
+
+
+def _attempt_or_give_up(step: Callable[[Job], None], job: Job) -> None:
+    _attempt(_give_up if job.attempts >= MAX_VALIDATION_ATTEMPTS else step, job)
+
+
+def _validate_if_small(job: Job) -> None:
+    """Even if it is cancelled: that takes a moment, and gives each line its place in a file."""
+    if sizes.unpacks_large(job.input_file):
+        Job.objects.filter(pk=job.pk).update(unpacks_large=True)
+    elif faults := validate_job(job):
+        fail_job(job.pk, faults)
+
+
+def _validate_large(job: Job) -> None:
+    with try_lock(Lock.VALIDATION, job.pk) as ours:
+        # `end_cancelled_inputs` may be ending it, or have just done so.
+        if ours and Job.objects.filter(pk=job.pk, status__in=Job.ACTIVE).exists():
+            try:
+                if faults := validate_job(job, stop_on_cancel=True):
+                    fail_job(job.pk, faults)
+            except ValidationCancelledError:
+                fail_job(job.pk, [])
+
+
+def _give_up(job: Job) -> None:
+    message = "The server failed to take this file in: submit it again, or tell the operator."
+    fail_job(job.pk, [LineError("internal_error", message)])
+
+
+def _finish_one(jobs: QuerySet[Job], *, large: bool) -> None:
+    if job := jobs.first():
+        if large or not sizes.has_large_results(job):
+            _attempt(lambda job: finish_job(job.pk), job)
+        else:
+            Job.objects.filter(pk=job.pk).update(has_large_results=True)

@@ -1,0 +1,294 @@
+"""Where a model comes from, Hugging Face or a folder, pinned to exact revisions."""
+
+import fnmatch
+import functools
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from http import HTTPStatus
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors
+
+from billing.errors import DomainError
+from scheduling.catalog import vocabularies
+from scheduling.prompts.families import ModelFiles, Renderer, Traits, traits_of
+
+# An engine will not start unless its KV cache holds one whole context, so longer ones are opt-in.
+DEFAULT_MAX_CONTEXT = 32_768
+UNSTATED_CONTEXT = 2048  # What vLLM assumes of a model whose config tells nothing.
+
+# Sentence Transformers' layers after the pooling. The last of them sets a vector's size.
+_PROJECTIONS = ("3_Dense/config.json", "2_Dense/config.json")
+_FILES = (
+    "config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    *_PROJECTIONS,
+)
+# A folder's revision is a digest of `_FILES`, so these are kept apart: it must not change.
+_TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+_MORE_FILES = ("params.json", "tekken.json", "tiktoken.model", _TOOL_TEMPLATE)
+
+# Mistral's params.json, in the words of a config.json.
+_MISTRAL_NAMES = {
+    "dim": "hidden_size",
+    "hidden_dim": "intermediate_size",
+    "n_heads": "num_attention_heads",
+    "n_kv_heads": "num_key_value_heads",
+    "n_layers": "num_hidden_layers",
+}
+# What transformers assumes for a config that leaves its context out, by `model_type`.
+_UNSTATED_CONTEXTS = {
+    "gemma3": 131_072,
+    "gemma3_text": 131_072,
+    "gemma3n": 32_768,
+    "gemma3n_text": 32_768,
+    "gemma4": 131_072,
+    "gemma4_text": 131_072,
+    "llama4": 131_072,
+    "llama4_text": 131_072,
+    "mistral": 131_072,
+}
+# vLLM chooses these models' renderer by their architecture.
+_DEEPSEEK_TYPES = {
+    "DeepseekV32ForCausalLM": "deepseek_v32",
+    "DeepseekV4ForCausalLM": "deepseek_v4",
+    "DeepseekV4ForConditionalGeneration": "deepseek_v4",
+    "DeepseekV41ForCausalLM": "deepseek_v41",
+}
+
+
+class HubUnavailableError(DomainError):
+    """Hugging Face failed for a cause that may pass."""
+
+
+@dataclass(frozen=True)
+class ModelSnapshot:
+    """A model's small files at one revision. The weights are the workers' to fetch."""
+
+    repository: str
+    revision: str
+    texts: dict[str, str]
+    filenames: frozenset[str] = frozenset()  # Of every file, the weights too.
+
+    def text(self, filename: str) -> str:
+        if filename not in self.texts:
+            raise DomainError(
+                f"{self.repository} has no {filename}: it must be a model in Hugging Face's "
+                "format, with a fast tokenizer."
+            )
+        return self.texts[filename]
+
+    def fields(self, filename: str) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self.texts.get(filename, "{}")))
+        except (ValueError, TypeError):
+            raise DomainError(f"The {filename} of {self.repository} is not valid JSON.") from None
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The fields of config.json, or of Mistral's params.json under the same names."""
+        if "config.json" in self.texts or "params.json" not in self.texts:
+            self.text("config.json")
+            return self.fields("config.json")
+        params = {_MISTRAL_NAMES.get(k, k): v for k, v in self.fields("params.json").items()}
+        return {"model_type": "mistral", "architectures": ["MistralForCausalLM"], **params}
+
+    @property
+    def model_type(self) -> str:
+        return _DEEPSEEK_TYPES.get(self.architecture) or str(self.config.get("model_type") or "")
+
+    @property
+    def renderer(self) -> Renderer:
+        if self.model_type == "gpt_oss":
+            return Renderer.HARMONY
+        if self.architecture in _DEEPSEEK_TYPES:
+            return Renderer.DEEPSEEK
+        # vLLM prefers Mistral's own format where the weights come in it too.
+        has_own_weights = self._has("consolidated*.safetensors")
+        is_usable_without = "tokenizer.json" in self.texts and bool(self.chat_templates)
+        if "tekken.json" in self.texts and (has_own_weights or not is_usable_without):
+            return Renderer.TEKKEN
+        if has_own_weights and self._has("tokenizer.model.v*"):
+            return Renderer.MISTRAL
+        is_program = "tiktoken.model" in self.texts and "tokenizer.json" not in self.texts
+        return Renderer.OWN_CODE if is_program else Renderer.JINJA
+
+    def _has(self, pattern: str) -> bool:
+        return bool(fnmatch.filter(self.filenames, pattern))
+
+    @functools.cached_property
+    def tokenizer(self) -> str:
+        """The text of a tokenizer.json: the model's own, or one made from what it has instead."""
+        try:
+            if self.renderer is Renderer.TEKKEN:
+                return vocabularies.from_tekken(self.texts["tekken.json"])
+            if self.renderer is Renderer.OWN_CODE:
+                entries = self.fields("tokenizer_config.json").get("added_tokens_decoder", {})
+                added = {int(number): entry["content"] for number, entry in entries.items()}
+                return vocabularies.from_tiktoken(self.texts["tiktoken.model"], added)
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            message = f"The tokenizer of {self.repository} cannot be loaded: {error!r:.200}."
+            raise DomainError(message) from error
+        return self.text("tokenizer.json")
+
+    @property
+    def traits(self) -> Traits:
+        """The model's family, its parsers and what it can do."""
+        files = ModelFiles(
+            repository=self.repository,
+            model_type=self.model_type,
+            renderer=self.renderer,
+            templates=self.chat_templates,
+            special_tokens=self.special_tokens,
+            tokenizer=self.tokenizer,
+        )
+        return traits_of(files)
+
+    @property
+    def context_length(self) -> int | None:
+        positions = self._size(
+            *("max_position_embeddings", "n_positions", "max_seq_len", "seq_length"),
+            *("model_max_length", "max_sequence_length", "max_seq_length", "seq_len"),
+        ) or _UNSTATED_CONTEXTS.get(self.model_type)
+        if positions is None or not self._embeds:
+            return positions
+        # An encoder is often trained on less than it has positions for, and vLLM holds it to that.
+        trained = self.fields("sentence_bert_config.json").get("max_seq_length")
+        stated = trained or self.fields("tokenizer_config.json").get("model_max_length")
+        return min(positions, int(stated or positions))
+
+    @property
+    def default_context(self) -> int:
+        """The context length that it is served with, unless one is given or fitted to a GPU."""
+        return min(self.context_length or UNSTATED_CONTEXT, DEFAULT_MAX_CONTEXT)
+
+    @property
+    def embedding_size(self) -> int | None:
+        """None for a model that writes text."""
+        if not self._embeds:
+            return None
+        sizes = [self.fields(name).get("out_features") for name in _PROJECTIONS]
+        size = next(filter(None, sizes), None) or self._size("hidden_size", "d_model", "n_embd")
+        if size is None:
+            raise DomainError(f"The config.json of {self.repository} states no hidden_size.")
+        return int(size)
+
+    @property
+    def architecture(self) -> str:
+        return str((self.config.get("architectures") or [""])[0])
+
+    @property
+    def _embeds(self) -> bool:
+        """As vLLM decides it: the model has a pooling layer, or no head that writes text."""
+        name = self.architecture
+        is_bare = name.endswith("Model") and not name.endswith(("LMHeadModel", "ChatModel"))
+        has_chat = bool(self.chat_templates)  # Some models that write, as ChatGLM, are named bare.
+        return "Pooling" in self.texts.get("modules.json", "") or (is_bare and not has_chat)
+
+    def _size(self, *names: str) -> int | None:
+        config = self.config
+        config |= config.get("text_config") or config.get("language_config") or {}
+        return next((int(config[name]) for name in names if config.get(name)), None)
+
+    @property
+    def chat_templates(self) -> dict[str, str]:
+        found = (
+            self.texts.get("chat_template.jinja")
+            or self.fields("tokenizer_config.json").get("chat_template")
+            or self.fields("chat_template.json").get("chat_template")
+            or []
+        )
+        if not isinstance(found, str):
+            return {entry["name"]: entry["template"] for entry in found}
+        for_tools = self.texts.get(_TOOL_TEMPLATE)
+        return {"default": found} | ({"tool_use": for_tools} if for_tools else {})
+
+    @property
+    def special_tokens(self) -> dict[str, str]:
+        fields = self.fields("special_tokens_map.json") | self.fields("tokenizer_config.json")
+        tokens = {k: v.get("content") if isinstance(v, dict) else v for k, v in fields.items()}
+        return {k: v for k, v in tokens.items() if k.endswith("_token") and isinstance(v, str)}
+
+
+def is_folder(source: str) -> bool:
+    return source.startswith(("/", ".", "~")) or Path(source).is_dir()
+
+
+def fetch_snapshot(source: str, revision: str | None) -> ModelSnapshot:
+    if not is_folder(source):
+        return _from_hub(source, revision)
+    if revision:
+        raise DomainError("A folder has no revisions to choose from: leave the revision out.")
+    return _from_folder(Path(source).expanduser().resolve())
+
+
+def _from_folder(folder: Path) -> ModelSnapshot:
+    try:
+        sizes = {path.name: path.stat().st_size for path in folder.iterdir() if path.is_file()}
+        present = (name for name in _FILES + _MORE_FILES if (folder / name).is_file())
+        texts = {name: (folder / name).read_text("utf-8") for name in present}
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or "a file is not text"
+        raise DomainError(f"The model folder {folder} cannot be read ({cause}).") from None
+    digested = {name: text for name, text in texts.items() if name in _FILES}
+    digest = hashlib.sha256(json.dumps([digested, sizes], sort_keys=True).encode()).hexdigest()
+    return ModelSnapshot(str(folder), f"local-{digest[:16]}", texts, frozenset(sizes))
+
+
+def _from_hub(repository: str, revision: str | None) -> ModelSnapshot:
+    with _hub_refusals(repository, revision):
+        info = huggingface_hub.model_info(repository, revision=revision, timeout=30)
+        present = {sibling.rfilename for sibling in info.siblings or []}
+        # A gated model shows its info to anyone, so only a download proves access.
+        paths = {
+            name: huggingface_hub.hf_hub_download(repository, name, revision=info.sha)
+            for name in _FILES + _MORE_FILES
+            if name in present
+        }
+    texts = {name: Path(path).read_text("utf-8") for name, path in paths.items()}
+    return ModelSnapshot(repository, str(info.sha), texts, frozenset(present))
+
+
+@contextmanager
+def _hub_refusals(repository: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except errors.GatedRepoError:
+        raise DomainError(
+            f"{repository} is gated: accept its terms on Hugging Face, and set HF_TOKEN to a "
+            "token of that account."
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise DomainError(f"{repository} has no revision {revision!r}: check it.") from None
+    except errors.OfflineModeIsEnabled:
+        raise DomainError(
+            f"{repository} must be looked up on Hugging Face: unset HF_HUB_OFFLINE, or give a "
+            "local folder."
+        ) from None
+    except (errors.HfHubHTTPError, errors.HFValidationError) as error:
+        status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else 0
+        if status == HTTPStatus.TOO_MANY_REQUESTS or status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+            raise HubUnavailableError(
+                f"Hugging Face answered {status} for {repository}: try again later, or give a "
+                "local folder."
+            ) from None
+        raise DomainError(
+            f"{repository!r} is neither a folder nor a model that Hugging Face will give: check "
+            "the name, and set HF_TOKEN if it is private or gated."
+        ) from None
+    except Exception as error:  # The hub's HTTP client, and so its errors, vary between releases.
+        raise HubUnavailableError(
+            f"Hugging Face could not be reached for {repository} ({type(error).__name__}): check "
+            "the network, or give a local folder."
+        ) from error

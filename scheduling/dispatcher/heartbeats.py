@@ -1,0 +1,90 @@
+"""Applying a pass's heartbeats together, and answering them. The caller holds the model's lock."""
+
+import logging
+from collections.abc import Mapping
+from datetime import datetime
+
+from scheduling.dispatcher import lease_renewal
+from scheduling.dispatcher.outages import is_outage
+from scheduling.fleet import registration
+from scheduling.fleet.broker import Reports, WorkerBroker
+from scheduling.fleet.revisions import RevisionDemand
+from scheduling.models import ServedModel, Worker
+from workers.messages import Address, Dismissal, Heartbeat, Revocation
+
+logger = logging.getLogger(__name__)
+
+
+def answer_heartbeats(
+    model: ServedModel,
+    workers: dict[str, Worker],
+    reports_by_worker: Mapping[str, Reports],
+    broker: WorkerBroker,
+    now: datetime,
+) -> None:
+    """`workers` has the known ones by name. It is brought up to date, and gains the new ones."""
+    latest = {name: _latest_heartbeats(mail) for name, mail in reports_by_worker.items()}
+    for boot in (-2, -1):
+        heartbeats = {name: each[boot] for name, each in latest.items() if len(each) >= -boot}
+        if heard := _hear(model, workers, heartbeats, broker, now):
+            _answer(model, heard, reports_by_worker, broker, now)
+
+
+def _latest_heartbeats(mail: Reports) -> list[Heartbeat]:
+    """One for each of the last two boots: a worker's farewell, and its successor's greeting."""
+    latest: dict[str, Heartbeat] = {}
+    for heartbeat in mail.heartbeats:
+        if heartbeat.sequence >= latest.get(heartbeat.boot_id, heartbeat).sequence:
+            latest[heartbeat.boot_id] = heartbeat
+    return list(latest.values())[-2:]
+
+
+def _hear(
+    model: ServedModel,
+    workers: dict[str, Worker],
+    heartbeats: Mapping[str, Heartbeat],
+    broker: WorkerBroker,
+    now: datetime,
+) -> dict[Worker, Heartbeat]:
+    """Records the heartbeats, and returns those that count."""
+    recorder = registration.Recorder(model, now)
+    for name, heartbeat in heartbeats.items():
+        worker = workers.pop(name, None) or Worker(served_model=model, name=name)
+        try:
+            recorder.add(worker, heartbeat)
+        except registration.RefusedWorkerError as refusal:
+            dismissal = Dismissal(boot_id=heartbeat.boot_id, reason=str(refusal))
+            broker.send(Address(name, model.name), dismissal)
+        except Exception as error:  # One worker's heartbeat must not stop the others' leases.
+            if is_outage(error, broker):
+                raise
+            logger.exception("a heartbeat of %s could not be answered", name)
+            continue
+        if worker.pk:
+            workers[name] = worker
+    return recorder.save()
+
+
+def _answer(
+    model: ServedModel,
+    heard: Mapping[Worker, Heartbeat],
+    reports_by_worker: Mapping[str, Reports],
+    broker: WorkerBroker,
+    now: datetime,
+) -> None:
+    unwanted, demand = (
+        lease_renewal.apply_heartbeats(heard, now, broker),
+        RevisionDemand(model, now),
+    )
+    for worker, heartbeat in heard.items():
+        if attempts := unwanted.get(worker):
+            # What it reported after this heartbeat has ended by itself.
+            attempts -= {
+                (each.request_id, each.epoch) for each in reports_by_worker[worker.name].results
+            }
+        if attempts:
+            broker.send(
+                worker.address, Revocation(boot_id=worker.boot_id, attempts=sorted(attempts))
+            )
+        if order := registration.reply(worker, heartbeat, demand):
+            broker.send(worker.address, order)

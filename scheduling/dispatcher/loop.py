@@ -1,0 +1,171 @@
+"""The loop that settles reports and hands out leases. Several may run at once."""
+
+import logging
+import math
+import threading
+import time
+from collections import defaultdict
+from contextlib import closing, suppress
+from datetime import datetime
+
+from django.conf import settings
+from django.db import connection
+from redis import RedisError, ResponseError
+from redis.client import PubSub
+
+from scheduling.catalog.served_models import unknown_model_message
+from scheduling.dispatcher.outages import SERVER_ERRORS, is_outage
+from scheduling.dispatcher.passes import PassResult, run_pass
+from scheduling.dispatcher.session import one_session
+from scheduling.fleet.broker import WorkerBroker, get_broker
+from scheduling.fleet.hosts import align_users, all_hosts
+from scheduling.fleet.workers import live_workers
+from scheduling.models import ServedModel
+from workers.messages import HEARTBEAT_SECONDS, WAKE_CHANNEL, Address, Dismissal, Wake
+
+logger = logging.getLogger(__name__)
+
+TICK_SECONDS = 0.5
+IDLE_TICK_SECONDS = 2  # With nothing leased, a pass only records heartbeats.
+RETRY_SECONDS = 0.005
+# From the start of one pass to the next that results may ask for. A pass costs nearly as much for
+# one result as for a hundred, so the interval doubles, up to a tick, while no work is held up.
+SHORTEST_INTERVAL = 0.025
+# After an outage, workers get this long to be heard again before any of their leases expires.
+GRACE_SECONDS = 5 * HEARTBEAT_SECONDS
+
+
+class Dispatcher:
+    def __init__(self, broker: WorkerBroker) -> None:
+        self._broker = broker
+        self._senders: dict[ServedModel, set[Address]] = {}
+        self._busy: dict[ServedModel, PassResult] = {}  # The last pass of each that awaits results.
+        self._interval = SHORTEST_INTERVAL
+
+    @property
+    def tick_seconds(self) -> float:
+        """From one pass over every model to the next."""
+        if self._busy:
+            return TICK_SECONDS
+        patience = min(settings.WORKER_SILENT_SECONDS, settings.DISPATCHER_STALL_SECONDS)
+        return float(max(TICK_SECONDS, min(IDLE_TICK_SECONDS, patience / 5)))
+
+    @property
+    def report_interval(self) -> float:
+        """Seconds from the last pass's start until reports may ask for the next."""
+        return self._interval if self._busy else math.inf
+
+    def survey(self) -> None:
+        """Find the served models and their workers, new ones included."""
+        hosts = all_hosts()
+        self._broker.set_host_limits({host.address: host.max_slots for host in hosts})
+        with suppress(ResponseError):  # A managed Redis may have no ACL command, and so no hosts.
+            align_users(self._broker, hosts)
+        known = live_workers().values_list("name", "served_model__name")
+        by_model = defaultdict(set)
+        for address in self._broker.senders() | {Address(*names) for names in known}:
+            by_model[address.model].add(address)
+        self._senders = {
+            model: by_model.pop(model.name, set()) for model in ServedModel.objects.all()
+        }
+        for name, strangers in by_model.items():
+            self._turn_away(strangers, unknown_model_message(name))
+
+    def run_passes(
+        self, *, expire: bool = True, now: datetime | None = None, only_busy: bool = False
+    ) -> bool:
+        """Returns whether more passes are due at once."""
+        results = {
+            model: self._run_pass(model, now or _database_time(), expire=expire)
+            for model in self._senders
+            if model in self._busy or not only_busy
+        }
+        self._busy = {m: each for m, each in results.items() if each.is_busy or each.is_unfinished}
+        if not self._busy or any(each.was_awaited for each in results.values()):
+            self._interval = max(self._interval / 4, SHORTEST_INTERVAL)
+        elif any(each.had_results for each in results.values()):
+            self._interval = min(2 * self._interval, TICK_SECONDS)
+        return any(each.is_unfinished for each in results.values())
+
+    def _run_pass(self, model: ServedModel, now: datetime, *, expire: bool) -> PassResult:
+        try:
+            return run_pass(model, self._senders[model], self._broker, now=now, expire=expire)
+        except Exception as error:  # One model's trouble must not stop the others.
+            if is_outage(error, self._broker):
+                raise
+            logger.exception("a pass over %s failed", model)
+            return PassResult()
+
+    def _turn_away(self, addresses: set[Address], reason: str) -> None:
+        for address, mail in self._broker.drain(list(addresses)).items():
+            for heartbeat in mail.heartbeats[-1:]:
+                self._broker.send(address, Dismissal(boot_id=heartbeat.boot_id, reason=reason))
+
+
+def run_forever(stop: threading.Event) -> None:
+    while not stop.is_set():
+        try:
+            _run_while_connected(get_broker(), stop)
+        except SERVER_ERRORS as error:
+            logger.warning("waiting for PostgreSQL or Redis: %s", str(error).partition("\n")[0])
+            connection.close()
+            stop.wait(TICK_SECONDS)
+
+
+def _run_while_connected(broker: WorkerBroker, stop: threading.Event) -> None:
+    dispatcher = Dispatcher(broker)
+    with one_session(), closing(broker.redis.pubsub()) as wakes:
+        connected_at, ticked_at = time.monotonic(), -math.inf
+        has_news = needs_survey = False
+        while not stop.is_set():
+            began = time.monotonic()
+            if is_tick := began >= ticked_at + _tick_seconds(dispatcher, needs_survey):
+                ticked_at, needs_survey = began, False
+                dispatcher.survey()
+            expire = is_tick and began - connected_at > GRACE_SECONDS
+            again = dispatcher.run_passes(expire=expire, only_busy=not (is_tick or has_news))
+            next_tick = ticked_at + _tick_seconds(dispatcher, needs_survey)
+            has_news = _wait(
+                wakes,
+                stop,
+                until=time.monotonic() + RETRY_SECONDS if again else next_tick,
+                soonest=began + SHORTEST_INTERVAL,
+                for_reports=began + dispatcher.report_interval,
+            )
+            needs_survey |= has_news  # The news may be of a new worker or model.
+
+
+def _tick_seconds(dispatcher: Dispatcher, needs_survey: bool) -> float:
+    return TICK_SECONDS if needs_survey else dispatcher.tick_seconds
+
+
+def _wait(
+    wakes: PubSub, stop: threading.Event, *, until: float, soonest: float, for_reports: float
+) -> bool:
+    """Waits until a time, or an earlier one if woken. Returns whether a wake told of news."""
+    has_news, until = False, max(until, time.monotonic())
+    try:
+        if not wakes.subscribed:
+            wakes.subscribe(WAKE_CHANNEL)
+        # The last condition holds even if a host publishes without end.
+        while not stop.is_set() and (left := until - time.monotonic()) > -RETRY_SECONDS:
+            if wake := wakes.get_message(timeout=min(max(0, left), TICK_SECONDS)):
+                has_news |= wake["data"] == Wake.NEWS.value
+                is_urgent = wake["data"] in (Wake.NEWS.value, Wake.FREE_SLOTS.value)
+                until = min(until, max(time.monotonic(), soonest if is_urgent else for_reports))
+            elif left <= 0:
+                break
+    except RedisError:
+        # Not an outage, with its grace: Redis also hangs up when a host floods the channel.
+        wakes.reset()
+        stop.wait(min(max(0, until - time.monotonic()), TICK_SECONDS))
+        return True
+    return has_news
+
+
+def _database_time() -> datetime:
+    """Dispatchers on several hosts set and judge the same leases, so they share one clock."""
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT clock_timestamp()")
+        now: datetime = cursor.fetchone()[0]
+    return now

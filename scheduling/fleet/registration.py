@@ -1,0 +1,172 @@
+"""Who a heartbeat is from, and what that worker should be told. Needs the served model's lock."""
+
+import logging
+from datetime import datetime
+from functools import cached_property
+
+import msgspec
+from django.db import transaction
+
+from billing.rows import update_rows
+from scheduling.fleet import samples, slots
+from scheduling.fleet.draining import drain_warnings
+from scheduling.fleet.revisions import RevisionDemand
+from scheduling.fleet.workers import ENDED_STATES
+from scheduling.models import Host, ModelRevision, ServedModel, Worker, WorkerSample, WorkerStart
+from workers import messages
+from workers.messages import (
+    MAX_PREFETCH,
+    Assignment,
+    Dismissal,
+    Feature,
+    Heartbeat,
+    Order,
+    WorkerState,
+)
+
+logger = logging.getLogger(__name__)
+
+# What a heartbeat changes on a worker, directly or through `samples` and `slots`.
+_RECORDED = (
+    *("state", "sequence", "engine", "hardware", "features", "last_seen_at"),
+    *(
+        "configured_slots",
+        "reported_slots",
+        "slots",
+        "kv_limited_concurrency",
+        "slot_policy",
+        "slot_state",
+    ),
+    *("telemetry", "measured_at", "counter_epoch", "sampled_counters", "recent_work"),
+)
+
+
+class RefusedWorkerError(Exception):
+    """This boot will not be heard. The text is for its operator."""
+
+
+class Recorder:
+    """Applies heartbeats to their workers in memory, and saves them together."""
+
+    def __init__(self, model: ServedModel, now: datetime) -> None:
+        self._model, self._now = model, now
+        self._heard: dict[Worker, Heartbeat] = {}
+        self._samples: list[WorkerSample] = []
+
+    def add(self, worker: Worker, heartbeat: Heartbeat) -> None:
+        """Skips a heartbeat that a later one has overtaken."""
+        if not messages.OLDEST_VERSION <= heartbeat.version <= messages.VERSION:
+            raise RefusedWorkerError(
+                f"This worker speaks version {heartbeat.version}, and the control plane "
+                f"{messages.OLDEST_VERSION} to {messages.VERSION}: install the same release on "
+                "both."
+            )
+        if not worker.generation or heartbeat.boot_id != worker.boot_id:
+            _begin_generation(worker, heartbeat, self._now)
+        elif heartbeat.sequence <= worker.sequence:
+            return
+        state = _note_state(worker, heartbeat, self._now)
+        if sample := samples.record(worker, heartbeat, self._now):
+            self._samples.append(sample)
+        slots.adjust(worker, heartbeat, self._now, self._host_limits.get(worker.name))
+        _copy(heartbeat, worker, state, self._now)
+        self._heard[worker] = heartbeat
+
+    def save(self) -> dict[Worker, Heartbeat]:
+        """Returns the heartbeats that were applied."""
+        if self._heard:
+            with transaction.atomic():
+                update_rows(self._heard, _RECORDED)
+                WorkerSample.objects.bulk_create(self._samples)
+        return self._heard
+
+    @cached_property
+    def _host_limits(self) -> dict[str, int]:
+        return dict(Host.objects.filter(served_model=self._model).values_list("name", "max_slots"))
+
+
+def reply(worker: Worker, heartbeat: Heartbeat, demand: RevisionDemand) -> Order | None:
+    if heartbeat.state in ENDED_STATES or worker.revision_id is None:
+        return None
+    is_assigned = (heartbeat.generation, heartbeat.slots) == (worker.generation, worker.slots)
+    if not is_assigned and worker.revision:
+        return Assignment(
+            boot_id=worker.boot_id,
+            generation=worker.generation,
+            model=worker.revision.spec,
+            slots=worker.slots,
+            prefetch=MAX_PREFETCH if Feature.PREFETCH in heartbeat.features else msgspec.UNSET,
+        )
+    if not heartbeat.held and not heartbeat.revision and demand.should_move(worker):
+        reason = "Jobs are waiting for another revision of this model: start the worker again."
+        return Dismissal(boot_id=worker.boot_id, reason=reason, restart=True)
+    return None
+
+
+@transaction.atomic
+def _begin_generation(worker: Worker, heartbeat: Heartbeat, now: datetime) -> None:
+    if worker.pk and worker.starts.filter(boot_id=heartbeat.boot_id).exists():
+        raise RefusedWorkerError(
+            f"Another worker has since started as {worker.name!r}: give each its own --name."
+        )
+    worker.revision = _choose_revision(worker, heartbeat.revision, now)
+    if worker.pk:
+        replaced = worker.starts.filter(generation=worker.generation)
+        replaced.update(ended_at=worker.last_seen_at or now)
+    worker.generation += 1
+    worker.boot_id, worker.started_at = heartbeat.boot_id, now
+    worker.state = WorkerState.LOADING
+    worker.slots = heartbeat.configured_slots
+    worker.sampled_counters, worker.slot_state, worker.recent_work = {}, None, None
+    fields = ["revision", "generation", "boot_id", "started_at", "state", "slots"]
+    worker.save(update_fields=fields if worker.pk else None)
+    WorkerStart.objects.create(
+        worker=worker,
+        boot_id=worker.boot_id,
+        generation=worker.generation,
+        engine=heartbeat.engine,
+        started_at=now,
+    )
+    logger.info("worker %s began generation %d on %s", worker, worker.generation, worker.revision)
+
+
+def _note_state(worker: Worker, heartbeat: Heartbeat, now: datetime) -> WorkerState:
+    """Returns the state that the worker is in now, and logs a change."""
+    # A boot from before a restored backup may have loaded anything; it counts once it agrees.
+    assigned = heartbeat.generation == worker.generation
+    state = heartbeat.state if assigned or heartbeat.state in ENDED_STATES else WorkerState.LOADING
+    if state != worker.state:
+        logger.info("worker %s is %s", worker, state)
+        if state == WorkerState.DRAINING:
+            for warning in drain_warnings([worker]):
+                logger.warning("%s", warning, extra={"worker": worker.name})
+        if state == WorkerState.READY:
+            worker.starts.filter(generation=worker.generation, ready_at=None).update(ready_at=now)
+    return state
+
+
+def _copy(heartbeat: Heartbeat, worker: Worker, state: WorkerState, now: datetime) -> None:
+    changes = {
+        "state": state,
+        "sequence": heartbeat.sequence,
+        "engine": heartbeat.engine,
+        "hardware": heartbeat.hardware,
+        "features": heartbeat.features,
+        "configured_slots": heartbeat.configured_slots,
+        "reported_slots": heartbeat.slots,
+        "telemetry": msgspec.to_builtins(heartbeat.telemetry),
+        "last_seen_at": now,
+    }
+    for field, value in changes.items():
+        setattr(worker, field, value)
+
+
+def _choose_revision(worker: Worker, wanted: str | None, now: datetime) -> ModelRevision:
+    model = worker.served_model
+    if not wanted:
+        unserved = RevisionDemand(model, now).unserved(worker)
+        return model.revisions.get(pk=unserved[0]) if unserved else model.current_revision
+    revision = model.revisions.filter(revision__startswith=wanted).order_by("is_current").last()
+    if revision is None:
+        raise RefusedWorkerError(f"{model} has no registered revision {wanted!r}: register it.")
+    return revision

@@ -1,0 +1,54 @@
+"""A served model's backlog in seconds of one worker, for the capacity planner."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from datetime import datetime
+
+from scheduling.backlog.leases import in_flight
+from scheduling.backlog.open_jobs import Backlog, read_backlog, scheduling_rules
+from scheduling.forecasting.speeds import SpeedModel, speed_model_of
+from scheduling.models import ServedModel
+from scheduling.policy.estimator import DeadlineEstimator
+from scheduling.policy.planner import Due
+from scheduling.policy.speed import Overhead
+
+
+def backlog(model: ServedModel, now: datetime) -> list[Due] | None:
+    """None if there is work whose speed is not known. Workers that have stopped still tell it."""
+    flight, due = in_flight(model), list[Due]()
+    for revision in model.revisions.all():
+        waiting = read_backlog(model, revision.pk, flight, now)
+        if not waiting.jobs:
+            continue
+        evidence = speed_model_of(list(revision.workers.all()), now)
+        if evidence is None:
+            return None
+        due += _due(waiting, evidence, model.virtual_time)
+    return due
+
+
+def _due(waiting: Backlog, evidence: SpeedModel, virtual_time: float) -> Iterator[Due]:
+    # More workers would not make the control plane quicker.
+    capacity, rules = replace(evidence.capacity, overhead=Overhead()), scheduling_rules()
+    # Dispatch puts a lost job last, but with enough workers it would have its plain turn.
+    turns = [
+        DeadlineEstimator(capacity, each).work_by_ends(*waiting, virtual_time)
+        for each in (rules, replace(rules, deadline_aware=False))
+    ]
+    one_by_one = defaultdict[int, float](float)  # By tenant: the least that its requests take.
+    for job in sorted(waiting.jobs, key=lambda job: job.time_left):
+        work = evidence.workers * job.requests * job.request_seconds(capacity)
+        steps = job.requests * job.lengths.mean * capacity.step
+        round_trips = job.requests * evidence.capacity.overhead.round_trip
+        one_by_one[job.tenant_id] += max(work, steps) + round_trips
+        limit, serial = waiting.tenants[job.tenant_id].limit, one_by_one[job.tenant_id]
+        yield Due(
+            due_in=job.time_left,
+            worker_seconds=work,
+            shared_seconds=0 if job.promised else evidence.workers * min(t[job.id] for t in turns),
+            shortest_seconds=job.lengths.longest * capacity.step,
+            limited_seconds=0 if limit is None else serial / limit if limit else math.inf,
+            promised=job.promised,
+        )

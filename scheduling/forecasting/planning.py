@@ -1,0 +1,155 @@
+"""Gathers what the capacity planner needs, and stores its advice. It rents nothing."""
+
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import datetime
+
+from django.conf import settings
+from django.db.models import Max, QuerySet
+
+from providers.models import Instance
+from providers.rentals import rented_gpus
+from providers.shopping import TYPICAL_DISK_GB, cheapest_fitting_offer
+from scheduling.fleet.workers import live_workers
+from scheduling.forecasting import demand
+from scheduling.models import Job, Recommendation, ServedModel, WorkerStart
+from scheduling.policy.planner import (
+    Action,
+    Advice,
+    CapacityPlanner,
+    Ceilings,
+    PlannedWorker,
+    Rental,
+)
+from workers.messages import WorkerState
+
+# Until they have been measured: a model's loading, and a rented machine's start before that.
+GUESSED_LOADING_SECONDS = 5 * 60
+GUESSED_RENTING_SECONDS = 10 * 60
+RECENT_STARTS = 10
+
+
+@dataclass(frozen=True, slots=True)
+class _Startup:
+    seconds: float
+    measured: int
+
+
+def refresh_recommendations(now: datetime) -> list[Recommendation]:
+    free_gpus = settings.MAX_RENTED_GPUS - rented_gpus()
+    recommendations = []
+    for model in ServedModel.objects.filter(revisions__is_current=True):
+        rental = _cheapest_rental(model)
+        recommendations.append(recommendation := _recommend(model, rental, free_gpus, now))
+        if recommendation.action == Action.ADD:  # The ceiling is for all models together.
+            free_gpus -= recommendation.count * (rental.gpus if rental else 1)
+    return recommendations
+
+
+def _recommend(
+    model: ServedModel, rental: Rental | None, free_gpus: int, now: datetime
+) -> Recommendation:
+    startup = _rental_startup(model) if rental else _loading(model)
+    planner = CapacityPlanner(
+        fleet=_fleet(model, now),
+        startup_seconds=startup.seconds,
+        rental=rental,
+        ceilings=Ceilings(
+            free_gpus=free_gpus,
+            rental_seconds=3600 * settings.MAX_RENTAL_HOURS,
+            rental_micro_usd=settings.MAX_RENTAL_SPEND_MICRO_USD,
+        ),
+    )
+    advice = _advise(planner, model, now)
+    fields = {
+        "action": advice.action.value,
+        "count": advice.count,
+        "reason": advice.reason,
+        "too_late": advice.too_late,
+        "offer_id": rental.offer_id if rental and advice.action == Action.ADD else "",
+        "workers": len(planner.fleet),
+        "startup_seconds": startup.seconds,
+        "startups_measured": startup.measured,
+        "made_at": now,
+    }
+    return Recommendation.objects.update_or_create(served_model=model, defaults=fields)[0]
+
+
+def _advise(planner: CapacityPlanner, model: ServedModel, now: datetime) -> Advice:
+    # A job that waits for credit would run no sooner on more workers.
+    running = Job.objects.filter(status=Job.Status.IN_PROGRESS, credit_needed_micro_usd=0)
+    if not running.filter(revision__served_model=model).exists():
+        return planner.advise_idle((now - _last_active_at(model)).total_seconds())
+    return planner.advise(demand.backlog(model, now))
+
+
+def _last_active_at(model: ServedModel) -> datetime:
+    """When it last worked, or gained a worker: one that was just started is surely wanted."""
+    moments = [model.created_at]
+    moments += _starts(model).aggregate(Max("started_at"), Max("ready_at")).values()
+    moments += Instance.objects.filter(model_name=model.name).aggregate(Max("created_at")).values()
+    for revision in model.revisions.all():
+        busy = revision.samples.filter(busy_seconds__gt=0).order_by("-ended_at")
+        moments += busy.values_list("ended_at", flat=True)[:1]
+    return max(moment for moment in moments if moment)
+
+
+def _fleet(model: ServedModel, now: datetime) -> list[PlannedWorker]:
+    def left(seconds: float, since: datetime | None) -> float:
+        return max(0, seconds - (now - (since or now)).total_seconds())
+
+    instances = {each.name: each for each in Instance.objects.open().filter(model_name=model.name)}
+    loading, ready_in = _loading(model).seconds, {}
+    for name, instance in instances.items():
+        if instance.ready_at is None:
+            ready_in[name] = left(_rental_startup(model).seconds, instance.created_at)
+    for worker in live_workers(now).filter(served_model=model):
+        is_ready = worker.state == WorkerState.READY
+        ready_in[worker.name] = 0 if is_ready else left(loading, worker.started_at)
+        if worker.paused:
+            del ready_in[worker.name]
+
+    fleet = [
+        PlannedWorker(ready_in=wait) for name, wait in ready_in.items() if name not in instances
+    ]
+    for name, instance in instances.items():
+        if name in ready_in and instance.state in (Instance.State.CREATING, Instance.State.ACTIVE):
+            gone_in = (instance.ends_at - now).total_seconds()
+            fleet.append(PlannedWorker(ready_in=ready_in[name], gone_in=gone_in, rented=True))
+    return fleet
+
+
+def _cheapest_rental(model: ServedModel) -> Rental | None:
+    revision = model.current_revision
+    offer = cheapest_fitting_offer(revision.repository, revision.revision, revision.context_length)
+    if offer is None:
+        return None
+    hourly = (offer.hourly_micro_usd or 0) + (offer.storage_hourly_micro_usd(TYPICAL_DISK_GB) or 0)
+    return Rental(offer_id=offer.id, gpus=offer.gpu_count or 1, hourly_micro_usd=hourly)
+
+
+def _starts(model: ServedModel) -> QuerySet[WorkerStart]:
+    return WorkerStart.objects.filter(worker__served_model=model)
+
+
+def _loading(model: ServedModel) -> _Startup:
+    """From a worker's first heartbeat until it is ready, on the engine that was started last."""
+    starts = _starts(model).order_by("-started_at")
+    engine = starts.values_list("engine", flat=True).first()
+    spans = (
+        starts.filter(engine=engine).exclude(ready_at=None).values_list("started_at", "ready_at")
+    )
+    return _median(spans[:RECENT_STARTS]) or _Startup(GUESSED_LOADING_SECONDS, 0)
+
+
+def _rental_startup(model: ServedModel) -> _Startup:
+    rented = Instance.objects.filter(model_name=model.name).exclude(ready_at=None)
+    spans = rented.order_by("-created_at").values_list("created_at", "ready_at")
+    guess = _Startup(GUESSED_RENTING_SECONDS + _loading(model).seconds, 0)
+    return _median(spans[:RECENT_STARTS]) or guess
+
+
+def _median(spans: Iterable[tuple[datetime, datetime | None]]) -> _Startup | None:
+    seconds = [(end - start).total_seconds() for start, end in spans if end]
+    return _Startup(statistics.median(seconds), len(seconds)) if seconds else None

@@ -1,0 +1,180 @@
+"""From a request's body to what the engine will get, and its worst case in tokens."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial
+from typing import Any
+
+import msgspec
+
+from billing.pricing import Tokens
+from scheduling.catalog.chats import chat_template_of
+from scheduling.catalog.served_models import endpoints_of
+from scheduling.intake.errors import LineError
+from scheduling.models import Job, ModelRevision, TokenizerFiles
+from scheduling.prompts import engine_limits, parsing, prompt_bounds, truncation
+from scheduling.prompts.bodies import Body, ChatBody, EmbeddingBody
+from scheduling.prompts.chat_template import ChatTemplate
+from scheduling.prompts.errors import RequestError
+from scheduling.prompts.parsing import ParsedRequest
+from scheduling.prompts.tokenizer import Tokenizer
+from scheduling.prompts.translating import as_sent, translate
+
+# A text this many times the context is measured by its start first: tokenizing megabytes is slow.
+_SUSPICIOUS_CHARACTERS_A_TOKEN = 8
+
+
+@dataclass(frozen=True, slots=True)
+class CountedRequest:
+    body: str
+    worst: Tokens
+    forces_length: bool
+    # Exactly the ids that the engine must run, for each prompt. Empty if only a bound is known.
+    prompts: Sequence[list[int]] = ()
+
+
+class TokenCounter:
+    """All of its queries are made when it is created, so a forked process may use it."""
+
+    def __init__(self, revision: ModelRevision, endpoint: str) -> None:
+        """Raises a Fault of the whole file if the model does not serve the endpoint."""
+        _check_endpoint(revision, endpoint)
+        self._tokenizer, template = _load(revision.pk), chat_template_of(revision)
+        self._vocabulary, self._traits = _vocabulary_size(revision.pk), template.traits
+        self._parser, self._prompt_param = _parser(endpoint, template, revision)
+        self._is_chat = endpoint in (Job.Endpoint.CHAT, Job.Endpoint.RESPONSES)
+        self._context = revision.context_length
+        self._default_limit = revision.served_model.default_output_limit
+
+    def measure(self, bodies: Sequence[dict[str, Any]]) -> list[CountedRequest | RequestError]:
+        parsed_requests = [self._parse(fields) for fields in bodies]
+        prompts = [
+            p
+            for parsed in parsed_requests
+            if isinstance(parsed, ParsedRequest)
+            for p in parsed.prompts
+        ]
+        encoded = iter(self._encode([prompt for prompt in prompts if isinstance(prompt, str)]))
+        return [
+            self._judge(d, [next(encoded) if isinstance(p, str) else p for p in d.prompts])
+            if isinstance(d, ParsedRequest)
+            else d
+            for d in parsed_requests
+        ]
+
+    def _encode(self, texts: Sequence[str]) -> list[list[int]]:
+        # A chat template writes the special tokens itself.
+        return self._tokenizer.encode(texts, add_special_tokens=not self._is_chat)
+
+    def _parse(self, fields: dict[str, Any]) -> ParsedRequest | RequestError:
+        try:
+            parsed = self._parser(translate(fields))
+            engine_limits.check_token_ids(parsed, self._vocabulary, self._prompt_param)
+            if not self._traits.has_exact_ids and isinstance(parsed.body, ChatBody):
+                engine_limits.check_renderer(parsed.body, self._traits.renderer)
+            if parsed.body.truncate_prompt_tokens is None:
+                self._check_size(parsed)
+        except RequestError as rejection:
+            return as_sent(rejection, fields)
+        return parsed
+
+    def _check_size(self, parsed: ParsedRequest) -> None:
+        enough = self._context * _SUSPICIOUS_CHARACTERS_A_TOKEN
+        for prompt in parsed.prompts:
+            if isinstance(prompt, str) and len(prompt) > 2 * enough:
+                (start,) = self._encode([prompt[:enough]])
+                if len(start) > self._context:
+                    raise self._too_long(f"the prompt has more than {len(start):,}")
+
+    def _judge(
+        self, parsed: ParsedRequest, prompts: list[list[int]]
+    ) -> CountedRequest | RequestError:
+        try:
+            if self._traits.has_exact_ids:
+                return self._fit(parsed, prompts)
+            # Where vLLM must make the ids itself, ours only stand for how many it may make.
+            margin = [0] * prompt_bounds.margin(parsed.body, self._traits.renderer)
+            return replace(self._fit(parsed, [ids and ids + margin for ids in prompts]), prompts=())
+        except RequestError as rejection:
+            return rejection
+
+    def _fit(self, parsed: ParsedRequest, prompts: list[list[int]]) -> CountedRequest:
+        body = parsed.body
+        if not all(prompts):
+            raise RequestError("The prompt is empty.", param=self._prompt_param)
+        if body.truncate_prompt_tokens is not None:
+            prompts = self._truncate(parsed, prompts, body.truncate_prompt_tokens)
+        if isinstance(body, EmbeddingBody):
+            return self._fit_inputs(body, prompts)
+        longest, total = max(map(len, prompts)), sum(map(len, prompts))
+        if longest >= self._context:
+            raise self._too_long(f"the prompt has {longest:,}")
+        limit = body.max_tokens or min(self._default_limit, self._context - longest)
+        if longest + limit > self._context:
+            raise self._too_long(f"the prompt has {longest:,} and the output limit is {limit:,}")
+        body.max_tokens = engine_limits.fitting_output_limit(body, limit, total, len(prompts))
+        worst = Tokens(total, body.max_tokens * body.n * len(prompts))
+        forces_length = bool(body.ignore_eos or body.min_tokens)
+        return CountedRequest(msgspec.json.encode(body).decode(), worst, forces_length, prompts)
+
+    def _fit_inputs(self, body: EmbeddingBody, prompts: list[list[int]]) -> CountedRequest:
+        """With no output to leave room for, an input may fill the context."""
+        sizes = list(map(len, prompts))
+        if (longest := max(sizes)) > self._context:
+            which = f"input[{sizes.index(longest)}]" if len(sizes) > 1 else "the input"
+            raise self._too_long(f"{which} has {longest:,}")
+        return CountedRequest(
+            msgspec.json.encode(body).decode(), Tokens(sum(sizes)), False, prompts
+        )
+
+    def _truncate(
+        self, parsed: ParsedRequest, prompts: list[list[int]], asked: int
+    ) -> list[list[int]]:
+        """vLLM keeps the end of a prompt, but the start of a text that it embeds."""
+        body = parsed.body
+        limit = body.max_tokens or self._default_limit if isinstance(body, Body) else 0
+        count = truncation.tokens_to_keep(asked, context=self._context, output_limit=limit)
+        body.truncate_prompt_tokens = count
+        has_special = isinstance(parsed.prompts[0], str) and not self._is_chat
+        special = self._special_tokens if has_special else truncation.SpecialTokens()
+        return [truncation.truncate(ids, count, special, keep_end=bool(limit)) for ids in prompts]
+
+    @cached_property
+    def _special_tokens(self) -> truncation.SpecialTokens:
+        return truncation.SpecialTokens.of(self._tokenizer)
+
+    def _too_long(self, size: str) -> RequestError:
+        message = f"The model's maximum context length is {self._context:,} tokens, but {size}."
+        return RequestError(message, param=self._prompt_param, code="context_length_exceeded")
+
+
+def _check_endpoint(revision: ModelRevision, endpoint: str) -> None:
+    if endpoint not in (served := endpoints_of(revision)):
+        name = revision.served_model.name
+        message = f"The model {name!r} does not serve {endpoint}: it serves {', '.join(served)}."
+        raise LineError("unsupported_endpoint", message, param="endpoint")
+
+
+def _parser(
+    endpoint: str, template: ChatTemplate, revision: ModelRevision
+) -> tuple[Callable[[dict[str, Any]], ParsedRequest], str]:
+    """And the parameter that holds the endpoint's prompts."""
+    match endpoint:
+        case Job.Endpoint.CHAT:
+            return partial(parsing.parse_chat, template=template), "messages"
+        case Job.Endpoint.RESPONSES:
+            return partial(parsing.parse_response, template=template), "input"
+        case Job.Endpoint.EMBEDDINGS:
+            return partial(parsing.parse_embedding, size=revision.embedding_size or 0), "input"
+        case _:
+            return parsing.parse_completion, "prompt"
+
+
+@lru_cache(maxsize=4)
+def _load(revision_id: int) -> Tokenizer:
+    return Tokenizer(TokenizerFiles.objects.get(pk=revision_id).definition)
+
+
+@lru_cache(maxsize=256)
+def _vocabulary_size(revision_id: int) -> int:
+    return engine_limits.vocabulary_size(TokenizerFiles.objects.get(pk=revision_id).definition)

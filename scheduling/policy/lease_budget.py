@@ -1,0 +1,107 @@
+"""How much work a worker may hold: its window, which is sized by time and by bytes."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from scheduling.policy.backlog import OpenJob
+from scheduling.policy.throughput import Throughput
+from workers.messages import MAX_PREFETCH
+
+SPARE_SECONDS = 1
+MAX_SPARE_A_SLOT = 16  # A host reports its own speed, but the operator limits its slots.
+BUDGET_BYTES = 64 * 2**20
+LEASE_BYTES = 4 * 2**20
+_SMALLEST_LEASE_CAP = 64
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class WorkerLoad:
+    id: int
+    slots: int
+    leased: int
+    running: int = 0  # At its last heartbeat. After its slots were lowered, it may be more.
+    leased_bytes: int = 0
+    isolation_size: int | None = None  # The lowest among the requests that it has.
+    hardware: str = ""
+    throughput: Throughput | None = None
+
+    @property
+    def budget(self) -> int:
+        """Its window in requests while its throughput is not known."""
+        return self.slots + (self.slots + 1) // 2
+
+    @property
+    def free_bytes(self) -> int:
+        return BUDGET_BYTES - self.leased_bytes
+
+    @property
+    def is_full(self) -> bool:
+        """Whether it has no room for a request of any job."""
+        most = self.slots + self._most_spare if self.throughput else self.budget
+        return self.leased >= most or self.free_bytes <= 0
+
+    def budget_for(self, job: OpenJob) -> int:
+        """Its slots and a second of such requests: the engine never waits, yet the order of work
+        is decided late."""
+        if self.throughput is None:
+            return self.budget
+        rate = self.throughput.requests_a_second(job.mean_input, job.lengths.mean)
+        spare = max(rate * SPARE_SECONDS, self.slots / 4)
+        return self.slots + math.ceil(min(spare, self._most_spare))
+
+    def smallest_refill(self, job: OpenJob) -> int:
+        """How much room it must have to be leased more, so that its messages stay few."""
+        return max(1, (self.budget_for(job) - self.slots) // 4) if self.throughput else 1
+
+    def lease_size(self, job: OpenJob) -> int:
+        return max(2 * self.smallest_refill(job) - 1, min(self.slots // 4, _SMALLEST_LEASE_CAP))
+
+    @property
+    def _most_spare(self) -> int:
+        return min(MAX_SPARE_A_SLOT * self.slots, MAX_PREFETCH)
+
+
+def much_slower(workers: Collection[WorkerLoad]) -> set[int]:
+    """The ids of the workers that are much slower than the fastest."""
+    known = {worker.id: worker.throughput for worker in workers if worker.throughput}
+    if not known:
+        return set()
+    fastest = max(known.values(), key=lambda each: each.tokens_a_second)
+    return {key for key, each in known.items() if each.is_much_slower_than(fastest)}
+
+
+def fit_bytes(
+    grants: Sequence[tuple[int, Sequence[int]]], free_bytes: Mapping[int, int], total_bytes: int
+) -> list[int]:
+    """How many requests of each grant fit. A grant is a worker's id and its requests' sizes.
+
+    The bytes are shared max-min fairly, so large requests do not keep small ones out. The last
+    request may overshoot a limit, or one that is larger than the limit could never run.
+    """
+    ends = sorted(
+        (end, index, size)
+        for index, (_, sizes) in enumerate(grants)
+        for end, size in zip(accumulate(sizes), sizes, strict=True)
+    )
+    counts, used = [0] * len(grants), Counter[int]()
+    for _, index, size in ends:
+        worker = grants[index][0]
+        if total_bytes > 0 and used[worker] < free_bytes[worker]:
+            counts[index] += 1
+            used[worker] += size
+            total_bytes -= size
+    return counts
+
+
+def split_by_bytes(sizes: Sequence[int]) -> list[slice]:
+    """Cuts a grant's requests into leases of at most LEASE_BYTES, or of one request."""
+    slices, start, total = [], 0, 0
+    for index, size in enumerate(sizes):
+        if total and total + size > LEASE_BYTES:
+            slices.append(slice(start, index))
+            start, total = index, 0
+        total += size
+    return [*slices, slice(start, len(sizes))] if sizes else []

@@ -1,0 +1,68 @@
+"""A short backlog, played through the engines request by request.
+
+Averages mislead here: prompts that enter together are all read before any answer goes on, and
+each request that ends speeds up the others.
+"""
+
+import heapq
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from scheduling.policy.backlog import OpenJob
+from scheduling.policy.speed import Capacity
+
+_GOLDEN = (math.sqrt(5) - 1) / 2  # Its multiples spread evenly, however few are taken.
+_FOLLOWING_BATCHES = 2
+_NO_JOB = -1
+
+
+class ReplayedRequest(NamedTuple):
+    job_id: int
+    input: float
+    output: float
+
+
+def requests_of(job: OpenJob) -> list[ReplayedRequest]:
+    """With lengths that have the expected mean, spread and longest."""
+    lengths = job.lengths
+    reach = min(math.sqrt(3) * lengths.spread, lengths.longest - lengths.mean, lengths.mean)
+    outputs = [
+        lengths.mean + reach * (2 * ((0.5 + n * _GOLDEN) % 1) - 1) for n in range(job.requests)
+    ]
+    outputs[outputs.index(max(outputs))] = lengths.longest
+    return [ReplayedRequest(job.id, job.mean_input, output) for output in outputs]
+
+
+def later_arrivals(
+    requests: Sequence[ReplayedRequest], capacity: Capacity
+) -> list[ReplayedRequest]:
+    """An even sample of them, large enough to keep the engines full while the last ones run."""
+    count = round(_FOLLOWING_BATCHES * capacity.max_concurrency) if requests else 0
+    sample = (requests[int(n * _GOLDEN % 1 * len(requests))] for n in range(count))
+    return [request._replace(job_id=_NO_JOB) for request in sample]
+
+
+def play(requests: Iterable[ReplayedRequest], capacity: Capacity) -> dict[int, float]:
+    """The second at which each job's last request ends, if they start in this order."""
+    token_cost = max(0, capacity.output - capacity.step / capacity.batch)
+    running: list[tuple[float, int]] = []  # The step at which each ends, and its job.
+    ends, step, seconds = {}, 0.0, 0.0
+
+    def end_one() -> None:
+        nonlocal step, seconds
+        pace = max(capacity.step + len(running) * token_cost, len(running) * capacity.output)
+        seconds += (running[0][0] - step) * pace
+        step, job_id = heapq.heappop(running)
+        ends[job_id] = seconds
+
+    for request in requests:
+        while running and (
+            len(running) >= round(capacity.max_concurrency) or running[0][0] <= step
+        ):
+            end_one()
+        seconds += request.input * capacity.input
+        heapq.heappush(running, (step + request.output, request.job_id))
+    while running:
+        end_one()
+    return ends

@@ -1,0 +1,157 @@
+"""Checks of one request's parameters. Each failure is a Rejection that names the parameter."""
+
+import functools
+import re
+from collections.abc import Container
+from typing import Any, TypeVar
+
+import msgspec
+from django.conf import settings
+
+from scheduling.prompts import constraints, tools
+from scheduling.prompts.bodies import (
+    IGNORED_FIELDS,
+    OWN_FIELDS,
+    Body,
+    ChatBody,
+    CompletionBody,
+    ContentPart,
+    Message,
+)
+from scheduling.prompts.errors import RequestError
+from scheduling.prompts.nesting import is_deeper
+
+AnyBody = TypeVar("AnyBody", bound=msgspec.Struct)
+Value = TypeVar("Value")
+
+_SCHEMA_PARAMS = frozenset(
+    {"functions", "response_format", "structured_outputs", "text", "tool_choice", "tools"}
+)
+
+
+def check_body(fields: dict[str, Any], body_type: type[AnyBody]) -> AnyBody:
+    ignored = _ignored_by(body_type)
+    given = {k: v for k, v in fields.items() if v is not None and k not in ignored}
+    _check_json(fields, given)
+    if not OWN_FIELDS.isdisjoint(given):
+        raise _unsupported(min(OWN_FIELDS.intersection(given)))
+    try:
+        body = msgspec.convert(given, body_type, strict=False, str_keys=True)
+    except msgspec.ValidationError as error:
+        raise _explain(str(error)) from None
+    for param in _SCHEMA_PARAMS.intersection(given):
+        constraints.check_size(given[param], param)
+    if isinstance(body, ChatBody):
+        _normalise_chat(body, given)
+    if isinstance(body, Body):
+        _check_sampling(body)
+        constraints.prepare(body)
+    return body
+
+
+def _check_json(fields: dict[str, Any], kept: dict[str, Any]) -> None:
+    levels = settings.MAX_JSON_DEPTH - 1  # The line itself is the first level.
+    try:
+        encoded = msgspec.json.encode(kept)
+    except RecursionError:
+        raise _too_deep(fields) from None
+    except UnicodeError:
+        message = "A string holds half of a surrogate pair, as when an emoji is cut in two."
+        raise RequestError(message, code="invalid_unicode") from None
+    # Counting brackets is far quicker than a walk, and rules out most bodies.
+    may_be_deep = len(kept) < len(fields) or encoded.count(b"{") + encoded.count(b"[") > levels
+    if may_be_deep and is_deeper(fields, levels):
+        raise _too_deep(fields)
+
+
+@functools.cache
+def _ignored_by(body_type: type[msgspec.Struct]) -> frozenset[str]:
+    return IGNORED_FIELDS.difference(body_type.__struct_fields__)
+
+
+def _too_deep(fields: dict[str, Any]) -> RequestError:
+    limit = settings.MAX_JSON_DEPTH
+    param = next((name[:80] for name, v in fields.items() if is_deeper(v, limit - 2)), None)
+    return RequestError(f"The line is nested more than {limit} levels deep.", param=param)
+
+
+def _explain(complaint: str) -> RequestError:
+    cause, _, path = complaint.replace("at `key` in ", "at ").partition(" - at `$.")
+    path = path.removesuffix("`")
+    if field := re.fullmatch(
+        r"Object (contains unknown|missing required) field `(.*)`", cause, re.S
+    ):
+        param = f"{path}.{field[2][:80]}".lstrip(".")
+        if field[1] == "missing required":
+            return _missing(param)
+        return _unsupported(param)
+    path = path.removesuffix("[...]")  # A value of `logit_bias`.
+    return RequestError(f"The parameter `{path}` is not valid. {cause[:200]}.", param=path or None)
+
+
+def _unsupported(param: str) -> RequestError:
+    message = f"The parameter `{param}` is not supported: remove it."
+    return RequestError(message, param=param, code="unsupported_parameter")
+
+
+def _missing(param: str) -> RequestError:
+    message = f"The parameter `{param}` is required."
+    return RequestError(message, param=param, code="missing_required_parameter")
+
+
+def required(value: Value | None, param: str) -> Value:
+    if value is None:
+        raise _missing(param)
+    return value
+
+
+def _check_sampling(body: Body) -> None:
+    if body.n > 1 and body.temperature == 0:
+        message = "At `temperature` 0 all choices would be the same: `n` must be 1."
+        raise RequestError(message, param="n")
+    if isinstance(body, CompletionBody):
+        if body.suffix:
+            raise _unsupported("suffix")
+        body.suffix = None
+
+
+def _normalise_chat(body: ChatBody, given: dict[str, Any]) -> None:
+    """Leave one way to say each thing, so that the engine renders just what was counted."""
+    body.max_tokens = body.max_completion_tokens or body.max_tokens
+    body.max_completion_tokens = None
+    if body.top_logprobs and not body.logprobs:
+        raise RequestError("`top_logprobs` needs `logprobs: true`.", param="top_logprobs")
+    if body.continue_final_message:
+        if body.add_generation_prompt and "add_generation_prompt" in given:
+            cause = "`add_generation_prompt` cannot be true with `continue_final_message`."
+            raise RequestError(cause, param="add_generation_prompt")
+        body.add_generation_prompt = False
+    tools.normalise_tools(body)
+    for index, message in enumerate(body.messages):
+        if message.function_call or message.role == "function":
+            tools.replay_function_calls(body.messages)
+        if message.refusal is not None or not isinstance(message.content, str):
+            _as_text(message, f"messages[{index}].content")
+        message.tool_calls = message.tool_calls or None
+
+
+def _as_text(message: Message, param: str) -> None:
+    """An earlier refusal is what the assistant said."""
+    content = message.content or "" if message.role == "assistant" else message.content
+    texts = (text_of(content, param, ("text",)), message.refusal)
+    message.content, message.refusal = "\n".join(filter(None, texts)), None
+
+
+def text_of(content: str | list[ContentPart] | None, param: str, kinds: Container[str]) -> str:
+    """`kinds` are the endpoint's names for a part that is text."""
+    if content is None:
+        raise _missing(param)
+    if isinstance(content, str):
+        return content
+    for part in content:
+        if part.type == "refusal":
+            part.text = part.refusal or ""
+        elif part.type not in kinds or part.text is None:
+            cause = f"Only text can be sent, and this content has a part of type {part.type!r:.40}."
+            raise RequestError(cause, param=param, code="unsupported_content")
+    return "\n".join(part.text for part in content if part.text)

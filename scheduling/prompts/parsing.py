@@ -1,0 +1,77 @@
+"""A request of any endpoint as a checked body and its prompts, before they are counted."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from django.conf import settings
+
+from scheduling.prompts.bodies import (
+    Body,
+    ChatBody,
+    CompletionBody,
+    EmbeddingBody,
+    FunctionsChat,
+    Prompts,
+)
+from scheduling.prompts.chat_template import ChatTemplate
+from scheduling.prompts.errors import RequestError
+from scheduling.prompts.parameters import check_body
+from scheduling.prompts.responses import as_chat
+from workers.messages import MAX_REPORT_BYTES
+
+Prompt = str | list[int]
+
+MAX_EMBEDDING_INPUTS = 2048  # As at OpenAI.
+_BYTES_A_NUMBER = {"float": 24, "base64": 6}  # At most, in an answer's JSON.
+
+
+@dataclass(frozen=True, slots=True)
+class ParsedRequest:
+    body: Body | EmbeddingBody
+    prompts: list[Prompt]
+
+
+def parse_chat(fields: dict[str, Any], template: ChatTemplate) -> ParsedRequest:
+    chat = check_body(fields, FunctionsChat if "functions" in fields else ChatBody)
+    return _within_choices(chat, [template.render(chat)])
+
+
+def parse_response(fields: dict[str, Any], template: ChatTemplate) -> ParsedRequest:
+    chat = as_chat(fields)
+    return ParsedRequest(chat, [template.render(chat, "input")])
+
+
+def parse_completion(fields: dict[str, Any]) -> ParsedRequest:
+    completion = check_body(fields, CompletionBody)
+    return _within_choices(completion, _each(completion.prompt, "prompt"))
+
+
+def parse_embedding(fields: dict[str, Any], size: int) -> ParsedRequest:
+    body = check_body(fields, EmbeddingBody)
+    prompts, dimensions = _each(body.input, "input"), body.dimensions or size
+    if not all(prompts):  # Its special tokens would make it look like text.
+        raise RequestError("An input is empty.", param="input")
+    if dimensions > size:
+        message = f"This model's vectors have {size:,} dimensions, and cannot be made longer."
+        raise RequestError(message, param="dimensions")
+    fitting = MAX_REPORT_BYTES // (dimensions * _BYTES_A_NUMBER[body.encoding_format] + 64)
+    if len(prompts) > (most := min(MAX_EMBEDDING_INPUTS, fitting)):
+        raise RequestError(f"A request has {most:,} inputs at most: split this one.", param="input")
+    if dimensions == size:  # vLLM refuses even this of a model that cannot shorten its vectors.
+        body.dimensions = None
+    return ParsedRequest(body, prompts)
+
+
+def _within_choices(body: Body, prompts: list[Prompt]) -> ParsedRequest:
+    if body.n * len(prompts) > settings.MAX_CHOICES:
+        raise RequestError(f"A request gives {settings.MAX_CHOICES} choices at most.", param="n")
+    return ParsedRequest(body, prompts)
+
+
+def _each(prompts: Prompts, param: str) -> list[Prompt]:
+    if isinstance(prompts, str):
+        return [prompts]
+    if len({type(item) for item in prompts}) > 1:
+        raise RequestError("A list of prompts cannot mix text and token ids.", param=param)
+    token_ids = [item for item in prompts if isinstance(item, int)]
+    return [token_ids] if token_ids else [item for item in prompts if not isinstance(item, int)]
