@@ -42,24 +42,24 @@ class Bench:
 
     stack: Stack
     model: ServedModel
-    parts: list[Process]
+    processes: list[Process]
 
     @property
     def worker(self) -> Worker:
-        return self.model.workers.get(name=self.parts[0].name)
+        return self.model.workers.get(name=self.processes[0].name)
 
     def wait_for(self, done: Callable[[], bool], poll_seconds: float = POLL_SECONDS) -> None:
-        wait_while_running(self.parts, done, poll_seconds)
+        wait_while_running(self.processes, done, poll_seconds)
 
 
 def wait_while_running(
-    parts: Sequence[Process], done: Callable[[], bool], poll_seconds: float = POLL_SECONDS
+    processes: Sequence[Process], done: Callable[[], bool], poll_seconds: float = POLL_SECONDS
 ) -> None:
     give_up_at = time.monotonic() + PATIENCE_SECONDS
     while not done():
-        for part in parts:
-            if part.exit_code is not None:
-                raise DomainError(f"{part.name} ended: {part.last_log_line()}")
+        for process in processes:
+            if process.exit_code is not None:
+                raise DomainError(f"{process.name} ended: {process.last_log_line()}")
         if time.monotonic() > give_up_at:
             raise DomainError("One step of the benchmark took over an hour: give it less work.")
         time.sleep(poll_seconds)
@@ -68,21 +68,21 @@ def wait_while_running(
 def bench_of(
     stack: Stack, model: ServedModel, options: StackOptions
 ) -> contextlib.AbstractContextManager[Bench]:
-    parts = gpu_workers(stack.home, stack.env, options, Model(model.name, model.name))
-    return started_bench(stack, model, parts, workers=len(parts))
+    processes = gpu_workers(stack.home, stack.env, options, Model(model.name, model.name))
+    return started_bench(stack, model, processes, workers=len(processes))
 
 
 @contextlib.contextmanager
 def started_bench(
-    stack: Stack, model: ServedModel, parts: list[Process], *, workers: int
+    stack: Stack, model: ServedModel, processes: list[Process], *, workers: int
 ) -> Iterator[Bench]:
-    """Starts the parts, and waits until they have made that many workers ready."""
+    """Starts the processes, and waits until they have made that many workers ready."""
     started = model.workers.filter(starts__started_at__gte=timezone.now())
     try:
-        for part in parts:
-            part.start()
-        bench = Bench(stack, model, parts)
+        for process in processes:
+            process.start()
+        bench = Bench(stack, model, processes)
         bench.wait_for(lambda: ready_workers().filter(pk__in=started).count() == workers)
         yield bench
     finally:
-        stop_together(parts)
+        stop_together(processes)

@@ -13,16 +13,16 @@ ENGINE = "engine"
 
 @contextlib.contextmanager
 def cpu_seconds(
-    parts: Sequence[Process], front_end: Process | None = None
+    processes: Sequence[Process], front_end: Process | None = None
 ) -> Iterator[dict[str, float]]:
-    """Filled in when the block ends: the CPU seconds of each part, with its child processes.
+    """Filled in when the block ends: the CPU seconds of each process, with its child processes.
 
-    `front_end` is a part that runs vLLM. Its children are counted apart from it, as the engine.
+    `front_end` is a process that runs vLLM. Its children are counted apart from it, as the engine.
     """
-    before = _read(parts, front_end)
+    before = _read(processes, front_end)
     used: dict[str, float] = {}
     yield used
-    used |= {name: total - before[name] for name, total in _read(parts, front_end).items()}
+    used |= {name: total - before[name] for name, total in _read(processes, front_end).items()}
 
 
 def milliseconds_each(runs: Sequence[Mapping[str, float]], requests: int) -> dict[str, float]:
@@ -36,19 +36,19 @@ def describe_cpu(milliseconds: Mapping[str, float]) -> str:
     return ", ".join(f"{name} {each:.2f}" for name, each in milliseconds.items())
 
 
-def _read(parts: Sequence[Process], front_end: Process | None) -> dict[str, float]:
-    totals = {part.name: _with_children(_process_of(part)) for part in parts}
+def _read(processes: Sequence[Process], front_end: Process | None) -> dict[str, float]:
+    totals = {process.name: _with_children(_psutil_process(process)) for process in processes}
     if front_end:
-        process = _process_of(front_end)
+        process = _psutil_process(front_end)
         own = sum(process.cpu_times()[:2])
         totals |= {front_end.name: own, ENGINE: _with_children(process) - own}
     return totals
 
 
-def _process_of(part: Process) -> psutil.Process:
-    if not part.pid:
-        raise part.failure()
-    return psutil.Process(part.pid)
+def _psutil_process(process: Process) -> psutil.Process:
+    if not process.pid:
+        raise process.failure()
+    return psutil.Process(process.pid)
 
 
 def _with_children(parent: psutil.Process) -> float:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from billing.errors import DomainError
 from experiments.benchmarks import batches
 from experiments.benchmarks.cpu import cpu_seconds, describe_cpu, milliseconds_each
-from experiments.benchmarks.load import Setup, every_part, requests_per_second, run_job
+from experiments.benchmarks.load import Setup, every_process, requests_per_second, run_job
 from experiments.benchmarks.memory import peak_megabytes
 from experiments.benchmarks.prose import cyrillic_words
 from experiments.benchmarks.workloads import WORKLOADS
@@ -66,10 +66,10 @@ def large_vectors(setup: Setup) -> Embeddings:
     model, requests = _register(setup, "vectors", DIMENSIONS), setup.design.job_size(REQUESTS)
     lines = WORKLOADS["embed"].lines(model.current_revision.spec, requests, seed=0)
     rates, cpu = [], []
-    with setup.workers(model, [None]) as bench, peak_megabytes(every_part(bench)) as peaks:
+    with setup.workers(model, [None]) as bench, peak_megabytes(every_process(bench)) as peaks:
         run_job(bench, lines[: max(1, requests // 10)], Job.Endpoint.EMBEDDINGS)  # A warm-up.
         for _ in range(setup.design.rounds):
-            with cpu_seconds(every_part(bench)) as used:
+            with cpu_seconds(every_process(bench)) as used:
                 rates.append(requests_per_second(run_job(bench, lines, Job.Endpoint.EMBEDDINGS)))
             cpu.append(used)
             setup.say(f"{rates[-1]:,.0f} billed embeddings a second")
@@ -86,12 +86,12 @@ def large_lines(setup: Setup) -> LargeLines:
     """A job that does not end is a result too, so it is given up rather than raised."""
     model, count = _register(setup, "large-lines", 64), setup.design.scaled(LARGE_LINES)
     setup.say(f"Running {count} large lines")
-    dispatcher = setup.stack.parts["dispatcher"]
+    dispatcher = setup.stack.processes["dispatcher"]
     first_pid = dispatcher.pid
     with (
         setup.workers(model, [None]) as bench,
         batches.new_customer(setup.stack) as customer,
-        peak_megabytes(every_part(bench)) as peaks,
+        peak_megabytes(every_process(bench)) as peaks,
     ):
         lines = cyrillic_lines(model.name, count)
         job = batches.submit(customer, lines, endpoint=Job.Endpoint.EMBEDDINGS)

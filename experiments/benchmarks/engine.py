@@ -266,10 +266,10 @@ class _Race:
 
     def _run_ours(self, lines: Sequence[bytes]) -> Run:
         """As a new tenant, whose salt finds nothing in the prefix cache."""
-        stack, (worker,) = self.bench.stack, self.bench.parts
+        stack, (worker,) = self.bench.stack, self.bench.processes
         with (
             batches.new_customer(stack) as customer,
-            cpu_seconds(list(stack.parts.values()), front_end=worker) as cpu,
+            cpu_seconds(list(stack.processes.values()), front_end=worker) as cpu,
         ):
             job = batches.submit(customer, lines, endpoint=self.workload.endpoint)
             job = batches.when_answered(self.bench, job)

@@ -7,7 +7,13 @@ from dataclasses import dataclass
 from experiments.benchmarks import batches
 from experiments.benchmarks.bench import Bench
 from experiments.benchmarks.cpu import cpu_seconds, describe_cpu, milliseconds_each
-from experiments.benchmarks.load import Setup, every_part, requests_per_second, run_job, short_chats
+from experiments.benchmarks.load import (
+    Setup,
+    every_process,
+    requests_per_second,
+    run_job,
+    short_chats,
+)
 from experiments.benchmarks.ratios import Spread
 from scheduling.models import Job
 
@@ -31,7 +37,7 @@ class Fleet:
     requests_per_second: list[float]  # From the create call to the output file.
     running_requests_per_second: list[float]  # While the job was in progress.
     cpu_ms_per_request: dict[str, float]
-    idle_cores: dict[str, float]  # The share of a core that each part takes with no job.
+    idle_cores: dict[str, float]  # The share of a core that each process takes with no job.
 
     def __str__(self) -> str:
         running = statistics.median(self.running_requests_per_second)
@@ -72,11 +78,11 @@ def large_fleet(setup: Setup) -> Fleet:
         _run_fixed_length(bench, design.scaled(WARM_UP_SECONDS * limit))
         time.sleep(_SETTLING_SECONDS)
         began = time.perf_counter()
-        with cpu_seconds(every_part(bench)) as idle:
+        with cpu_seconds(every_process(bench)) as idle:
             time.sleep(design.scaled(IDLE_SECONDS))
         idle_seconds = time.perf_counter() - began
         for _ in range(design.rounds):
-            with cpu_seconds(every_part(bench)) as used:
+            with cpu_seconds(every_process(bench)) as used:
                 jobs.append(_run_fixed_length(bench, requests))
             cpu.append(used)
             setup.say(f"{requests_per_second(jobs[-1]):,.0f} billed requests a second")

@@ -9,7 +9,13 @@ import httpx
 
 from experiments.benchmarks import batches
 from experiments.benchmarks.bench import Bench
-from experiments.benchmarks.load import Setup, every_part, requests_per_second, run_job, short_chats
+from experiments.benchmarks.load import (
+    Setup,
+    every_process,
+    requests_per_second,
+    run_job,
+    short_chats,
+)
 from experiments.benchmarks.memory import peak_megabytes
 from experiments.benchmarks.ratios import Growth
 from experiments.benchmarks.throughput import REQUESTS
@@ -35,8 +41,11 @@ def table_rows(figures: Mapping[str, Any]) -> list[list[str]]:
     """Of the figures that were measured."""
     rows = {title: (figures[key], unit) for key, (title, unit) in _ROWS.items() if key in figures}
     if peaks := figures.get("file_peak_megabytes"):
-        part = max(peaks, key=lambda name: peaks[name].large - peaks[name].small)
-        rows[f"The peak memory that grew most with the file, of {part} (MB)"] = (peaks[part], 1)
+        process = max(peaks, key=lambda name: peaks[name].large - peaks[name].small)
+        rows[f"The peak memory that grew most with the file, of {process} (MB)"] = (
+            peaks[process],
+            1,
+        )
     return [
         [title, f"{row.small * unit:,.1f}", f"{row.large * unit:,.1f}", f"{row.ratio:.2f}"]
         for title, (row, unit) in rows.items()
@@ -85,7 +94,7 @@ def _p95(values: list[float]) -> float:
 
 
 def by_file_size(setup: Setup) -> tuple[Growth, dict[str, Growth]]:
-    """The seconds for a file, and the peak memory of each part's largest process."""
+    """The seconds for a file, and the peak memory of each service's largest process."""
     setup.say("Running a small and a large file")
     with setup.workers(setup.chat_model("files"), [None]) as bench:
         _warm_up(setup, bench)
@@ -94,11 +103,14 @@ def by_file_size(setup: Setup) -> tuple[Growth, dict[str, Growth]]:
 
 
 def _file(setup: Setup, bench: Bench, megabytes: int) -> tuple[float, dict[str, float]]:
-    """From the upload to the end of the download, and each part's peak memory meanwhile."""
+    """From the upload to the end of the download, and each process's peak memory meanwhile."""
     line_bytes = statistics.mean(map(len, short_chats(bench.model, 100, FILE_PROMPT_WORDS)))
     count = setup.design.scaled(round(megabytes * 10**6 / line_bytes))
     lines = short_chats(bench.model, count, FILE_PROMPT_WORDS)
-    with batches.new_customer(bench.stack) as customer, peak_megabytes(every_part(bench)) as peaks:
+    with (
+        batches.new_customer(bench.stack) as customer,
+        peak_megabytes(every_process(bench)) as peaks,
+    ):
         began = time.perf_counter()
         job = batches.when_answered(bench, batches.submit(customer, lines))
         output = job.output_file.public_id if job.output_file else ""

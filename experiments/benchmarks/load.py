@@ -61,12 +61,12 @@ class Setup:
         ]
         (usual,) = gpu_workers(home, self.stack.env, SIMULATED, Model(model.name, model.name))
         command = [*PYTHON, "workers.forks", *map(shlex.join, lines)]
-        part = Process("workers", command, logs=home.logs, env=usual.env)
-        return started_bench(self.stack, model, [part], workers=len(speeds))
+        process = Process("workers", command, logs=home.logs, env=usual.env)
+        return started_bench(self.stack, model, [process], workers=len(speeds))
 
 
-def every_part(bench: Bench) -> list[Process]:
-    return [*bench.stack.parts.values(), *bench.parts]
+def every_process(bench: Bench) -> list[Process]:
+    return [*bench.stack.processes.values(), *bench.processes]
 
 
 def short_chats(

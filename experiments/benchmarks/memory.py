@@ -11,22 +11,26 @@ from inferenceflow.stack.process import Process
 
 
 @contextlib.contextmanager
-def peak_megabytes(parts: Sequence[Process]) -> Iterator[dict[str, float]]:
-    """Filled in when the block ends: for each part, the highest peak among its processes."""
-    for part in parts:
-        for folder in _processes(part):
+def peak_megabytes(processes: Sequence[Process]) -> Iterator[dict[str, float]]:
+    """Yields a dict, filled in at exit, of the peak MB of each process or its largest child."""
+    for process in processes:
+        for folder in _proc_folders(process):
             with contextlib.suppress(OSError):
                 (folder / "clear_refs").write_text("5")  # Starts its record anew.
     peaks: dict[str, float] = {}
     yield peaks
-    peaks |= {part.name: max(map(_peak, _processes(part))) for part in parts if part.pid}
+    peaks |= {
+        process.name: max(map(_peak, _proc_folders(process)))
+        for process in processes
+        if process.pid
+    }
 
 
-def _processes(part: Process) -> list[Path]:
-    if not part.pid:
+def _proc_folders(process: Process) -> list[Path]:
+    if not process.pid:
         return []
-    children = psutil.Process(part.pid).children(recursive=True)
-    return [Path(f"/proc/{pid}") for pid in (part.pid, *(child.pid for child in children))]
+    children = psutil.Process(process.pid).children(recursive=True)
+    return [Path(f"/proc/{pid}") for pid in (process.pid, *(child.pid for child in children))]
 
 
 def _peak(folder: Path) -> float:

@@ -9,7 +9,13 @@ from redis import Redis
 from experiments.benchmarks import no_op
 from experiments.benchmarks.bench import wait_while_running
 from experiments.benchmarks.cpu import cpu_seconds, describe_cpu, milliseconds_each
-from experiments.benchmarks.load import Setup, every_part, requests_per_second, run_job, short_chats
+from experiments.benchmarks.load import (
+    Setup,
+    every_process,
+    requests_per_second,
+    run_job,
+    short_chats,
+)
 from experiments.benchmarks.ratios import Spread
 from inferenceflow.stack.process import Process
 from inferenceflow.stack.services import PYTHON
@@ -58,7 +64,7 @@ def against_celery(setup: Setup) -> Throughput:
         run_job(bench, short_chats(model, setup.design.scaled(1000)))
         for _ in range(setup.design.rounds):
             theirs.append(tasks_per_second(max(2, round(TASKS_PER_REQUEST * requests))))
-            with cpu_seconds(every_part(bench)) as used:
+            with cpu_seconds(every_process(bench)) as used:
                 ours.append(requests_per_second(run_job(bench, short_chats(model, requests))))
             cpu.append(used)
             setup.say(f"{ours[-1]:,.0f} billed requests a second; Celery ran {theirs[-1]:,.0f}")

@@ -43,13 +43,13 @@ def freeze_worker(scenario: Scenario) -> None:
     sql = """SELECT 1 FROM scheduling_worker AS worker WHERE name = %s
         AND last_seen_at < now() - make_interval(secs => %s)
         AND NOT EXISTS (SELECT FROM scheduling_lease WHERE worker_id = worker.id)"""
-    with _frozen(site.stack.parts[name]):
+    with _frozen(site.stack.processes[name]):
         site.wait("a frozen worker to lose its leases", lambda: site.query(sql, name, lease))
 
 
 def freeze_dispatcher(scenario: Scenario) -> None:
     """While it holds the model's lock. A second one must take over, and the first then thaws."""
-    site, dispatcher = scenario.site, scenario.site.stack.parts["dispatcher"]
+    site, dispatcher = scenario.site, scenario.site.stack.processes["dispatcher"]
     sql = """SELECT pid FROM pg_locks JOIN pg_stat_activity USING (pid)
         WHERE locktype = 'advisory' AND classid = %s AND granted AND state LIKE 'idle%%'
         AND state_change < clock_timestamp() - interval '0.2 s'"""
@@ -72,7 +72,7 @@ def flush_redis(scenario: Scenario) -> None:
 
 
 def restart(name: str, scenario: Scenario) -> None:
-    """An orderly stop, and some seconds in which the other parts find it missing."""
+    """An orderly stop, and some seconds in which the other processes find it missing."""
     with scenario.site.stack.outage(name, orderly=True):
         time.sleep(scenario.chance.uniform(1, 5))
 
@@ -86,10 +86,10 @@ def poison(marker: str, scenario: Scenario) -> None:
 
 
 def double_dispatcher_and_beat(scenario: Scenario) -> None:
-    site, parts = scenario.site, scenario.site.stack.parts
+    site, processes = scenario.site, scenario.site.stack.processes
     with (
-        site.extra("dispatcher-2", parts["dispatcher"].command),
-        site.extra("beat-2", parts["beat"].command),
+        site.extra("dispatcher-2", processes["dispatcher"].command),
+        site.extra("beat-2", processes["beat"].command),
     ):
         site.wait("two dispatchers", lambda: site.count_dispatchers() == 2)
         scenario.reach_mid_run()
@@ -124,7 +124,7 @@ def race_cancel_and_settlement(scenario: Scenario) -> None:
 def fill_disk(scenario: Scenario) -> None:
     """The kernel refuses the control worker's writes, by its limit on the size of a file."""
     site = scenario.site
-    control = psutil.Process(site.stack.parts["control"].pid)
+    control = psutil.Process(site.stack.processes["control"].pid)
     soft, hard = control.rlimit(psutil.RLIMIT_FSIZE)
     sql = "SELECT 1 FROM scheduling_job WHERE status = 'finalizing' AND setbacks > 1"
     for process in [control, *control.children(recursive=True)]:
@@ -140,12 +140,12 @@ def _busy_worker(scenario: Scenario) -> str:
 
 
 @contextlib.contextmanager
-def _frozen(part: Process) -> Iterator[None]:
-    part.send(signal.SIGSTOP)
+def _frozen(process: Process) -> Iterator[None]:
+    process.send(signal.SIGSTOP)
     try:
         yield
     finally:
-        part.send(signal.SIGCONT)
+        process.send(signal.SIGCONT)
 
 
 def _wait_for_sweeps(site: Site, beats: int) -> None:

@@ -24,7 +24,7 @@ class Scenario:
         return self.batches[-1]
 
     def submit_probe(self) -> Batch:
-        """One line, which needs every part but beat on its way from upload to result file."""
+        """One line, which needs every process but beat on its way from upload to result file."""
         return self.submit(self.prober, self.probe)
 
     def reach_mid_run(self) -> list[int]:

@@ -61,7 +61,7 @@ class Site:
         self.stack = Stack(self._home, self.stack.options)
         self.stack.start()
         if not self._fenced:
-            dispatcher = self.stack.parts["dispatcher"]
+            dispatcher = self.stack.processes["dispatcher"]
             dispatcher.command = [*PYTHON, unfenced.__name__]
             self.stack.kill(dispatcher.name)
             self.wait("the fence to be cut", lambda: unfenced.CUT in dispatcher.log.read_text())
@@ -106,8 +106,8 @@ class Site:
         folder.mkdir(exist_ok=True)
         with Process(
             name, command, logs=self.stack.home.logs, env=self.stack.env, cwd=folder
-        ) as part:
-            yield part
+        ) as process:
+            yield process
 
     def now(self) -> Any:
         return self.wait("the database", lambda: self.query("SELECT clock_timestamp()"))[0]

@@ -19,7 +19,7 @@ from experiments.runs import comparison, statement
 from experiments.runs.audit import audit, caveats
 from experiments.runs.intents import Plan, get_run
 from experiments.runs.runner import InterruptedRunError, Runner
-from inferenceflow.stack.options import Between
+from inferenceflow.stack.options import IntRange
 from scheduling.policy.durations import parse_duration
 from workers.messages import MAX_SLOTS
 
@@ -31,10 +31,10 @@ def run_arguments(parser: ArgumentParser) -> None:
     add, usual = parser.add_argument, Corpus(requests=1)
     add("name", metavar="NAME")
     add("--policy", choices=Run.Policy.values, required=True)
-    add("--requests", type=Between(1, 10**9), required=True, metavar="N")
+    add("--requests", type=IntRange(1, 10**9), required=True, metavar="N")
     add(
         "--slots",
-        type=Between(1, MAX_SLOTS),
+        type=IntRange(1, MAX_SLOTS),
         metavar="N",
         help="of each worker, for the fixed policy (default: what it was started with)",
     )
@@ -45,12 +45,12 @@ def run_arguments(parser: ArgumentParser) -> None:
     ):
         add(
             option,
-            type=Between(1, 10**6),
+            type=IntRange(1, 10**6),
             default=default,
             metavar="N",
             help=f"a request's mean (default: {default})",
         )
-    add("--seed", type=Between(0, 2**32), default=usual.seed, metavar="N")
+    add("--seed", type=IntRange(0, 2**32), default=usual.seed, metavar="N")
     add("--allow-traffic", action="store_true", help="start even if other jobs are running")
 
 

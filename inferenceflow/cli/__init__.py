@@ -27,7 +27,7 @@ from inferenceflow.stack.arguments import (
 )
 from inferenceflow.stack.errors import StackError
 from inferenceflow.stack.home import Home
-from inferenceflow.stack.options import Between
+from inferenceflow.stack.options import IntRange
 from inferenceflow.stack.ports import API_PORT, FLOWER_PORT, LOOPBACK
 
 INTERRUPTED = 130
@@ -136,7 +136,7 @@ def _serve(parser: argparse.ArgumentParser) -> None:
     add("service", choices=["web", "control", "beat", "flower"])
     add("--listen", action="append", metavar="ADDRESS", help=f"may repeat (default: {LOOPBACK})")
     ports = f"default: {API_PORT}, or {FLOWER_PORT} for flower"
-    add("--port", type=Between(1, 65535), metavar="N", help=ports)
+    add("--port", type=IntRange(1, 65535), metavar="N", help=ports)
     add("--schedule", metavar="FILE", help="where beat remembers its last runs (default: memory)")
 
 
@@ -179,7 +179,7 @@ def _add_file_arguments(parser: argparse.ArgumentParser) -> None:
         help="requests as JSON lines, a CSV, or one prompt a line",
     )
     parser.add_argument(
-        "--sample", type=Between(1, 10**9), metavar="N", help="take only the first N lines"
+        "--sample", type=IntRange(1, 10**9), metavar="N", help="take only the first N lines"
     )
     add_sheet_arguments(parser)
     add_stack_arguments(parser)
@@ -197,7 +197,7 @@ def _jobs(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(handler="inferenceflow.client.jobs:list_jobs")
     parser.add_argument(
         "--limit",
-        type=Between(1, 10**9),
+        type=IntRange(1, 10**9),
         default=20,
         metavar="N",
         help="how many, newest first (default: 20)",

@@ -9,7 +9,7 @@ from inferenceflow.output.terminal import say
 from inferenceflow.stack.home import FLOWER_USER
 from inferenceflow.stack.options import Model, StackOptions
 from inferenceflow.stack.preparation import ADMIN_PASSWORD, ADMIN_USER
-from inferenceflow.stack.stack import MADE_UP, Stack
+from inferenceflow.stack.stack import GENERATED_SECRETS, Stack
 
 
 def up(arguments: argparse.Namespace) -> int:
@@ -37,7 +37,7 @@ def _directions(stack: Stack) -> str:
     home, url = stack.home, stack.addresses.url(stack.port)
     password = home.secret_path(ADMIN_PASSWORD)
     sections = {
-        "Models": [_model(stack, model) for model in stack.lineup] or ["none"],
+        "Models": [_model(stack, model) for model in stack.assignment] or ["none"],
         "API": [f"{url}/v1", f"A key with trial credit is in {home.client_env}"],
         "Docs": [f"{url}/docs/"],
         "Admin": [f"{url}/admin/", f"Sign in as {ADMIN_USER}, with the password in {password}"],
@@ -59,7 +59,7 @@ def _directions(stack: Stack) -> str:
 def _model(stack: Stack, model: Model) -> str:
     workers = [
         worker.name + (f" on GPU {'+'.join(worker.options.gpus)}" if worker.options.gpus else "")
-        for worker in stack.lineup[model]
+        for worker in stack.assignment[model]
     ]
     is_simulated = workers and stack.options.engine == "simulated"
     simulated = " (simulated: its answers are made up)" if is_simulated else ""
@@ -83,5 +83,7 @@ def _hosts(stack: Stack) -> list[str]:
 
 def _place(stack: Stack, setting: str) -> str:
     return (
-        f"${setting}" if os.environ.get(setting) else str(stack.home.secret_path(MADE_UP[setting]))
+        f"${setting}"
+        if os.environ.get(setting)
+        else str(stack.home.secret_path(GENERATED_SECRETS[setting]))
     )

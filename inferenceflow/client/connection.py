@@ -36,7 +36,7 @@ def connect(options: StackOptions, *, tell: Callable[[str], None] = say) -> Iter
         home, stack = Home(), None
         while not address:
             if address := _address_of_running_stack(home):
-                cleanup.enter_context(lock(home.guests_lock, shared=True))
+                cleanup.enter_context(lock(home.clients_lock, shared=True))
                 break
             with contextlib.suppress(AlreadyRunningError):  # Another command was quicker.
                 stack = cleanup.enter_context(_own_stack(options, tell))
@@ -74,10 +74,10 @@ def _own_stack(options: StackOptions, tell: Callable[[str], None]) -> Iterator["
 
 
 def _wait_for_guests(home: Home) -> None:
-    alone = try_lock(home.guests_lock)
+    alone = try_lock(home.clients_lock)
     if not alone:
         say("Waiting for the other commands that use this stack; Ctrl-C stops it now")
-    (alone or lock(home.guests_lock)).close()
+    (alone or lock(home.clients_lock)).close()
 
 
 def _client(address: Mapping[str, str]) -> openai.OpenAI:

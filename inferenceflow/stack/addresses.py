@@ -16,7 +16,7 @@ _EVERY_IPV4 = "0.0.0.0"
 
 @dataclass(frozen=True, slots=True)
 class Addresses:
-    """Loopback is always among them: the stack's own parts and commands use it."""
+    """Loopback is always among them: the stack's own processes and commands use it."""
 
     bound: tuple[str, ...] = (LOOPBACK,)
     public: str = LOOPBACK  # What is printed, and given to GPU hosts.

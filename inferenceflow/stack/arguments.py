@@ -7,11 +7,11 @@ import shlex
 from dataclasses import replace
 from typing import Any
 
-from inferenceflow.stack.options import CPU_MODEL, GPU_MODEL, Between, ModelOptions
+from inferenceflow.stack.options import CPU_MODEL, GPU_MODEL, IntRange, ModelOptions
 from inferenceflow.stack.ports import API_PORT, FLOWER_PORT
 from workers.messages import MAX_SLOTS
 
-_PORT = Between(0, 65535)
+_PORT = IntRange(0, 65535)
 _MODEL_HELP = f"a Hugging Face name or a folder (default: {GPU_MODEL}; with no GPU, {CPU_MODEL})"
 _TO_VLLM = "Whatever follows -- goes to vLLM, as in: -- --tensor-parallel-size 2"
 
@@ -58,10 +58,10 @@ def _add_worker_arguments(group: Any, *, action: str | type[argparse.Action]) ->
         group.add_argument(flag, action=action, **options)
 
     workers = "GPU workers (default: as many as the GPUs hold)"
-    add("--workers", type=Between(0, 256), metavar="N", help=workers)
+    add("--workers", type=IntRange(0, 256), metavar="N", help=workers)
     context = "tokens in one request (default: as registered; at first, what fits the GPU)"
-    add("--context-length", type=Between(2, 2**24 - 1), metavar="N", help=context)
-    add("--slots", type=Between(1, MAX_SLOTS), metavar="N", help="requests in one worker at once")
+    add("--context-length", type=IntRange(2, 2**24 - 1), metavar="N", help=context)
+    add("--slots", type=IntRange(1, MAX_SLOTS), metavar="N", help="requests in one worker at once")
     add("--gpus", type=gpu_list, default=(), metavar="0,1", help="for its workers to divide")
     add("--engine-args", type=words, default=(), metavar="'ARGS'", help="for vLLM, in quotes")
 

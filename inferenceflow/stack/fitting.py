@@ -12,7 +12,7 @@ import psycopg
 
 from billing.errors import DomainError
 from inferenceflow.stack.errors import StackError
-from inferenceflow.stack.gpu_assignment import Lineup, models_of, name_workers, place_models
+from inferenceflow.stack.gpu_assignment import GpuAssignment, models_of, name_workers, place_models
 from inferenceflow.stack.hub import with_retries
 from inferenceflow.stack.options import Model, StackOptions
 from inferenceflow.stack.placement import ModelFacts, Placement
@@ -40,7 +40,9 @@ class Registration:
         )
 
 
-def fit_to_gpus(options: StackOptions, database_url: str, say: Callable[[str], None]) -> Lineup:
+def fit_to_gpus(
+    options: StackOptions, database_url: str, say: Callable[[str], None]
+) -> GpuAssignment:
     """Raises StackError, before any weights are downloaded, if a model cannot start here."""
     if problem := nvidia.driver_problem():
         raise StackError(problem)
@@ -90,7 +92,7 @@ def connect(database_url: str) -> psycopg.Connection:
         }
         given |= {k: v for k, v in url.get("OPTIONS", {}).items() if k not in _DJANGO_OPTIONS}
         return psycopg.connect(**{name: value for name, value in given.items() if value})
-    except ValueError:  # Its text may quote a part of the password.
+    except ValueError:  # Its text may quote some of the password.
         raise StackError(
             "DATABASE_URL is not valid; write postgres://USER:PASSWORD@HOST/NAME."
         ) from None

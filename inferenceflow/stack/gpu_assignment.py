@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from inferenceflow.stack.errors import StackError
-from inferenceflow.stack.gpus import check_present, share_out, visible_gpus
+from inferenceflow.stack.gpus import check_present, divide_gpus, visible_gpus
 from inferenceflow.stack.options import Model, StackOptions
 from inferenceflow.stack.placement import Demand, ModelFacts, Placement, place
 from workers.nvidia import Gpu, measure_gpus
@@ -21,10 +21,10 @@ class LocalWorker:
     options: StackOptions  # With this worker's own GPUs and engine arguments.
 
 
-Lineup = dict[Model, list[LocalWorker]]
+GpuAssignment = dict[Model, list[LocalWorker]]
 
 
-def assign_gpus(options: StackOptions) -> Lineup:
+def assign_gpus(options: StackOptions) -> GpuAssignment:
     """The workers as they would be if every model fitted one GPU. It reads no model's files."""
     return name_workers(place_models(options))
 
@@ -54,15 +54,15 @@ def place_models(
 
 
 def _place_simulated(demand: Demand) -> Placement:
-    groups: Sequence[Sequence[str]] = share_out(demand.options.gpus, demand.workers)
+    groups: Sequence[Sequence[str]] = divide_gpus(demand.options.gpus, demand.workers)
     workers = [replace(demand.options, gpus=tuple(group)) for group in groups]
     return Placement(workers, demand.options.context_length)
 
 
-def name_workers(placements: Mapping[Model, Placement]) -> Lineup:
+def name_workers(placements: Mapping[Model, Placement]) -> GpuAssignment:
     names = (f"{NAME_PREFIX}{number}" for number in itertools.count(1))
-    lineup: Lineup = {}
+    assignment: GpuAssignment = {}
     for given, placement in placements.items():
         model = replace(given, context_length=placement.context_length)
-        lineup[model] = [LocalWorker(next(names), model, each) for each in placement.workers]
-    return lineup
+        assignment[model] = [LocalWorker(next(names), model, each) for each in placement.workers]
+    return assignment

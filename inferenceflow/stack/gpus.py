@@ -31,7 +31,7 @@ def check_present(wanted: Sequence[str], visible: Sequence[str]) -> None:
             raise StackError(f"This machine offers no GPU {gpu}: {found}.")
 
 
-def share_out(gpus: Sequence[str], workers: int) -> list[Sequence[str]]:
+def divide_gpus(gpus: Sequence[str], workers: int) -> list[Sequence[str]]:
     """Each worker's GPUs: equal shares of neighbours, or one each in turn if there are too few."""
     if not gpus or not workers:
         return [[]] * workers

@@ -44,7 +44,7 @@ class Home:
         return self.path / "servers.lock"
 
     @property
-    def guests_lock(self) -> Path:
+    def clients_lock(self) -> Path:
         """Shared by the client commands that use a stack which they did not start."""
         return self.path / "guests.lock"
 
@@ -73,12 +73,12 @@ class Home:
 def write_private(path: Path, text: str) -> None:
     """Readers see the whole file or none of it, and other users see nothing."""
     path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-    parsed = path.with_name(f".{path.name}.{os.getpid()}")
-    with open(parsed, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+    temporary = path.with_name(f".{path.name}.{os.getpid()}")
+    with open(temporary, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
         file.write(text)
         file.flush()
         os.fsync(file.fileno())
-    parsed.replace(path)
+    temporary.replace(path)
 
 
 def write_env(path: Path, values: Mapping[str, str]) -> None:

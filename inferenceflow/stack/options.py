@@ -114,7 +114,7 @@ def default_model() -> str:
 
 
 @dataclass(frozen=True)
-class Between:
+class IntRange:
     """An argument type for whole numbers."""
 
     least: int

@@ -14,7 +14,7 @@ from typing import Any
 
 import msgspec
 
-from inferenceflow.stack.gpus import share_out
+from inferenceflow.stack.gpus import divide_gpus
 from inferenceflow.stack.options import StackOptions
 from providers import fit
 from providers.fit import ModelSize
@@ -159,7 +159,7 @@ def _place_on(
 
 
 def _own_gpus(demand: Demand) -> list[Sequence[str]]:
-    groups = share_out(demand.options.gpus, demand.workers)
+    groups = divide_gpus(demand.options.gpus, demand.workers)
     return [group[: demand.flags.gpu_count(len(group))] for group in groups]
 
 
@@ -277,10 +277,10 @@ def _misfit(demand: Demand, vram_gb: float, count: int, share: float, *, is_shar
         advice = "give each worker more GPUs, or choose a smaller or quantised model"
     else:
         advice = "choose a smaller or quantised model, or a machine with more GPU memory"
-    part = f"{share:.0%} of " if share < fit.USABLE_SHARE else ""
+    fraction = f"{share:.0%} of " if share < fit.USABLE_SHARE else ""
     return (
         f"with a context of {context:,} tokens it needs about {needed_gb:.1f} GB of GPU memory,"
-        f" and a worker has {part}{count} x {vram_gb:.3g} GB; {advice}"
+        f" and a worker has {fraction}{count} x {vram_gb:.3g} GB; {advice}"
     )
 
 

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 import msgspec
 
-from inferenceflow.stack.gpu_assignment import Lineup
+from inferenceflow.stack.gpu_assignment import GpuAssignment
 from inferenceflow.stack.home import Home
 from inferenceflow.stack.options import Model
-from inferenceflow.stack.services import PYTHON, SelfExplaining
+from inferenceflow.stack.services import PYTHON, ConfigCheckingProcess
 
 ADMIN_USER = "admin"
 ADMIN_PASSWORD = "admin-password"  # The names of secrets in the home.
@@ -18,7 +18,7 @@ PREPARED = "The database is prepared."
 WORKER_READY = "{} is ready."
 
 
-class Brief(msgspec.Struct):
+class PrepareRequest(msgspec.Struct):
     """The command's one argument."""
 
     models: list[Model]
@@ -26,15 +26,15 @@ class Brief(msgspec.Struct):
     is_shared: bool
 
 
-class Preparation(SelfExplaining):
+class Preparation(ConfigCheckingProcess):
     """Ready once the database is. Ends once every worker is."""
 
     def __init__(
-        self, home: Home, env: Mapping[str, str], lineup: Lineup, *, is_shared: bool
+        self, home: Home, env: Mapping[str, str], assignment: GpuAssignment, *, is_shared: bool
     ) -> None:
-        workers = {each.name: model.name for model in lineup for each in lineup[model]}
-        brief = msgspec.json.encode(Brief(list(lineup), workers, is_shared)).decode()
-        command = [*PYTHON, "inferenceflow", "prepare_stack", brief]
+        workers = {each.name: model.name for model in assignment for each in assignment[model]}
+        request = msgspec.json.encode(PrepareRequest(list(assignment), workers, is_shared)).decode()
+        command = [*PYTHON, "inferenceflow", "prepare_stack", request]
         super().__init__("prepare", command, logs=home.logs, env=env, cwd=home.path)
 
     def start(self) -> None:

@@ -39,8 +39,8 @@ class Process:
         self.cwd = cwd
         self.log = logs / f"{name}.log"
         self.stop_seconds = stop_seconds
-        self._process: subprocess.Popen[bytes] | None = None
-        self._leash: subprocess.Popen[bytes] | None = None
+        self._popen: subprocess.Popen[bytes] | None = None
+        self._watcher: subprocess.Popen[bytes] | None = None
         self._owns_group = False
         self._log_start = 0
 
@@ -59,12 +59,12 @@ class Process:
     @property
     def pid(self) -> int | None:
         """None unless it runs."""
-        return self._process.pid if self._process and self._process.poll() is None else None
+        return self._popen.pid if self._popen and self._popen.poll() is None else None
 
     @property
     def exit_code(self) -> int | None:
         """None until it has run and ended."""
-        return self._process.poll() if self._process else None
+        return self._popen.poll() if self._popen else None
 
     def start(self) -> None:
         self._spawn(self.command, cwd=self.cwd)
@@ -80,8 +80,8 @@ class Process:
 
     def send(self, signum: signal.Signals) -> None:
         """Signal the program's own process, and not its children."""
-        if self._process:
-            self._process.send_signal(signum)
+        if self._popen:
+            self._popen.send_signal(signum)
 
     def ask_to_stop(self) -> None:
         self.send(self.stop_signal)
@@ -93,15 +93,15 @@ class Process:
     def kill(self) -> None:
         """End the program at once, and whatever is left of its children."""
         # Only once: when the group is gone, its number may be given to a stranger.
-        if self._process and self._owns_group:
+        if self._popen and self._owns_group:
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+                os.killpg(self._popen.pid, signal.SIGKILL)
             self._owns_group = False
-            self._process.wait()
-        leash, self._leash = self._leash, None
-        if leash:
-            leash.kill()
-            leash.communicate()
+            self._popen.wait()
+        watcher, self._watcher = self._watcher, None
+        if watcher:
+            watcher.kill()
+            watcher.communicate()
 
     def last_log_line(self) -> str:
         """The last line that it logged since it was last started."""
@@ -127,7 +127,7 @@ class Process:
         with self.log.open("ab") as log:
             self._log_start = log.tell()
             try:
-                self._process = subprocess.Popen(
+                self._popen = subprocess.Popen(
                     command,
                     env=self.env,
                     stdin=subprocess.DEVNULL,
@@ -140,10 +140,10 @@ class Process:
             except OSError as error:
                 cause = f"{command[0]}: {error.strerror}"
                 raise StackError(f"{self.name} cannot run ({cause}); install it again.") from error
-        self._leash = _leash(self._process.pid, self.abort_signal)
+        self._watcher = _start_parent_death_watcher(self._popen.pid, self.abort_signal)
 
 
-def _leash(group: int, signum: signal.Signals) -> subprocess.Popen[bytes]:
+def _start_parent_death_watcher(group: int, signum: signal.Signals) -> subprocess.Popen[bytes]:
     """A shell that signals the group when this process ends, even by SIGKILL: its input closes."""
     script = f"read _; kill -s {signum.name.removeprefix('SIG')} -- -{group}"
     return subprocess.Popen(
@@ -155,16 +155,16 @@ def _leash(group: int, signum: signal.Signals) -> subprocess.Popen[bytes]:
     )
 
 
-def stop_together(parts: Sequence[Process]) -> None:
-    """Give each part its time to stop, then kill it."""
+def stop_together(processes: Sequence[Process]) -> None:
+    """Give each process its time to stop, then kill it."""
     try:
-        for part in parts:
-            part.ask_to_stop()
-        seconds = max((part.stop_seconds for part in parts), default=0)
-        wait_until(lambda: all(part.pid is None for part in parts), seconds)
+        for process in processes:
+            process.ask_to_stop()
+        seconds = max((process.stop_seconds for process in processes), default=0)
+        wait_until(lambda: all(process.pid is None for process in processes), seconds)
     finally:
-        for part in parts:
-            part.kill()
+        for process in processes:
+            process.kill()
 
 
 def wait_until(condition: Callable[[], object], timeout: float) -> bool:

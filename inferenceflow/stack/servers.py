@@ -30,7 +30,7 @@ class Servers:
         redis_port: int | None = None,
     ) -> None:
         self.home = home
-        self.parts: list[Process] = []
+        self.processes: list[Process] = []
         self.settings = {
             "SECRET_KEY": home.secret(DJANGO_KEY),
             "LOCAL_STACK": "true",
@@ -46,20 +46,20 @@ class Servers:
             self._add_redis(addresses or Addresses(), redis_port)
 
     def start(self, wait: Callable[[Process], None] = Process.wait_ready) -> None:
-        for part in self.parts:
-            part.start()
-        for part in self.parts:
-            wait(part)
+        for process in self.processes:
+            process.start()
+        for process in self.processes:
+            wait(process)
         write_env(self.home.stack_env, self.settings)
 
     def stop(self) -> None:
-        stop_together(self.parts)
+        stop_together(self.processes)
 
     def _add_postgres(self, *, durable: bool) -> None:
         port, password = self._address("DATABASE_URL")
         folder, logs = self.home.path / "postgres", self.home.logs
         postgres = Postgres(folder, logs=logs, port=port, password=password, durable=durable)
-        self.parts.append(postgres)
+        self.processes.append(postgres)
         self.settings["DATABASE_URL"] = postgres.url
 
     def _add_redis(self, addresses: Addresses, port: int | None) -> None:
@@ -71,7 +71,7 @@ class Servers:
             password=password,
             addresses=addresses.bound,
         )
-        self.parts.append(redis)
+        self.processes.append(redis)
         self.settings["REDIS_URL"] = redis.url
         if addresses.is_shared and "WORKER_REDIS_URL" not in self.settings:
             self.settings.setdefault("HOST_REDIS_URL", f"{addresses.url(redis.port, 'redis')}/0")

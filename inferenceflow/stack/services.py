@@ -63,13 +63,13 @@ class Flower(Listener):
         super().__init__("flower", home, env, addresses, port)
 
 
-class SelfExplaining(Process):
+class ConfigCheckingProcess(Process):
     """A program of ours that, if starting again cannot help, says why in its last line."""
 
-    final_code = 78  # EX_CONFIG
+    config_error_code = 78  # EX_CONFIG
 
     def failure(self) -> StackError:
-        if self.exit_code == self.final_code:
+        if self.exit_code == self.config_error_code:
             return StackError(self.last_log_line())
         return super().failure()
 
@@ -89,7 +89,7 @@ def control_plane(home: Home, env: Mapping[str, str]) -> list[Process]:
 
 def gpu_worker(home: Home, env: Mapping[str, str], worker: LocalWorker) -> Process:
     gpus = ",".join(worker.options.gpus)
-    return SelfExplaining(
+    return ConfigCheckingProcess(
         worker.name,
         _worker_command(worker),
         logs=home.logs,

@@ -23,12 +23,12 @@ from inferenceflow.stack.supervisor import Supervisor
 from inferenceflow.stack.waiting import Waiter
 
 # Settings that the stack makes up unless they are given, and the names of their secrets.
-MADE_UP = {"FLOWER_PASSWORD": "flower-password", "METRICS_TOKEN": "metrics-token"}
+GENERATED_SECRETS = {"FLOWER_PASSWORD": "flower-password", "METRICS_TOKEN": "metrics-token"}
 _GRACE_SECONDS = 1  # For a port or a lock that a stack just killed has yet to let go of.
 
 
 class Stack:
-    """Its parts: postgres, redis, web, dispatcher, control, beat, flower and local-1 to local-N."""
+    """Its processes: postgres, redis, web, dispatcher, control, beat, flower, local-1 to -N."""
 
     def __init__(
         self,
@@ -40,11 +40,13 @@ class Stack:
         self.home = Home(home.absolute()) if home else Home()
         self.options = options or StackOptions()
         self.addresses = Addresses.of(self.options.listen)
-        self.lineup = assign_gpus(self.options)  # Until `start` has fitted the models to the GPUs.
-        self.model = next(iter(self.lineup), None)  # The first.
+        self.assignment = assign_gpus(
+            self.options
+        )  # Until `start` has fitted the models to the GPUs.
+        self.model = next(iter(self.assignment), None)  # The first.
         self.port = self.options.port or free_port()
         self.flower_port = self._choose_flower_port()
-        self.parts: dict[str, Process] = {}
+        self.processes: dict[str, Process] = {}
         self.workers: list[Process] = []
         # All that a management command needs to reach this stack.
         self.env: dict[str, str] = {}
@@ -110,25 +112,25 @@ class Stack:
             raise next(iter(failures.values()))
 
     def kill(self, name: str) -> None:
-        """SIGKILL a part and its children. It is started again, as after any death."""
+        """SIGKILL a process and its children. It is started again, as after any death."""
         self._supervisor.kill(name)
 
     @contextlib.contextmanager
     def outage(self, name: str, *, orderly: bool = False) -> Iterator[None]:
-        """Kill or stop a part, and keep it down for the length of the block."""
+        """Kill or stop a process, and keep it down for the length of the block."""
         with self._supervisor.suspended(name):
             if orderly:
-                self.parts[name].stop()
+                self.processes[name].stop()
             self.kill(name)
             yield
 
     def crash(self) -> None:
-        """SIGKILL every part at once, for good. Only a new `Stack` starts in this home again."""
+        """SIGKILL every process at once, for good. Only a new `Stack` starts in this home again."""
         self._supervisor.stop()
-        for part in self.parts.values():
-            part.send(signal.SIGKILL)
-        for part in self.parts.values():
-            part.kill()
+        for process in self.processes.values():
+            process.send(signal.SIGKILL)
+        for process in self.processes.values():
+            process.kill()
         self.stop()
 
     def stop(self) -> None:
@@ -196,7 +198,7 @@ class Stack:
             )
         self._cleanup.callback(servers.stop)
         servers.start(self._wait_for_server)
-        self.parts = {part.name: part for part in servers.parts}
+        self.processes = {process.name: process for process in servers.processes}
         self.env = given | servers.settings | self._own_settings(given)
 
     def _wait_for_server(self, server: Process) -> None:
@@ -207,7 +209,10 @@ class Stack:
             raise server.failure()
 
     def _own_settings(self, given: Mapping[str, str]) -> dict[str, str]:
-        settings = {name: given.get(name) or self.home.secret(MADE_UP[name]) for name in MADE_UP}
+        settings = {
+            name: given.get(name) or self.home.secret(GENERATED_SECRETS[name])
+            for name in GENERATED_SECRETS
+        }
         settings["INFERENCEFLOW_HOME"] = str(self.home.path)
         settings["DJANGO_SETTINGS_MODULE"] = "inferenceflow.settings"
         if self.addresses.is_shared:
@@ -219,11 +224,13 @@ class Stack:
 
     def _fit_to_gpus(self) -> None:
         """After the servers have started, since a registered model keeps its context length."""
-        has_gpus = any(each.options.gpus for workers in self.lineup.values() for each in workers)
+        has_gpus = any(
+            each.options.gpus for workers in self.assignment.values() for each in workers
+        )
         if has_gpus and self.options.engine == "vllm":
             from inferenceflow.stack.fitting import fit_to_gpus  # It loads the model hub's client.
 
-            self.lineup = fit_to_gpus(self.options, self.env["DATABASE_URL"], self._say)
+            self.assignment = fit_to_gpus(self.options, self.env["DATABASE_URL"], self._say)
 
     def _start_services(self) -> None:
         home, env, addresses = self.home, self.env, self.addresses
@@ -231,14 +238,16 @@ class Stack:
         others.append(Web(home, env, addresses, self.port))
         if self.flower_port:
             others.append(Flower(home, env, addresses, self.flower_port))
-        lineup = self.lineup
-        self.workers = [gpu_worker(home, env, each) for model in lineup for each in lineup[model]]
-        self._preparation = Preparation(home, env, lineup, is_shared=addresses.is_shared)
+        assignment = self.assignment
+        self.workers = [
+            gpu_worker(home, env, each) for model in assignment for each in assignment[model]
+        ]
+        self._preparation = Preparation(home, env, assignment, is_shared=addresses.is_shared)
         # These stop from last to first. The dispatcher goes late, to settle what workers finish.
         for group in ([dispatcher], others, [self._preparation, *self.workers]):
             self._cleanup.callback(stop_together, group)
         self._supervisor = Supervisor(self._say)
-        for server in self.parts.values():
+        for server in self.processes.values():
             self._supervisor.watch(server)
         self._supervisor.start()
         self._cleanup.callback(self._supervisor.stop)
@@ -246,22 +255,22 @@ class Stack:
         self._preparation.start()
         self._supervisor.watch(self._preparation, once=True)
         self._launch(self.workers)  # Early, since they are the slowest to start.
-        names = ", ".join(model.name for model in lineup)
+        names = ", ".join(model.name for model in assignment)
         what = f"the database and the files of {names}" if names else "the database"
         self._wait_for(what, self._preparation.is_ready, self._preparation, slow=True)
         self._launch([dispatcher, *others])
 
-    def _launch(self, parts: Sequence[Process]) -> None:
-        for part in parts:
-            part.start()
-            self.parts[part.name] = part
-            self._supervisor.watch(part)
+    def _launch(self, processes: Sequence[Process]) -> None:
+        for process in processes:
+            process.start()
+            self.processes[process.name] = process
+            self._supervisor.watch(process)
 
     def _announce(self) -> None:
         for name, what in (("web", "the API"), ("flower", "Flower")):
-            if part := self.parts.get(name):
-                self._wait_for(what, part.is_ready, part)
-        for model in self.lineup:
+            if process := self.processes.get(name):
+                self._wait_for(what, process.is_ready, process)
+        for model in self.assignment:
             self._wait_for_a_worker(model)
         self._supervisor.starting = False
         self._cleanup.callback(self.home.client_env.unlink, missing_ok=True)
@@ -272,11 +281,11 @@ class Stack:
         return {"OPENAI_BASE_URL": self.base_url, "OPENAI_API_KEY": self.api_key}
 
     def _wait_for_a_worker(self, model: Model) -> None:
-        if names := [worker.name for worker in self.lineup[model]]:
+        if names := [worker.name for worker in self.assignment[model]]:
             self._wait_for(
                 f"a worker to load {model.name}",
                 lambda: any(map(self._preparation.saw, names)),
-                self.parts[names[0]],
+                self.processes[names[0]],
                 slow=True,
                 note=", which can take a few minutes" * (self.options.engine == "vllm"),
             )
@@ -285,7 +294,7 @@ class Stack:
         self,
         what: str,
         done: Callable[[], bool],
-        part: Process,
+        process: Process,
         *,
         slow: bool = False,
         note: str = "",
@@ -297,4 +306,4 @@ class Stack:
             return done()
 
         self._say(f"Waiting for {what}{note}")
-        self._waiter.wait(what, done_unless_failed, part, slow=slow)
+        self._waiter.wait(what, done_unless_failed, process, slow=slow)

@@ -1,4 +1,4 @@
-"""Starts again each part that dies."""
+"""Starts again each process that dies."""
 
 import contextlib
 import threading
@@ -8,17 +8,17 @@ from dataclasses import dataclass
 
 from inferenceflow.stack.errors import StackError
 from inferenceflow.stack.process import Process
-from inferenceflow.stack.services import SelfExplaining
+from inferenceflow.stack.services import ConfigCheckingProcess
 
 FIRST_DELAY_SECONDS = 0.25
 LONGEST_DELAY_SECONDS = 15
-STEADY_SECONDS = 10  # A part that ran this long was not dying of its own start.
+STEADY_SECONDS = 10  # A process that ran this long was not dying of its own start.
 DEATHS_WHILE_STARTING = 2
 
 
 @dataclass
 class _Watch:
-    part: Process
+    process: Process
     started_at: float
     once: bool
     deaths: int = 0
@@ -29,7 +29,7 @@ class _Watch:
 
 class Supervisor:
     def __init__(self, say: Callable[[str], None]) -> None:
-        # While the stack starts, a part that keeps dying ends it; later, it is tried for ever.
+        # While the stack starts, a process that keeps dying ends it; later, it is tried for ever.
         self.starting = True
         self.given_up: dict[str, StackError] = {}
         self._say = say
@@ -38,10 +38,10 @@ class Supervisor:
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="supervisor", daemon=True)
 
-    def watch(self, part: Process, *, once: bool = False) -> None:
-        """A part that runs `once` is only cleared away when it ends."""
+    def watch(self, process: Process, *, once: bool = False) -> None:
+        """A process that runs `once` is only cleared away when it ends."""
         with self._lock:
-            self._watches[part.name] = _Watch(part, time.monotonic(), once)
+            self._watches[process.name] = _Watch(process, time.monotonic(), once)
 
     def start(self) -> None:
         self._thread.start()
@@ -52,7 +52,7 @@ class Supervisor:
 
     def kill(self, name: str) -> None:
         with self._lock:
-            self._watches[name].part.kill()
+            self._watches[name].process.kill()
             self._watches[name].delay = 0
 
     @contextlib.contextmanager
@@ -68,33 +68,38 @@ class Supervisor:
         while not self._stopping.wait(0.1):
             with self._lock:
                 for name, watch in self._watches.items():
-                    watch.part.rotate_log()
-                    if not (watch.part.pid or watch.suspended or name in self.given_up):
+                    watch.process.rotate_log()
+                    if not (watch.process.pid or watch.suspended or name in self.given_up):
                         self._tend(watch, time.monotonic())
 
     def _tend(self, watch: _Watch, now: float) -> None:
         if watch.once:
-            watch.part.kill()
+            watch.process.kill()
         elif watch.restart_at is None:
             self._note_death(watch, now)
         elif now >= watch.restart_at:
             watch.restart_at, watch.started_at = None, now
             try:
-                watch.part.start()
+                watch.process.start()
             except (StackError, OSError) as error:
-                self._say(f"{watch.part.name}: {error}")
+                self._say(f"{watch.process.name}: {error}")
 
     def _note_death(self, watch: _Watch, now: float) -> None:
-        part = watch.part
-        part.kill()
+        process = watch.process
+        process.kill()
         watch.deaths += 1
-        final = isinstance(part, SelfExplaining) and part.exit_code == part.final_code
+        final = (
+            isinstance(process, ConfigCheckingProcess)
+            and process.exit_code == process.config_error_code
+        )
         if final or (self.starting and watch.deaths >= DEATHS_WHILE_STARTING):
-            self.given_up[part.name] = part.failure()
+            self.given_up[process.name] = process.failure()
             if not self.starting:
-                self._say(f"{part.name} cannot be started again ({part.log})")
+                self._say(f"{process.name} cannot be started again ({process.log})")
             return
         backoff = watch.delay * 2 if now - watch.started_at < STEADY_SECONDS else 0
         watch.delay = min(max(backoff, FIRST_DELAY_SECONDS), LONGEST_DELAY_SECONDS)
         watch.restart_at = now + watch.delay
-        self._say(f"{part.name} ended with code {part.exit_code}; starting it again ({part.log})")
+        self._say(
+            f"{process.name} ended with code {process.exit_code}; starting it again ({process.log})"
+        )

@@ -1,4 +1,4 @@
-"""Waiting for a part to start: never silently, and never for ever."""
+"""Waiting for a process to start: never silently, and never for ever."""
 
 import math
 import time
@@ -20,7 +20,7 @@ _QUOTED_CHARACTERS = 160
 @dataclass(frozen=True, slots=True)
 class Waiter:
     say: Callable[[str], None]
-    seconds: float | None = None  # For every part, in place of the defaults.
+    seconds: float | None = None  # For every process, in place of the defaults.
 
     @classmethod
     def from_settings(cls, env: Mapping[str, str], say: Callable[[str], None]) -> Self:
@@ -34,7 +34,7 @@ class Waiter:
         raise StackError(f"{SETTING} is a number of seconds, above 0.")
 
     def wait(
-        self, what: str, done: Callable[[], bool], part: Process, *, slow: bool = False
+        self, what: str, done: Callable[[], bool], process: Process, *, slow: bool = False
     ) -> None:
         limit = self.seconds or (_SLOW_SECONDS if slow else _QUICK_SECONDS)
         began = time.monotonic()
@@ -42,13 +42,13 @@ class Waiter:
             waited = time.monotonic() - began
             if waited >= limit:
                 raise StackError(
-                    f"Gave up waiting for {what} after {limit:g} s ({_news(part)});"
-                    f" see {part.log}, or allow more in {SETTING}."
+                    f"Gave up waiting for {what} after {limit:g} s ({_news(process)});"
+                    f" see {process.log}, or allow more in {SETTING}."
                 )
-            self.say(f"Still waiting for {what} after {waited:.0f} s ({_news(part)})")
+            self.say(f"Still waiting for {what} after {waited:.0f} s ({_news(process)})")
 
 
-def _news(part: Process) -> str:
+def _news(process: Process) -> str:
     # A progress bar draws itself again and again on one line.
-    words = printable(part.last_log_line().rpartition("\r")[2])[-_QUOTED_CHARACTERS:].rstrip(".")
-    return f"{part.log.name}: {words}" if words else f"{part.log.name} is empty"
+    words = printable(process.last_log_line().rpartition("\r")[2])[-_QUOTED_CHARACTERS:].rstrip(".")
+    return f"{process.log.name}: {words}" if words else f"{process.log.name} is empty"

@@ -122,7 +122,7 @@ class Containers:
     """Runs services' commands with their settings, each in a folder of its own, on loopback."""
 
     def __init__(self, services, folder):
-        self.services, self.folder, self.parts = services, folder, []
+        self.services, self.folder, self.processes = services, folder, []
         self.ports = {"8000": str(free_port()), "5555": str(free_port())}
 
     def run(self, name, *command):
@@ -133,18 +133,18 @@ class Containers:
 
     def start(self, name, *more):
         command = self._entry(name, [*self.services[name]["command"], *more])
-        self.parts.append(Process(name, command, logs=self.folder, **self._inside(name)))
-        self.parts[-1].start()
+        self.processes.append(Process(name, command, logs=self.folder, **self._inside(name)))
+        self.processes[-1].start()
 
     def is_healthy(self, name):
-        if dead := [part for part in self.parts if part.exit_code is not None]:
+        if dead := [process for process in self.processes if process.exit_code is not None]:
             raise dead[0].failure()
         _, program, *arguments = self.services[name]["healthcheck"]["test"]
         return not self._call(name, [PROGRAMS / program, *map(self._local, arguments)]).returncode
 
     def close(self):
-        for part in self.parts:
-            part.kill()
+        for process in self.processes:
+            process.kill()
 
     def _entry(self, name, command):
         image = self.services[name]["image"].rpartition("-")[2]
@@ -193,4 +193,4 @@ def test_the_services_run_a_batch_with_no_disk_in_common(containers, bucket, tmp
     assert (batch.status, batch.request_counts.completed) == ("completed", 20)
     service.assert_billed_for_its_answers(batch)
     assert len(bucket.files()) == 2
-    assert [part.name for part in containers.parts if part.exit_code is not None] == []
+    assert [process.name for process in containers.processes if process.exit_code is not None] == []

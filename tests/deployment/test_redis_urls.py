@@ -122,4 +122,4 @@ def test_a_stack_runs_on_a_socket_with_its_workers_and_flower_on_tls(server, sta
         client.lpush(queue := Address("waiting", "m").queue, "order")
     auth = ("admin", stack.flower_password)
     assert queue in httpx.get(f"{stack.flower_url}/broker", auth=auth, trust_env=False).text
-    assert not any(QUOTED in part.log.read_text() for part in stack.parts.values())
+    assert not any(QUOTED in process.log.read_text() for process in stack.processes.values())

@@ -1,4 +1,4 @@
-"""Plants markers in a running stack, makes its parts fail while they hold them, and looks."""
+"""Plants markers in a running stack, makes its processes fail while they hold them, and looks."""
 
 import json
 import threading
@@ -28,10 +28,10 @@ QUOTE_THE_ROW = """
 
 
 @contextmanager
-def refusing(running, table, part):
-    """Inserts fail within the block, which lasts until the part has logged that."""
+def refusing(running, table, process):
+    """Inserts fail within the block, which lasts until the process has logged that."""
     with psycopg.connect(running.stack.env["DATABASE_URL"], autocommit=True) as database:
-        log = running.stack.parts[part].log
+        log = running.stack.processes[process].log
         before = log.read_text().count("NotNullViolation")
         database.execute(QUOTE_THE_ROW.format(table=table))
         yield

@@ -11,7 +11,7 @@ from billing.errors import DomainError
 from inferenceflow.management.commands import prepare_stack
 from inferenceflow.stack import fitting, hub
 from inferenceflow.stack.options import Model
-from inferenceflow.stack.preparation import Brief
+from inferenceflow.stack.preparation import PrepareRequest
 
 MODEL = Model("acme/new", "acme/new")
 
@@ -42,7 +42,7 @@ def fit(say):
 
 
 def register(say):
-    prepare_stack._prepare(Brief([MODEL], {}, is_shared=False), say)
+    prepare_stack._prepare(PrepareRequest([MODEL], {}, is_shared=False), say)
 
 
 @pytest.mark.parametrize("step", [fit, register])

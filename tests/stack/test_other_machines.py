@@ -69,8 +69,8 @@ def answer_one(site, http, model):
 
 
 def test_only_the_web_flower_and_redis_listen_for_others(site):
-    parts = site.up.process.children(recursive=True)
-    sockets = [each for part in psutil.process_iter() if part in parts for each in listening(part)]
+    children = site.up.process.children(recursive=True)
+    sockets = [each for p in psutil.process_iter() if p in children for each in listening(p)]
     redis_port = urlsplit(read_env(site.home.stack_env)["REDIS_URL"]).port
 
     shared = {tuple(each) for each in sockets if each.ip != "127.0.0.1"}
@@ -118,8 +118,8 @@ def test_the_printed_command_joins_a_host(site, http, tmp_path):
 def test_a_lease_is_followed_through_the_logs_and_into_flower(site, http):
     batch = answer_one(site, http, "near")
 
-    def lines_of(part):
-        lines = (site.home.logs / f"{part}.log").read_text().splitlines()
+    def lines_of(name):
+        lines = (site.home.logs / f"{name}.log").read_text().splitlines()
         return [entry for entry in map(json.loads, lines) if entry.get("job") == batch]
 
     [taken] = lines_of("local-1")

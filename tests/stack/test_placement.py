@@ -32,14 +32,14 @@ def machine(monkeypatch, tmp_path, database_url, capsys):
         asked = []
         monkeypatch.setattr("inferenceflow.cli.up.up", lambda given: asked.append(given) or 0)
         command_line.main(["up", *words.split()])
-        lineup = fit_to_gpus(StackOptions.from_arguments(asked[0]), database_url, said.append)
+        assignment = fit_to_gpus(StackOptions.from_arguments(asked[0]), database_url, said.append)
         return [
             (
                 " ".join("+".join(each.options.gpus) for each in workers),
                 " ".join(workers[0].options.engine_args),
                 model.context_length,
             )
-            for model, workers in lineup.items()
+            for model, workers in assignment.items()
         ]
 
     def doctor(words):

@@ -78,8 +78,8 @@ def test_redis_is_installed_where_the_machine_has_none_and_needs_its_password(
 def test_a_part_and_its_children_die_with_their_owner(tmp_path):
     script = """
 import pathlib, sys, time
-from inferenceflow.stack.part import Part
-Part("nap", ["sh", "-c", "sleep 60 & sleep 60"], logs=pathlib.Path(sys.argv[1])).start()
+from inferenceflow.stack.process import Process
+Process("nap", ["sh", "-c", "sleep 60 & sleep 60"], logs=pathlib.Path(sys.argv[1])).start()
 time.sleep(60)
 """
     owner = psutil.Popen([sys.executable, "-c", script, tmp_path], stdin=subprocess.DEVNULL)

@@ -7,7 +7,7 @@ import pytest
 
 from inferenceflow.stack import conda
 from inferenceflow.stack.errors import StackError
-from inferenceflow.stack.gpus import share_out
+from inferenceflow.stack.gpus import divide_gpus
 from inferenceflow.stack.home import Home, read_env
 from inferenceflow.stack.ports import free_port
 from inferenceflow.stack.process import wait_until
@@ -56,17 +56,17 @@ def test_up_keeps_its_data_and_key_through_a_sigkill_and_stops_clean(cli):
 
 def test_every_part_is_started_again_and_a_worker_gets_no_secret(start_stack):
     stack = start_stack(env={"STRIPE_SECRET_KEY": "sk_test_marker"})
-    worker_env = " ".join(psutil.Process(stack.parts["local-1"].pid).environ().values())
+    worker_env = " ".join(psutil.Process(stack.processes["local-1"].pid).environ().values())
     for setting in ("DATABASE_URL", "SECRET_KEY", "STRIPE_SECRET_KEY", "METRICS_TOKEN"):
         assert stack.env[setting] not in worker_env
-    before = {name: part.pid for name, part in stack.parts.items()}
+    before = {name: process.pid for name, process in stack.processes.items()}
     assert set(before) == {"postgres", "redis", "web", "dispatcher", "control", "beat", "local-1"}
 
-    for part in stack.parts.values():
-        part.send(signal.SIGKILL)
+    for process in stack.processes.values():
+        process.send(signal.SIGKILL)
 
     def all_are_back():
-        return all(p.pid != before[name] and p.is_ready() for name, p in stack.parts.items())
+        return all(p.pid != before[name] and p.is_ready() for name, p in stack.processes.items())
 
     assert wait_until(all_are_back, 60)
     assert run_one_line(client_of(stack)).request_counts.completed == 1
@@ -133,4 +133,4 @@ def test_a_missing_program_is_named_and_what_had_started_stops(start_stack, tmp_
     [("0123", 2, ["01", "23"]), ("012", 2, ["0", "1"]), ("01", 3, ["0", "1", "0"])],
 )
 def test_gpus_are_shared_out(gpus, workers, shares):
-    assert share_out(gpus, workers) == shares
+    assert divide_gpus(gpus, workers) == shares

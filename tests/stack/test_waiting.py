@@ -13,12 +13,12 @@ from tests.stacks import survivors
 def stuck(tmp_path):
     with Process(
         "stuck", ["sh", "-c", r"printf '10%%\r12%%'; exec sleep 600"], logs=tmp_path
-    ) as part:
-        assert wait_until(part.last_log_line, 60)
-        yield part
+    ) as process:
+        assert wait_until(process.last_log_line, 60)
+        yield process
 
 
-def test_a_part_that_never_becomes_ready_is_reported_and_then_given_up(stuck, monkeypatch):
+def test_a_process_that_never_becomes_ready_is_reported_and_then_given_up(stuck, monkeypatch):
     monkeypatch.setattr(waiting, "REMIND_SECONDS", 0.01)
     said = []
     waiter = Waiter.from_settings({"STACK_START_SECONDS": "0.5"}, said.append)

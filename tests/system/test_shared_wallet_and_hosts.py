@@ -73,7 +73,7 @@ def test_eight_jobs_race_for_a_wallet_that_can_pay_for_three(stack, operator, na
     if any(batch.status == "cancelled" for batch in ended):
         assert credit - spent < cost / 50  # They waited only once the money was really gone.
     assert (wallet["available_micro_usd"], wallet["held_micro_usd"]) == (credit - spent, 0)
-    assert "deadlock" not in stack.parts["postgres"].log.read_text()
+    assert "deadlock" not in stack.processes["postgres"].log.read_text()
     racer.assert_reconciled()
 
 

@@ -116,12 +116,12 @@ def unread_reports(stack):
 
 
 @contextlib.contextmanager
-def frozen(parts):
-    for part in parts:
-        part.send(signal.SIGSTOP)
+def frozen(processes):
+    for process in processes:
+        process.send(signal.SIGSTOP)
     yield
-    for part in parts:
-        part.send(signal.SIGCONT)
+    for process in processes:
+        process.send(signal.SIGCONT)
 
 
 def record(stack, models, archive):

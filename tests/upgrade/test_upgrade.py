@@ -53,17 +53,17 @@ class Upgraded(Running):
             assert subprocess.check_output(where, env=env, text=True).startswith(env["PYTHONPATH"])
         engine = ["--engine=simulated", f"--simulated-speed={self.facts['simulated_speed']}"]
         with contextlib.ExitStack() as running:
-            parts = []
+            processes = []
             for name, model in WORKERS.items():
                 command = [*PYTHON, "workers", f"--name={name}", f"--model={model}", *engine]
-                part = Process(name, command, logs=self.stack.home.logs, env=env)
-                parts.append(running.enter_context(part))
+                process = Process(name, command, logs=self.stack.home.logs, env=env)
+                processes.append(running.enter_context(process))
             ready = "SELECT FROM scheduling_worker WHERE generation = 2 AND state = 'ready'"
-            assert wait_until(lambda: len(self.query(ready)) == len(parts), 120)
+            assert wait_until(lambda: len(self.query(ready)) == len(processes), 120)
             yield
-            for part in parts:
-                assert part.exit_code is None
-                assert " ERROR " not in part.log.read_text()
+            for process in processes:
+                assert process.exit_code is None
+                assert " ERROR " not in process.log.read_text()
 
 
 @pytest.fixture(params=RECORDINGS, ids=str)

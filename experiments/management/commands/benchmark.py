@@ -24,7 +24,7 @@ from experiments.benchmarks.workloads import WORKLOADS
 from inferenceflow.management.base import OperatorCommand
 from inferenceflow.operations.calibration import DEFAULT_SECONDS
 from inferenceflow.output.formats import as_json
-from inferenceflow.stack.options import Between, StackOptions
+from inferenceflow.stack.options import IntRange, StackOptions
 from workers.messages import MAX_SLOTS
 
 _SWEEPS = {"roomy": (16, 32, 48), "small": (8, 12, 16, 32)}
@@ -160,7 +160,7 @@ def _number(
     parser: argparse._ActionsContainer, flag: str, least: int, most: int, about: str, **more: Any
 ) -> None:
     shown = " (default: %(default)s)" if "default" in more else ""
-    parser.add_argument(flag, type=Between(least, most), metavar="N", help=about + shown, **more)
+    parser.add_argument(flag, type=IntRange(least, most), metavar="N", help=about + shown, **more)
 
 
 def _add_seed(parser: CommandParser) -> None:

@@ -8,7 +8,7 @@ from experiments.drill.errors import DrillError
 from experiments.drill.faults import FAULTS
 from experiments.drill.running import Plan, run_drill
 from inferenceflow.output.terminal import say
-from inferenceflow.stack.options import Between
+from inferenceflow.stack.options import IntRange
 
 
 class Command(BaseCommand):
@@ -16,11 +16,13 @@ class Command(BaseCommand):
     requires_system_checks = []
 
     def add_arguments(self, parser: CommandParser) -> None:
-        add, some = parser.add_argument, Between(1, 10**4)
-        add("--seed", type=Between(0, 2**63), default=0, metavar="N", help="the first (default: 0)")
+        add, some = parser.add_argument, IntRange(1, 10**4)
+        add(
+            "--seed", type=IntRange(0, 2**63), default=0, metavar="N", help="the first (default: 0)"
+        )
         add("--seeds", type=some, default=1, metavar="N", help="how many (default: 1)")
         add("--faults", type=some, metavar="N", help="for each seed (default: one of each kind)")
-        add("--stacks", type=Between(1, 16), default=1, metavar="N", help="at once (default: 1)")
+        add("--stacks", type=IntRange(1, 16), default=1, metavar="N", help="at once (default: 1)")
         add(
             "--only",
             nargs="+",

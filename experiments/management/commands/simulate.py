@@ -9,7 +9,7 @@ from experiments.simulation import comparison, plot
 from experiments.simulation.traces import TracedRequest, read_trace
 from inferenceflow.management.base import OperatorCommand
 from inferenceflow.output.formats import table
-from inferenceflow.stack.options import Between
+from inferenceflow.stack.options import IntRange
 
 _LOADS = (0.01, 10)
 
@@ -28,7 +28,7 @@ class Command(OperatorCommand):
         )
         parser.add_argument("--seed", type=int, default=0, help="the first seed (default: 0)")
         parser.add_argument(
-            "--seeds", type=Between(1, 1000), default=1, help="how many to pool (default: 1)"
+            "--seeds", type=IntRange(1, 1000), default=1, help="how many to pool (default: 1)"
         )
         parser.add_argument(
             "--scenario",

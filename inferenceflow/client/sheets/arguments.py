@@ -1,6 +1,6 @@
 import argparse
 
-from inferenceflow.stack.options import Between
+from inferenceflow.stack.options import IntRange
 
 
 def add_sheet_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,7 +13,7 @@ def add_sheet_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--system", metavar="TEXT", help="a system prompt for every row")
     group.add_argument(
         "--max-tokens",
-        type=Between(1, 10**7),
+        type=IntRange(1, 10**7),
         metavar="N",
         help="the limit of each answer (default: the model's)",
     )

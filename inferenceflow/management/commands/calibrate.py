@@ -6,7 +6,7 @@ from django.conf import settings
 from billing.errors import DomainError
 from inferenceflow.management.base import OperatorCommand
 from inferenceflow.operations.calibration import DEFAULT_SECONDS, Calibration
-from inferenceflow.stack.options import Between
+from inferenceflow.stack.options import IntRange
 from scheduling.catalog.served_models import get_model, offered_models
 from scheduling.fleet.workers import ready_workers
 from scheduling.forecasting.speeds import SpeedModel
@@ -19,7 +19,7 @@ class Command(OperatorCommand):
         parser.add_argument("--model", help="default: each model that has a ready worker")
         parser.add_argument(
             "--seconds",
-            type=Between(4, 3600),
+            type=IntRange(4, 3600),
             default=DEFAULT_SECONDS,
             help="for each model (default: %(default)s)",
         )

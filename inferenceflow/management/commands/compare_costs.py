@@ -12,7 +12,7 @@ from inferenceflow.operations.renting.display import hardware, usd
 from inferenceflow.operations.renting.saved_offers import live_listing, saved_listing
 from inferenceflow.operations.renting.service import DEFAULT_DISK_GB
 from inferenceflow.output.formats import as_json, table
-from inferenceflow.stack.options import Between
+from inferenceflow.stack.options import IntRange
 from providers import costs, fit
 from providers.costs import Conditions, Estimate, Exclusion, Measurement, Workload
 from scheduling.policy.durations import format_duration, parse_duration
@@ -26,18 +26,18 @@ class Command(OperatorCommand):
     help = "Rank GPU offers by a workload's all-in cost. It never rents or routes anything."
 
     def add_arguments(self, parser: CommandParser) -> None:
-        add, tokens = parser.add_argument, Between(0, 10**15)
+        add, tokens = parser.add_argument, IntRange(0, 10**15)
         add("file", nargs="?", type=Path, metavar="FILE", help="a batch file")
         add("--input-tokens", type=tokens, metavar="N", help="the total, in place of FILE")
         add("--output-tokens", type=tokens, metavar="N", help="the total (default: FILE's limits)")
-        add("--requests", type=Between(1, 10**12), metavar="N", help="how many share those totals")
+        add("--requests", type=IntRange(1, 10**12), metavar="N", help="how many share those totals")
         add("--deadline", default="24h", help="from now, start-up included (default: 24h)")
         add("--model", help="served, on Hugging Face or in a folder (default: FILE's)")
         add("--billion-parameters", type=float, metavar="N", help="in place of --model")
-        add("--context-length", type=Between(2, 2**24), metavar="N", help="default: as served")
+        add("--context-length", type=IntRange(2, 2**24), metavar="N", help="default: as served")
         add("--from", dest="saved", type=Path, metavar="OFFERS", help="saved by `offers --json`")
         add("--startup", default="10m", help="until the worker is ready (default: 10m)")
-        add("--disk-gb", type=Between(1, 10_000), default=DEFAULT_DISK_GB, metavar="N")
+        add("--disk-gb", type=IntRange(1, 10_000), default=DEFAULT_DISK_GB, metavar="N")
         add("--min-reliability", type=float, default=0.95, metavar="X", help="default: 0.95")
         add("--json", action="store_true")
 

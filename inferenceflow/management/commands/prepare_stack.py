@@ -38,10 +38,10 @@ class Command(BaseCommand):
     requires_system_checks = []
 
     def add_arguments(self, parser: CommandParser) -> None:
-        parser.add_argument("brief")
+        parser.add_argument("request")
 
-    def handle(self, *, brief: str, **_: Any) -> None:
-        asked = msgspec.json.decode(brief, type=preparation.Brief)
+    def handle(self, *, request: str, **_: Any) -> None:
+        asked = msgspec.json.decode(request, type=preparation.PrepareRequest)
         try:
             _prepare(asked, self._tell)
         except DomainError as error:
@@ -62,10 +62,10 @@ class Command(BaseCommand):
 
     def _give_up(self, sentence: str) -> NoReturn:
         self.stderr.write(" ".join(sentence.split()))
-        raise SystemExit(preparation.Preparation.final_code)
+        raise SystemExit(preparation.Preparation.config_error_code)
 
 
-def _prepare(asked: preparation.Brief, say: Callable[[str], None]) -> None:
+def _prepare(asked: preparation.PrepareRequest, say: Callable[[str], None]) -> None:
     if asked.is_shared and check_secret_key(None):
         raise DomainError(
             "SECRET_KEY is too weak to serve other machines; unset it, and the stack makes one."

@@ -19,15 +19,15 @@ def workers_of(monkeypatch, tmp_path):
     monkeypatch.setattr(cli, "_treat_stop_signals_as_ctrl_c", lambda: None)
 
     def describe(worker):
-        part = gpu_worker(Home(tmp_path), {"REDIS_URL": "redis://"}, worker)
-        own, _, for_vllm = " ".join(part.command).partition(" -- ")
+        process = gpu_worker(Home(tmp_path), {"REDIS_URL": "redis://"}, worker)
+        own, _, for_vllm = " ".join(process.command).partition(" -- ")
         assert f"--model {worker.model.name} --name {worker.name}" in own
-        return worker.name, worker.model.name, part.env.get("CUDA_VISIBLE_DEVICES"), for_vllm
+        return worker.name, worker.model.name, process.env.get("CUDA_VISIBLE_DEVICES"), for_vllm
 
     def workers_of(words, *more):
         cli.main(["up", *words.split(), *more])
-        lineup = assign_gpus(StackOptions.from_arguments(asked[-1]))
-        return [describe(worker) for workers in lineup.values() for worker in workers]
+        assignment = assign_gpus(StackOptions.from_arguments(asked[-1]))
+        return [describe(worker) for workers in assignment.values() for worker in workers]
 
     return workers_of
 
@@ -67,7 +67,7 @@ def test_the_simulated_engine_gets_no_made_up_arguments(workers_of):
     ("words", "cause"),
     [("--model a --model a", "a is given twice"), ("--gpus 4", "no GPU 4: choose from 0, 1, 2, 3")],
 )
-def test_a_lineup_that_cannot_work_is_refused(workers_of, words, cause):
+def test_a_gpu_assignment_that_cannot_work_is_refused(workers_of, words, cause):
     with pytest.raises(StackError, match=cause):
         workers_of(words)
 
