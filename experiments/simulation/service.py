@@ -16,10 +16,16 @@ from experiments.simulation.engine import SLOTS, Engine, Task
 from experiments.simulation.workload import TRUE_CAPACITY, WORKERS, OfferedJob, Workload
 from scheduling.policy import dispatch
 from scheduling.policy.admission import AdmissionTest
-from scheduling.policy.backlog import OpenJob, Rules, TenantUsage, weigh
+from scheduling.policy.backlog import OpenJob, Rules, TenantUsage, weighted_tokens
 from scheduling.policy.estimator import DeadlineEstimator
 from scheduling.policy.lease_budget import WorkerLoad
-from scheduling.policy.lengths import HISTORY_JOBS, Answers, Asked, Lengths, expect_lengths
+from scheduling.policy.lengths import (
+    HISTORY_JOBS,
+    Lengths,
+    OpenRequests,
+    OutputStats,
+    expect_lengths,
+)
 from scheduling.policy.speed import Capacity, Sample, Speed, fit_speed
 
 Process = Generator[simpy.Event, Any, None]
@@ -68,7 +74,9 @@ class Service:
         self._workload, self._policy = workload, policy
         self._rules = Rules(deadline_aware=policy in (Policy.INFERENCEFLOW, Policy.CLAIRVOYANT))
         self._open: dict[int, Run] = {}
-        self._history: dict[int, deque[Answers]] = defaultdict(partial(deque, maxlen=HISTORY_JOBS))
+        self._history: dict[int, deque[OutputStats]] = defaultdict(
+            partial(deque, maxlen=HISTORY_JOBS)
+        )
         self._served: dict[int, float] = defaultdict(float)
         self._turns = dispatch.SchedulerState()
         self._samples: deque[Sample] = deque(maxlen=_SAMPLES)
@@ -155,7 +163,7 @@ class Service:
             jobs = [replace(job, tenant_id=0, time_left=job.id) for job in jobs]
             tenants = {0: TenantUsage()}
         plan = dispatch.plan(workers, jobs, tenants, self._turns, self._capacity(), self._rules)
-        self._turns = plan.turns
+        self._turns = plan.state
         for grant in plan.grants:
             run = self._open[grant.job_id]
             run.leased += grant.count
@@ -176,7 +184,7 @@ class Service:
         run.open_output -= task.output
         run.booked_output -= task.output
         run.answers.append(task)
-        tenant, tokens = run.job.tenant_id, weigh(Tokens(task.input, task.output))
+        tenant, tokens = run.job.tenant_id, weighted_tokens(Tokens(task.input, task.output))
         if not run.promised:
             self._served[tenant] = max(self._served[tenant], self._turns.virtual_time) + tokens
             self.served_log.append((tenant, tokens))
@@ -244,13 +252,15 @@ class Service:
         asked = self._asked(count, run.open_input)
         run.lengths = expect_lengths(asked, self._history[run.job.tenant_id], own, run.leased)
 
-    def _asked(self, count: int, input_tokens: int) -> Asked:
+    def _asked(self, count: int, input_tokens: int) -> OpenRequests:
         limit = self._workload.output_limit
-        return Asked(count=count, limit=limit, highest_limit=limit, input=input_tokens / count)
+        return OpenRequests(
+            count=count, limit=limit, highest_limit=limit, input=input_tokens / count
+        )
 
-    def _answers(self, run: Run) -> Answers:
+    def _answers(self, run: Run) -> OutputStats:
         outputs = [task.output for task in run.answers]
-        return Answers.of_totals(
+        return OutputStats.of_totals(
             count=len(outputs),
             inputs=sum(task.input for task in run.answers),
             outputs=sum(outputs),

@@ -76,8 +76,8 @@ class Calibration:
             for phase in phases:
                 self._say(f"Measuring {phase.name}")
                 self._measure(phase, 2**round_number * self._seconds / len(phases))
-            evidence = Snapshot.read(self._revision, timezone.now()).evidence
-            if evidence and evidence.is_enough:
+            evidence = Snapshot.read(self._revision, timezone.now()).speed_model
+            if evidence and evidence.has_enough_samples:
                 return evidence
         raise DomainError("The workers reported too little to calibrate on: give more --seconds.")
 

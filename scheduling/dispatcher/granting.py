@@ -51,7 +51,7 @@ def decide(
     turns = SchedulerState(model.virtual_time, share.owed_seconds if share else 0)
     capacity = evidence.capacity if evidence else None
     plan = dispatch.plan(free, jobs, backlog.tenants, turns, capacity, rules)
-    _save_state(model, share, plan.turns)
+    _save_state(model, share, plan.state)
     return plan.grants
 
 

@@ -75,8 +75,8 @@ def capture(jobs: Iterable[Job]) -> None:
             postings.capture_up_to(hold, costs[hold.pk])
 
 
-def _budget(job: Job, hold: Hold, flight: InFlight) -> funding.Budget:
-    return funding.Budget(
+def _budget(job: Job, hold: Hold, flight: InFlight) -> funding.JobFunds:
+    return funding.JobFunds(
         price=job.price,
         committed=job.usage + flight.worst_by_job[job.pk],
         funded=hold.funded_micro_usd,

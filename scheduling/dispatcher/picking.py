@@ -11,7 +11,7 @@ from scheduling.backlog.leases import SIZE_BYTES
 from scheduling.bulk import array_of
 from scheduling.models import Lease, Request
 from scheduling.policy.dispatch import Grant
-from scheduling.policy.prefixes import place
+from scheduling.policy.prefixes import assign_by_prefix
 from scheduling.policy.stealing import Move
 from workers.messages import Priority
 
@@ -100,7 +100,7 @@ def _deal(
     if not any(request.prefix for request in head):
         in_order = iter(head)
         return [Batch(grant, list(islice(in_order, grant.count))) for grant in grants]
-    placed = place([request.prefix for request in head], rooms, begun)
+    placed = assign_by_prefix([request.prefix for request in head], rooms, begun)
     turns = {worker: iter(positions) for worker, positions in placed.items()}
     return [Batch(g, [head[n] for n in islice(turns[g.worker_id], g.count)]) for g in grants]
 

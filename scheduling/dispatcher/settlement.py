@@ -18,7 +18,7 @@ from scheduling.dispatcher import function_calls
 from scheduling.dispatcher.recording import record_outcomes
 from scheduling.locks import lock_running_jobs
 from scheduling.models import Job, Lease, RequestTrace, ServedModel, Worker
-from scheduling.policy.backlog import weigh
+from scheduling.policy.backlog import weighted_tokens
 from workers.messages import Result
 
 logger = logging.getLogger(__name__)
@@ -172,6 +172,6 @@ def _trace(
 def _add_served(model: ServedModel, usages: Iterable[tuple[Job, Tokens]]) -> None:
     served: Counter[int] = Counter()
     for job, usage in usages:
-        served[job.tenant_id] += weigh(usage)
+        served[job.tenant_id] += weighted_tokens(usage)
     with connection.cursor() as cursor:
         cursor.execute(_ADD_SERVED, [model.virtual_time, [*served], [*served.values()], model.pk])

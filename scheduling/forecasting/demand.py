@@ -11,27 +11,27 @@ from scheduling.backlog.open_jobs import Backlog, read_backlog, scheduling_rules
 from scheduling.forecasting.speeds import SpeedModel, speed_model_of
 from scheduling.models import ServedModel
 from scheduling.policy.estimator import DeadlineEstimator
-from scheduling.policy.planner import Due
+from scheduling.policy.planner import JobDemand
 from scheduling.policy.speed import Overhead
 
 
-def backlog(model: ServedModel, now: datetime) -> list[Due] | None:
+def backlog(model: ServedModel, now: datetime) -> list[JobDemand] | None:
     """None if there is work whose speed is not known. Workers that have stopped still tell it."""
-    flight, due = in_flight(model), list[Due]()
+    flight, due = in_flight(model), list[JobDemand]()
     for revision in model.revisions.all():
         waiting = read_backlog(model, revision.pk, flight, now)
         if not waiting.jobs:
             continue
-        evidence = speed_model_of(list(revision.workers.all()), now)
-        if evidence is None:
+        speed_model = speed_model_of(list(revision.workers.all()), now)
+        if speed_model is None:
             return None
-        due += _due(waiting, evidence, model.virtual_time)
+        due += _due(waiting, speed_model, model.virtual_time)
     return due
 
 
-def _due(waiting: Backlog, evidence: SpeedModel, virtual_time: float) -> Iterator[Due]:
+def _due(waiting: Backlog, speed_model: SpeedModel, virtual_time: float) -> Iterator[JobDemand]:
     # More workers would not make the control plane quicker.
-    capacity, rules = replace(evidence.capacity, overhead=Overhead()), scheduling_rules()
+    capacity, rules = replace(speed_model.capacity, overhead=Overhead()), scheduling_rules()
     # Dispatch puts a lost job last, but with enough workers it would have its plain turn.
     turns = [
         DeadlineEstimator(capacity, each).work_by_ends(*waiting, virtual_time)
@@ -39,15 +39,16 @@ def _due(waiting: Backlog, evidence: SpeedModel, virtual_time: float) -> Iterato
     ]
     one_by_one = defaultdict[int, float](float)  # By tenant: the least that its requests take.
     for job in sorted(waiting.jobs, key=lambda job: job.time_left):
-        work = evidence.workers * job.requests * job.request_seconds(capacity)
+        work = speed_model.workers * job.requests * job.request_seconds(capacity)
         steps = job.requests * job.lengths.mean * capacity.step
-        round_trips = job.requests * evidence.capacity.overhead.round_trip
+        round_trips = job.requests * speed_model.capacity.overhead.round_trip
         one_by_one[job.tenant_id] += max(work, steps) + round_trips
         limit, serial = waiting.tenants[job.tenant_id].limit, one_by_one[job.tenant_id]
-        yield Due(
+        shared = min(t[job.id] for t in turns)
+        yield JobDemand(
             due_in=job.time_left,
             worker_seconds=work,
-            shared_seconds=0 if job.promised else evidence.workers * min(t[job.id] for t in turns),
+            shared_seconds=0 if job.promised else speed_model.workers * shared,
             shortest_seconds=job.lengths.longest * capacity.step,
             limited_seconds=0 if limit is None else serial / limit if limit else math.inf,
             promised=job.promised,

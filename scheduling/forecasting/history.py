@@ -1,7 +1,13 @@
 """What a tenant's answers say of a job's output lengths. Only jobs' totals are read."""
 
 from scheduling.models import Job
-from scheduling.policy.lengths import HISTORY_JOBS, Answers, Asked, Lengths, expect_lengths
+from scheduling.policy.lengths import (
+    HISTORY_JOBS,
+    Lengths,
+    OpenRequests,
+    OutputStats,
+    expect_lengths,
+)
 
 
 def lengths_for(job: Job, leased: int = 0) -> Lengths:
@@ -18,17 +24,19 @@ def lengths_for(job: Job, leased: int = 0) -> Lengths:
     if job.forces_lengths:  # Where the model would have stopped says nothing of it.
         earlier = earlier.none()
     history = [_answers(each) for each in earlier.order_by("-pk")[:HISTORY_JOBS]]
-    asked = Asked(
+    pending = OpenRequests(
         count=job.requests_to_run,
         limit=job.worst_case_to_run.output / job.requests_to_run,
         input=job.worst_case_to_run.input / job.requests_to_run,
         highest_limit=job.highest_limit,
     )
-    return expect_lengths(asked, history, _answers(job) if job.answered_requests else None, leased)
+    return expect_lengths(
+        pending, history, _answers(job) if job.answered_requests else None, leased
+    )
 
 
-def _answers(job: Job) -> Answers:
-    return Answers.of_totals(
+def _answers(job: Job) -> OutputStats:
+    return OutputStats.of_totals(
         count=job.answered_requests - job.copied_requests,
         inputs=job.input_tokens - job.copied_input_tokens,
         outputs=job.output_tokens - job.copied_output_tokens,

@@ -9,11 +9,11 @@ from django.conf import settings
 from django.utils import timezone
 
 from scheduling.forecasting.history import lengths_for
+from scheduling.forecasting.prediction_errors import PredictionErrors
 from scheduling.forecasting.snapshot import Forecast, Snapshot
 from scheduling.forecasting.speeds import SpeedModel
-from scheduling.forecasting.track_record import TrackRecord
 from scheduling.models import Job, ModelRevision, Prediction
-from scheduling.policy.bounds import Bound, of_promise
+from scheduling.policy.bounds import Bound, cap_at_deadline
 
 _FURTHEST_SECONDS = 10 * 365 * 86400  # A host may report any speed.
 _UPDATED = [
@@ -30,17 +30,17 @@ _UPDATED = [
 
 def predict_new(job: Job, snapshot: Snapshot) -> Prediction | None:
     """For a job that is not in the backlog yet. Nothing is saved."""
-    evidence = snapshot.evidence
-    if not settings.SCHEDULER_V2_ENABLED or evidence is None:
+    speed_model = snapshot.speed_model
+    if not settings.SCHEDULER_V2_ENABLED or speed_model is None:
         return None
-    forecast = snapshot.forecast(evidence, [job, *_arriving_with(job)]).get(job.pk or 0)
+    forecast = snapshot.forecast(speed_model, [job, *_arriving_with(job)]).get(job.pk or 0)
     if forecast is None:
         return None
     unread = Job.objects.filter(
         tenant=job.tenant_id, status=Job.Status.VALIDATING, validated_at=None
     )
-    bound = TrackRecord.read(evidence.basis).bound_for(job.tenant_id, unread.count())
-    return _prediction(job, forecast, snapshot, evidence, bound)
+    bound = PredictionErrors.read(speed_model.basis).bound_for(job.tenant_id, unread.count())
+    return _prediction(job, forecast, snapshot, speed_model, bound)
 
 
 def _arriving_with(job: Job) -> list[Job]:
@@ -61,7 +61,7 @@ def note_arrival(job: Job) -> None:
     ).update(joined=True)
 
 
-def keep(predictions: Sequence[Prediction]) -> None:
+def save_predictions(predictions: Sequence[Prediction]) -> None:
     """Each becomes its job's latest, and its first if it has none."""
     firsts = [
         Prediction(job_id=p.job_id, is_first=True, **{name: getattr(p, name) for name in _UPDATED})
@@ -85,7 +85,7 @@ def refresh_forecasts() -> None:
         if _relearn_lengths(jobs, snapshot):
             snapshot = Snapshot.read(revision, timezone.now())
         made = _predict_running(jobs, snapshot)
-        keep(made)
+        save_predictions(made)
         baseless = jobs.keys() - {prediction.job_id for prediction in made}
         Prediction.objects.filter(job__in=baseless, is_first=False).delete()
         Prediction.objects.filter(job__in=baseless).exclude(basis="").update(basis="")
@@ -103,26 +103,28 @@ def _relearn_lengths(jobs: dict[int, Job], snapshot: Snapshot) -> bool:
 
 
 def _predict_running(jobs: dict[int, Job], snapshot: Snapshot) -> list[Prediction]:
-    evidence = snapshot.evidence
-    if not settings.SCHEDULER_V2_ENABLED or evidence is None:
+    speed_model = snapshot.speed_model
+    if not settings.SCHEDULER_V2_ENABLED or speed_model is None:
         return []
-    bound_for = cache(TrackRecord.read(evidence.basis).bound_for)
+    bound_for = cache(PredictionErrors.read(speed_model.basis).bound_for)
     return [
-        _prediction(jobs[job_id], forecast, snapshot, evidence, bound_for(jobs[job_id].tenant_id))
-        for job_id, forecast in snapshot.forecast(evidence).items()
+        _prediction(
+            jobs[job_id], forecast, snapshot, speed_model, bound_for(jobs[job_id].tenant_id)
+        )
+        for job_id, forecast in snapshot.forecast(speed_model).items()
         if job_id in jobs
     ]
 
 
 def _prediction(
-    job: Job, forecast: Forecast, snapshot: Snapshot, evidence: SpeedModel, bound: Bound
+    job: Job, forecast: Forecast, snapshot: Snapshot, speed_model: SpeedModel, bound: Bound
 ) -> Prediction:
-    now, kinds = snapshot.now, " and ".join(map(str, evidence.fits))
-    copying = job.open_repeats * evidence.capacity.overhead.handling
+    now, kinds = snapshot.now, " and ".join(map(str, speed_model.fits))
+    copying = job.open_repeats * speed_model.capacity.overhead.handling
     forecast = forecast._replace(median=max(forecast.median, copying))
     latest = bound.of(*forecast)
     if job.strict:
-        latest = of_promise(latest, forecast.median, (job.deadline_at - now).total_seconds())
+        latest = cap_at_deadline(latest, forecast.median, (job.deadline_at - now).total_seconds())
     return Prediction(
         job_id=job.pk,
         is_first=False,
@@ -130,12 +132,12 @@ def _prediction(
         finish_at=now + timedelta(seconds=min(forecast.median, _FURTHEST_SECONDS)),
         finish_by=now + timedelta(seconds=min(latest, _FURTHEST_SECONDS)),
         contention_delay=forecast.contention_delay,
-        calibrated=evidence.calibrated,
+        calibrated=speed_model.calibrated,
         source=f"speed of {kinds}; output lengths from {job.lengths['source']}",
-        basis=evidence.basis,
+        basis=speed_model.basis,
         provenance={
-            "workers": evidence.workers,
-            "speeds": evidence.provenance(now),
+            "workers": speed_model.workers,
+            "speeds": speed_model.provenance(now),
             "lengths": job.lengths,
             "other_jobs": sum(other.id != job.pk for other in snapshot.backlog.jobs),
             "measured_errors": bound.evidence,

@@ -23,17 +23,17 @@ class PromiseRefusedError(DomainError):
 
 def check_promise(job: Job, snapshot: Snapshot) -> None:
     """To act on the answer, hold the served model's lock from before the situation was read."""
-    evidence = snapshot.evidence
+    speed_model = snapshot.speed_model
     if not settings.SCHEDULER_V2_ENABLED or not settings.ESTIMATOR_CALIBRATED:
         raise _uncalibrated("This service has promises switched off")
     if not snapshot.has_workers:
         raise _unachievable("No worker is ready for this model, so no deadline can be promised.")
-    if evidence is None or not evidence.calibrated:
+    if speed_model is None or not speed_model.calibrated:
         raise _uncalibrated(
             "Too little is known of this model's speed until the operator runs "
             "`inferenceflow calibrate`"
         )
-    book, view = snapshot.admission_test(evidence, job), snapshot.view_of(job)
+    book, view = snapshot.admission_test(speed_model, job), snapshot.as_open_job(job)
     if book.can_promise(view):
         return
     refusal = f"A window of {job.completion_window} cannot be promised"

@@ -27,7 +27,7 @@ class Snapshot:
     model: ServedModel
     backlog: Backlog
     has_workers: bool
-    evidence: SpeedModel | None
+    speed_model: SpeedModel | None
 
     @classmethod
     def read(cls, revision: ModelRevision, now: datetime) -> Self:
@@ -37,7 +37,7 @@ class Snapshot:
         backlog = read_backlog(model, revision.pk, in_flight(model), now)
         return cls(now, model, backlog, bool(workers), speed_model_of(workers, now))
 
-    def view_of(self, new: Job) -> OpenJob:
+    def as_open_job(self, new: Job) -> OpenJob:
         """A job that is not running yet, as the policies would see it."""
         count, worst = new.requests_to_run, new.worst_case_to_run
         if new.strict:  # Copying an answer takes time too, so a promise books its repeats.
@@ -53,19 +53,19 @@ class Snapshot:
             lengths=Lengths(**new.lengths),
         )
 
-    def forecast(self, evidence: SpeedModel, new: Sequence[Job] = ()) -> dict[int, Forecast]:
+    def forecast(self, speed_model: SpeedModel, new: Sequence[Job] = ()) -> dict[int, Forecast]:
         """By job id. A job whose tenant may have nothing in flight gets none."""
         tenants = self._tenants(new)
-        jobs = [*self.backlog.jobs, *map(self.view_of, new)]
+        jobs = [*self.backlog.jobs, *map(self.as_open_job, new)]
         moving = [job for job in jobs if tenants[job.tenant_id].limit != 0]
-        estimator = DeadlineEstimator(evidence.capacity, scheduling_rules())
+        estimator = DeadlineEstimator(speed_model.capacity, scheduling_rules())
         medians = estimator.medians(moving, tenants, self.model.virtual_time)
-        crowded = estimator.medians(moving, tenants, self.model.virtual_time, followed=True)
+        crowded = estimator.medians(moving, tenants, self.model.virtual_time, contended=True)
         return {key: Forecast(end, max(0, crowded[key] - end)) for key, end in medians.items()}
 
-    def admission_test(self, evidence: SpeedModel, new: Job) -> AdmissionTest:
+    def admission_test(self, speed_model: SpeedModel, new: Job) -> AdmissionTest:
         tenants = self._tenants([new])
-        return AdmissionTest(self.backlog.jobs, tenants, evidence.capacity, scheduling_rules())
+        return AdmissionTest(self.backlog.jobs, tenants, speed_model.capacity, scheduling_rules())
 
     def _tenants(self, new: Sequence[Job]) -> dict[int, TenantUsage]:
         newcomers = {

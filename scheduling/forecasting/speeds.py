@@ -17,7 +17,7 @@ ENOUGH_BUSY_SECONDS = 10
 ENOUGH_OUTPUT_TOKENS = 100_000
 ENOUGH_EMBEDDED_TOKENS = 1_000_000
 ENOUGH_SAMPLES = 3
-OLDEST_EVIDENCE = timedelta(days=7)
+MAX_FIT_AGE = timedelta(days=7)
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,16 +27,16 @@ class SpeedModel:
     capacity: Capacity
     workers: int
     fits: list[SpeedFit]
-    is_enough: bool
+    has_enough_samples: bool
 
     @property
     def calibrated(self) -> bool:
-        return bool(settings.ESTIMATOR_CALIBRATED) and self.is_enough
+        return bool(settings.ESTIMATOR_CALIBRATED) and self.has_enough_samples
 
     @property
     def basis(self) -> str:
         ids = sorted(fit.pk for fit in self.fits)
-        return hashlib.sha256(str(ids).encode()).hexdigest() if self.is_enough else ""
+        return hashlib.sha256(str(ids).encode()).hexdigest() if self.has_enough_samples else ""
 
     def provenance(self, now: datetime) -> list[dict[str, Any]]:
         return [
@@ -58,7 +58,7 @@ def speed_model_of(workers: Sequence[Worker], now: datetime) -> SpeedModel | Non
     fits = {(fit.engine, fit.hardware): fit for fit in stored}
     measured = [(w, fit) for w in workers if (fit := fits.get((w.engine, w.hardware)))]
     # A new kind of worker must not take away the calibration of the others.
-    proven = [(worker, fit) for worker, fit in measured if _is_enough(fit, now)]
+    proven = [(worker, fit) for worker, fit in measured if _has_enough_samples(fit, now)]
     if not (counted := proven or measured):
         return None
     # A pause for KV pressure ends by itself, so it does not count as having no slots.
@@ -110,11 +110,11 @@ def _learn(kind: dict[str, Any]) -> None:
         )
 
 
-def _is_enough(fit: SpeedFit, now: datetime) -> bool:
+def _has_enough_samples(fit: SpeedFit, now: datetime) -> bool:
     embedded = 0 if fit.output_tokens else fit.input_tokens
     worked = fit.output_tokens >= ENOUGH_OUTPUT_TOKENS or embedded >= ENOUGH_EMBEDDED_TOKENS
     return (
         (fit.busy_seconds >= ENOUGH_BUSY_SECONDS or worked)
         and fit.samples >= ENOUGH_SAMPLES
-        and now - fit.newest_sample_at <= OLDEST_EVIDENCE
+        and now - fit.newest_sample_at <= MAX_FIT_AGE
     )

@@ -78,7 +78,7 @@ def _forecast(job: Job, revision: ModelRevision) -> None:
         job.booked_output = math.ceil(job.open_requests * Lengths(**job.lengths).mean_bound)
     predictions.note_arrival(job)
     if prediction := predictions.predict_new(job, snapshot):
-        predictions.keep([prediction])
+        predictions.save_predictions([prediction])
 
 
 def _freeze_rates(job: Job, model_name: str) -> None:

@@ -12,7 +12,7 @@ OUTPUT_WEIGHT = 2  # In tenants' shares, an output token counts as this many inp
 OVERHEAD_MARGIN = 2  # The control plane's time is a setting, and is not measured.
 
 
-def weigh(tokens: Tokens) -> int:
+def weighted_tokens(tokens: Tokens) -> int:
     return tokens.input + OUTPUT_WEIGHT * tokens.output
 
 

@@ -20,7 +20,7 @@ _MAX_LATER_ARRIVALS = 9  # Allowed for at first, where every job is joined and t
 _HARMFUL = 0.2  # Of an contention_delay, summed over the jobs that lost some beyond their margin.
 
 
-class Judged(NamedTuple):
+class PastPrediction(NamedTuple):
     """A first prediction and its outcome, in seconds."""
 
     median: float
@@ -40,13 +40,13 @@ class Judged(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Bound:
     factor: float
-    crowding: float  # The share of their contention_delay that jobs have suffered.
+    contention_share: float  # The share of their contention_delay that jobs have suffered.
     evidence: int = 0  # Judged predictions.
     later_arrivals: float = 0  # Later jobs that are allowed for until crowding is proven.
     usual_seconds: float = 0  # What each of them is taken to cost.
 
     @classmethod
-    def learn(cls, history: Sequence[Judged], joined_now: int = 0) -> Self:
+    def learn(cls, history: Sequence[PastPrediction], joined_now: int = 0) -> Self:
         """`joined_now` counts running jobs: they show that jobs overlap before any is late."""
         # The added second keeps tiny jobs from swamping the rest.
         errors = [(j.real + 1) / (j.median + 1) for j in history if not j.was_crowded]
@@ -63,15 +63,17 @@ class Bound:
 
     def of(self, median: float, contention_delay: float) -> float:
         assumed = min(contention_delay, self.later_arrivals * max(median, self.usual_seconds))
-        return (median + 1) * self.factor - 1 + max(assumed, self.crowding * contention_delay)
+        return (
+            (median + 1) * self.factor - 1 + max(assumed, self.contention_share * contention_delay)
+        )
 
 
-def of_promise(bound: float, median: float, time_left: float) -> float:
+def cap_at_deadline(bound: float, median: float, time_left: float) -> float:
     """Dispatch defends a promise, so its deadline is a bound, unless it is close to being lost."""
     return min(bound, max(time_left, (median + 1) * _LEAST_FACTOR - 1))
 
 
-def _later_arrivals(history: Sequence[Judged], joined_now: int) -> float:
+def _later_arrivals(history: Sequence[PastPrediction], joined_now: int) -> float:
     """Squared, since where more jobs are joined, each is also joined by more."""
     joined = joined_now + sum(j.joined for j in history)
     return _MAX_LATER_ARRIVALS * (joined / (joined_now + len(history) + 1)) ** 2

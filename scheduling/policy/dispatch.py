@@ -42,14 +42,14 @@ class SchedulerState:
 @dataclass(frozen=True, slots=True)
 class Plan:
     grants: list[Grant]
-    turns: SchedulerState
+    state: SchedulerState
 
 
 def plan(
     workers: Sequence[WorkerLoad],
     jobs: Sequence[OpenJob],
     tenants: Mapping[int, TenantUsage],
-    turns: SchedulerState,
+    state: SchedulerState,
     capacity: Capacity | None,
     rules: Rules,
 ) -> Plan:
@@ -58,9 +58,9 @@ def plan(
     room = _Room(workers, tenants, Reserve.of(order, tenants, rules, slots=slots, budget=budget))
     promises, fair = (
         deque(order.promises),
-        _FairQueue(order, tenants, turns.virtual_time, room, rules),
+        _FairQueue(order, tenants, state.virtual_time, room, rules),
     )
-    owed = turns.owed_to_promises
+    owed = state.owed_to_promises
     while True:
         promise, other = room.first_promise(promises), fair.peek()
         is_contest = promise and other and promise.id not in order.at_risk

@@ -27,7 +27,7 @@ class DeadlineEstimator:
         tenants: Mapping[int, TenantUsage],
         virtual_time: float,
         *,
-        followed: bool = False,
+        contended: bool = False,
     ) -> dict[int, float]:
         """Seconds from now, by job id. If `followed`, more of the same work queues behind them
         all, and takes each slot that they leave."""
@@ -35,10 +35,10 @@ class DeadlineEstimator:
         queue_ends = self._queue_ends(order, tenants, virtual_time)
         longest_played = min(_MOST_PLAYED, _MOST_PLAYED_BATCHES * self.capacity.max_concurrency)
         if sum(job.requests for job in jobs) <= longest_played:
-            ends = self._played_ends(order, queue_ends, followed)
+            ends = self._played_ends(order, queue_ends, contended)
         else:
-            ends = self._averaged_ends(jobs, queue_ends, followed)
-        for job_id, end in self._limited_ends(order, tenants, followed).items():
+            ends = self._averaged_ends(jobs, queue_ends, contended)
+        for job_id, end in self._limited_ends(order, tenants, contended).items():
             ends[job_id] = max(ends[job_id], end)
         return {job.id: max(ends[job.id], self._least(job)) + FINISHING_SECONDS for job in jobs}
 
@@ -60,7 +60,7 @@ class DeadlineEstimator:
         return max(job.longest_input * self.capacity.lone_input, handling)
 
     def _played_ends(
-        self, order: JobOrder, queue_ends: Mapping[int, float], followed: bool
+        self, order: JobOrder, queue_ends: Mapping[int, float], contended: bool
     ) -> dict[int, float]:
         leased, turns, oldest = [], [], 0.0
         for queue in (order.promises, *order.queues.values()):
@@ -76,13 +76,13 @@ class DeadlineEstimator:
         begun = play(leased[: round(self.capacity.max_concurrency)], self.capacity)
         done = min(oldest, max(begun.values(), default=0) / 2)
         requests = leased + queued
-        if followed:
+        if contended:
             requests += later_arrivals(requests, self.capacity)
         ends = play(requests, self.capacity)
         return {job_id: max(end - done, end / 2) for job_id, end in ends.items()}
 
     def _averaged_ends(
-        self, jobs: Sequence[OpenJob], queue_ends: Mapping[int, float], followed: bool
+        self, jobs: Sequence[OpenJob], queue_ends: Mapping[int, float], contended: bool
     ) -> dict[int, float]:
         leased = self._leased_seconds(jobs)
         idle_at = leased + sum(map(self._queued_seconds, jobs))
@@ -99,7 +99,7 @@ class DeadlineEstimator:
             # That request runs among others' if there are any left, else in an emptying engine.
             among_others = start + job.lengths.longest * pace
             last_of_all = idle_at + self._steps_while_emptying(job) * self.capacity.step
-            ends[job.id] = among_others if followed else min(among_others, last_of_all)
+            ends[job.id] = among_others if contended else min(among_others, last_of_all)
         return ends
 
     def _queued_seconds(self, job: OpenJob) -> float:
@@ -158,7 +158,7 @@ class DeadlineEstimator:
         return lengths.longest - lengths.mean + evenness * (math.ceil(waves) - waves) * lengths.mean
 
     def _limited_ends(
-        self, order: JobOrder, tenants: Mapping[int, TenantUsage], followed: bool
+        self, order: JobOrder, tenants: Mapping[int, TenantUsage], contended: bool
     ) -> dict[int, float]:
         """A tenant with a limit runs its jobs in turn, through the slots that it is allowed."""
         capacity = self.capacity
@@ -166,7 +166,7 @@ class DeadlineEstimator:
         work, done, tokens, requests = (defaultdict[int, float](float) for _ in range(4))
         for job in jobs:
             work[job.tenant_id] += job.requests * job.engine_seconds(capacity)
-        ends, all_work = {}, math.inf if followed else sum(work.values())
+        ends, all_work = {}, math.inf if contended else sum(work.values())
         for job in jobs:
             key = job.tenant_id
             if limit := tenants[key].limit:

@@ -22,7 +22,7 @@ def opening_hold(price: Price, *, likely: Tokens, worst: Tokens, cap: int | None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Budget:
+class JobFunds:
     """A job's money, in micro-USD."""
 
     price: Price
@@ -46,7 +46,7 @@ class Funding:
     next_cost: int | None  # The job's worst total with one more request; None if all fit.
 
 
-def affordable(budget: Budget, *, queued: int, leased: int) -> int:
+def affordable(budget: JobFunds, *, queued: int, leased: int) -> int:
     """How many of the queued requests the budget covers, at their mean worst case.
 
     A job with nothing in flight may always try one: `fund` then says what it must wait for.
@@ -58,7 +58,7 @@ def affordable(budget: Budget, *, queued: int, leased: int) -> int:
     return max(count, 0 if leased else 1)
 
 
-def fund(budget: Budget, worst_cases: Sequence[Tokens]) -> Funding:
+def fund(budget: JobFunds, worst_cases: Sequence[Tokens]) -> Funding:
     """Lease requests in order for as long as their worst cases could be paid."""
     ceiling = budget.ceiling
     count, committed, needed, next_cost = 0, budget.committed, 0, None

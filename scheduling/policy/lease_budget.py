@@ -11,7 +11,7 @@ from scheduling.policy.throughput import Throughput
 from workers.messages import MAX_PREFETCH
 
 SPARE_SECONDS = 1
-MAX_SPARE_A_SLOT = 16  # A host reports its own speed, but the operator limits its slots.
+MAX_SPARE_PER_SLOT = 16  # A host reports its own speed, but the operator limits its slots.
 BUDGET_BYTES = 64 * 2**20
 LEASE_BYTES = 4 * 2**20
 _SMALLEST_LEASE_CAP = 64
@@ -48,7 +48,7 @@ class WorkerLoad:
         is decided late."""
         if self.throughput is None:
             return self.budget
-        rate = self.throughput.requests_a_second(job.mean_input, job.lengths.mean)
+        rate = self.throughput.requests_per_second(job.mean_input, job.lengths.mean)
         spare = max(rate * SPARE_SECONDS, self.slots / 4)
         return self.slots + math.ceil(min(spare, self._most_spare))
 
@@ -61,7 +61,7 @@ class WorkerLoad:
 
     @property
     def _most_spare(self) -> int:
-        return min(MAX_SPARE_A_SLOT * self.slots, MAX_PREFETCH)
+        return min(MAX_SPARE_PER_SLOT * self.slots, MAX_PREFETCH)
 
 
 def much_slower(workers: Collection[WorkerLoad]) -> set[int]:
@@ -69,7 +69,7 @@ def much_slower(workers: Collection[WorkerLoad]) -> set[int]:
     known = {worker.id: worker.throughput for worker in workers if worker.throughput}
     if not known:
         return set()
-    fastest = max(known.values(), key=lambda each: each.tokens_a_second)
+    fastest = max(known.values(), key=lambda each: each.tokens_per_second)
     return {key for key, each in known.items() if each.is_much_slower_than(fastest)}
 
 

@@ -17,7 +17,7 @@ from scheduling.policy.durations import format_duration
 # Workers are released only if the rest would be at most this busy. The gap to adding one keeps the
 # advice from swinging, and leaves promises their reserved share.
 RELEASE_LOAD = 0.5
-LEAST_IDLE_SECONDS = 60
+MIN_IDLE_SECONDS = 60
 
 
 class Action(enum.StrEnum):
@@ -27,7 +27,7 @@ class Action(enum.StrEnum):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Due:
+class JobDemand:
     due_in: float
     worker_seconds: float
     shared_seconds: float = 0  # Of one worker: all the work that dispatch does before it ends.
@@ -85,11 +85,11 @@ class CapacityPlanner:
         """To wait as long as a start takes costs at most twice what hindsight would have."""
         # The last of the operator's own workers stays: without one, nothing can be promised.
         spare = len(self.fleet) - any(not worker.rented for worker in self.fleet)
-        if spare and idle_seconds >= max(self.startup_seconds, LEAST_IDLE_SECONDS):
+        if spare and idle_seconds >= max(self.startup_seconds, MIN_IDLE_SECONDS):
             return Advice(Action.RELEASE, spare, f"No job has run for {_span(idle_seconds)}.")
         return _keep("No job is waiting.")
 
-    def advise(self, backlog: Sequence[Due] | None) -> Advice:
+    def advise(self, backlog: Sequence[JobDemand] | None) -> Advice:
         """For a model that has jobs to run. `backlog` is None while their time is not known."""
         held = [job for job in backlog or [] if job.is_held_back]
         needed, missed, lost = self._shortfall([j for j in backlog or [] if not j.is_held_back])
@@ -126,9 +126,11 @@ class CapacityPlanner:
     def _allowed(self) -> int:
         return max(0, self.ceilings.free_gpus) // (self.rental.gpus if self.rental else 1)
 
-    def _shortfall(self, backlog: Sequence[Due]) -> tuple[int, list[Due], list[Due]]:
+    def _shortfall(
+        self, backlog: Sequence[JobDemand]
+    ) -> tuple[int, list[JobDemand], list[JobDemand]]:
         """The workers to add, the jobs that need them, and those that none would save."""
-        needed, ahead, missed, lost = 0, 0.0, list[Due](), list[Due]()
+        needed, ahead, missed, lost = 0, 0.0, list[JobDemand](), list[JobDemand]()
         first_ready_in = min([self.startup_seconds, *(worker.ready_in for worker in self.fleet)])
         for job in sorted(backlog, key=lambda job: job.due_in):
             lack = max(ahead + job.worker_seconds, job.shared_seconds) - _supply(
@@ -165,7 +167,7 @@ class CapacityPlanner:
             offer = f"the cheapest offer that fits is {self.rental.offer_id}, at {price} an hour"
         return Advice(Action.ADD, count, f"{why} {start}, and {offer}.")
 
-    def _spare(self, backlog: Sequence[Due]) -> int:
+    def _spare(self, backlog: Sequence[JobDemand]) -> int:
         """Only rented workers: while there are jobs, the operator's own may as well run them."""
         order = sorted(self.fleet, key=lambda worker: (not worker.rented, worker.gone_in))
         most = min(sum(worker.rented for worker in order), len(order) - 1)
@@ -176,7 +178,7 @@ def _supply(fleet: Sequence[PlannedWorker], due_in: float) -> float:
     return sum(worker.seconds_by(due_in) for worker in fleet)
 
 
-def _fits_easily(backlog: Sequence[Due], fleet: Sequence[PlannedWorker]) -> bool:
+def _fits_easily(backlog: Sequence[JobDemand], fleet: Sequence[PlannedWorker]) -> bool:
     ahead = 0.0
     for job in sorted(backlog, key=lambda job: job.due_in):
         ahead += job.worker_seconds
@@ -195,7 +197,7 @@ def _span(seconds: float) -> str:
     )
 
 
-def _jobs(jobs: Sequence[Due]) -> str:
+def _jobs(jobs: Sequence[JobDemand]) -> str:
     text = "1 job" if len(jobs) == 1 else f"{len(jobs)} jobs"
     promised = sum(job.promised for job in jobs)
     return f"{text} ({promised} promised)" if promised else text

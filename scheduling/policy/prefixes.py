@@ -60,7 +60,7 @@ def group_bytes(keys: Iterable[bytes]) -> int:
     return shared - shared % _LEVEL_BYTES + _LEVEL_BYTES
 
 
-def place(
+def assign_by_prefix(
     queue: Sequence[bytes], rooms: Mapping[int, int], begun: Collection[tuple[int, bytes]]
 ) -> dict[int, list[int]]:
     """The positions in the queue that each worker should take. `begun` is workers' latest keys.

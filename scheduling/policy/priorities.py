@@ -121,5 +121,5 @@ def _hurry(order: JobOrder, jobs: list[OpenJob], tenant: TenantUsage, capacity: 
     for job in reversed(jobs):
         if job.id in order.head_starts:
             break
-        tokens_a_second = job.request_weight / job.request_seconds(capacity)
-        order.head_starts[job.id] = URGENCY_SECONDS * tokens_a_second / tenant.weight
+        tokens_per_second = job.request_weight / job.request_seconds(capacity)
+        order.head_starts[job.id] = URGENCY_SECONDS * tokens_per_second / tenant.weight

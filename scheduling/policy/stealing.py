@@ -12,7 +12,7 @@ from scheduling.policy.lease_budget import SPARE_SECONDS, WorkerLoad, much_slowe
 
 MAX_EPOCH = 3  # A request that was leased more often stays where it is.
 # On equal hardware, harder work may be what makes a worker slow. So little of it is put at stake.
-MOST_REDONE_SECONDS = 30
+MAX_REDONE_SECONDS = 30
 OVERDUE_SECONDS = 3 * SPARE_SECONDS
 
 
@@ -103,6 +103,6 @@ def _movable(lease: HeldLease, waiting: int, source: WorkerLoad, target: WorkerL
     if ours and theirs and theirs.is_much_slower_than(ours):
         return 0
     is_straggler = ours and theirs and ours.is_much_slower_than(theirs)
-    if is_straggler and (source.hardware != target.hardware or lease.age <= MOST_REDONE_SECONDS):
+    if is_straggler and (source.hardware != target.hardware or lease.age <= MAX_REDONE_SECONDS):
         return lease.count
     return waiting if is_straggler or lease.age > SPARE_SECONDS else 0

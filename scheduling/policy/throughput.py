@@ -28,11 +28,11 @@ class Throughput:
         return type(self)(*(kept * old + new for old, new in pairs))
 
     @property
-    def tokens_a_second(self) -> float:
+    def tokens_per_second(self) -> float:
         """Output tokens, or input tokens for a model that has no output."""
         return (self.output_tokens or self.input_tokens) / self.busy_seconds
 
-    def requests_a_second(self, input_tokens: float, output_tokens: float) -> float:
+    def requests_per_second(self, input_tokens: float, output_tokens: float) -> float:
         """The rate of such requests, if neither token rate can be higher than it has been."""
         requests = self.input_tokens / max(input_tokens, 1)
         if output_tokens:

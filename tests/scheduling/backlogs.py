@@ -9,7 +9,7 @@ from collections import Counter
 from scheduling.policy.backlog import OpenJob, Rules, TenantUsage
 from scheduling.policy.dispatch import SchedulerState, plan
 from scheduling.policy.lease_budget import WorkerLoad
-from scheduling.policy.lengths import Asked, at_limits
+from scheduling.policy.lengths import OpenRequests, at_limits
 from scheduling.policy.speed import Capacity
 
 CAPACITY = Capacity(input=0, output=0.01, step=0.05, batch=10, margin=1)
@@ -19,7 +19,7 @@ RULES = Rules()
 
 
 def job(job_id, tenant_id, queued=1000, *, tokens=10, time_left=DAY, **fields):
-    lengths = at_limits(Asked(count=queued, limit=tokens, input=0, highest_limit=tokens))
+    lengths = at_limits(OpenRequests(count=queued, limit=tokens, input=0, highest_limit=tokens))
     return OpenJob(
         id=job_id,
         tenant_id=tenant_id,

@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from scheduling.policy.backlog import Rules, TenantUsage
-from scheduling.policy.bounds import Bound, Judged, of_promise
+from scheduling.policy.bounds import Bound, PastPrediction, cap_at_deadline
 from scheduling.policy.dispatch import SchedulerState, plan
 from scheduling.policy.estimator import FINISHING_SECONDS, DeadlineEstimator
 from scheduling.policy.lease_budget import WorkerLoad
-from scheduling.policy.lengths import Answers, Asked, expect_lengths
+from scheduling.policy.lengths import OpenRequests, OutputStats, expect_lengths
 from scheduling.policy.speed import Capacity, Sample, fit_speed
 from tests.scheduling.backlogs import CAPACITY, DAY, RULES, TENANTS, granted, grants_of, job
 from workers.messages import Priority
@@ -65,10 +65,10 @@ def test_promises_get_their_share_in_order_of_deadline(rules):
 
 
 def test_the_share_holds_when_room_comes_one_request_at_a_time():
-    jobs, turns, grants = [job(1, 1, promised=True), job(2, 2)], SchedulerState(), []
+    jobs, state, grants = [job(1, 1, promised=True), job(2, 2)], SchedulerState(), []
     for _ in range(100):
-        step = plan([WorkerLoad(id=0, slots=4, leased=5)], jobs, TENANTS, turns, CAPACITY, RULES)
-        turns, grants = step.turns, grants + step.grants
+        step = plan([WorkerLoad(id=0, slots=4, leased=5)], jobs, TENANTS, state, CAPACITY, RULES)
+        state, grants = step.state, grants + step.grants
 
     assert granted(grants) == {1: 70, 2: 30}
 
@@ -154,19 +154,21 @@ def test_leased_requests_are_half_done_unless_their_job_is_newer(age, left):
     assert medians(replace(running, queued=0, leased=10))[1] == pytest.approx(left, abs=1)
 
 
-@pytest.mark.parametrize(("requests", "alone", "followed"), [(1, 55, 100), (10, 100, 100)])
-def test_later_work_slows_a_job_only_through_the_slots_that_it_leaves(requests, alone, followed):
+@pytest.mark.parametrize(("requests", "alone", "contended"), [(1, 55, 100), (10, 100, 100)])
+def test_later_work_slows_a_job_only_through_the_slots_that_it_leaves(requests, alone, contended):
     jobs, estimator = [job(1, 1, requests, tokens=1000)], DeadlineEstimator(CAPACITY, RULES)
 
     assert estimator.medians(jobs, TENANTS, 0) == {1: pytest.approx(alone, abs=1)}
-    assert estimator.medians(jobs, TENANTS, 0, followed=True) == {1: pytest.approx(followed, abs=1)}
+    assert estimator.medians(jobs, TENANTS, 0, contended=True) == {
+        1: pytest.approx(contended, abs=1)
+    }
 
 
 def test_later_work_slows_the_last_requests_of_a_job_that_fills_the_engine():
     jobs, estimator = [job(1, 1, 11, tokens=1000)], DeadlineEstimator(CAPACITY, RULES)
 
     assert estimator.medians(jobs, TENANTS, 0)[1] == pytest.approx(100 + 55, abs=1)
-    assert estimator.medians(jobs, TENANTS, 0, followed=True)[1] == pytest.approx(200, abs=1)
+    assert estimator.medians(jobs, TENANTS, 0, contended=True)[1] == pytest.approx(200, abs=1)
 
 
 def test_a_job_shares_its_steps_with_as_many_requests_as_the_slots_will_let_in():
@@ -208,7 +210,7 @@ def test_a_prediction_of_work_with_no_output_counts_its_tenants_limit():
 
 
 def judged(*errors, contention_delay=0, joined=False):
-    return [Judged(99, contention_delay, 100 * error - 1, joined) for error in errors]
+    return [PastPrediction(99, contention_delay, 100 * error - 1, joined) for error in errors]
 
 
 def test_the_bound_comes_from_measured_errors():
@@ -236,7 +238,7 @@ def test_crowded_jobs_widen_only_the_bounds_of_jobs_that_could_be_crowded():
 def test_a_late_job_that_nobody_joined_is_no_sign_of_crowding():
     bound = Bound.learn(judged(1, 2, 2, contention_delay=400))
 
-    assert (bound.factor, bound.crowding) == (2, 0)
+    assert (bound.factor, bound.contention_share) == (2, 0)
 
 
 @pytest.mark.parametrize(
@@ -253,7 +255,9 @@ def test_a_late_job_that_nobody_joined_is_no_sign_of_crowding():
 def test_until_crowding_is_measured_it_is_assumed_as_far_as_jobs_overlap(
     alone, joined, joined_now, seconds
 ):
-    history = [Judged(199, 400, 199)] * alone + [Judged(99, 200, 199, joined=True)] * joined
+    history = [PastPrediction(199, 400, 199)] * alone + [
+        PastPrediction(99, 200, 199, joined=True)
+    ] * joined
 
     bound = Bound.learn(history, joined_now)
 
@@ -272,7 +276,7 @@ def test_later_jobs_are_allowed_for_less_as_they_prove_harmless():
 
 @pytest.mark.parametrize(("time_left", "bound"), [(500, 300), (200, 200), (100, 114)])
 def test_a_promises_bound_is_its_deadline_at_most_unless_it_is_nearly_lost(time_left, bound):
-    assert of_promise(300, 99, time_left) == pytest.approx(bound)
+    assert cap_at_deadline(300, 99, time_left) == pytest.approx(bound)
 
 
 def test_no_number_of_workers_speeds_up_one_long_input():
@@ -305,30 +309,32 @@ def test_speed_is_learnt_for_steps_input_and_output_apart():
 
 
 def answers(count, mean, limit=1000):
-    return Answers(count=count, mean=mean, spread=mean / 2, longest=2 * mean, limit=limit, input=50)
+    return OutputStats(
+        count=count, mean=mean, spread=mean / 2, longest=2 * mean, limit=limit, input=50
+    )
 
 
-ASKED = Asked(count=400, limit=1000, input=50, highest_limit=1000)
+PENDING = OpenRequests(count=400, limit=1000, input=50, highest_limit=1000)
 
 
 def test_lengths_come_from_own_answers_else_history_else_limits():
     history = [answers(300, 100)]
 
-    assert expect_lengths(ASKED, []).mean == 1000
-    assert expect_lengths(ASKED, history).mean == 100
-    assert expect_lengths(ASKED, history, own=answers(200, 40), leased=16).mean == 40
-    assert expect_lengths(ASKED, history, own=answers(200, 40), leased=256).mean == 100
+    assert expect_lengths(PENDING, []).mean == 1000
+    assert expect_lengths(PENDING, history).mean == 100
+    assert expect_lengths(PENDING, history, own=answers(200, 40), leased=16).mean == 40
+    assert expect_lengths(PENDING, history, own=answers(200, 40), leased=256).mean == 100
 
 
 def test_a_promise_counts_output_at_its_limit_until_history_bounds_it():
-    assert expect_lengths(ASKED, [answers(20, 100)]).mean_bound == 1000
-    assert 100 < expect_lengths(ASKED, [answers(300, 100)]).mean_bound < 120
+    assert expect_lengths(PENDING, [answers(20, 100)]).mean_bound == 1000
+    assert 100 < expect_lengths(PENDING, [answers(300, 100)]).mean_bound < 120
     # Answers that a low limit cut short say nothing of answers under a high one.
-    assert expect_lengths(ASKED, [answers(300, 16, limit=16)]).mean_bound == 1000
+    assert expect_lengths(PENDING, [answers(300, 16, limit=16)]).mean_bound == 1000
 
 
 @pytest.mark.parametrize(("count", "seen", "mean"), [(4, 400, 400), (3, 400, 100), (4, 200, 100)])
 def test_answers_far_longer_than_history_count_at_once(count, seen, mean):
-    lengths = expect_lengths(ASKED, [answers(300, 100)], own=answers(count, seen), leased=256)
+    lengths = expect_lengths(PENDING, [answers(300, 100)], own=answers(count, seen), leased=256)
 
     assert lengths.mean == pytest.approx(mean)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from billing.errors import DomainError
 from billing.pricing import Price, Tokens
 from scheduling.policy.durations import format_duration, parse_duration
-from scheduling.policy.funding import Budget, fund
+from scheduling.policy.funding import JobFunds, fund
 
 
 @pytest.mark.parametrize(
@@ -17,7 +17,7 @@ from scheduling.policy.funding import Budget, fund
     [(30, 0, None, 3, 0), (10, 15, None, 2, 12), (10, 99, None, 3, 20), (10, 99, 19, 1, 0)],
 )
 def test_requests_are_funded_while_their_worst_cases_fit(funded, available, cap, count, growth):
-    budget = Budget(
+    budget = JobFunds(
         price=Price(10**6, 10**6),
         committed=Tokens(),
         funded=funded,

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from scheduling.models import ServedModel
-from scheduling.policy.prefixes import place, prefix_key
+from scheduling.policy.prefixes import assign_by_prefix, prefix_key
 from tests.factories import chat_line, make_customer
 from tests.scheduling.harness import fresh
 
@@ -125,7 +125,7 @@ keys = st.lists(st.sampled_from([b"aa", b"bb", b"cc"]), max_size=3).map(b"".join
     begun=st.lists(st.tuples(st.integers(0, 4), keys)),
 )
 def test_placing_fills_all_room_and_gives_no_request_twice(queue, rooms, begun):
-    placed = place(queue, rooms, begun)
+    placed = assign_by_prefix(queue, rooms, begun)
 
     positions = [position for taken in placed.values() for position in taken]
     assert len(positions) == len(set(positions)) == min(len(queue), sum(rooms.values()))

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from scheduling.policy.planner import CapacityPlanner, Ceilings, Due, PlannedWorker, Rental
+from scheduling.policy.planner import CapacityPlanner, Ceilings, JobDemand, PlannedWorker, Rental
 
 HOUR = 3600
 OWN, RENTED = PlannedWorker(), PlannedWorker(rented=True)
@@ -18,7 +18,7 @@ def planner(*fleet, rental=OFFER, **ceilings):
 
 
 def due(hours, *, work, **more):
-    return Due(due_in=hours * HOUR, worker_seconds=work * HOUR, **more)
+    return JobDemand(due_in=hours * HOUR, worker_seconds=work * HOUR, **more)
 
 
 def verdict(advice):
@@ -106,7 +106,7 @@ def test_idle_workers_go_after_as_long_as_a_start_takes():
 
 
 jobs = st.builds(
-    Due,
+    JobDemand,
     due_in=st.integers(-60, 9 * HOUR),
     worker_seconds=st.integers(1, 9 * HOUR),
     promised=st.booleans(),

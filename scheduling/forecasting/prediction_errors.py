@@ -6,16 +6,16 @@ from typing import Self
 from django.db.models import Exists, OuterRef
 
 from scheduling.models import Job, Prediction, WorkerStart
-from scheduling.policy.bounds import Bound, Judged
-from scheduling.policy.lengths import SURPRISE
+from scheduling.policy.bounds import Bound, PastPrediction
+from scheduling.policy.lengths import SURPRISE_RATIO
 
 _ERRORS = 200
 
 
 @dataclass(frozen=True, slots=True)
-class TrackRecord:
+class PredictionErrors:
     # Each with the tenant that it alone counts for, if its answers were far longer than expected.
-    judged: list[tuple[Judged, int | None]]
+    judged: list[tuple[PastPrediction, int | None]]
     joined_now: int
 
     @classmethod
@@ -31,7 +31,7 @@ class TrackRecord:
         return Bound.learn(history, self.joined_now + coming)
 
 
-def _judged(basis: str) -> list[tuple[Judged, int | None]]:
+def _judged(basis: str) -> list[tuple[PastPrediction, int | None]]:
     """Leaves out jobs that their own money cut short or held up, and those during which a worker
     started: one outage would widen every bound after it."""
     starts = WorkerStart.objects.filter(
@@ -63,6 +63,12 @@ def _judged(basis: str) -> list[tuple[Judged, int | None]]:
             median = (row["finish_at"] - row["made_at"]).total_seconds()
             real = (completed_at - row["made_at"]).total_seconds()
             expected = row["job__answered_requests"] * row["provenance__lengths__mean"]
-            only = row["job__tenant"] if row["job__output_tokens"] > SURPRISE * expected else None
-            found.append((Judged(median, row["contention_delay"], real, row["joined"]), only))
+            only = (
+                row["job__tenant"]
+                if row["job__output_tokens"] > SURPRISE_RATIO * expected
+                else None
+            )
+            found.append(
+                (PastPrediction(median, row["contention_delay"], real, row["joined"]), only)
+            )
     return found
