@@ -24,8 +24,8 @@ def refill(tenant: Tenant, now: datetime) -> None:
     last = tenant.allowances.order_by("month").last()
     if last and last.month >= month:
         return
-    spent = _spent_ever(tenant)
-    carried = _left_of(last, spent) if last else 0
+    spent = _total_spent(tenant)
+    carried = _remaining(last, spent) if last else 0
     allowance = Allowance.objects.create(
         tenant=tenant,
         month=month,
@@ -38,13 +38,13 @@ def refill(tenant: Tenant, now: datetime) -> None:
         ledger.credit(tenant.pk, allowance.amount_micro_usd, source=source, memo=str(allowance))
 
 
-def _left_of(allowance: Allowance, spent_ever: int) -> int:
+def _remaining(allowance: Allowance, total_spent: int) -> int:
     """The allowance is spent before any other credit."""
-    spent_since = max(0, spent_ever - allowance.spent_before_micro_usd)  # Refunds may outweigh.
+    spent_since = max(0, total_spent - allowance.spent_before_micro_usd)  # Refunds may outweigh.
     return max(0, allowance.carried_micro_usd + allowance.amount_micro_usd - spent_since)
 
 
-def _spent_ever(tenant: Tenant) -> int:
+def _total_spent(tenant: Tenant) -> int:
     cost = Sum(F("captured_micro_usd") - F("refunded_micro_usd"), default=0)
     return int(Hold.objects.filter(wallet=tenant.pk).aggregate(cost=cost)["cost"])
 

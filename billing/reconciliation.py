@@ -40,7 +40,7 @@ def mismatches() -> Iterator[str]:
 
 def mismatches_in_pages() -> list[str]:
     """The same sentences, found without a snapshot. Each comparison is one statement."""
-    found = [*_wallets_against_postings(_doubtful_wallets()), *_wallets_against_holds()]
+    found = [*_wallets_against_postings(_wallets_to_recheck()), *_wallets_against_holds()]
     for holds in _pages(Hold.objects.all(), _PAGE_HOLDS):
         found += _holds_against_postings(holds)
     for postings in _pages(Posting.objects.all(), _PAGE_ROWS):
@@ -50,11 +50,11 @@ def mismatches_in_pages() -> list[str]:
     return found
 
 
-def unequal(
-    owners: QuerySet[Any], field: str, records: QuerySet[Any], link: str, summed: str
+def wrong_totals(
+    owners: QuerySet[Any], field: str, records: QuerySet[Any], fk: str, summed: str
 ) -> Iterator[str]:
     """Compare each owner's `field` with the sum of `summed` over the records that link to it."""
-    sums = records.filter(**{link: OuterRef("pk")}).values(link).annotate(total=Sum(summed))
+    sums = records.filter(**{fk: OuterRef("pk")}).values(fk).annotate(total=Sum(summed))
     totalled = owners.annotate(total=Coalesce(Subquery(sums.values("total")), 0))
     for owner in totalled.exclude(**{field: F("total")}):
         yield (
@@ -72,7 +72,7 @@ def _last_id(rows: QuerySet[Any]) -> int:
     return int(rows.aggregate(last=Max("pk", default=0))["last"])
 
 
-def _doubtful_wallets() -> QuerySet[Wallet]:
+def _wallets_to_recheck() -> QuerySet[Wallet]:
     """Those whose balances differ from their postings, when these are added up a page at a time.
 
     Postings never change, so only the newest must be read on one snapshot with the balances. One
@@ -84,12 +84,12 @@ def _doubtful_wallets() -> QuerySet[Wallet]:
         sums.update(_changes(postings))
     with snapshot():
         sums.update(_changes(Posting.objects.filter(pk__gt=last)))
-        doubtful = [
+        differing = [
             wallet.pk
             for wallet in Wallet.objects.all()
             if any(getattr(wallet, f"{p}_micro_usd") != sums[wallet.pk, p] for p in _BALANCES)
         ]
-    return Wallet.objects.filter(pk__in=doubtful)
+    return Wallet.objects.filter(pk__in=differing)
 
 
 def _changes(postings: QuerySet[Posting]) -> dict[tuple[int, str], int]:
@@ -101,20 +101,22 @@ def _changes(postings: QuerySet[Posting]) -> dict[tuple[int, str], int]:
 def _wallets_against_postings(wallets: QuerySet[Wallet]) -> Iterator[str]:
     wallets, postings = wallets.select_related("tenant"), Posting.objects.all()
     for part in _BALANCES:
-        yield from unequal(wallets, f"{part}_micro_usd", postings, "wallet", f"{part}_change")
+        yield from wrong_totals(wallets, f"{part}_micro_usd", postings, "wallet", f"{part}_change")
 
 
 def _wallets_against_holds() -> Iterator[str]:
     wallets = Wallet.objects.select_related("tenant")
     holds = Hold.objects.filter(closed_at=None)  # A constraint keeps the closed ones empty.
-    return unequal(wallets, "held_micro_usd", holds, "wallet", "held_micro_usd")
+    return wrong_totals(wallets, "held_micro_usd", holds, "wallet", "held_micro_usd")
 
 
 def _holds_against_postings(holds: QuerySet[Hold]) -> Iterator[str]:
     postings = Posting.objects.all()
-    yield from unequal(holds, "held_micro_usd", postings, "hold", "held_change")
+    yield from wrong_totals(holds, "held_micro_usd", postings, "hold", "held_change")
     for field, kind in (("captured_micro_usd", Kind.CAPTURE), ("refunded_micro_usd", Kind.REFUND)):
-        yield from unequal(holds, field, postings.filter(kind=kind), "hold", "amount_micro_usd")
+        yield from wrong_totals(
+            holds, field, postings.filter(kind=kind), "hold", "amount_micro_usd"
+        )
 
 
 def _uncredited_top_ups(top_ups: QuerySet[TopUp]) -> Iterator[str]:

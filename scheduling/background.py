@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 MAX_VALIDATION_ATTEMPTS = 10
 # Small files that come together are all validated first, so that each prediction counts the others.
 # None is held back for longer than this, or than this share of its window.
-LONGEST_BURST = timedelta(seconds=5)
+MAX_BURST_WAIT = timedelta(seconds=5)
 _BURST_SHARE = 0.02
 _ADMISSIONS_PER_TASK = 16
 _POLL_SECONDS = 0.03
@@ -58,7 +58,7 @@ def serve_queue(queue: Queue) -> None:
             return
 
 
-def do_chore(tenant_id: int, *, large: bool) -> None:
+def run_inline(tenant_id: int, *, large: bool) -> None:
     """Finish one of the tenant's jobs and take in another, in this process and without Celery."""
     for results in (True, False):
         _serve_tenant(Queue.of(results=results, large=large), tenant_id)
@@ -75,18 +75,20 @@ def end_cancelled_inputs() -> None:
     """End the cancelled jobs that wait for a large file's validation, without reading the file."""
     unread = Job.objects.filter(_has_large_input(), status=Job.Status.CANCELLING, validated_at=None)
     for job_id in unread.values_list("pk", flat=True):
-        with try_lock(Lock.VALIDATION, job_id) as ours:  # If not, its validation stops by itself.
-            if ours and unread.filter(pk=job_id).exists():
+        with try_lock(
+            Lock.VALIDATION, job_id
+        ) as acquired:  # If not, its validation stops by itself.
+            if acquired and unread.filter(pk=job_id).exists():
                 fail_job(job_id, [])
 
 
 def _serve_tenant(queue: Queue, tenant_id: int) -> bool:
     """False if another process is serving the tenant in this queue."""
-    with try_lock(_TENANT_LOCKS[queue], tenant_id) as ours:
-        if ours:
-            work = _finish_one if queue.writes_results else _take_in
+    with try_lock(_TENANT_LOCKS[queue], tenant_id) as acquired:
+        if acquired:
+            work = _finish_one if queue.writes_results else _validate_and_admit
             work(_due(queue).filter(tenant=tenant_id).order_by("pk"), large=queue.is_large)
-    return ours
+    return acquired
 
 
 def _due(queue: Queue) -> QuerySet[Job]:
@@ -111,8 +113,8 @@ def _has_large_results() -> Q:
 def _attempt(step: Callable[[Job], None], job: Job) -> None:
     # Counted beforehand, so that a file which kills this process is given up on too.
     row = Job.objects.filter(pk=job.pk)
-    pause = timedelta(seconds=min(2**job.attempts, 60))
-    row.update(attempts=job.attempts + 1, retry_at=timezone.now() + pause)
+    backoff = timedelta(seconds=min(2**job.attempts, 60))
+    row.update(attempts=job.attempts + 1, retry_at=timezone.now() + backoff)
     try:
         step(job)
     except Exception:
@@ -122,25 +124,25 @@ def _attempt(step: Callable[[Job], None], job: Job) -> None:
         row.update(attempts=0, retry_at=None)
 
 
-def _take_in(jobs: QuerySet[Job], *, large: bool) -> None:
+def _validate_and_admit(jobs: QuerySet[Job], *, large: bool) -> None:
     unread, validated = jobs.filter(validated_at=None), jobs.exclude(validated_at=None)
     if job := unread.first():
-        _attempt_or_give_up(_validate_large if large else _validate_if_small, job)
-        if not large and _burst_goes_on(unread, list(validated)):
+        _attempt_or_fail(_validate_large if large else _validate_if_small, job)
+        if not large and _burst_continues(unread, list(validated)):
             return
     for each in validated[:_ADMISSIONS_PER_TASK]:
-        _attempt_or_give_up(lambda job: admit_job(job.pk), each)
+        _attempt_or_fail(lambda job: admit_job(job.pk), each)
 
 
-def _burst_goes_on(unread: QuerySet[Job], held: list[Job]) -> bool:
+def _burst_continues(unread: QuerySet[Job], validated: list[Job]) -> bool:
     """Whether another file has come, or comes in a moment, while those held can still wait."""
-    if not (held and settings.SCHEDULER_V2_ENABLED):
+    if not (validated and settings.SCHEDULER_V2_ENABLED):
         return False
     ends_at = min(
-        job.created_at + min(LONGEST_BURST, _BURST_SHARE * (job.deadline_at - job.created_at))
-        for job in held
+        job.created_at + min(MAX_BURST_WAIT, _BURST_SHARE * (job.deadline_at - job.created_at))
+        for job in validated
     )
-    quiet_at = held[-1].created_at + timedelta(seconds=settings.BURST_WAIT_SECONDS)
+    quiet_at = validated[-1].created_at + timedelta(seconds=settings.BURST_WAIT_SECONDS)
     while (now := timezone.now()) < ends_at:
         if unread.exists():
             return True
@@ -150,30 +152,30 @@ def _burst_goes_on(unread: QuerySet[Job], held: list[Job]) -> bool:
     return False
 
 
-def _attempt_or_give_up(step: Callable[[Job], None], job: Job) -> None:
-    _attempt(_give_up if job.attempts >= MAX_VALIDATION_ATTEMPTS else step, job)
+def _attempt_or_fail(step: Callable[[Job], None], job: Job) -> None:
+    _attempt(_fail_validation if job.attempts >= MAX_VALIDATION_ATTEMPTS else step, job)
 
 
 def _validate_if_small(job: Job) -> None:
     """Even if it is cancelled: that takes a moment, and gives each line its place in a file."""
     if sizes.unpacks_large(job.input_file):
         Job.objects.filter(pk=job.pk).update(unpacks_large=True)
-    elif faults := validate_job(job):
-        fail_job(job.pk, faults)
+    elif errors := validate_job(job):
+        fail_job(job.pk, errors)
 
 
 def _validate_large(job: Job) -> None:
-    with try_lock(Lock.VALIDATION, job.pk) as ours:
+    with try_lock(Lock.VALIDATION, job.pk) as acquired:
         # `end_cancelled_inputs` may be ending it, or have just done so.
-        if ours and Job.objects.filter(pk=job.pk, status__in=Job.ACTIVE).exists():
+        if acquired and Job.objects.filter(pk=job.pk, status__in=Job.ACTIVE).exists():
             try:
-                if faults := validate_job(job, stop_on_cancel=True):
-                    fail_job(job.pk, faults)
+                if errors := validate_job(job, stop_on_cancel=True):
+                    fail_job(job.pk, errors)
             except ValidationCancelledError:
                 fail_job(job.pk, [])
 
 
-def _give_up(job: Job) -> None:
+def _fail_validation(job: Job) -> None:
     message = "The server failed to take this file in: submit it again, or tell the operator."
     fail_job(job.pk, [LineError("internal_error", message)])
 

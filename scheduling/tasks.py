@@ -19,7 +19,7 @@ def serve_queue(queue: str) -> None:
 
 
 @shared_task(name="scheduling.do_chore")
-def do_chore(tenant_id: int, large: bool) -> None:
+def forward_legacy_task(tenant_id: int, large: bool) -> None:
     """Release 0.1.0 sends this to the periodic queue, where no file may be worked on."""
     for queue in Queue:
         notify.request_task(queue)
@@ -28,8 +28,8 @@ def do_chore(tenant_id: int, large: bool) -> None:
 @shared_task(name=notify.SWEEP_TASK)
 def sweep() -> None:
     """Move on whatever a lost message or a crash left standing."""
-    with try_lock(Lock.PERIODIC, 0) as ours:
-        if ours:
+    with try_lock(Lock.PERIODIC, 0) as acquired:
+        if acquired:
             expire_jobs()
             background.request_due_tasks()
             background.end_cancelled_inputs()
@@ -38,15 +38,15 @@ def sweep() -> None:
 
 @shared_task(name="scheduling.purge")
 def purge() -> None:
-    with try_task_lock("purge") as ours:
-        if ours:
+    with try_task_lock("purge") as acquired:
+        if acquired:
             purge_jobs()
 
 
 @shared_task(name="scheduling.refresh_forecasts")
 def refresh_forecasts() -> None:
-    with try_task_lock("refresh_forecasts") as ours:
-        if ours:
+    with try_task_lock("refresh_forecasts") as acquired:
+        if acquired:
             predictions.refresh_forecasts()
 
 

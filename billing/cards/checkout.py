@@ -13,7 +13,7 @@ from billing.money import MICRO_PER_CENT, format_usd
 logger = logging.getLogger(__name__)
 
 # Stripe's own bounds on a charge in USD.
-SMALLEST, LARGEST = 50 * MICRO_PER_CENT, 99_999_999 * MICRO_PER_CENT
+MIN_MICRO_USD, MAX_MICRO_USD = 50 * MICRO_PER_CENT, 99_999_999 * MICRO_PER_CENT
 _TIMEOUT_SECONDS = 10
 
 
@@ -32,8 +32,8 @@ def open_top_up(tenant: Tenant, micro_usd: int, *, success_url: str, cancel_url:
     if not settings.STRIPE_ENABLED:
         message = "This service takes no card payments: ask the operator for credit."
         raise NotFoundError(message, code="card_payments_disabled")
-    if not SMALLEST <= micro_usd <= LARGEST or micro_usd % MICRO_PER_CENT:
-        bounds = f"{format_usd(SMALLEST)} to {format_usd(LARGEST)}"
+    if not MIN_MICRO_USD <= micro_usd <= MAX_MICRO_USD or micro_usd % MICRO_PER_CENT:
+        bounds = f"{format_usd(MIN_MICRO_USD)} to {format_usd(MAX_MICRO_USD)}"
         raise DomainError(f"A top-up is from {bounds}, in whole cents.", param="amount_usd")
     # Saved only afterwards: a session that we fail to record is one whose address nobody learns.
     top_up = TopUp(tenant=tenant, amount_micro_usd=micro_usd)

@@ -81,17 +81,17 @@ def receive_event(body: bytes, signature: str) -> None:
 @transaction.atomic
 def _apply(event: _Event) -> None:
     if event.type in PAYMENT_EVENTS:
-        _note_payment(msgspec.convert(event.data.object, _Session), event.livemode)
+        _record_payment(msgspec.convert(event.data.object, _Session), event.livemode)
     elif status := CLOSING_EVENTS.get(event.type):
         session = msgspec.convert(event.data.object, _Session)
         TopUp.objects.filter(session_id=session.id, status=TopUp.Status.OPEN).update(status=status)
     elif event.type in (*REFUND_EVENTS, *DISPUTE_EVENTS):
         taken = msgspec.convert(event.data.object, _RefundOrDispute)
         undone = event.type in ("refund.failed", "charge.dispute.funds_reinstated")
-        _note_clawback(taken, undone=undone or taken.status in ("failed", "canceled"))
+        _record_clawback(taken, undone=undone or taken.status in ("failed", "canceled"))
 
 
-def _note_payment(session: _Session, livemode: bool) -> None:
+def _record_payment(session: _Session, livemode: bool) -> None:
     top_up = TopUp.objects.filter(session_id=session.id).first()
     is_ours = "inferenceflow_top_up" in (session.metadata or {})
     if top_up is None and is_ours and session.payment_status == "paid":
@@ -113,7 +113,7 @@ def _note_payment(session: _Session, livemode: bool) -> None:
     _settle_clawbacks(top_up)
 
 
-def _note_clawback(taken: _RefundOrDispute, *, undone: bool) -> None:
+def _record_clawback(taken: _RefundOrDispute, *, undone: bool) -> None:
     if not (taken.payment_intent and taken.amount):
         return
     _lock_payment(taken.payment_intent)

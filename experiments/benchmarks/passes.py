@@ -74,7 +74,7 @@ def _queue_job(model: ServedModel, requests: int) -> None:
     (line,) = batches.chat_lines(model.name, ["Hello"], max_tokens=32)
     file = save_upload(tenant, ContentFile(line), filename="benchmark.jsonl")
     job = submit_job(tenant.keys.get(), Submission(file.public_id, Job.Endpoint.CHAT, "24h"))
-    background.do_chore(tenant.pk, large=False)
+    background.run_inline(tenant.pk, large=False)
     with connection.cursor() as cursor:
         cursor.execute(_COPY_REQUEST, [requests, job.pk])
     Job.objects.filter(pk=job.pk).update(
@@ -98,7 +98,7 @@ def _median_pass(bench: Bench) -> float:
 
     seconds: list[float] = []
     with one_session():
-        dispatcher.survey()
+        dispatcher.discover()
         dispatcher.run_passes(expire=False)
         while len(seconds) < _PASSES and (leased := in_flight(bench.model).by_worker.total()):
             bench.wait_for(partial(has_answered, leased), poll_seconds=0.05)

@@ -13,7 +13,7 @@ from billing.models import Tenant
 from scheduling.bulk import array_of
 from scheduling.dispatcher import requeueing
 from scheduling.dispatcher.lease_renewal import lease_duration
-from scheduling.dispatcher.picking import Batch
+from scheduling.dispatcher.picking import Pick
 from scheduling.fleet.broker import RefusedOrderError, WorkerBroker
 from scheduling.models import Job, Lease, PromptPrefix, Worker
 from scheduling.policy.lease_budget import split_by_bytes
@@ -32,7 +32,7 @@ _CLAIM = """
 """
 
 
-class Order(NamedTuple):
+class OutgoingLease(NamedTuple):
     worker: Worker
     lease: messages.Lease
 
@@ -49,15 +49,15 @@ class _Claimed(NamedTuple):
 
 
 def claim(
-    batches: Sequence[Batch], jobs: Mapping[int, Job], workers: Mapping[int, Worker], now: datetime
-) -> list[Order]:
+    picks: Sequence[Pick], jobs: Mapping[int, Job], workers: Mapping[int, Worker], now: datetime
+) -> list[OutgoingLease]:
     """Needs a transaction, and the jobs' locks. A new epoch fences any earlier lease."""
-    batches = [
-        Batch(grant, requests[part])
-        for grant, requests in batches
+    picks = [
+        Pick(grant, requests[part])
+        for grant, requests in picks
         for part in split_by_bytes([request.size_bytes for request in requests])
     ]
-    if not batches:
+    if not picks:
         return []
     leases = Lease.objects.bulk_create(
         Lease(
@@ -69,28 +69,28 @@ def claim(
             expires_at=now + lease_duration(),
             last_prefix=requests[-1].prefix,
         )
-        for grant, requests in batches
+        for grant, requests in picks
     )
-    claimed = _attach(leases, batches)
+    claimed = _attach(leases, picks)
     tenants = Tenant.objects.filter(pk__in={job.tenant_id for job in jobs.values()})
     salts = dict(tenants.values_list("pk", "cache_salt"))
     with_ids = [lease for lease in leases if Feature.TOKEN_IDS in workers[lease.worker_id].features]
     used = {row.prefix_id for lease in with_ids for row in claimed[lease.pk]}
     stored = PromptPrefix.objects.filter(pk__in=used).values_list("pk", "token_ids")
     prefixes = {key: bytes(token_ids) for key, token_ids in stored}
-    orders = []
+    outgoing = []
     for lease in leases:
         worker, job, rows = workers[lease.worker_id], jobs[lease.job_id], claimed[lease.pk]
         message = _message(lease, worker, job, salts[job.tenant_id], rows)
         if Feature.TOKEN_IDS in worker.features:
             message = _with_token_ids(message, rows, prefixes)
-        orders.append(Order(worker, message))
-    return orders
+        outgoing.append(OutgoingLease(worker, message))
+    return outgoing
 
 
-def send(orders: Sequence[Order], broker: WorkerBroker) -> None:
+def send(outgoing: Sequence[OutgoingLease], broker: WorkerBroker) -> None:
     """Call it after the commit: a result must find its lease. A lease that is lost just expires."""
-    for worker, lease in orders:
+    for worker, lease in outgoing:
         ids = {"job": lease.job, "lease": lease.id, "worker": worker.name}
         try:
             broker.send(worker.address, lease)
@@ -101,9 +101,9 @@ def send(orders: Sequence[Order], broker: WorkerBroker) -> None:
             logger.info("leased %d request(s)", len(lease.requests), extra=ids)
 
 
-def _attach(leases: Sequence[Lease], batches: Sequence[Batch]) -> dict[int, list[_Claimed]]:
-    ids = [request.id for batch in batches for request in batch.requests]
-    lease_ids = [lease.pk for lease, b in zip(leases, batches, strict=True) for _ in b.requests]
+def _attach(leases: Sequence[Lease], picks: Sequence[Pick]) -> dict[int, list[_Claimed]]:
+    ids = [request.id for pick in picks for request in pick.requests]
+    lease_ids = [lease.pk for lease, p in zip(leases, picks, strict=True) for _ in p.requests]
     claimed = defaultdict(list)
     with connection.cursor() as cursor:
         cursor.execute(_CLAIM, [array_of(ids), array_of(lease_ids)])

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 # An SQL condition on a request's row. See `intake.bodies.FunctionsChat`.
-ASKED_FOR = """starts_with(request.body, '{"answer_shape":"function_call"')"""
+REQUESTED = """starts_with(request.body, '{"answer_shape":"function_call"')"""
 
 
 def reshape(answer: str) -> str:

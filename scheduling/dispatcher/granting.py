@@ -16,23 +16,23 @@ from scheduling.policy.dispatch import Grant, SchedulerState
 def decide(
     model: ServedModel,
     workers: Sequence[Worker],
-    flight: InFlight,
+    leased: InFlight,
     now: datetime,
     *,
-    left_out: Collection[int],
+    excluded: Collection[int],
 ) -> list[Grant]:
     """A job asks for what it can pay for, and one in `left_out` for nothing.
 
     What they have in flight still counts.
     """
-    loads = open_jobs.worker_loads(workers, flight)
+    loads = open_jobs.worker_loads(workers, leased)
     if all(load.is_full for load in loads):
         return []
     revision_id = workers[0].revision_id or 0
-    backlog = open_jobs.read_backlog(model, revision_id, flight, now)
+    backlog = open_jobs.read_backlog(model, revision_id, leased, now)
     if not any(job.queued for job in backlog.jobs):
         return []
-    limits = paying.affordable_requests(revision_id, flight) | dict.fromkeys(left_out, 0)
+    limits = paying.affordable_requests(revision_id, leased) | dict.fromkeys(excluded, 0)
     funded = [
         replace(job, queued=min(job.queued, limits[job.id])) if job.id in limits else job
         for job in backlog.jobs

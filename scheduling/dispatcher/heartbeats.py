@@ -15,7 +15,7 @@ from workers.messages import Address, Dismissal, Heartbeat, Revocation
 logger = logging.getLogger(__name__)
 
 
-def answer_heartbeats(
+def process_heartbeats(
     model: ServedModel,
     workers: dict[str, Worker],
     reports_by_worker: Mapping[str, Reports],
@@ -23,23 +23,23 @@ def answer_heartbeats(
     now: datetime,
 ) -> None:
     """`workers` has the known ones by name. It is brought up to date, and gains the new ones."""
-    latest = {name: _latest_heartbeats(mail) for name, mail in reports_by_worker.items()}
+    latest = {name: _latest_heartbeats(reports) for name, reports in reports_by_worker.items()}
     for boot in (-2, -1):
         heartbeats = {name: each[boot] for name, each in latest.items() if len(each) >= -boot}
-        if heard := _hear(model, workers, heartbeats, broker, now):
-            _answer(model, heard, reports_by_worker, broker, now)
+        if recorded := _record(model, workers, heartbeats, broker, now):
+            _answer(model, recorded, reports_by_worker, broker, now)
 
 
-def _latest_heartbeats(mail: Reports) -> list[Heartbeat]:
+def _latest_heartbeats(reports: Reports) -> list[Heartbeat]:
     """One for each of the last two boots: a worker's farewell, and its successor's greeting."""
     latest: dict[str, Heartbeat] = {}
-    for heartbeat in mail.heartbeats:
+    for heartbeat in reports.heartbeats:
         if heartbeat.sequence >= latest.get(heartbeat.boot_id, heartbeat).sequence:
             latest[heartbeat.boot_id] = heartbeat
     return list(latest.values())[-2:]
 
 
-def _hear(
+def _record(
     model: ServedModel,
     workers: dict[str, Worker],
     heartbeats: Mapping[str, Heartbeat],
@@ -47,11 +47,11 @@ def _hear(
     now: datetime,
 ) -> dict[Worker, Heartbeat]:
     """Records the heartbeats, and returns those that count."""
-    recorder = registration.Recorder(model, now)
+    recorder = registration.HeartbeatRecorder(model, now)
     for name, heartbeat in heartbeats.items():
         worker = workers.pop(name, None) or Worker(served_model=model, name=name)
         try:
-            recorder.add(worker, heartbeat)
+            recorder.record_heartbeat(worker, heartbeat)
         except registration.RefusedWorkerError as refusal:
             dismissal = Dismissal(boot_id=heartbeat.boot_id, reason=str(refusal))
             broker.send(Address(name, model.name), dismissal)
@@ -67,16 +67,16 @@ def _hear(
 
 def _answer(
     model: ServedModel,
-    heard: Mapping[Worker, Heartbeat],
+    recorded: Mapping[Worker, Heartbeat],
     reports_by_worker: Mapping[str, Reports],
     broker: WorkerBroker,
     now: datetime,
 ) -> None:
     unwanted, demand = (
-        lease_renewal.apply_heartbeats(heard, now, broker),
+        lease_renewal.apply_heartbeats(recorded, now, broker),
         RevisionDemand(model, now),
     )
-    for worker, heartbeat in heard.items():
+    for worker, heartbeat in recorded.items():
         if attempts := unwanted.get(worker):
             # What it reported after this heartbeat has ended by itself.
             attempts -= {

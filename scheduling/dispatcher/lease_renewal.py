@@ -16,7 +16,7 @@ from scheduling.fleet.workers import is_silent
 from scheduling.models import Lease, ServedModel, Worker
 from workers.messages import Attempt, Heartbeat, WorkerState
 
-_DROP_SPENT = """
+_DELETE_FINISHED = """
     DELETE FROM scheduling_lease AS lease
     USING scheduling_worker AS worker, scheduling_job AS job
     WHERE worker.id = lease.worker_id AND worker.served_model_id = %s AND job.id = lease.job_id
@@ -38,47 +38,47 @@ def lease_duration() -> timedelta:
     return timedelta(seconds=settings.LEASE_SECONDS)
 
 
-def drop_spent_leases(model: ServedModel) -> None:
+def delete_finished_leases(model: ServedModel) -> None:
     """Those with no request left, and those of jobs that were stopped."""
     with connection.cursor() as cursor:
-        cursor.execute(_DROP_SPENT, [model.pk])
+        cursor.execute(_DELETE_FINISHED, [model.pk])
 
 
 def apply_heartbeats(
-    heard: Mapping[Worker, Heartbeat], now: datetime, broker: WorkerBroker
+    recorded: Mapping[Worker, Heartbeat], now: datetime, broker: WorkerBroker
 ) -> dict[Worker, set[Attempt]]:
     """Renews and requeues by the heartbeats. Returns what each worker holds but is not meant to."""
     leases = defaultdict(list)
-    for lease in Lease.objects.filter(worker__in=heard).values_list(*_Lease._fields):
+    for lease in Lease.objects.filter(worker__in=recorded).values_list(*_Lease._fields):
         leases[lease[1]].append(_Lease(*lease))
     rows = defaultdict(list)
     for row in leased_requests([lease.id for each in leases.values() for lease in each]):
         rows[row.lease_id].append(row)
 
-    confirmed, missing, unwanted = [], [], {}
-    for worker, heartbeat in heard.items():
-        own, is_taking = leases[worker.pk], heartbeat.state == WorkerState.READY
+    confirmed, missing, to_revoke = [], [], {}
+    for worker, heartbeat in recorded.items():
+        own, is_ready = leases[worker.pk], heartbeat.state == WorkerState.READY
         is_restarted = any(lease.generation != worker.generation for lease in own)
         if is_restarted or heartbeat.state == WorkerState.CRASHED:
             broker.withdraw_leases(worker.address)
             requeueing.requeue_as_lost([lease.id for lease in own])
             continue
-        named = set() if heartbeat.state == WorkerState.STOPPED else set(heartbeat.held)
+        held = set() if heartbeat.state == WorkerState.STOPPED else set(heartbeat.held)
         for lease in own:
-            unnamed = [row for row in rows[lease.id] if (row.id, row.epoch) not in named]
-            if is_named := len(unnamed) < len(rows[lease.id]):
+            not_held = [row for row in rows[lease.id] if (row.id, row.epoch) not in held]
+            if is_held := len(not_held) < len(rows[lease.id]):
                 confirmed.append(lease.id)
             # A lease that no heartbeat has named may still be on its way.
-            if is_named or lease.started or not is_taking:
-                missing += unnamed
-        if own and not is_taking:
+            if is_held or lease.started or not is_ready:
+                missing += not_held
+        if own and not is_ready:
             broker.withdraw_leases(worker.address)
-        unwanted[worker] = named - {(r.id, r.epoch) for lease in own for r in rows[lease.id]}
+        to_revoke[worker] = held - {(r.id, r.epoch) for lease in own for r in rows[lease.id]}
 
     Lease.objects.filter(pk__in=confirmed).update(started=True, expires_at=now + lease_duration())
     if missing:
         requeueing.requeue(missing)
-    return unwanted
+    return to_revoke
 
 
 def expire_leases(
@@ -86,22 +86,22 @@ def expire_leases(
 ) -> None:
     """`unread` names the workers whose reports are not all drained: those may hold results."""
     ceiling = now - timedelta(seconds=settings.LEASE_CEILING_SECONDS)
-    ageing = Q(expires_at__lte=now + lease_duration() / 2) & ~Q(worker__name__in=unread)
-    leases = Lease.objects.filter(ageing | Q(created_at__lte=ceiling), worker__served_model=model)
+    aging = Q(expires_at__lte=now + lease_duration() / 2) & ~Q(worker__name__in=unread)
+    leases = Lease.objects.filter(aging | Q(created_at__lte=ceiling), worker__served_model=model)
     by_worker: dict[Worker, list[Lease]] = defaultdict(list)
     for lease in leases.select_related("worker__served_model"):
         by_worker[lease.worker].append(lease)
 
-    for worker, ageing_leases in by_worker.items():
+    for worker, aging_leases in by_worker.items():
         if is_silent(worker, now):
-            if any(lease.expires_at <= now for lease in ageing_leases):
+            if any(lease.expires_at <= now for lease in aging_leases):
                 broker.withdraw_leases(worker.address)
                 requeueing.requeue_as_lost(list(worker.leases.values_list("pk", flat=True)))
-        elif overdue := [lease for lease in ageing_leases if lease.created_at <= ceiling]:
+        elif overdue := [lease for lease in aging_leases if lease.created_at <= ceiling]:
             requeueing.withdraw([lease.pk for lease in overdue if not lease.started])
             requeueing.requeue_as_lost([lease.pk for lease in overdue if lease.started])
         else:
-            _renew_if_queued(worker, ageing_leases, now, broker)
+            _renew_if_queued(worker, aging_leases, now, broker)
 
 
 def _renew_if_queued(

@@ -11,7 +11,7 @@ from scheduling.backlog import open_jobs
 from scheduling.backlog.leases import InFlight, LeasedRow, in_flight
 from scheduling.dispatcher import claiming, paying, requeueing
 from scheduling.dispatcher.granting import decide
-from scheduling.dispatcher.picking import Batch, pick, pick_moved
+from scheduling.dispatcher.picking import Pick, pick_moved, pick_queued
 from scheduling.fleet.broker import WorkerBroker
 from scheduling.locks import lock_running_jobs
 from scheduling.models import Job, ServedModel, Worker
@@ -23,7 +23,7 @@ from workers.messages import Attempt, Priority, Revocation
 PASS_BYTES = 32 * 2**20  # What one pass leases, it has in memory.
 
 
-class Leasing:
+class Leaser:
     """One pass's leases to the ready workers of one revision."""
 
     def __init__(
@@ -37,56 +37,56 @@ class Leasing:
     ) -> None:
         """`unread` names the workers whose reports are not all drained: those may hold results."""
         self._unread = {worker.pk for worker in workers if worker.name in unread}
-        self.has_leased = self.was_awaited = False
+        self.has_leased = self.was_urgent = False
         self._model, self._now, self._broker = model, now, broker
         self._workers = {worker.pk: worker for worker in workers}
         self._revision_id = next(iter(workers)).revision_id
         self._bytes_left = PASS_BYTES
 
     @property
-    def is_cut_short(self) -> bool:
+    def is_out_of_bytes(self) -> bool:
         return self._bytes_left <= 0
 
-    def requeue_overdue(self, flight: InFlight) -> bool:
+    def requeue_overdue(self, leased: InFlight) -> bool:
         """Returns whether there were any."""
-        if not (moves := stealing.overdue(*self._movable(flight))):
+        if not (moves := stealing.overdue(*self._movable(leased))):
             return False
-        batches = pick_moved(moves)
+        picks = pick_moved(moves)
         requeueing.requeue(
             [
                 LeasedRow(each.id, each.epoch, move.lease.job_id, move.lease.id)
-                for move, batch in zip(moves, batches, strict=True)
-                for each in batch.requests
+                for move, pick in zip(moves, picks, strict=True)
+                for each in pick.requests
             ]
         )
-        self._revoke(moves, batches)
+        self._revoke(moves, picks)
         return True
 
-    def hand_out(self, flight: InFlight) -> None:
+    def lease_requests(self, leased: InFlight) -> None:
         """Each round leaves out the jobs that could not fill their grants, so that others get the
         room. Slots that no job wants then steal from other workers."""
-        workers, short = list(self._workers.values()), set[int]()
-        while not self.is_cut_short:
-            grants = decide(self._model, workers, flight, self._now, left_out=short)
+        workers, excluded = list(self._workers.values()), set[int]()
+        while not self.is_out_of_bytes:
+            grants = decide(self._model, workers, leased, self._now, excluded=excluded)
             if not grants:
-                if flight.leases:
-                    self._steal(flight)
+                if leased.leases:
+                    self._steal(leased)
                 return
-            unfilled = self._lease(grants, flight)
+            unfilled = self._lease(grants, leased)
             if not unfilled and all(grant.isolation_size is None for grant in grants):
                 return
-            short |= unfilled
-            flight = in_flight(self._model)
+            excluded |= unfilled
+            leased = in_flight(self._model)
 
-    def _lease(self, grants: Sequence[Grant], flight: InFlight) -> set[int]:
+    def _lease(self, grants: Sequence[Grant], leased: InFlight) -> set[int]:
         """Returns the jobs that could not fill their grants."""
         with transaction.atomic():
             jobs = lock_running_jobs({grant.job_id for grant in grants})
-            picked = [b for b in pick(grants, len(self._workers)) if b.grant.job_id in jobs]
-            fitting = self._within_bytes(picked, flight)
-            paid = _first_of_each_job(fitting, paying.fund(jobs.values(), _costs(fitting), flight))
-            orders = claiming.claim(paid, jobs, self._workers, self._now)
-        self._send(orders, paid, flight)
+            picked = [p for p in pick_queued(grants, len(self._workers)) if p.grant.job_id in jobs]
+            fitting = self._within_bytes(picked, leased)
+            paid = _first_of_each_job(fitting, paying.fund(jobs.values(), _costs(fitting), leased))
+            outgoing = claiming.claim(paid, jobs, self._workers, self._now)
+        self._send(outgoing, paid, leased)
         unfilled = Counter[int]()
         for grant in grants:
             unfilled[grant.job_id] += grant.count
@@ -94,8 +94,8 @@ class Leasing:
             unfilled[grant.job_id] -= len(requests)
         return set(+unfilled)
 
-    def _steal(self, flight: InFlight) -> None:
-        moves = stealing.steal(*self._movable(flight))
+    def _steal(self, leased: InFlight) -> None:
+        moves = stealing.steal(*self._movable(leased))
         suspects = open_jobs.waiting_suspects().filter(job__revision=self._revision_id)
         # While suspects wait, one worker is being emptied for them.
         if not moves or suspects.filter(job__status=Job.Status.IN_PROGRESS).exists():
@@ -103,57 +103,57 @@ class Leasing:
         with transaction.atomic():
             jobs = lock_running_jobs({move.lease.job_id for move in moves})
             moves = [move for move in moves if move.lease.job_id in jobs]
-            batches = self._within_bytes(pick_moved(moves), flight)
-            orders = claiming.claim(batches, jobs, self._workers, self._now)
-        self._send(orders, batches, flight)
-        self._revoke(moves, batches)
+            picks = self._within_bytes(pick_moved(moves), leased)
+            outgoing = claiming.claim(picks, jobs, self._workers, self._now)
+        self._send(outgoing, picks, leased)
+        self._revoke(moves, picks)
 
-    def _movable(self, flight: InFlight) -> tuple[list[WorkerLoad], list[stealing.HeldLease]]:
+    def _movable(self, leased: InFlight) -> tuple[list[WorkerLoad], list[stealing.HeldLease]]:
         """The workers that run no suspects, and the leases that are known to be unfinished."""
-        loads = open_jobs.worker_loads(list(self._workers.values()), flight)
-        sound = [
+        loads = open_jobs.worker_loads(list(self._workers.values()), leased)
+        movable = [
             each for each in loads if each.isolation_size is None and each.id not in self._unread
         ]
-        return sound, open_jobs.held_leases(flight, self._now)
+        return movable, open_jobs.held_leases(leased, self._now)
 
-    def _revoke(self, moves: Sequence[stealing.Move], batches: Sequence[Batch]) -> None:
+    def _revoke(self, moves: Sequence[stealing.Move], picks: Sequence[Pick]) -> None:
         revoked = defaultdict[int, list[Attempt]](list)
-        for move, batch in zip(moves, batches, strict=True):
-            revoked[move.lease.worker_id] += [(each.id, each.epoch) for each in batch.requests]
+        for move, pick in zip(moves, picks, strict=True):
+            revoked[move.lease.worker_id] += [(each.id, each.epoch) for each in pick.requests]
         for worker_id, attempts in revoked.items():
             worker = self._workers[worker_id]
             self._broker.send(worker.address, Revocation(boot_id=worker.boot_id, attempts=attempts))
 
-    def _within_bytes(self, batches: Sequence[Batch], flight: InFlight) -> list[Batch]:
-        sizes = [(g.worker_id, [each.size_bytes for each in requests]) for g, requests in batches]
-        loads = open_jobs.worker_loads(list(self._workers.values()), flight)
+    def _within_bytes(self, picks: Sequence[Pick], leased: InFlight) -> list[Pick]:
+        sizes = [(g.worker_id, [each.size_bytes for each in requests]) for g, requests in picks]
+        loads = open_jobs.worker_loads(list(self._workers.values()), leased)
         free = {load.id: load.free_bytes for load in loads}
         counts = fit_bytes(sizes, free, self._bytes_left)
-        return [Batch(b.grant, b.requests[:n]) for b, n in zip(batches, counts, strict=True)]
+        return [Pick(p.grant, p.requests[:n]) for p, n in zip(picks, counts, strict=True)]
 
     def _send(
-        self, orders: Sequence[claiming.Order], batches: Sequence[Batch], flight: InFlight
+        self, outgoing: Sequence[claiming.OutgoingLease], picks: Sequence[Pick], leased: InFlight
     ) -> None:
-        self._bytes_left -= sum(each.size_bytes for batch in batches for each in batch.requests)
-        self.has_leased |= bool(orders)
-        self.was_awaited |= any(
-            lease.priority != Priority.NORMAL or flight.by_worker[worker.pk] < worker.slots
-            for worker, lease in orders
+        self._bytes_left -= sum(each.size_bytes for pick in picks for each in pick.requests)
+        self.has_leased |= bool(outgoing)
+        self.was_urgent |= any(
+            lease.priority != Priority.NORMAL or leased.by_worker[worker.pk] < worker.slots
+            for worker, lease in outgoing
         )
-        claiming.send(orders, self._broker)
+        claiming.send(outgoing, self._broker)
 
 
-def _costs(batches: Sequence[Batch]) -> dict[int, list[Tokens]]:
+def _costs(picks: Sequence[Pick]) -> dict[int, list[Tokens]]:
     """The requests' worst cases, by job."""
     costs = defaultdict[int, list[Tokens]](list)
-    for grant, requests in batches:
+    for grant, requests in picks:
         costs[grant.job_id] += [Tokens(each.input_tokens, each.output_limit) for each in requests]
     return costs
 
 
-def _first_of_each_job(batches: Sequence[Batch], counts: dict[int, int]) -> list[Batch]:
-    kept: list[Batch] = []
-    for grant, requests in batches:
-        kept.append(Batch(grant, requests[: counts[grant.job_id]]))
+def _first_of_each_job(picks: Sequence[Pick], counts: dict[int, int]) -> list[Pick]:
+    kept: list[Pick] = []
+    for grant, requests in picks:
+        kept.append(Pick(grant, requests[: counts[grant.job_id]]))
         counts[grant.job_id] -= len(kept[-1].requests)
     return kept

@@ -18,7 +18,7 @@ from scheduling.dispatcher.outages import SERVER_ERRORS, is_outage
 from scheduling.dispatcher.passes import PassResult, run_pass
 from scheduling.dispatcher.session import one_session
 from scheduling.fleet.broker import WorkerBroker, get_broker
-from scheduling.fleet.hosts import align_users, all_hosts
+from scheduling.fleet.hosts import all_hosts, sync_users
 from scheduling.fleet.workers import live_workers
 from scheduling.models import ServedModel
 from workers.messages import HEARTBEAT_SECONDS, WAKE_CHANNEL, Address, Dismissal, Wake
@@ -30,7 +30,7 @@ IDLE_TICK_SECONDS = 2  # With nothing leased, a pass only records heartbeats.
 RETRY_SECONDS = 0.005
 # From the start of one pass to the next that results may ask for. A pass costs nearly as much for
 # one result as for a hundred, so the interval doubles, up to a tick, while no work is held up.
-SHORTEST_INTERVAL = 0.025
+MIN_INTERVAL_SECONDS = 0.025
 # After an outage, workers get this long to be heard again before any of their leases expires.
 GRACE_SECONDS = 5 * HEARTBEAT_SECONDS
 
@@ -40,27 +40,27 @@ class Dispatcher:
         self._broker = broker
         self._senders: dict[ServedModel, set[Address]] = {}
         self._busy: dict[ServedModel, PassResult] = {}  # The last pass of each that awaits results.
-        self._interval = SHORTEST_INTERVAL
+        self._interval = MIN_INTERVAL_SECONDS
 
     @property
     def tick_seconds(self) -> float:
         """From one pass over every model to the next."""
         if self._busy:
             return TICK_SECONDS
-        patience = min(settings.WORKER_SILENT_SECONDS, settings.DISPATCHER_STALL_SECONDS)
-        return float(max(TICK_SECONDS, min(IDLE_TICK_SECONDS, patience / 5)))
+        timeout = min(settings.WORKER_SILENT_SECONDS, settings.DISPATCHER_STALL_SECONDS)
+        return float(max(TICK_SECONDS, min(IDLE_TICK_SECONDS, timeout / 5)))
 
     @property
     def report_interval(self) -> float:
         """Seconds from the last pass's start until reports may ask for the next."""
         return self._interval if self._busy else math.inf
 
-    def survey(self) -> None:
+    def discover(self) -> None:
         """Find the served models and their workers, new ones included."""
         hosts = all_hosts()
         self._broker.set_host_limits({host.address: host.max_slots for host in hosts})
         with suppress(ResponseError):  # A managed Redis may have no ACL command, and so no hosts.
-            align_users(self._broker, hosts)
+            sync_users(self._broker, hosts)
         known = live_workers().values_list("name", "served_model__name")
         by_model = defaultdict(set)
         for address in self._broker.senders() | {Address(*names) for names in known}:
@@ -68,8 +68,8 @@ class Dispatcher:
         self._senders = {
             model: by_model.pop(model.name, set()) for model in ServedModel.objects.all()
         }
-        for name, strangers in by_model.items():
-            self._turn_away(strangers, unknown_model_message(name))
+        for name, addresses in by_model.items():
+            self._dismiss(addresses, unknown_model_message(name))
 
     def run_passes(
         self, *, expire: bool = True, now: datetime | None = None, only_busy: bool = False
@@ -81,8 +81,8 @@ class Dispatcher:
             if model in self._busy or not only_busy
         }
         self._busy = {m: each for m, each in results.items() if each.is_busy or each.is_unfinished}
-        if not self._busy or any(each.was_awaited for each in results.values()):
-            self._interval = max(self._interval / 4, SHORTEST_INTERVAL)
+        if not self._busy or any(each.was_urgent for each in results.values()):
+            self._interval = max(self._interval / 4, MIN_INTERVAL_SECONDS)
         elif any(each.had_results for each in results.values()):
             self._interval = min(2 * self._interval, TICK_SECONDS)
         return any(each.is_unfinished for each in results.values())
@@ -96,9 +96,9 @@ class Dispatcher:
             logger.exception("a pass over %s failed", model)
             return PassResult()
 
-    def _turn_away(self, addresses: set[Address], reason: str) -> None:
-        for address, mail in self._broker.drain(list(addresses)).items():
-            for heartbeat in mail.heartbeats[-1:]:
+    def _dismiss(self, addresses: set[Address], reason: str) -> None:
+        for address, reports in self._broker.drain(list(addresses)).items():
+            for heartbeat in reports.heartbeats[-1:]:
                 self._broker.send(address, Dismissal(boot_id=heartbeat.boot_id, reason=reason))
 
 
@@ -116,27 +116,27 @@ def _run_while_connected(broker: WorkerBroker, stop: threading.Event) -> None:
     dispatcher = Dispatcher(broker)
     with one_session(), closing(broker.redis.pubsub()) as wakes:
         connected_at, ticked_at = time.monotonic(), -math.inf
-        has_news = needs_survey = False
+        has_news = needs_discovery = False
         while not stop.is_set():
             began = time.monotonic()
-            if is_tick := began >= ticked_at + _tick_seconds(dispatcher, needs_survey):
-                ticked_at, needs_survey = began, False
-                dispatcher.survey()
+            if is_tick := began >= ticked_at + _tick_seconds(dispatcher, needs_discovery):
+                ticked_at, needs_discovery = began, False
+                dispatcher.discover()
             expire = is_tick and began - connected_at > GRACE_SECONDS
             again = dispatcher.run_passes(expire=expire, only_busy=not (is_tick or has_news))
-            next_tick = ticked_at + _tick_seconds(dispatcher, needs_survey)
+            next_tick = ticked_at + _tick_seconds(dispatcher, needs_discovery)
             has_news = _wait(
                 wakes,
                 stop,
                 until=time.monotonic() + RETRY_SECONDS if again else next_tick,
-                soonest=began + SHORTEST_INTERVAL,
+                soonest=began + MIN_INTERVAL_SECONDS,
                 for_reports=began + dispatcher.report_interval,
             )
-            needs_survey |= has_news  # The news may be of a new worker or model.
+            needs_discovery |= has_news  # The news may be of a new worker or model.
 
 
-def _tick_seconds(dispatcher: Dispatcher, needs_survey: bool) -> float:
-    return TICK_SECONDS if needs_survey else dispatcher.tick_seconds
+def _tick_seconds(dispatcher: Dispatcher, needs_discovery: bool) -> float:
+    return TICK_SECONDS if needs_discovery else dispatcher.tick_seconds
 
 
 def _wait(

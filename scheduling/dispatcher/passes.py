@@ -12,8 +12,8 @@ from django.db.models import Q
 
 from scheduling.backlog.leases import in_flight
 from scheduling.dispatcher import lease_renewal
-from scheduling.dispatcher.heartbeats import answer_heartbeats
-from scheduling.dispatcher.leasing import Leasing
+from scheduling.dispatcher.heartbeats import process_heartbeats
+from scheduling.dispatcher.leasing import Leaser
 from scheduling.dispatcher.repeats import answer_repeats
 from scheduling.dispatcher.settlement import settle
 from scheduling.fleet.broker import Reports, WorkerBroker
@@ -28,7 +28,7 @@ class PassResult:
     is_unfinished: bool = False  # Another pass is due at once.
     is_busy: bool = False  # Requests are leased, so results will come.
     had_results: bool = False
-    was_awaited: bool = False  # It leased to free slots, or work that has priority.
+    was_urgent: bool = False  # It leased to free slots, or work that has priority.
 
 
 def run_pass(
@@ -39,12 +39,12 @@ def run_pass(
     now: datetime,
     expire: bool,
 ) -> PassResult:
-    with try_lock(Lock.MODEL, model.pk) as ours:
-        if not ours:
+    with try_lock(Lock.MODEL, model.pk) as acquired:
+        if not acquired:
             return PassResult(is_unfinished=True, is_busy=True)
         model.refresh_from_db(fields=["virtual_time"])
         reports_by_worker = {
-            address.worker: mail for address, mail in broker.drain(list(senders)).items()
+            address.worker: reports for address, reports in broker.drain(list(senders)).items()
         }
         workers = _workers(model, reports_by_worker, now)
         results = {
@@ -53,9 +53,9 @@ def run_pass(
             if name in reports_by_worker
         }
         settle(model, {worker: each for worker, each in results.items() if each}, now)
-        lease_renewal.drop_spent_leases(model)
-        answer_heartbeats(model, workers, reports_by_worker, broker, now)
-        unread = [name for name, mail in reports_by_worker.items() if mail.more_waiting]
+        lease_renewal.delete_finished_leases(model)
+        process_heartbeats(model, workers, reports_by_worker, broker, now)
+        unread = [name for name, reports in reports_by_worker.items() if reports.more_waiting]
         if expire:
             lease_renewal.expire_leases(model, now, broker, unread=unread)
         ready = [worker for worker in workers.values() if is_ready(worker, now)]
@@ -82,23 +82,23 @@ def _dispatch(
     unread: Collection[str],
     expire: bool,
 ) -> PassResult:
-    flight = in_flight(model)
+    leased = in_flight(model)
     result = PassResult(
-        is_unfinished=answer_repeats(model, flight),
-        is_busy=bool(flight.leases),
+        is_unfinished=answer_repeats(model, leased),
+        is_busy=bool(leased.leases),
     )
     by_revision = defaultdict(list)
     for worker in ready:
         by_revision[worker.revision_id].append(worker)
     for workers in by_revision.values():
-        leasing = Leasing(model, workers, now, broker, unread=unread)
-        if expire and leasing.requeue_overdue(flight):
-            flight = in_flight(model)
-        leasing.hand_out(flight)
-        result.is_unfinished |= leasing.is_cut_short
-        result.was_awaited |= leasing.was_awaited
-        if leasing.has_leased:
+        leaser = Leaser(model, workers, now, broker, unread=unread)
+        if expire and leaser.requeue_overdue(leased):
+            leased = in_flight(model)
+        leaser.lease_requests(leased)
+        result.is_unfinished |= leaser.is_out_of_bytes
+        result.was_urgent |= leaser.was_urgent
+        if leaser.has_leased:
             result.is_busy = True
             # A tenant's limit counts its requests on every revision.
-            flight = in_flight(model) if len(by_revision) > 1 else flight
+            leased = in_flight(model) if len(by_revision) > 1 else leased
     return result

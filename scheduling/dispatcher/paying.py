@@ -16,7 +16,7 @@ from scheduling.policy import funding
 
 
 def fund(
-    jobs: Iterable[Job], costs: Mapping[int, Sequence[Tokens]], flight: InFlight
+    jobs: Iterable[Job], costs: Mapping[int, Sequence[Tokens]], leased: InFlight
 ) -> dict[int, int]:
     """Grows the holds, and returns how many of each job's next requests they now cover.
 
@@ -29,13 +29,13 @@ def fund(
     with ledger.batch() as postings:
         for job in jobs:
             hold, needed_before = holds[job.hold_id or 0], job.credit_needed_micro_usd
-            decision = funding.fund(_budget(job, hold, flight), costs[job.pk])
+            decision = funding.fund(_funds(job, hold, leased), costs[job.pk])
             counts[job.pk] = decision.count
             if decision.growth:
                 postings.grow(hold, decision.growth)
             if decision.count:
                 job.credit_needed_micro_usd = 0
-            elif not flight.by_job[job.pk] and decision.next_cost is not None:
+            elif not leased.by_job[job.pk] and decision.next_cost is not None:
                 _pause_for_credit(job, hold, decision.next_cost, postings)
             if job.credit_needed_micro_usd != needed_before:
                 changed.append(job)
@@ -43,7 +43,7 @@ def fund(
     return counts
 
 
-def affordable_requests(revision_id: int, flight: InFlight) -> dict[int, int]:
+def affordable_requests(revision_id: int, leased: InFlight) -> dict[int, int]:
     """About how many more requests each job can pay for, if that may not be all of them."""
     worst_cost = (
         Cast("open_input_tokens", FloatField()) * F("input_rate")
@@ -58,9 +58,9 @@ def affordable_requests(revision_id: int, flight: InFlight) -> dict[int, int]:
     )
     return {
         job.pk: funding.affordable(
-            _budget(job, job.hold, flight),
-            queued=job.open_requests - flight.by_job[job.pk],
-            leased=flight.by_job[job.pk],
+            _funds(job, job.hold, leased),
+            queued=job.open_requests - leased.by_job[job.pk],
+            leased=leased.by_job[job.pk],
         )
         for job in jobs
         if job.hold
@@ -75,10 +75,10 @@ def capture(jobs: Iterable[Job]) -> None:
             postings.capture_up_to(hold, costs[hold.pk])
 
 
-def _budget(job: Job, hold: Hold, flight: InFlight) -> funding.JobFunds:
+def _funds(job: Job, hold: Hold, leased: InFlight) -> funding.JobFunds:
     return funding.JobFunds(
         price=job.price,
-        committed=job.usage + flight.worst_by_job[job.pk],
+        committed=job.usage + leased.worst_by_job[job.pk],
         funded=hold.funded_micro_usd,
         available=hold.wallet.available_micro_usd,
         worst_cost=job.price.cost(job.usage + job.open_worst_case),

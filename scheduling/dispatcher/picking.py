@@ -17,7 +17,7 @@ from workers.messages import Priority
 
 # For each worker. A larger group is worth computing its prefix on a second one.
 _LOOKAHEAD = 64
-_LOOKAHEAD_IN_ALL = 1024
+_MAX_LOOKAHEAD = 1024
 
 _COLUMNS = f"id, epoch, input_tokens, output_limit, prefix, {SIZE_BYTES}"
 # The constant columns are named in ORDER BY, or PostgreSQL would sort instead of reading the index.
@@ -44,7 +44,7 @@ _OF_LEASES = f"""
 """
 
 
-class Picked(NamedTuple):
+class PickedRequest(NamedTuple):
     id: int
     epoch: int
     input_tokens: int
@@ -53,31 +53,31 @@ class Picked(NamedTuple):
     size_bytes: int
 
 
-class Batch(NamedTuple):
+class Pick(NamedTuple):
     grant: Grant
-    requests: list[Picked]
+    requests: list[PickedRequest]
 
 
-def pick(grants: Sequence[Grant], workers: int) -> list[Batch]:
+def pick_queued(grants: Sequence[Grant], workers: int) -> list[Pick]:
     """The queued requests for each grant. `workers` is how many serve the grants' revision."""
     by_job = defaultdict(list)
     for grant in grants:
         by_job[grant.job_id].append(grant)
-    lookahead = min(workers * _LOOKAHEAD, _LOOKAHEAD_IN_ALL // len(by_job)) if workers > 1 else 0
+    lookahead = min(workers * _LOOKAHEAD, _MAX_LOOKAHEAD // len(by_job)) if workers > 1 else 0
     counts = {job: sum(grant.count for grant in each) + lookahead for job, each in by_job.items()}
     heads = _heads_of_queues(counts, grants[0].isolation_size)
     grouped = [job for job, head in heads.items() if lookahead and any(r.prefix for r in head)]
-    begun = defaultdict(list)
+    recent = defaultdict(list)
     leases = Lease.objects.filter(job__in=grouped).order_by("-pk")
     for job, worker, key in leases.values_list("job", "worker", "last_prefix"):
-        begun[job].append((worker, bytes(key)))
-    return [batch for job, each in by_job.items() for batch in _deal(heads[job], each, begun[job])]
+        recent[job].append((worker, bytes(key)))
+    return [pick for job, each in by_job.items() for pick in _assign(heads[job], each, recent[job])]
 
 
-def pick_moved(moves: Sequence[Move]) -> list[Batch]:
+def pick_moved(moves: Sequence[Move]) -> list[Pick]:
     """The leased requests for each move, from the end of its lease."""
     held = _read(_OF_LEASES, {"leases": array_of({move.lease.id for move in moves})})
-    batches = []
+    picks = []
     for move in moves:
         lease, rows = move.lease, held[move.lease.id]
         grant = Grant(
@@ -86,37 +86,37 @@ def pick_moved(moves: Sequence[Move]) -> list[Batch]:
             count=move.count,
             priority=Priority(lease.priority),
         )
-        batches.append(Batch(grant, rows[-move.count :]))
+        picks.append(Pick(grant, rows[-move.count :]))
         del rows[-move.count :]
-    return batches
+    return picks
 
 
-def _deal(
-    head: Sequence[Picked], grants: Sequence[Grant], begun: Sequence[tuple[int, bytes]]
-) -> list[Batch]:
-    rooms = Counter[int]()
+def _assign(
+    head: Sequence[PickedRequest], grants: Sequence[Grant], recent: Sequence[tuple[int, bytes]]
+) -> list[Pick]:
+    counts = Counter[int]()
     for grant in grants:
-        rooms[grant.worker_id] += grant.count
+        counts[grant.worker_id] += grant.count
     if not any(request.prefix for request in head):
         in_order = iter(head)
-        return [Batch(grant, list(islice(in_order, grant.count))) for grant in grants]
-    placed = assign_by_prefix([request.prefix for request in head], rooms, begun)
-    turns = {worker: iter(positions) for worker, positions in placed.items()}
-    return [Batch(g, [head[n] for n in islice(turns[g.worker_id], g.count)]) for g in grants]
+        return [Pick(grant, list(islice(in_order, grant.count))) for grant in grants]
+    placed = assign_by_prefix([request.prefix for request in head], counts, recent)
+    positions = {worker: iter(each) for worker, each in placed.items()}
+    return [Pick(g, [head[n] for n in islice(positions[g.worker_id], g.count)]) for g in grants]
 
 
 def _heads_of_queues(
     counts: Mapping[int, int], isolation_size: int | None
-) -> dict[int, list[Picked]]:
+) -> dict[int, list[PickedRequest]]:
     query = _HEADS.format("IS NULL" if isolation_size is None else f"= {isolation_size:d}")
     return _read(query, {"jobs": array_of(counts), "counts": array_of(counts.values())})
 
 
-def _read(query: str, arrays: Mapping[str, str]) -> dict[int, list[Picked]]:
+def _read(query: str, arrays: Mapping[str, str]) -> dict[int, list[PickedRequest]]:
     """The query's rows, by their first column."""
     found = defaultdict(list)
     with connection.cursor() as cursor:
         cursor.execute(query, arrays)
         for row in cursor.fetchall():
-            found[row[0]].append(Picked._make(row[1:]))
+            found[row[0]].append(PickedRequest._make(row[1:]))
     return found

@@ -19,8 +19,8 @@ from scheduling.locks import lock_running_jobs
 from scheduling.models import Job, ServedModel
 
 # For one pass, so that a million equal lines hold up nothing else.
-MOST_REPEATS = 2000
-MOST_BYTES = 16 * 2**20
+MAX_REPEATS = 2000
+MAX_BYTES = 16 * 2**20
 
 _JOBS = """
     SELECT job.id FROM scheduling_job AS job
@@ -37,10 +37,10 @@ _READY = """
     SELECT job_id, id, line, custom_id, input_tokens, output_limit, outcome_id, billed_input,
         billed_output
     FROM (
-        SELECT *, sum(size) OVER (ORDER BY turn, job_id) - size AS bytes_before
+        SELECT *, sum(size) OVER (ORDER BY position, job_id) - size AS bytes_before
         FROM unnest(%(jobs)s::bigint[]) AS job (job_id)
         CROSS JOIN LATERAL (
-            SELECT repeat.*, row_number() OVER () AS turn, outcome.*
+            SELECT repeat.*, row_number() OVER () AS position, outcome.*
             FROM scheduling_repeatedline AS repeated
             CROSS JOIN LATERAL (
                 SELECT id AS outcome_id, input_tokens AS billed_input,
@@ -58,14 +58,14 @@ _READY = """
         ) AS ready
     ) AS sized
     WHERE bytes_before < %(bytes)s
-    ORDER BY job_id, turn
+    ORDER BY job_id, position
 """
 _ORIGINALS = """
     SELECT id, line, status_code, error_code, body FROM scheduling_outcome
     WHERE id = ANY(%s::bigint[])
 """
 _DELETE = "DELETE FROM scheduling_request WHERE id = ANY(%s::bigint[])"
-_FORGET = """
+_DELETE_COPIED = """
     DELETE FROM scheduling_repeatedline
     WHERE id = ANY(ARRAY(
         SELECT (
@@ -104,7 +104,7 @@ class _Original(NamedTuple):
     body: str
 
 
-def answer_repeats(model: ServedModel, flight: InFlight) -> bool:
+def answer_repeats(model: ServedModel, leased: InFlight) -> bool:
     """Answers some of the repeats whose line has ended. Returns whether it answered any."""
     with connection.cursor() as cursor:
         cursor.execute(_JOBS, [model.pk])
@@ -115,7 +115,7 @@ def answer_repeats(model: ServedModel, flight: InFlight) -> bool:
         jobs = lock_running_jobs(job_ids)
         ready = _ready(jobs)
         costs = {job_id: [each.billed for each in repeats] for job_id, repeats in ready.items()}
-        counts = paying.fund([jobs[job_id] for job_id in ready], costs, flight)
+        counts = paying.fund([jobs[job_id] for job_id in ready], costs, leased)
         paid = [each for job_id, repeats in ready.items() for each in repeats[: counts[job_id]]]
         if paid:
             _answer(paid, jobs)
@@ -123,7 +123,7 @@ def answer_repeats(model: ServedModel, flight: InFlight) -> bool:
 
 
 def _ready(job_ids: Collection[int]) -> dict[int, list[_Repeat]]:
-    limits = {"count": max(1, MOST_REPEATS // max(1, len(job_ids))), "bytes": MOST_BYTES}
+    limits = {"count": max(1, MAX_REPEATS // max(1, len(job_ids))), "bytes": MAX_BYTES}
     ready = defaultdict(list)
     with connection.cursor() as cursor:
         cursor.execute(_READY, {"jobs": array_of(job_ids), **limits})
@@ -138,7 +138,7 @@ def _answer(repeats: Sequence[_Repeat], jobs: Mapping[int, Job]) -> None:
         originals = {row[0]: _Original(*row[1:]) for row in cursor.fetchall()}
         cursor.execute(_DELETE, [array_of(each.id for each in repeats)])
         copied = {(each.job_id, originals[each.outcome_id].line) for each in repeats}
-        cursor.execute(_FORGET, [array_of(column) for column in zip(*copied, strict=True)])
+        cursor.execute(_DELETE_COPIED, [array_of(column) for column in zip(*copied, strict=True)])
     rows = [_count(jobs[each.job_id], each, originals[each.outcome_id]) for each in repeats]
     recording.record_outcomes(rows, jobs)
 

@@ -9,7 +9,7 @@ from django.db import InterfaceError, connection
 
 # Statistics lag far behind a queue, and a plan made for an empty table would scan a million rows.
 # A forbidden scan's cost would in turn set off the JIT compiler.
-_KEEP_TO_INDEXES = ("enable_seqscan", "enable_bitmapscan", "enable_hashjoin", "enable_mergejoin")
+_PLANNER_FLAGS = ("enable_seqscan", "enable_bitmapscan", "enable_hashjoin", "enable_mergejoin")
 # A dispatcher that froze, or whose machine vanished, would otherwise keep a model's lock for ever.
 _TIMEOUTS = ("idle_session_timeout", "idle_in_transaction_session_timeout", "tcp_user_timeout")
 
@@ -17,7 +17,7 @@ _TIMEOUTS = ("idle_session_timeout", "idle_in_transaction_session_timeout", "tcp
 @contextmanager
 def one_session() -> Iterator[None]:
     """If the connection breaks, queries fail: Django would go on with a new one, and no lock."""
-    values = dict.fromkeys((*_KEEP_TO_INDEXES, "jit"), "off")
+    values = dict.fromkeys((*_PLANNER_FLAGS, "jit"), "off")
     values |= dict.fromkeys(_TIMEOUTS, str(round(settings.DISPATCHER_STALL_SECONDS * 1000)))
     with connection.cursor() as cursor:
         for name, value in values.items():

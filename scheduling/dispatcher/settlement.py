@@ -36,7 +36,7 @@ _ACCEPT = f"""
             SELECT worker_id, generation FROM scheduling_lease WHERE id = request.lease_id
         )
     RETURNING report.position - 1, request.job_id, request.line, request.custom_id,
-        request.input_tokens, request.output_limit, request.lease_id, {function_calls.ASKED_FOR}
+        request.input_tokens, request.output_limit, request.lease_id, {function_calls.REQUESTED}
 """
 _ADD_SERVED = """
     UPDATE scheduling_share AS share
@@ -48,7 +48,7 @@ _ADD_SERVED = """
 
 
 @dataclass(frozen=True, slots=True)
-class _Claim:
+class _Report:
     worker: Worker
     result: Result
     body: str
@@ -69,18 +69,18 @@ def settle(
     model: ServedModel, results: Mapping[Worker, Sequence[Result]], now: datetime | None = None
 ) -> int:
     """Returns how many were accepted. The caller holds the model's lock."""
-    claims = [claim for worker, sent in results.items() for claim in _claims(worker, sent)]
-    if not claims:
+    reports = [report for worker, sent in results.items() for report in _reports(worker, sent)]
+    if not reports:
         return 0
     with transaction.atomic():
         leases = Lease.objects.filter(worker__in=results)
         jobs = lock_running_jobs(set(leases.values_list("job", flat=True)))
         usage_before = {job.pk: job.usage for job in jobs.values()}
-        accepted = _accept(claims, jobs)
-        rows = [_count(jobs[each.job_id], each, claims[each.position]) for each in accepted]
+        accepted = _accept(reports, jobs)
+        rows = [_count(jobs[each.job_id], each, reports[each.position]) for each in accepted]
         record_outcomes(rows, jobs)
         if model.trace_requests or settings.TRACE_REQUESTS:
-            _trace(accepted, rows, claims, now or timezone.now())
+            _trace(accepted, rows, reports, now or timezone.now())
         touched = [jobs[job_id] for job_id in {row.job_id for row in rows}]
         # Promises have their own share. Counted here, they would starve their tenant's other jobs.
         shared = [job for job in touched if not job.strict]
@@ -88,7 +88,7 @@ def settle(
     return len(rows)
 
 
-def _claims(worker: Worker, results: Iterable[Result]) -> Iterable[_Claim]:
+def _reports(worker: Worker, results: Iterable[Result]) -> Iterable[_Report]:
     for result in results:
         if result.boot_id != worker.boot_id:
             continue
@@ -98,56 +98,56 @@ def _claims(worker: Worker, results: Iterable[Result]) -> Iterable[_Claim]:
         except UnicodeError:
             body = ""
         if body.startswith("{"):
-            yield _Claim(worker, result, body)
+            yield _Report(worker, result, body)
         else:
             logger.warning("dropped a result of %s whose body is not a JSON object", worker)
 
 
-def _accept(claims: Sequence[_Claim], jobs: Mapping[int, Job]) -> list[_Accepted]:
+def _accept(reports: Sequence[_Report], jobs: Mapping[int, Job]) -> list[_Accepted]:
     columns = (
-        [claim.result.request_id for claim in claims],
-        [claim.result.epoch for claim in claims],
-        [claim.worker.pk for claim in claims],
-        [claim.worker.generation for claim in claims],
+        [report.result.request_id for report in reports],
+        [report.result.epoch for report in reports],
+        [report.worker.pk for report in reports],
+        [report.worker.generation for report in reports],
     )
     with connection.cursor() as cursor:
         cursor.execute(_ACCEPT, [*map(bulk.array_of, columns), list(jobs)])
         return sorted(_Accepted(*row) for row in cursor.fetchall())
 
 
-def _count(job: Job, request: _Accepted, claim: _Claim) -> OutcomeRow:
+def _count(job: Job, request: _Accepted, report: _Report) -> OutcomeRow:
     """Add one result to the job's totals."""
-    result, worst = claim.result, Tokens(request.input_tokens, request.output_limit)
+    result, worst = report.result, Tokens(request.input_tokens, request.output_limit)
     start = (job.pk, request.line, request.custom_id, result.status_code)
     if result.status_code != 200:
-        code = _error_code(claim)
+        code = _error_code(report)
         job.count_failure(code, worst)
-        return OutcomeRow(*start, code, claim.body)
+        return OutcomeRow(*start, code, report.body)
     usage = result.usage
     billed = job.price.bound(Tokens(usage.input_tokens, usage.output_tokens), worst)
     job.count_answer(billed, worst, cached=usage.cached_tokens, reasoning=usage.reasoning_tokens)
-    body = function_calls.reshape(claim.body) if request.wants_function_call else claim.body
+    body = function_calls.reshape(report.body) if request.wants_function_call else report.body
     return OutcomeRow(*start, "", body, billed.input, billed.output)
 
 
-def _error_code(claim: _Claim) -> str:
+def _error_code(report: _Report) -> str:
     """One of a few, since a host could otherwise grow the job's `errors_by_code` without end."""
-    if claim.result.status_code >= 500:
+    if report.result.status_code >= 500:
         return "server_error"
     too_long = "context_length_exceeded"
-    return too_long if f'"{too_long}"' in claim.body else "invalid_parameter"
+    return too_long if f'"{too_long}"' in report.body else "invalid_parameter"
 
 
 def _trace(
     accepted: Sequence[_Accepted],
     rows: Sequence[OutcomeRow],
-    claims: Sequence[_Claim],
+    reports: Sequence[_Report],
     now: datetime,
 ) -> None:
     leases = Lease.objects.in_bulk({each.lease_id for each in accepted})
     traces = []
     for each, row in zip(accepted, rows, strict=True):
-        lease, result = leases[each.lease_id], claims[each.position].result
+        lease, result = leases[each.lease_id], reports[each.position].result
         trace = RequestTrace(
             job_id=row.job_id,
             line=row.line,

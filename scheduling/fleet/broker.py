@@ -16,7 +16,7 @@ from django.conf import settings
 from kombu import Queue
 from kombu.exceptions import OperationalError as BrokerError
 
-from scheduling.fleet.screening import FLOOD_REPORTS, Screen
+from scheduling.fleet.host_limits import FLOOD_REPORTS, HostLimiter
 from workers import messages
 from workers.messages import Address, Heartbeat, Order, Priority, Result
 from workers.redis_urls import broker_url
@@ -89,7 +89,7 @@ class WorkerBroker:
         timeouts = {"socket_timeout": _TIMEOUT_SECONDS, "socket_connect_timeout": _TIMEOUT_SECONDS}
         self.redis = redis.Redis.from_url(url, **timeouts)
         self._drain = self.redis.register_script(_DRAIN)
-        self._screens: dict[Address, Screen] = {}
+        self._limiters: dict[Address, HostLimiter] = {}
         self._celery = Celery("orders", broker=broker_url(url), set_as_current=False, fixups=[])
         self._celery.conf.update(
             broker_transport_options={**timeouts, "max_retries": 0}, task_publish_retry=False
@@ -115,9 +115,9 @@ class WorkerBroker:
 
     def set_host_limits(self, max_slots: Mapping[Address, int]) -> None:
         """From now on, screen the reports of these workers, and of no others."""
-        self._screens = {a: self._screens.get(a) or Screen(n) for a, n in max_slots.items()}
-        for address, screen in self._screens.items():
-            screen.max_slots = max_slots[address]
+        self._limiters = {a: self._limiters.get(a) or HostLimiter(n) for a, n in max_slots.items()}
+        for address, limiter in self._limiters.items():
+            limiter.max_slots = max_slots[address]
 
     def drain(self, addresses: Sequence[Address]) -> dict[Address, Reports]:
         flooding = self._discard_floods(addresses)
@@ -127,28 +127,28 @@ class WorkerBroker:
         limits = [_DRAIN_COUNT, _DRAIN_BYTES, messages.MAX_REPORT_BYTES]
         replies = cast(list[list[Any]], self._drain(keys, limits)) if keys else []
         reports_by_worker = {
-            address: _sort_reports(address, reply[1:], more_waiting=reply[0] > 0)
+            address: _decode_reports(address, reply[1:], more_waiting=reply[0] > 0)
             for address, reply in zip(addresses, replies, strict=True)
             if reply != [0]
         }
         for address, mail in reports_by_worker.items():
-            if screen := self._screens.get(address):
-                mail.heartbeats = list(screen.admit(mail.heartbeats))
+            if limiter := self._limiters.get(address):
+                mail.heartbeats = list(limiter.filter(mail.heartbeats))
         return reports_by_worker
 
     def _discard_floods(self, addresses: Sequence[Address]) -> set[Address]:
         """Empties the lists of the hosts that flood them, and returns those hosts."""
-        screened = {a: screen for a in addresses if (screen := self._screens.get(a))}
+        limited = {a: limiter for a in addresses if (limiter := self._limiters.get(a))}
         with self.redis.pipeline(transaction=False) as pipeline:
-            for address in screened:
+            for address in limited:
                 pipeline.llen(address.reports)
             lengths = pipeline.execute()
-        for (address, screen), length in zip(screened.items(), lengths, strict=True):
-            if length > FLOOD_REPORTS and not screen.is_muted:
+        for (address, limiter), length in zip(limited.items(), lengths, strict=True):
+            if length > FLOOD_REPORTS and not limiter.is_muted:
                 message = "%s floods its report list, and is ignored for a time"
                 logger.warning(message, address.worker)
-                screen.mute()
-        if muted := {address for address, screen in screened.items() if screen.is_muted}:
+                limiter.mute()
+        if muted := {address for address, limiter in limited.items() if limiter.is_muted}:
             self.redis.unlink(*(address.reports for address in muted))
         return muted
 
@@ -210,7 +210,7 @@ def _lease_lists(address: Address) -> list[str]:
     return [address.queue_list(priority) for priority in Priority if priority != Priority.CONTROL]
 
 
-def _sort_reports(address: Address, reports: Iterable[bytes], *, more_waiting: bool) -> Reports:
+def _decode_reports(address: Address, reports: Iterable[bytes], *, more_waiting: bool) -> Reports:
     mail, dropped = Reports(more_waiting=more_waiting), 0
     for data in reports:
         try:

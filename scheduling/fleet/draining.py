@@ -27,11 +27,11 @@ def drain_warnings(workers: Iterable[Worker]) -> list[str]:
     leaving = list(live_workers().filter(pk__in=ids, paused=False).order_by("name"))
     staying = ready_workers().exclude(pk__in=ids).filter(revision__isnull=False)
     # A job runs only on the revision that it was admitted with.
-    orphans = ModelRevision.objects.filter(pk__in={worker.revision_id for worker in leaving})
-    orphans = orphans.exclude(pk__in=staying.values("revision")).order_by("pk")
+    unserved = ModelRevision.objects.filter(pk__in={worker.revision_id for worker in leaving})
+    unserved = unserved.exclude(pk__in=staying.values("revision")).order_by("pk")
     return [
         _warning(revision, [w.name for w in leaving if w.revision_id == revision.pk], jobs)
-        for revision in orphans
+        for revision in unserved
         if (jobs := _jobs_that_need(revision)).exists()
     ]
 
@@ -41,27 +41,27 @@ def _jobs_that_need(revision: ModelRevision) -> QuerySet[Job]:
     return revision.jobs.filter(status__in=waiting).order_by("deadline_at")
 
 
-def _warning(revision: ModelRevision, names: Collection[str], needing: QuerySet[Job]) -> str:
-    jobs = list(needing)
+def _warning(revision: ModelRevision, names: Collection[str], waiting: QuerySet[Job]) -> str:
+    jobs = list(waiting)
     promises = [job for job in jobs if job.strict and job.status == Job.Status.IN_PROGRESS]
     model = f"{'' if revision.is_current else 'an earlier revision of '}{revision.served_model}"
-    requests = _count(sum(job.open_requests for job in jobs), "unanswered request")
+    requests = _plural(sum(job.open_requests for job in jobs), "unanswered request")
     text = (
         f"Without {', '.join(names)}, {model} has no ready worker, and "
-        f"{_count(len(jobs), 'job')} with {requests} will wait for one: {_some(jobs)}."
+        f"{_plural(len(jobs), 'job')} with {requests} will wait for one: {_list_ids(jobs)}."
     )
     if promises:
         text += (
-            f" That puts {_count(len(promises), 'promise')} at risk, the first due at "
-            f"{promises[0].deadline_at:%Y-%m-%d %H:%M:%S} UTC: {_some(promises)}."
+            f" That puts {_plural(len(promises), 'promise')} at risk, the first due at "
+            f"{promises[0].deadline_at:%Y-%m-%d %H:%M:%S} UTC: {_list_ids(promises)}."
         )
     return text
 
 
-def _count(number: int, noun: str) -> str:
+def _plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
-def _some(jobs: list[Job]) -> str:
+def _list_ids(jobs: list[Job]) -> str:
     more = f" and {len(jobs) - _NAMED_JOBS:,} more" if len(jobs) > _NAMED_JOBS else ""
     return ", ".join(job.public_id for job in jobs[:_NAMED_JOBS]) + more

@@ -46,7 +46,7 @@ def issue_host(name: str, model: ServedModel, *, max_slots: int | None = None) -
     }
     host, _ = Host.objects.update_or_create(name=name, defaults=fields)
     try:
-        align_users(get_broker(), all_hosts())
+        sync_users(get_broker(), all_hosts())
     except redis.ResponseError as error:
         raise DomainError(
             "The workers' Redis will not make a confined user: it must be Redis 7 or later, and "
@@ -63,7 +63,7 @@ def revoke_host(name: str) -> bool:
     Host.objects.filter(name=name).delete()
     broker = get_broker()
     try:
-        align_users(broker, all_hosts())
+        sync_users(broker, all_hosts())
         for address in addresses:
             broker.forget(address)
     except redis.RedisError:
@@ -80,7 +80,7 @@ def workers_of_host(name: str) -> QuerySet[Worker]:
     return Worker.objects.filter(name=name, served_model__hosts__name=name)
 
 
-def align_users(broker: WorkerBroker, hosts: Collection[Host]) -> None:
+def sync_users(broker: WorkerBroker, hosts: Collection[Host]) -> None:
     """Give Redis a user for each of these hosts, and for no other."""
     wanted = {_user(host): host for host in hosts}
     present = {u for u in cast(list[str], broker.redis.acl_users()) if u.startswith(_USER_PREFIX)}

@@ -45,15 +45,15 @@ class RefusedWorkerError(Exception):
     """This boot will not be heard. The text is for its operator."""
 
 
-class Recorder:
+class HeartbeatRecorder:
     """Applies heartbeats to their workers in memory, and saves them together."""
 
     def __init__(self, model: ServedModel, now: datetime) -> None:
         self._model, self._now = model, now
-        self._heard: dict[Worker, Heartbeat] = {}
+        self._recorded: dict[Worker, Heartbeat] = {}
         self._samples: list[WorkerSample] = []
 
-    def add(self, worker: Worker, heartbeat: Heartbeat) -> None:
+    def record_heartbeat(self, worker: Worker, heartbeat: Heartbeat) -> None:
         """Skips a heartbeat that a later one has overtaken."""
         if not messages.OLDEST_VERSION <= heartbeat.version <= messages.VERSION:
             raise RefusedWorkerError(
@@ -65,20 +65,20 @@ class Recorder:
             _begin_generation(worker, heartbeat, self._now)
         elif heartbeat.sequence <= worker.sequence:
             return
-        state = _note_state(worker, heartbeat, self._now)
+        state = _update_state(worker, heartbeat, self._now)
         if sample := samples.record(worker, heartbeat, self._now):
             self._samples.append(sample)
         slots.adjust(worker, heartbeat, self._now, self._host_limits.get(worker.name))
         _copy(heartbeat, worker, state, self._now)
-        self._heard[worker] = heartbeat
+        self._recorded[worker] = heartbeat
 
     def save(self) -> dict[Worker, Heartbeat]:
         """Returns the heartbeats that were applied."""
-        if self._heard:
+        if self._recorded:
             with transaction.atomic():
-                update_rows(self._heard, _RECORDED)
+                update_rows(self._recorded, _RECORDED)
                 WorkerSample.objects.bulk_create(self._samples)
-        return self._heard
+        return self._recorded
 
     @cached_property
     def _host_limits(self) -> dict[str, int]:
@@ -130,7 +130,7 @@ def _begin_generation(worker: Worker, heartbeat: Heartbeat, now: datetime) -> No
     logger.info("worker %s began generation %d on %s", worker, worker.generation, worker.revision)
 
 
-def _note_state(worker: Worker, heartbeat: Heartbeat, now: datetime) -> WorkerState:
+def _update_state(worker: Worker, heartbeat: Heartbeat, now: datetime) -> WorkerState:
     """Returns the state that the worker is in now, and logs a change."""
     # A boot from before a restored backup may have loaded anything; it counts once it agrees.
     assigned = heartbeat.generation == worker.generation

@@ -19,7 +19,7 @@ def live_workers(now: datetime | None = None) -> QuerySet[Worker]:
 
 def live_condition(now: datetime) -> Q:
     states = [WorkerState.LOADING, WorkerState.READY]
-    return Q(state__in=states, last_seen_at__gte=_heard_since(now))
+    return Q(state__in=states, last_seen_at__gte=_silence_cutoff(now))
 
 
 def ready_workers(now: datetime | None = None) -> QuerySet[Worker]:
@@ -31,7 +31,7 @@ def is_ready(worker: Worker, now: datetime) -> bool:
 
 
 def is_silent(worker: Worker, now: datetime) -> bool:
-    return worker.last_seen_at is None or worker.last_seen_at < _heard_since(now)
+    return worker.last_seen_at is None or worker.last_seen_at < _silence_cutoff(now)
 
 
 def is_running(worker: Worker, now: datetime) -> bool:
@@ -45,5 +45,5 @@ def status_of(worker: Worker, now: datetime) -> str:
     return "paused" if worker.paused and worker.state == WorkerState.READY else worker.state
 
 
-def _heard_since(now: datetime) -> datetime:
+def _silence_cutoff(now: datetime) -> datetime:
     return now - timedelta(seconds=settings.WORKER_SILENT_SECONDS)

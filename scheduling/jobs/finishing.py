@@ -32,7 +32,7 @@ def finish_job(job_id: int) -> None:
     """Safe to repeat after a crash at any point."""
     job = _end_unrun_requests(job_id)
     if job.status in Job.ACTIVE:
-        _conclude(job_id, *write_result_files(job))
+        _end_job(job_id, *write_result_files(job))
 
 
 @transaction.atomic
@@ -51,7 +51,7 @@ def _end_unrun_requests(job_id: int) -> Job:
 
 
 @transaction.atomic
-def _conclude(job_id: int, output_file: StoredFile | None, error_file: StoredFile | None) -> None:
+def _end_job(job_id: int, output_file: StoredFile | None, error_file: StoredFile | None) -> None:
     job, now = lock_job(job_id), timezone.now()
     StoredFile.objects.bulk_create(file for file in (output_file, error_file) if file)
     job.output_file, job.error_file = output_file, error_file

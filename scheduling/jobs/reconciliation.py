@@ -6,7 +6,7 @@ from itertools import accumulate
 from django.db.models import QuerySet
 
 from billing import reconciliation
-from billing.reconciliation import snapshot, unequal
+from billing.reconciliation import snapshot, wrong_totals
 from scheduling.models import Job, Outcome
 
 _PAGE_JOBS = 500
@@ -43,7 +43,7 @@ def _pages_of_jobs() -> Iterator[QuerySet[Job]]:
 def _job_mismatches(jobs: QuerySet[Job]) -> Iterator[str]:
     kept = jobs.filter(purged_at=None)  # A purged job's totals are all that is left of it.
     for field in ("input_tokens", "output_tokens"):
-        yield from unequal(kept, field, Outcome.objects.all(), "job", field)
+        yield from wrong_totals(kept, field, Outcome.objects.all(), "job", field)
     for job in jobs.select_related("hold").iterator():
         captured, cost = job.hold.captured_micro_usd if job.hold else 0, job.price.cost(job.usage)
         if captured != cost:

@@ -5,7 +5,7 @@ import pytest
 from billing.models import ApiKey, Wallet
 from billing.tenants import authenticate
 from inferenceflow.admin import base
-from scheduling.background import do_chore
+from scheduling.background import run_inline
 from scheduling.models import Job, Worker
 from tests.admin.pages import panel, press, url
 from tests.jobs import admitted_job
@@ -16,7 +16,7 @@ def test_a_job_is_cancelled_from_its_page(operator, job):
     assert Job.objects.get().status == "in_progress"
 
     page = press(operator, question, "Yes, cancel")
-    do_chore(job.tenant_id, large=False)
+    run_inline(job.tenant_id, large=False)
 
     assert f"Cancelled {job}" in page.text
     assert panel(page, "summary").startswith("cancelling")

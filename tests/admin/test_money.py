@@ -9,20 +9,20 @@ from billing.models import Hold
 from inferenceflow.admin.overview.money import earnings
 from inferenceflow.admin.overview.periods import MONEY_PERIODS
 from inferenceflow.operations import calibration
-from scheduling.fleet.registration import Recorder
+from scheduling.fleet.registration import HeartbeatRecorder
 from scheduling.models import ServedModel, Worker
 from tests.admin.pages import panel, rent
 from tests.factories import make_customer, make_model
-from tests.scheduling.harness import PlayedWorker
+from tests.scheduling.harness import FakeWorker
 
 NOW = datetime(2025, 3, 1, 12, 30, tzinfo=UTC)
 USD = 1_000_000
 
 
-def hear(model, name, heartbeat, now):
+def record_heartbeat(model, name, heartbeat, now):
     worker = model.workers.filter(name=name).first() or Worker(served_model=model, name=name)
-    recorder = Recorder(model, now)
-    recorder.add(worker, heartbeat)
+    recorder = HeartbeatRecorder(model, now)
+    recorder.record_heartbeat(worker, heartbeat)
     recorder.save()
     return worker
 
@@ -52,9 +52,9 @@ def bill(customer, usd, closed_at, refunded=0):
 
 def run_worker(name, start, end):
     """One boot, by its first and last heartbeat."""
-    played = PlayedWorker(None, None)
+    fake = FakeWorker(None, None)
     for moment in (start, end):
-        hear(ServedModel.objects.get(), name, played.heartbeat(), moment)
+        record_heartbeat(ServedModel.objects.get(), name, fake.heartbeat(), moment)
 
 
 def test_revenue_is_what_customers_were_charged_less_refunds(customer):

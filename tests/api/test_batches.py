@@ -7,7 +7,7 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 from billing.models import Hold
-from scheduling.background import do_chore
+from scheduling.background import run_inline
 from scheduling.models import Job
 from tests.api.calls import create_batch, upload
 from tests.factories import chat_line, jsonl, make_model
@@ -18,7 +18,7 @@ def admitted(sdk, customer):
     def admitted():
         lines = [chat_line(name, "Hello", max_tokens=8) for name in "abc"]
         batch = create_batch(sdk, upload(sdk, jsonl(lines)))
-        do_chore(customer.tenant.pk, large=False)
+        run_inline(customer.tenant.pk, large=False)
         return sdk.batches.retrieve(batch.id)
 
     make_model()
@@ -77,7 +77,7 @@ def test_usage_and_cost_are_the_jobs_totals(sdk, admitted):
 
 def test_a_malformed_file_fails_its_batch_with_the_line(sdk, customer):
     batch = create_batch(sdk, upload(sdk, b"{oops\n"))
-    do_chore(customer.tenant.pk, large=False)
+    run_inline(customer.tenant.pk, large=False)
 
     batch = sdk.batches.retrieve(batch.id)
 
@@ -89,7 +89,7 @@ def test_a_cancelled_batch_gives_its_unrun_lines_and_ends_once(sdk, customer, ad
     batch = admitted()
 
     assert sdk.batches.cancel(batch.id).status == "cancelling"
-    do_chore(customer.tenant.pk, large=False)
+    run_inline(customer.tenant.pk, large=False)
 
     batch = sdk.batches.retrieve(batch.id)
     assert (batch.status, batch.output_file_id) == ("cancelled", None)

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.django_db
 amounts = st.integers(1, 1000)
 
 
-class Books(RuleBasedStateMachine):
+class LedgerMachine(RuleBasedStateMachine):
     """Whatever is done, the money paid in is in the wallet or was paid for usage."""
 
     holds = Bundle("holds")
@@ -114,7 +114,7 @@ class Books(RuleBasedStateMachine):
 
 
 def test_holds_captures_releases_and_refunds_conserve_money():
-    run_state_machine_as_test(Books)
+    run_state_machine_as_test(LedgerMachine)
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ def customer(db):
 
 @pytest.fixture
 def harness(model, redis_url, settings):
-    """Whatever a test does with it, the books must balance afterwards."""
+    """Whatever a test does with it, reconciliation must pass afterwards."""
     settings.WORKER_REDIS_URL = redis_url
     harness = Harness()
     harness.broker.redis.flushall()

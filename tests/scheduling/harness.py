@@ -53,16 +53,16 @@ class Harness:
             for tenant_id, large in itertools.product(
                 waiting.values_list("tenant", flat=True), (False, True)
             ):
-                background.do_chore(tenant_id, large=large)
+                background.run_inline(tenant_id, large=large)
 
     def dispatch(self, *, after=0):
         self.ahead += timedelta(seconds=after)
         dispatcher = Dispatcher(self.broker)
-        dispatcher.survey()
+        dispatcher.discover()
         dispatcher.run_passes(now=timezone.now() + self.ahead)
 
     def start_worker(self, name="w1", model="tiny", **options):
-        worker = PlayedWorker(self.broker.redis, Address(name, model), **options)
+        worker = FakeWorker(self.broker.redis, Address(name, model), **options)
         worker.beat()
         self.dispatch()
         worker.take()
@@ -73,14 +73,14 @@ class Harness:
         return worker
 
     def run(self, *workers, output_tokens=10):
-        """Answer everything that can be leased, and finish what that ends."""
+        """Answer everything that can be leased, then finish the jobs that are done."""
         while True:
             self.dispatch()
             if not sum(worker.answer_all(output_tokens=output_tokens) for worker in workers):
                 return self.run_background_tasks()
 
 
-class PlayedWorker:
+class FakeWorker:
     def __init__(self, redis, address, slots=8, **heartbeat):
         self.redis, self.address, self.slots, self.extra = redis, address, slots, heartbeat
         self.boot_id, self.sequence = uuid.uuid4().hex, itertools.count(1)
@@ -111,17 +111,17 @@ class PlayedWorker:
         self.send(self.heartbeat())
 
     def take(self):
-        """Read the whole queue, and give the requests now held."""
+        """Read the whole queue, and return the requests now held."""
         for priority in Priority:
             while message := self.redis.rpop(self.address.queue_list(priority)):
                 task = json.loads(message)
                 (argument,), *_ = json.loads(base64.b64decode(task["body"]))
                 order = msgspec.json.decode(argument, type=ORDERS[task["headers"]["task"]])
                 if order.boot_id == self.boot_id:
-                    self._obey(order)
+                    self._handle(order)
         return list(self.held.values())
 
-    def _obey(self, order):
+    def _handle(self, order):
         match order:
             case messages.Assignment():
                 self.assignment = order

@@ -42,7 +42,7 @@ def test_a_hold_grows_from_the_wallet(harness, customer):
     assert (fresh(job).status, fresh(job).hold.cost_micro_usd) == ("completed", 20 * 2011)
 
 
-def test_a_job_that_runs_dry_releases_its_hold_waits_and_resumes(harness):
+def test_a_job_that_runs_out_of_credit_releases_its_hold_waits_and_resumes(harness):
     customer = make_customer("thrifty", 7000)
     job, worker = harness.submit(customer, long_lines(10)), harness.start_worker()
     harness.run(worker, output_tokens=1000)
@@ -68,7 +68,7 @@ def test_jobs_that_each_hold_too_little_do_not_block_each_other(harness):
     assert [fresh(job).status for job in jobs] == ["completed"] * 4
 
 
-def test_the_earliest_deadline_has_first_call_on_the_wallet(harness):
+def test_the_earliest_deadline_is_funded_first(harness):
     customer = make_customer("thrifty", 2700)
     harness.submit(customer, long_lines(1), window="3d")
     soon = harness.submit(customer, long_lines(1), window="2d")

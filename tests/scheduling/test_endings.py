@@ -1,4 +1,4 @@
-"""Cancel, expiry, lateness, and attempts on the way to an end."""
+"""Cancelling, expiry, lateness, and retries of background tasks."""
 
 import errno
 from datetime import timedelta
@@ -114,7 +114,7 @@ def test_a_deleted_input_file_lasts_until_it_has_been_read(harness, customer):
     assert StoredFile.objects.get().storage_name == ""
 
 
-def test_a_file_that_keeps_breaking_validation_is_given_up_on(harness, customer):
+def test_a_file_that_keeps_breaking_validation_fails_its_job(harness, customer):
     job = harness.submit(customer, 1, admit=False)
     change(job, attempts=background.MAX_VALIDATION_ATTEMPTS)
     harness.run_background_tasks()

@@ -4,11 +4,11 @@ import msgspec
 import pytest
 import redis
 
-from scheduling.fleet import screening
+from scheduling.fleet import host_limits
 from scheduling.fleet.hosts import issue_host, revoke_host
 from scheduling.models import Host, Worker, WorkerStart
 from tests.factories import make_model
-from tests.scheduling.harness import PlayedWorker, fresh
+from tests.scheduling.harness import FakeWorker, fresh
 from workers import messages
 from workers.messages import Address, Priority, Usage, WorkerState
 
@@ -87,22 +87,22 @@ def test_a_host_gets_no_more_work_than_its_slot_limit_allows(harness, host, cust
 
 
 def test_endless_boots_and_unread_orders_pile_nothing_up(harness, host):
-    for _ in range(3 * screening.BOOTS_A_MINUTE):
-        PlayedWorker(host, OWN).beat()
+    for _ in range(3 * host_limits.BOOTS_PER_MINUTE):
+        FakeWorker(host, OWN).beat()
         harness.dispatch()
-    assert WorkerStart.objects.count() == screening.BOOTS_A_MINUTE
+    assert WorkerStart.objects.count() == host_limits.BOOTS_PER_MINUTE
 
-    deaf = PlayedWorker(harness.broker.redis, OTHER)
+    unresponsive = FakeWorker(harness.broker.redis, OTHER)
     for _ in range(30):
-        deaf.beat()
+        unresponsive.beat()
         harness.dispatch()
     assert harness.broker.redis.llen(OTHER.queue) == 20
 
 
 def test_a_flood_is_thrown_away_unread_while_the_others_work(harness, host, customer):
     honest, job = harness.start_worker(), harness.submit(customer, 20)
-    flood = messages.encode(PlayedWorker(host, OWN).heartbeat())
-    host.lpush(OWN.reports, *[flood] * (screening.FLOOD_REPORTS + 1))
+    flood = messages.encode(FakeWorker(host, OWN).heartbeat())
+    host.lpush(OWN.reports, *[flood] * (host_limits.FLOOD_REPORTS + 1))
 
     harness.run(honest)
 

@@ -60,7 +60,7 @@ def test_other_processes_check_token_ids_without_the_database(harness, customer,
 @pytest.mark.parametrize(
     ("bad_lines", "last"), [(99, "too_many_tasks"), (100, "invalid_json_line")]
 )
-def test_a_fault_of_the_file_that_was_read_ahead_keeps_its_place(
+def test_an_error_in_the_file_that_was_read_ahead_keeps_its_place(
     harness, customer, monkeypatch, settings, bad_lines, last
 ):
     monkeypatch.setattr(parallel, "_processes", 3)
@@ -112,7 +112,7 @@ def test_a_cancel_stops_validation_at_the_next_chunk(harness, customer, monkeypa
     monkeypatch.setattr(parallel, "_processes", 2)
     monkeypatch.setattr(validation, "_CANCEL_POLL_SECONDS", 0)
     monkeypatch.setattr(validation, "store_requests", store_and_cancel)
-    background.do_chore(customer.tenant.pk, large=True)
+    background.run_inline(customer.tenant.pk, large=True)
 
     job = fresh(job)
     assert (len(calls), job.status, job.errors, job.hold) == (1, "cancelled", [], None)

@@ -9,7 +9,7 @@ from tests.scheduling.harness import fresh, lines_of
 from workers.messages import WorkerState
 
 
-def test_a_window_is_the_slots_and_one_refill(harness, customer):
+def test_a_lease_budget_is_the_slots_and_one_refill(harness, customer):
     harness.submit(customer, 100)
     worker = harness.start_worker(slots=8)
     harness.dispatch()
@@ -59,10 +59,10 @@ def test_a_newcomer_gets_half_however_much_and_however_many_jobs_another_has(har
     newcomer = harness.submit(make_customer("newcomer"), 200)
     during = rounds(12) - before
 
-    assert abs(during - fresh(newcomer).answered_requests) <= 24  # Two windows, of 144.
+    assert abs(during - fresh(newcomer).answered_requests) <= 24  # Two lease budgets, of 144.
 
 
-def test_named_requests_are_renewed_up_to_the_ceiling(harness, customer, settings):
+def test_requests_in_a_heartbeat_are_renewed_up_to_the_ceiling(harness, customer, settings):
     settings.LEASE_CEILING_SECONDS = 100
     harness.submit(customer, 1)
     worker = harness.start_worker()
@@ -100,7 +100,7 @@ def test_no_lease_expires_while_its_result_waits_in_redis(harness, customer):
     assert fresh(job).answered_requests == 3
 
 
-def test_a_frozen_worker_loses_its_work_and_is_told_so_when_it_thaws(harness, customer):
+def test_a_frozen_worker_loses_its_work_and_is_told_so_when_it_resumes(harness, customer):
     job, frozen = harness.submit(customer, 4), harness.start_worker("frozen")
     requests = frozen.take()
     harness.dispatch(after=31)
@@ -147,20 +147,20 @@ def test_a_poison_request_fails_alone(harness, customer):
     lines = [chat_line(f"r{n}", "poison" if n == 5 else "fine") for n in range(40)]
     job, bystander = harness.submit(customer, lines), harness.submit(make_customer("other"), 40)
 
-    worker, crowds = harness.start_worker(slots=16), []
+    worker, sizes = harness.start_worker(slots=16), []
     for _ in range(200):
         held = worker.take()
         if any(b"poison" in bytes(request.body) for request in held):
-            crowds.append(len(held))
+            sizes.append(len(held))
             worker.beat(WorkerState.CRASHED)
             worker = harness.start_worker(slots=16)
         elif worker.answer_all():
             harness.dispatch()
     harness.run_background_tasks()
 
-    assert crowds[0] == 24
-    assert crowds[-3:] == [1, 1, 1]
-    assert crowds[-4] > 1
+    assert sizes[0] == 24
+    assert sizes[-3:] == [1, 1, 1]
+    assert sizes[-4] > 1
     assert (fresh(job).answered_requests, fresh(bystander).answered_requests) == (39, 40)
     (failure,) = lines_of(fresh(job).error_file)
     assert failure["custom_id"] == "r5"

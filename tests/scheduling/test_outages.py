@@ -57,7 +57,7 @@ def test_losing_the_wake_channel_is_no_outage(redis_url):
         assert wait_until(lambda: broker.redis.pubsub_numsub(WAKE_CHANNEL)[0][1], 30)
 
 
-def test_a_nudge_is_not_tried_again_when_redis_hangs_up(settings):
+def test_a_notification_is_not_tried_again_when_redis_hangs_up(settings):
     from inferenceflow.celery import app
 
     calls = []

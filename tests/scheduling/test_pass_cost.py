@@ -64,7 +64,7 @@ def test_counters_that_fall_back_unseen_spoil_no_other_workers_heartbeat(harness
 
 def test_passes_slow_down_only_while_no_engine_waits(harness, customer):
     worker, loop = harness.start_worker(), Dispatcher(harness.broker)
-    loop.survey()
+    loop.discover()
     loop.run_passes()
     assert loop.report_interval > loop.tick_seconds == IDLE_TICK_SECONDS
 

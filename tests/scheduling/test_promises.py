@@ -102,7 +102,7 @@ def test_history_is_the_tenants_own(harness, customer, worker):
 
 @pytest.fixture
 def long_bursts(monkeypatch):
-    monkeypatch.setattr(background, "LONGEST_BURST", timedelta(minutes=10))
+    monkeypatch.setattr(background, "MAX_BURST_WAIT", timedelta(minutes=10))
 
 
 def test_jobs_that_come_together_are_predicted_together(harness, customer, worker, long_bursts):
@@ -141,7 +141,7 @@ def test_a_job_that_can_wait_no_longer_is_admitted_with_room_for_the_rest(
     Job.objects.update(created_at=first.created_at - timedelta(seconds=waited))
     second = harness.submit(customer, 1, admit=False)
 
-    background.do_chore(customer.tenant.pk, large=False)
+    background.run_inline(customer.tenant.pk, large=False)
 
     assert (fresh(first).status, fresh(second).status) == ("in_progress", "validating")
     prediction = first.predictions.get(is_first=True)

@@ -21,7 +21,7 @@ from tests.scheduling.harness import fresh, lines_of
 def messages(settings, monkeypatch):
     """The queues that were sent a message, in order."""
     settings.LARGE_FILE_BYTES, sent = 2000, []
-    monkeypatch.setattr(notify, "request_chore", sent.append)
+    monkeypatch.setattr(notify, "request_task", sent.append)
     return sent
 
 
@@ -98,7 +98,7 @@ def test_tenants_take_turns_however_many_messages_each_caused(harness, customer,
     assert [job.tenant.name for job in in_order] == ["other", "acme", "other", "acme", "acme"]
 
 
-def test_a_tenant_has_one_file_at_work_and_holds_up_nothing_else(harness, customer, messages):
+def test_a_tenant_has_one_file_in_progress_and_blocks_nothing_else(harness, customer, messages):
     ending = harness.submit(customer, 50)
     cancel_job(ending.pk)
     sizes = [(customer, 50), (customer, 1), (make_customer("other"), 50)]
@@ -110,7 +110,7 @@ def test_a_tenant_has_one_file_at_work_and_holds_up_nothing_else(harness, custom
     assert statuses == ["cancelled", "validating", "in_progress", "in_progress"]
 
 
-@pytest.mark.parametrize("ask_again", [tasks.sweep, lambda: tasks.do_chore(1, True)])
+@pytest.mark.parametrize("ask_again", [tasks.sweep, lambda: tasks.forward_legacy_task(1, True)])
 def test_the_periodic_queue_only_passes_work_on(harness, customer, messages, ask_again):
     job = harness.submit(customer, 50, admit=False)
     messages.clear()

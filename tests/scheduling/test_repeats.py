@@ -96,9 +96,9 @@ def test_jobs_share_no_answer_and_a_model_can_run_every_line(harness, customer):
     assert requests_run(worker) == 1 + 1 + 3
 
 
-@pytest.mark.parametrize("limit", ["MOST_REPEATS", "MOST_BYTES"])
+@pytest.mark.parametrize("limit", ["MAX_REPEATS", "MAX_BYTES"])
 def test_one_pass_copies_a_bounded_amount(harness, customer, monkeypatch, limit):
-    monkeypatch.setattr(repeats, limit, 4 if limit == "MOST_REPEATS" else 4 * 21)
+    monkeypatch.setattr(repeats, limit, 4 if limit == "MAX_REPEATS" else 4 * 21)
     job, worker = harness.submit(customer, equal_lines(11)), harness.start_worker()
     worker.answer_all()
     answered = []

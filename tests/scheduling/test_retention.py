@@ -70,7 +70,7 @@ def test_a_file_that_expires_during_a_create_keeps_its_bytes_for_that_job():
     file = store.save_upload(customer.tenant, ContentFile(b"{}"), filename="a")
 
     with (
-        mock.patch("scheduling.notify.request_chore"),
+        mock.patch("scheduling.notify.request_task"),
         overtaken_by(lambda: clean_up(days_later=31)),
     ):
         submit_job(customer.key, Submission(file.public_id, CHAT, "1h"))

@@ -64,7 +64,7 @@ def test_no_sample_spans_a_reset_an_impossible_step_or_a_restart(harness):
 
 
 @pytest.mark.parametrize("seconds", ["NaN", "1e999", "1e14", "-1", "null"])
-def test_a_heartbeat_with_a_wild_counter_is_no_report(harness, seconds):
+def test_a_heartbeat_with_a_huge_counter_is_no_report(harness, seconds):
     worker = harness.start_worker(telemetry=Telemetry(counters=Counters(seconds=7.5)))
     wild = messages.encode(worker.heartbeat()).replace(b":7.5", f":{seconds}".encode())
 
@@ -72,7 +72,7 @@ def test_a_heartbeat_with_a_wild_counter_is_no_report(harness, seconds):
         messages.decode_report(wild)
 
 
-def test_one_workers_trouble_does_not_stop_the_others_leases(harness, customer):
+def test_one_workers_error_does_not_stop_the_others_leases(harness, customer):
     broken, sound = harness.start_worker("broken"), harness.start_worker("sound")
     Worker.objects.filter(name="broken").update(telemetry={"counters": 1})
     harness.submit(customer, 100)
@@ -127,7 +127,7 @@ def test_slots_rise_only_where_allowed(
     ("adaptive", "kv_usage", "kv_limited_concurrency"),
     [(True, 0.01, 64), (True, 0.25, 28), (False, 0.01, 8), (True, None, 8)],
 )
-def test_a_workers_reach_follows_its_ceiling_and_cache_and_outlasts_the_work(
+def test_a_workers_kv_limited_concurrency_follows_its_ceiling_and_cache_even_when_idle(
     harness, model, adaptive, kv_usage, kv_limited_concurrency
 ):
     set_slot_policy(model, adaptive=adaptive)

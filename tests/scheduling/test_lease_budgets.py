@@ -1,4 +1,4 @@
-"""Windows by time and by bytes, and work stealing. A line has 11 input tokens."""
+"""Lease budgets by time and by bytes, and work stealing. A line has 11 input tokens."""
 
 from dataclasses import replace
 
@@ -136,7 +136,7 @@ def test_load_is_not_taken_for_slowness(equal):
     assert not full.is_much_slower_than(equal)
 
 
-def test_leases_windows_and_passes_are_bounded_in_bytes(harness, customer, monkeypatch):
+def test_leases_budgets_and_passes_are_bounded_in_bytes(harness, customer, monkeypatch):
     job = harness.submit(customer, short_lines(12, "я" * 100))
     size = Request.objects.first().size_bytes
     monkeypatch.setattr(lease_budget, "LEASE_BYTES", 2 * size)
@@ -164,8 +164,8 @@ def test_a_drain_is_bounded_over_all_workers_and_leaves_nothing_out(harness, mon
     monkeypatch.setattr(broker, "_DRAIN_BYTES", len(messages.encode(workers[0].heartbeat())))
 
     reports_by_worker = harness.broker.drain([worker.address for worker in workers]).values()
-    assert sum(len(mail.heartbeats) for mail in reports_by_worker) == 1
-    assert [mail.more_waiting for mail in reports_by_worker] == [True] * 4
+    assert sum(len(each.heartbeats) for each in reports_by_worker) == 1
+    assert [each.more_waiting for each in reports_by_worker] == [True] * 4
 
 
 def test_a_request_that_redis_refuses_fails_alone(harness, customer):

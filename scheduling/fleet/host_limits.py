@@ -11,11 +11,11 @@ from workers.messages import Heartbeat
 # Far above an honest worker's backlog: results for its window, and a heartbeat a second.
 FLOOD_REPORTS = 20_000
 MUTE_SECONDS = 10
-BOOTS_A_MINUTE = 10
+BOOTS_PER_MINUTE = 10
 
 
 @dataclass(slots=True)
-class Screen:
+class HostLimiter:
     """Kept in a dispatcher's memory: to forget it only gives the host one more allowance."""
 
     max_slots: int
@@ -29,12 +29,12 @@ class Screen:
     def mute(self) -> None:
         self._muted_until = time.monotonic() + MUTE_SECONDS
 
-    def admit(self, heartbeats: Sequence[Heartbeat]) -> Iterator[Heartbeat]:
+    def filter(self, heartbeats: Sequence[Heartbeat]) -> Iterator[Heartbeat]:
         """Each new boot costs a row and a round of requeueing, so they are rationed."""
         now = time.monotonic()
-        self._boots = {boot: heard for boot, heard in self._boots.items() if heard > now - 60}
+        self._boots = {boot: seen_at for boot, seen_at in self._boots.items() if seen_at > now - 60}
         for heartbeat in heartbeats:
-            if heartbeat.boot_id in self._boots or len(self._boots) < BOOTS_A_MINUTE:
+            if heartbeat.boot_id in self._boots or len(self._boots) < BOOTS_PER_MINUTE:
                 self._boots[heartbeat.boot_id] = now
                 slots = min(heartbeat.configured_slots, self.max_slots)
                 yield replace(heartbeat, configured_slots=slots)
