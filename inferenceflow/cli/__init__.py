@@ -54,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         elif name in ("version", "--version"):
             print(version("inferenceflow"))
         elif name == "worker":
-            _become_worker(rest)
+            _exec_worker(rest)
         elif name == "guard":
             return int(pkgutil.resolve_name("providers.guard:main")(rest))
         elif name in COMMANDS:
@@ -81,12 +81,12 @@ def _overview() -> str:
     for title, commands in sections.items():
         lines += ["", f"{title}:"]
         lines += [f"  {name:<{width}}  {text}" for name, text in commands.items()]
-    lines += ["", "COMMAND --help tells more. Django's own commands, such as migrate, work too."]
+    lines += ["", "See COMMAND --help for more. Django's own commands, such as migrate, work too."]
     return "\n".join(lines)
 
 
-def _become_worker(arguments: list[str]) -> NoReturn:
-    """With no Redis of its own, the worker joins the local stack."""
+def _exec_worker(arguments: list[str]) -> NoReturn:
+    """Replace this process with a GPU worker. With no Redis set, it joins the local stack."""
     if url := Home().worker_redis_url():
         os.environ["WORKER_REDIS_URL"] = url
     os.execv(sys.executable, [sys.executable, "-P", "-m", "workers", *arguments])
@@ -143,26 +143,15 @@ def _serve(parser: argparse.ArgumentParser) -> None:
 def _run(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(handler="inferenceflow.client.run:run")
     _add_file_arguments(parser)
-    parser.add_argument(
-        "-o",
-        "--output",
-        type=Path,
-        metavar="OUT",
-        help="default: NAME.results.jsonl or NAME.results.csv, beside FILE",
-    )
-    parser.add_argument(
-        "--window",
-        default="1h",
-        help="the deadline, from 10s to 7d; longer costs less (default: 1h)",
-    )
-    parser.add_argument(
-        "--strict", action="store_true", help="run only if the deadline can be promised"
-    )
-    parser.add_argument("--max-cost", type=_usd, metavar="USD", help="never spend more than this")
-    parser.add_argument(
-        "--skip-invalid-lines", action="store_true", help="run the other lines of a faulty file"
-    )
-    parser.add_argument("--show", action="store_true", help="print the answers too")
+    add = parser.add_argument
+    output = "default: NAME.results.jsonl or NAME.results.csv, beside FILE"
+    add("-o", "--output", type=Path, metavar="OUT", help=output)
+    window = "the deadline, from 10s to 7d; longer costs less (default: 1h)"
+    add("--window", default="1h", help=window)
+    add("--strict", action="store_true", help="run only if the deadline can be promised")
+    add("--max-cost", type=_usd, metavar="USD", help="never spend more than this")
+    add("--skip-invalid-lines", action="store_true", help="run the valid lines, and skip the rest")
+    add("--show", action="store_true", help="print the answers too")
 
 
 def _quote(parser: argparse.ArgumentParser) -> None:
@@ -172,15 +161,9 @@ def _quote(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_file_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "file",
-        type=Path,
-        metavar="FILE",
-        help="requests as JSON lines, a CSV, or one prompt a line",
-    )
-    parser.add_argument(
-        "--sample", type=IntRange(1, 10**9), metavar="N", help="take only the first N lines"
-    )
+    add = parser.add_argument
+    add("file", type=Path, metavar="FILE", help="JSON-lines requests, a CSV, or one prompt a line")
+    add("--sample", type=IntRange(1, 10**9), metavar="N", help="take only the first N lines")
     add_sheet_arguments(parser)
     add_stack_arguments(parser)
 
@@ -195,13 +178,8 @@ def _usd(text: str) -> str:
 
 def _jobs(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(handler="inferenceflow.client.jobs:list_jobs")
-    parser.add_argument(
-        "--limit",
-        type=IntRange(1, 10**9),
-        default=20,
-        metavar="N",
-        help="how many, newest first (default: 20)",
-    )
+    limit = "how many, newest first (default: 20)"
+    parser.add_argument("--limit", type=IntRange(1, 10**9), default=20, metavar="N", help=limit)
     parser.add_argument("--json", action="store_true", help="print the API's objects, as JSON")
 
 

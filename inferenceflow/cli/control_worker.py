@@ -37,7 +37,7 @@ _WORKER_MODULES = ("celery.bin.celery", "celery.apps.worker", "kombu.transport.r
 class CeleryWorker:
     name: str
     queue: str
-    threads: int | None  # Without, it runs each task in its main thread, and so may fork.
+    threads: int | None  # None: tasks run in the main thread, and so may fork.
 
 
 def celery_workers() -> list[CeleryWorker]:
@@ -58,7 +58,7 @@ def celery_workers() -> list[CeleryWorker]:
 
 
 def run_control_worker() -> None:
-    """Until SIGTERM or SIGINT. A Celery worker that dies is started again."""
+    """Run the Celery workers until SIGTERM or SIGINT, restarting any that exits."""
     _load()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     running: dict[CeleryWorker, BaseProcess] = {}
@@ -75,7 +75,7 @@ def run_control_worker() -> None:
         pass
     finally:
         for process in running.values():
-            process.terminate()  # It ends the tasks that it has begun.
+            process.terminate()  # A warm shutdown: running tasks finish.
         for process in running.values():
             process.join()
 
@@ -113,7 +113,7 @@ def _work(worker: CeleryWorker) -> None:
 
 
 class _PreloadTokenizers(bootsteps.StartStopStep):
-    """Between tasks, in the process that needs them, which a task could not be aimed at."""
+    """Preloads tokenizers between tasks. A timer, since a task cannot target one process."""
 
     _timer: Any = None
 

@@ -24,7 +24,7 @@ _NEED_NO_SETTINGS = {"alert_rules", "spectacular", "help", "--help", "-h"}
 # These never touch the operator's service.
 _SELF_CONTAINED = {"benchmark", "drill", "install_cpu_engine", "simulate"}
 _SERVICE_OPTIONAL = {"compare_costs", "offers"}
-_MAY_BEGIN_A_HOME = {"restore"}
+_MAY_CREATE_HOME = {"restore"}
 _INTERNAL = {"prepare_stack"}
 _OUR_APPS = {"billing", "experiments", "inferenceflow", "providers", "scheduling"}
 
@@ -36,9 +36,9 @@ def execute(name: str, arguments: list[str]) -> None:
         if name in _NEED_NO_SETTINGS or {"--help", "-h"} & set(arguments):
             _use_placeholders()
         elif name in _SELF_CONTAINED:
-            _cut_off_from_the_service()
+            _isolate_from_service()
         elif not os.environ.get("DATABASE_URL"):
-            if home.stack_env.is_file() or name in _MAY_BEGIN_A_HOME:
+            if home.stack_env.is_file() or name in _MAY_CREATE_HOME:
                 from inferenceflow.stack.servers import servers_of
 
                 cleanup.enter_context(servers_of(home))
@@ -56,7 +56,7 @@ def execute(name: str, arguments: list[str]) -> None:
 
 
 def summaries() -> dict[str, str]:
-    """The first sentence of the help of each of the project's own commands."""
+    """Return the first help sentence of each of the project's own commands, by name."""
     _use_placeholders()
     django.setup()
     return {
@@ -70,8 +70,8 @@ def _use_placeholders() -> None:
     os.environ.update(PLACEHOLDERS, DJANGO_SETTINGS_MODULE="inferenceflow.settings")
 
 
-def _cut_off_from_the_service() -> None:
-    """Load the settings on placeholders, and leave no address for a child process to inherit."""
+def _isolate_from_service() -> None:
+    """Load placeholder settings, and leave no real address for a child process to inherit."""
     for name in SERVICE_SETTINGS:
         os.environ.pop(name, None)
     os.environ["INFERENCEFLOW_HOME"] = os.devnull

@@ -26,20 +26,20 @@ from inferenceflow.stack.home import FLOWER_USER, Home
 from workers.messages import ORDERS_PREFIX
 from workers.redis_urls import broker_url
 
-_SHORTEST_PASSWORD = 12
+_MIN_PASSWORD_LENGTH = 12
 _TASKS_KEPT = 10_000
 _OFFLINE_SECONDS = 3600
 
 
 class _Queues(BrokerView):  # type: ignore[misc]
     def get_broker(self) -> RedisBase:
-        """Flower's own client would ignore the URL's TLS options, and a socket's database."""
+        """Build the Redis client. Flower's would ignore TLS options and a socket's database."""
         broker = RedisBase(_redis_url())
         broker.redis = redis.asyncio.Redis.from_url(_redis_url(), socket_timeout=2)
         return broker
 
     def get_active_queue_names(self) -> list[str]:
-        """A confined host cannot be asked for its queue, but Redis has it while it holds any."""
+        """Add the non-empty queues in Redis, since a confined host cannot be inspected."""
         names = set(super().get_active_queue_names()) - {self.capp.conf.task_default_queue}
         server = redis.Redis.from_url(_redis_url(), socket_timeout=2, decode_responses=True)
         with server, suppress(redis.RedisError):
@@ -50,7 +50,7 @@ class _Queues(BrokerView):  # type: ignore[misc]
 
 class _Worker(WorkerView):  # type: ignore[misc]
     def send_error(self, status_code: int = 500, **details: Any) -> None:
-        """Of a confined host, which answers no questions, there are only its leases to show."""
+        """Redirect a confined host's page to its leases, since the host cannot be inspected."""
         if status_code == HTTPStatus.NOT_FOUND:
             self.redirect(f"/tasks?{urlencode({'worker': self.path_args[0]})}")
         else:
@@ -59,7 +59,9 @@ class _Worker(WorkerView):  # type: ignore[misc]
 
 def run_flower(addresses: Sequence[str], port: int) -> None:
     options.basic_auth = [f"{FLOWER_USER}:{_password()}"]
-    options.read_only = True  # Its buttons would stop workers and send tasks behind our back.
+    options.read_only = (
+        True  # Its buttons would stop workers and send tasks without the dispatcher.
+    )
     options.enable_events = False  # GPU workers send theirs; beat's ticks would bury the leases.
     options.max_tasks = _TASKS_KEPT
     options.purge_offline_workers = _OFFLINE_SECONDS
@@ -73,9 +75,9 @@ def run_flower(addresses: Sequence[str], port: int) -> None:
 
 def _password() -> str:
     password = os.environ.get("FLOWER_PASSWORD", "")
-    if len(password) < _SHORTEST_PASSWORD or not password.isascii():
+    if len(password) < _MIN_PASSWORD_LENGTH or not password.isascii():
         raise StackError(
-            f"Flower needs a password: set FLOWER_PASSWORD to {_SHORTEST_PASSWORD} or more ASCII"
+            f"Flower needs a password: set FLOWER_PASSWORD to {_MIN_PASSWORD_LENGTH} or more ASCII"
             " characters, as `openssl rand -hex 16` prints."
         )
     return password
@@ -90,7 +92,7 @@ def _redis_url() -> str:
 async def _serve(celery: Celery, addresses: Sequence[str], port: int) -> None:
     flower = Flower(capp=celery, options=options, **settings)
     pages = [("/broker", _Queues), ("/worker/(.+)", _Worker)]
-    flower.add_handlers(".*", [*pages, ("/metrics", NotFoundErrorHandler)])  # That has no password.
+    flower.add_handlers(".*", [*pages, ("/metrics", NotFoundErrorHandler)])  # It has no password.
     for address in addresses:
         try:
             flower.listen(port, address)
@@ -99,15 +101,15 @@ async def _serve(celery: Celery, addresses: Sequence[str], port: int) -> None:
     flower.events.start()
     # It has nothing to save, and its threads may be waiting for Redis.
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, os._exit, 0)
-    await _inspect_newcomers(flower)
+    await _inspect_new_workers(flower)
 
 
-async def _inspect_newcomers(flower: Any) -> None:
-    """Flower would ask only the workers that started before it, and miss the others' queues."""
-    asked: set[tuple[str, int]] = set()
+async def _inspect_new_workers(flower: Any) -> None:
+    """Inspect workers as they appear. Flower inspects only at its start, and would miss queues."""
+    inspected: set[tuple[str, int]] = set()
     while True:
         alive = {(worker.hostname, worker.pid) for worker in flower.events.state.alive_workers()}
-        newcomers, asked = alive - asked, alive
-        if newcomers:
+        new, inspected = alive - inspected, alive
+        if new:
             await flower.update_workers()
         await asyncio.sleep(1)

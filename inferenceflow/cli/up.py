@@ -1,4 +1,4 @@
-"""`inferenceflow up`."""
+"""`inferenceflow up`: runs a local stack until Ctrl-C, and prints how to reach it."""
 
 import argparse
 import os
@@ -16,7 +16,7 @@ def up(arguments: argparse.Namespace) -> int:
     stack = Stack(options=StackOptions.from_arguments(arguments), say=say)
     try:
         with stack:
-            print(_directions(stack), flush=True)
+            print(_banner(stack), flush=True)
             _serve(stack)
     except KeyboardInterrupt:
         say(f"Stopped. The data stays in {stack.home.path}")
@@ -33,7 +33,7 @@ def _serve(stack: Stack) -> None:
         raise
 
 
-def _directions(stack: Stack) -> str:
+def _banner(stack: Stack) -> str:
     home, url = stack.home, stack.addresses.url(stack.port)
     password = home.secret_path(ADMIN_PASSWORD)
     sections = {
@@ -42,7 +42,10 @@ def _directions(stack: Stack) -> str:
         "Docs": [f"{url}/docs/"],
         "Admin": [f"{url}/admin/", f"Sign in as {ADMIN_USER}, with the password in {password}"],
         "Flower": _flower(stack),
-        "Metrics": [f"{url}/metrics", f"Send the bearer token in {_place(stack, 'METRICS_TOKEN')}"],
+        "Metrics": [
+            f"{url}/metrics",
+            f"Send the bearer token in {_location(stack, 'METRICS_TOKEN')}",
+        ],
         "Hosts": _hosts(stack),
         "Logs": [str(home.logs)],
     }
@@ -69,7 +72,9 @@ def _model(stack: Stack, model: Model) -> str:
 def _flower(stack: Stack) -> list[str]:
     if not stack.flower_port:
         return []
-    sign_in = f"Sign in as {FLOWER_USER}, with the password in {_place(stack, 'FLOWER_PASSWORD')}"
+    sign_in = (
+        f"Sign in as {FLOWER_USER}, with the password in {_location(stack, 'FLOWER_PASSWORD')}"
+    )
     return [stack.env["FLOWER_URL"], sign_in]
 
 
@@ -81,9 +86,6 @@ def _hosts(stack: Stack) -> list[str]:
     return ["`inferenceflow add_host` prints the command that joins a GPU host", *where]
 
 
-def _place(stack: Stack, setting: str) -> str:
-    return (
-        f"${setting}"
-        if os.environ.get(setting)
-        else str(stack.home.secret_path(GENERATED_SECRETS[setting]))
-    )
+def _location(stack: Stack, setting: str) -> str:
+    path = stack.home.secret_path(GENERATED_SECRETS[setting])
+    return f"${setting}" if os.environ.get(setting) else str(path)

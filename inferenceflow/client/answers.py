@@ -1,4 +1,4 @@
-"""What an outcome says, whichever endpoint gave it."""
+"""Extracts an answer's text, finish reason and error from any endpoint's result line."""
 
 import json
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ class Answer:
         return cls("\n--\n".join(map(_choice, choices)), reason)
 
     @property
-    def is_cut(self) -> bool:
+    def is_truncated(self) -> bool:
         return self.finish_reason == "length"
 
 

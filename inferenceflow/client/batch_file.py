@@ -1,4 +1,4 @@
-"""The file that `run` sends. Only the service judges it: a faulty line passes through as it is."""
+"""The batch file that `run` uploads. Only the service validates: invalid lines pass unchanged."""
 
 import codecs
 import functools
@@ -30,12 +30,12 @@ class Line:
     raw: bytes
 
     def request(self) -> dict[str, Any]:
-        """Empty if the line is not a JSON object."""
+        """Parse the line's request, which is empty if the line is not a JSON object."""
         return parse_object(self.raw.removeprefix(codecs.BOM_UTF8))
 
 
 class BatchFile:
-    """A working copy, so that the original may be a pipe, or be edited while the job runs."""
+    """A working copy of the input, since the original may be a pipe or be edited meanwhile."""
 
     def __init__(self, source: Path, folder: Path, *, sample: int | None = None) -> None:
         self.name = source.name
@@ -72,7 +72,7 @@ class BatchFile:
         return any(m.id == name and _EMBEDDINGS in endpoints_of(m) for m in client.models.list())
 
     def model(self) -> str | None:
-        """The first that a line names."""
+        """Return the first model that any line names."""
         names = (_body(line.request()).get("model") for line in self.lines())
         return next((name for name in names if name and isinstance(name, str)), None)
 
@@ -96,7 +96,7 @@ class BatchFile:
 
 
 def parse_object(raw: bytes) -> dict[str, Any]:
-    # The slower also takes lone surrogates and raw control characters, as the service does.
+    # The slower parser accepts lone surrogates and raw control characters, as the service does.
     for decode in (msgspec.json.decode, functools.partial(json.loads, strict=False)):
         try:
             value = decode(raw)
@@ -117,7 +117,7 @@ def _as_utf8(file: io.BufferedReader) -> Iterator[bytes]:
 
 
 def _copy(lines: Iterator[bytes], copy: IO[bytes], sample: int | None) -> None:
-    """Blank lines stay, so that line numbers do, but they are no part of a sample's size."""
+    """Copy up to `sample` non-blank lines. Blank lines are kept, to preserve line numbers."""
     taken = 0
     for raw in lines:
         copy.write(raw)

@@ -1,4 +1,4 @@
-"""What the commands read from a batch or a model."""
+"""Reads counts, costs and InferenceFlow's extra fields from the SDK's batches and models."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -36,7 +36,7 @@ class Totals:
 
 
 def extension(resource: Batch | Model) -> dict[str, Any]:
-    """The fields that InferenceFlow adds to OpenAI's."""
+    """Return the fields that InferenceFlow adds to OpenAI's."""
     return (resource.model_extra or {}).get("inferenceflow") or {}
 
 

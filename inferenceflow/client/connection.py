@@ -1,4 +1,4 @@
-"""Finds the service: the configured one, the home's running stack, or a stack started for now."""
+"""Connects to the configured service, else the home's running stack, else a temporary stack."""
 
 import contextlib
 import os
@@ -30,7 +30,7 @@ class Connection:
 
 @contextlib.contextmanager
 def connect(options: StackOptions, *, tell: Callable[[str], None] = say) -> Iterator[Connection]:
-    """`options` and `tell` matter only if a stack has to be started."""
+    """Yield a connection. `options` and `tell` are used only if a stack has to be started."""
     with contextlib.ExitStack() as cleanup:
         address: Mapping[str, str] = os.environ if os.environ.get("OPENAI_BASE_URL") else {}
         home, stack = Home(), None
@@ -42,7 +42,7 @@ def connect(options: StackOptions, *, tell: Callable[[str], None] = say) -> Iter
                 stack = cleanup.enter_context(_own_stack(options, tell))
                 address = stack.client_env
         client = cleanup.enter_context(_client(address))
-        with _as_sentences(client):
+        with _as_client_errors(client):
             yield Connection(client, stack)
 
 
@@ -68,16 +68,16 @@ def _own_stack(options: StackOptions, tell: Callable[[str], None]) -> Iterator["
         try:
             yield stack
             if stack.workers:
-                _wait_for_guests(stack.home)
+                _wait_for_other_clients(stack.home)
         finally:
             tell("Stopping the local stack")
 
 
-def _wait_for_guests(home: Home) -> None:
-    alone = try_lock(home.clients_lock)
-    if not alone:
+def _wait_for_other_clients(home: Home) -> None:
+    exclusive = try_lock(home.clients_lock)
+    if not exclusive:
         say("Waiting for the other commands that use this stack; Ctrl-C stops it now")
-    (alone or lock(home.clients_lock)).close()
+    (exclusive or lock(home.clients_lock)).close()
 
 
 def _client(address: Mapping[str, str]) -> openai.OpenAI:
@@ -96,7 +96,7 @@ def _client(address: Mapping[str, str]) -> openai.OpenAI:
 
 
 @contextlib.contextmanager
-def _as_sentences(client: openai.OpenAI) -> Iterator[None]:
+def _as_client_errors(client: openai.OpenAI) -> Iterator[None]:
     try:
         yield
     except openai.APIConnectionError as error:

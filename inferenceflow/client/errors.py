@@ -1,2 +1,2 @@
 class ClientError(Exception):
-    """A client command cannot go on. The message names the cause and the mend."""
+    """A fatal error of a client command. The message names the cause and the fix."""

@@ -48,7 +48,7 @@ def cancel(arguments: argparse.Namespace) -> int:
 
 
 def _connect() -> contextlib.AbstractContextManager[Connection]:
-    """A stopped stack is started without workers, so that no job moves on meanwhile."""
+    """Connect. A stopped stack is started without workers, so that no job advances meanwhile."""
     if not any_service_is_known():
         raise ClientError(
             f"No stack has run in {Home().path}; run `inferenceflow up` first,"

@@ -1,4 +1,4 @@
-"""A finished batch's outcomes, in the order of its input."""
+"""Downloads a finished batch's outcomes, and puts them in the order of its input."""
 
 import contextlib
 import json
@@ -25,7 +25,7 @@ def download(client: openai.OpenAI, batch: Batch, folder: Path) -> list[Path]:
 
 
 def in_input_order(file: BatchFile, results: list[Path]) -> Iterator[Exchange]:
-    """Each request with its outcome. They are matched on disk, so memory stays small."""
+    """Yield each request with its outcome. They are joined in SQLite, so memory stays small."""
     with contextlib.closing(sqlite3.connect("")) as database:
         database.execute("CREATE TABLE outcomes (key TEXT, raw BLOB)")
         for path in results:
@@ -53,7 +53,7 @@ def _take(database: sqlite3.Connection, key: str) -> bytes | None:
 
 
 def _key_of_outcome(raw: bytes) -> str:
-    """An invalid line goes by its number: its `custom_id` may be missing, or another line's."""
+    """Key by `custom_id`, or an invalid line by number: its id may be missing or reused."""
     outcome = parse_object(raw)
     number = (outcome.get("error") or {}).get("line")
     return f"line {number}" if number else _key_of_id(outcome.get("custom_id"))

@@ -1,4 +1,4 @@
-"""Follows a batch to its end: a bar on a terminal, plain lines elsewhere."""
+"""Polls a batch until it ends, showing a progress bar on a terminal and plain lines elsewhere."""
 
 import contextlib
 import time
@@ -16,26 +16,26 @@ from inferenceflow.client.connection import Connection
 from inferenceflow.client.errors import ClientError
 from inferenceflow.output.terminal import say
 
-PATIENCE_SECONDS = 60  # With a service that does not answer.
+RETRY_SECONDS = 60  # How long to retry a service that does not answer.
 PLAIN_LINE_SECONDS = 5
 SPEED_SECONDS = 30
 
 
 def follow(connection: Connection, batch: Batch) -> Batch:
     began = time.monotonic()
-    speedometer = Speedometer()
+    meter = RateMeter()
     with _display() as show:
         while True:
-            show(batch, _describe(batch, speedometer))
+            show(batch, _describe(batch, meter))
             if batch.status in FINAL:
                 return batch
-            # Quick at first, so that a small job is not kept waiting by its watcher.
+            # Poll quickly at first, so that a small job returns promptly.
             time.sleep(min(1, 0.1 + (time.monotonic() - began) / 20))
             batch = _retrieve(connection, batch.id)
 
 
 def _retrieve(connection: Connection, batch_id: str) -> Batch:
-    give_up_at = time.monotonic() + PATIENCE_SECONDS
+    give_up_at = time.monotonic() + RETRY_SECONDS
     while True:
         if connection.own_stack:
             connection.own_stack.check()
@@ -50,8 +50,8 @@ def _retrieve(connection: Connection, batch_id: str) -> Batch:
             time.sleep(1)
 
 
-class Speedometer:
-    """Tokens a second, over about the last half minute in which any were counted."""
+class RateMeter:
+    """Measures tokens per second over a sliding window, reaching back to the last progress."""
 
     def __init__(self) -> None:
         self._samples: deque[tuple[float, int]] = deque()
@@ -66,10 +66,10 @@ class Speedometer:
         return (tokens - before) / (now - since) if now > since else 0
 
 
-def _describe(batch: Batch, speedometer: Speedometer) -> str:
+def _describe(batch: Batch, meter: RateMeter) -> str:
     totals = Totals.of(batch)
     tokens = totals.output_tokens or totals.input_tokens  # Embeddings have no output.
-    speed = speedometer.read(time.monotonic(), tokens)
+    speed = meter.read(time.monotonic(), tokens)
     if not totals.lines:
         return batch.status
     facts = [f"{totals.ended:,}/{totals.lines:,} lines"]
@@ -127,10 +127,7 @@ def _plain_lines() -> Callable[[Batch, str], None]:
         nonlocal last_text, last_status, due_at
         if text != last_text and (batch.status != last_status or time.monotonic() >= due_at):
             say(text)
-            last_text, last_status, due_at = (
-                text,
-                batch.status,
-                time.monotonic() + PLAIN_LINE_SECONDS,
-            )
+            last_text, last_status = text, batch.status
+            due_at = time.monotonic() + PLAIN_LINE_SECONDS
 
     return draw

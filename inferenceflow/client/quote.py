@@ -1,4 +1,4 @@
-"""`inferenceflow quote`."""
+"""`inferenceflow quote`: prints a file's cost and finish time for each completion window."""
 
 import argparse
 import time
@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import Any, cast
 
 from billing.money import format_usd
-from inferenceflow.client.opening import file_and_service
+from inferenceflow.client.inputs import file_and_service
 from inferenceflow.output.formats import as_json, table
 from inferenceflow.output.terminal import printable
 from scheduling.policy.durations import format_duration

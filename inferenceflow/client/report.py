@@ -14,7 +14,7 @@ _PROMPT_WIDTH = 200
 
 
 def exchange(request: dict[str, Any], outcome: dict[str, Any]) -> str:
-    """One line's question, and its answer or the reason that it has none."""
+    """Format one line's prompt with its answer or its error."""
     question = textwrap.shorten(_question(request), _PROMPT_WIDTH, placeholder=" ...")
     answer = textwrap.indent(_shown(Answer.of(outcome)), "    ")
     return printable(f"[{outcome.get('custom_id') or 'no id'}] {question}\n{answer}\n")
@@ -33,7 +33,7 @@ def bill(batch: Batch) -> str:
     )
 
 
-def refusal(batch: Batch) -> str:
+def failure(batch: Batch) -> str:
     errors = (batch.errors.data if batch.errors else None) or []
     lines = [f"{batch.id} failed, and cost nothing:"]
     for error in errors:
@@ -63,4 +63,4 @@ def _last_text(asked: object) -> str:
 def _shown(answer: Answer) -> str:
     if answer.error:
         return f"Failed: {answer.error}"
-    return f"{answer.text} [cut at the output limit]" if answer.is_cut else answer.text
+    return f"{answer.text} [cut at the output limit]" if answer.is_truncated else answer.text

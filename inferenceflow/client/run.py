@@ -1,4 +1,4 @@
-"""`inferenceflow run`."""
+"""`inferenceflow run`: submits a file, waits for the batch, and writes its results."""
 
 import argparse
 import os
@@ -14,7 +14,7 @@ from inferenceflow.client.batch_file import BatchFile, parse_object
 from inferenceflow.client.batches import Totals
 from inferenceflow.client.connection import Connection
 from inferenceflow.client.errors import ClientError
-from inferenceflow.client.opening import file_and_service
+from inferenceflow.client.inputs import file_and_service
 from inferenceflow.client.progress import follow
 from inferenceflow.client.sheets.results import write_answers
 from inferenceflow.client.sheets.sheet import Sheet, is_sheet
@@ -37,7 +37,7 @@ def _default_output(arguments: argparse.Namespace) -> Path:
 
 
 def _output_path(source: Path, output: Path) -> Path:
-    """Checked now, and not after the job has been paid for."""
+    """Check that the output can be written, before the job is paid for."""
     if output.exists() and source.exists() and output.samefile(source):
         raise ClientError(f"The results would overwrite {source}; choose another file with -o.")
     target = output if output.exists() else output.parent
@@ -72,10 +72,10 @@ def _run_batch(
         batch = follow(connection, batch)
         if batch.status == "failed":
             submission.mark_collected()
-            raise ClientError(report.refusal(batch))
+            raise ClientError(report.failure(batch))
         _collect(connection, batch, file, sheet, output, show=arguments.show)
     except KeyboardInterrupt:
-        say(_parting_words(connection, batch))
+        say(_interrupt_message(connection, batch))
         raise
     submission.mark_collected()
     print(f"{report.bill(batch)}\nResults: {output}", flush=True)
@@ -105,7 +105,7 @@ def _collect(
     except OSError as error:
         raise ClientError(
             f"The results could not be written to {output} ({error.strerror});"
-            " mend that, and the same command fetches them again."
+            " fix that, and the same command fetches them again."
         ) from error
 
 
@@ -117,9 +117,11 @@ def _shown(exchanges: Iterator[outcomes.Exchange]) -> Iterator[outcomes.Exchange
         yield request, outcome
 
 
-def _parting_words(connection: Connection, batch: Batch) -> str:
+def _interrupt_message(connection: Connection, batch: Batch) -> str:
     if connection.own_stack:
-        fate = "pauses, since the local stack stops with this command. The same command resumes it"
+        effect = (
+            "pauses, since the local stack stops with this command. The same command resumes it"
+        )
     else:
-        fate = "goes on, and is billed. The same command reattaches to it"
-    return f"\n{batch.id} {fate}.\nTo cancel it: inferenceflow cancel {batch.id}"
+        effect = "goes on, and is billed. The same command reattaches to it"
+    return f"\n{batch.id} {effect}.\nTo cancel it: inferenceflow cancel {batch.id}"

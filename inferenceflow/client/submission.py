@@ -1,4 +1,4 @@
-"""Makes a batch from a file, unless the same command has made one that is still of use."""
+"""Creates a batch from a file, or finds a usable one from an earlier run of the same command."""
 
 import contextlib
 import hashlib
@@ -15,7 +15,9 @@ from inferenceflow.client.batches import UNFINISHED, extension
 from inferenceflow.stack.home import Home, write_private
 
 _DIGEST_KEY = "inferenceflow_run"
-_LONGEST_LIFE_SECONDS = 8 * 24 * 3600  # Of an unfinished batch: the longest window, and a day.
+_MAX_AGE_SECONDS = (
+    8 * 24 * 3600
+)  # Of an unfinished batch: the longest completion window plus a day.
 
 
 class Submission:
@@ -28,19 +30,18 @@ class Submission:
         self._options = options
         identity = json.dumps([file.digest(), window, options], sort_keys=True)
         self._digest = hashlib.sha256(identity.encode()).hexdigest()
-        # Names a batch whose results were not fetched, so that one which finished while nobody
-        # watched is not paid for again.
-        self._receipt = Home().path / "uncollected" / self._digest
+        # Holds the id until the results are fetched, so a finished batch is not paid for twice.
+        self._id_file = Home().path / "uncollected" / self._digest
 
     def find(self) -> Batch | None:
         with contextlib.suppress(OSError, openai.NotFoundError):
-            batch = self._client.batches.retrieve(self._receipt.read_text())
+            batch = self._client.batches.retrieve(self._id_file.read_text())
             if batch.status in (*UNFINISHED, "completed", "expired"):
                 for file_id in filter(None, (batch.output_file_id, batch.error_file_id)):
                     self._client.files.retrieve(file_id)  # Without its results it is of no use.
                 return batch
         for batch in self._client.batches.list(limit=100):
-            if batch.created_at < time.time() - _LONGEST_LIFE_SECONDS:
+            if batch.created_at < time.time() - _MAX_AGE_SECONDS:
                 break
             if (
                 batch.status in UNFINISHED
@@ -67,9 +68,9 @@ class Submission:
             raise
         with contextlib.suppress(OSError):  # A client needs no home.
             Home().path.mkdir(parents=True, exist_ok=True, mode=0o700)
-            write_private(self._receipt, batch.id)
+            write_private(self._id_file, batch.id)
         return batch
 
     def mark_collected(self) -> None:
         with contextlib.suppress(OSError):
-            self._receipt.unlink()
+            self._id_file.unlink()

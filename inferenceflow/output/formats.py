@@ -1,4 +1,4 @@
-"""The forms in which commands print their results."""
+"""Formats commands' results as tables, JSON and CSV cells."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -11,7 +11,7 @@ _SIGNED_NUMBER = re.compile(r"[-+][0-9]+([.,][0-9]+)?%?")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], *, left: int | None = None) -> str:
-    """Never wraps or cuts a cell, so that ids can be copied. Columns after `left` are numbers."""
+    """Align a table without cutting cells, so ids can be copied. From `left` on, align right."""
     lines = [header, *rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
 
@@ -26,5 +26,5 @@ def as_json(value: object) -> str:
 
 
 def csv_text(text: str) -> str:
-    """A cell that a spreadsheet will show, and never evaluate."""
+    """Escape a cell against formula injection, so that a spreadsheet never evaluates it."""
     return f"'{text}" if _FORMULA.match(text) and not _SIGNED_NUMBER.fullmatch(text) else text

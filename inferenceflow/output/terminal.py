@@ -1,4 +1,4 @@
-"""What the command line says while it works. Standard output is kept for results."""
+"""Progress messages, which go to standard error. Standard output is kept for results."""
 
 import contextlib
 import sys
@@ -11,5 +11,5 @@ def say(line: str) -> None:
 
 
 def printable(text: str) -> str:
-    """A model's answer or a file's line could otherwise send escape codes to the terminal."""
+    """Blank out control characters, so that untrusted text cannot send terminal escape codes."""
     return "".join(c if c.isprintable() or c in "\n\t" else " " for c in text)

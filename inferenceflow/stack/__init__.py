@@ -1,1 +1,1 @@
-"""The whole service on one machine, without Docker."""
+"""The local stack: the whole service as processes on one machine, without Docker."""

@@ -16,7 +16,7 @@ _EVERY_IPV4 = "0.0.0.0"
 
 @dataclass(frozen=True, slots=True)
 class Addresses:
-    """Loopback is always among them: the stack's own processes and commands use it."""
+    """Listening addresses. They always cover loopback, which the stack's own processes use."""
 
     bound: tuple[str, ...] = (LOOPBACK,)
     public: str = LOOPBACK  # What is printed, and given to GPU hosts.
@@ -43,7 +43,7 @@ class Addresses:
 
     @property
     def is_shared(self) -> bool:
-        """With other machines."""
+        """Whether other machines can reach the stack."""
         return self.bound != (LOOPBACK,)
 
     @property

@@ -1,4 +1,4 @@
-"""The command line's ways to ask for a local stack."""
+"""Command-line arguments that configure a local stack."""
 
 import argparse
 import math
@@ -17,9 +17,9 @@ _TO_VLLM = "Whatever follows -- goes to vLLM, as in: -- --tensor-parallel-size 2
 
 
 def add_stack_arguments(parser: argparse.ArgumentParser) -> None:
-    """For a command that may need a stack for a while."""
+    """Add the options of a command that may start a temporary stack."""
     group = parser.add_argument_group("local stack", _TO_VLLM)
-    group.add_argument("--port", type=_PORT, metavar="N", help="the API's (default: a free one)")
+    group.add_argument("--port", type=_PORT, metavar="N", help="API port (default: a free one)")
     group.add_argument("--model", metavar="NAME", help=_MODEL_HELP)
     _add_worker_arguments(group, action="store")
     _add_engine_arguments(group)
@@ -27,17 +27,12 @@ def add_stack_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_up_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "--port", type=_PORT, default=API_PORT, metavar="N", help="the API's (default: %(default)s)"
-    )
-    add(
-        "--listen",
-        metavar="ADDRESS",
-        help="serve other machines too, at this address or name of this one; 0.0.0.0 is all",
-    )
+    add("--port", type=_PORT, default=API_PORT, metavar="N", help="API port (default: %(default)s)")
+    listen = "serve other machines too, at this address or name of this one; 0.0.0.0 is all"
+    add("--listen", metavar="ADDRESS", help=listen)
     add("--redis-port", type=_PORT, metavar="N", help="for GPU hosts (default: the last one used)")
     add("--flower-port", type=_PORT, metavar="N", help=f"default: {FLOWER_PORT}, if it is free")
-    add("--no-flower", dest="flower", action="store_false", help="do without Flower")
+    add("--no-flower", dest="flower", action="store_false", help="do not start Flower")
     _add_engine_arguments(parser)
     add_model_arguments(parser)
 
@@ -49,8 +44,8 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         f" for every model. {_TO_VLLM}",
     )
     parser.set_defaults(model=None, models=())
-    group.add_argument("--model", action=_NextModel, metavar="NAME", help=_MODEL_HELP)
-    _add_worker_arguments(group, action=_OfLastModel)
+    group.add_argument("--model", action=_AppendModel, metavar="NAME", help=_MODEL_HELP)
+    _add_worker_arguments(group, action=_SetOnLastModel)
 
 
 def _add_worker_arguments(group: Any, *, action: str | type[argparse.Action]) -> None:
@@ -67,28 +62,20 @@ def _add_worker_arguments(group: Any, *, action: str | type[argparse.Action]) ->
 
 
 def _add_engine_arguments(group: Any) -> None:
-    group.add_argument(
-        "--engine",
-        choices=["vllm", "simulated"],
-        default="vllm",
-        help="the simulated engine makes up its answers, for tests (default: vllm)",
-    )
-    group.add_argument(
-        "--simulated-speed",
-        type=_speed,
-        metavar="N",
-        help="a simulated worker's output tokens a second (default: instant)",
-    )
+    engine = "the simulated engine makes up its answers, for tests (default: vllm)"
+    group.add_argument("--engine", choices=["vllm", "simulated"], default="vllm", help=engine)
+    speed = "a simulated worker's output tokens a second (default: instant)"
+    group.add_argument("--simulated-speed", type=_speed, metavar="N", help=speed)
 
 
-class _NextModel(argparse.Action):
+class _AppendModel(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
         if not values.strip():
             raise argparse.ArgumentError(self, "give a Hugging Face name or a folder")
         namespace.models = (*namespace.models, ModelOptions(model=values))
 
 
-class _OfLastModel(argparse.Action):
+class _SetOnLastModel(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
         target = namespace.models[-1] if namespace.models else namespace
         if self.dest == "engine_args":
@@ -100,7 +87,7 @@ class _OfLastModel(argparse.Action):
 
 
 def split_engine_args(given: list[str]) -> tuple[list[str], tuple[str, ...]]:
-    """Our own words, and those after `--`."""
+    """Split a command line into our own arguments and vLLM's, which follow `--`."""
     end = given.index("--") if "--" in given else len(given)
     own = iter(given[:end])
     # Left on its own, a value that begins with a dash would be taken for an option.

@@ -20,8 +20,8 @@ def cache_path() -> Path:
     return (site_cache_path if os.geteuid() == 0 else user_cache_path)("inferenceflow")
 
 
-def installed_programs(spec: str, *, otherwise: str) -> Path:
-    """The folder with the programs of `spec`. `otherwise` tells how to do without them."""
+def installed_programs(spec: str, *, advice: str) -> Path:
+    """Return the `bin` folder of `spec`, installing it if needed. Errors end with `advice`."""
     prefix = cache_path() / re.sub(r"\W+", "-", spec).strip("-")
     if not (prefix / ".complete").exists():
         umask = os.umask(0o022)
@@ -31,7 +31,7 @@ def installed_programs(spec: str, *, otherwise: str) -> Path:
             cause = str(error).strip().partition("\n")[0].rstrip(".")
             raise StackError(
                 f"{spec} is not on this machine and could not be installed from conda-forge"
-                f" ({cause}); {otherwise}."
+                f" ({cause}); {advice}."
             ) from error
         finally:
             os.umask(umask)

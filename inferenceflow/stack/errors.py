@@ -1,5 +1,5 @@
 class StackError(Exception):
-    """The local stack cannot go on. The message is one sentence, with the cause and the mend."""
+    """A fatal error of the local stack. The message is one sentence: the cause and the fix."""
 
 
 class AlreadyRunningError(StackError):

@@ -1,4 +1,4 @@
-"""Fits the stack's models to this machine's GPUs, from their small files alone."""
+"""Fits the stack's models to this machine's GPUs, using their configs and not their weights."""
 
 import contextlib
 from collections import Counter
@@ -43,7 +43,7 @@ class Registration:
 def fit_to_gpus(
     options: StackOptions, database_url: str, say: Callable[[str], None]
 ) -> GpuAssignment:
-    """Raises StackError, before any weights are downloaded, if a model cannot start here."""
+    """Assign GPUs to workers. A model that cannot fit raises before weights are downloaded."""
     if problem := nvidia.driver_problem():
         raise StackError(problem)
     with connect(database_url) as database:
@@ -71,7 +71,7 @@ def fit_to_gpus(
 
 
 def describe(placement: Placement) -> str:
-    """Such as `2 workers, on GPU 0+1 and GPU 2+3 (tensor parallel size 2)`."""
+    """Describe a placement: `2 workers, on GPU 0+1 and GPU 2+3 (tensor parallel size 2)`."""
     counts = Counter(f"GPU {'+'.join(worker.gpus)}" for worker in placement.workers)
     *others, last = (where if n == 1 else f"{where} (shared by {n})" for where, n in counts.items())
     places = f"{', '.join(others)} and {last}" if others else last
@@ -82,10 +82,10 @@ def describe(placement: Placement) -> str:
 
 
 def connect(database_url: str) -> psycopg.Connection:
-    """To the database that Django would read from this URL."""
+    """Connect to the database, parsing the URL as Django's settings do."""
     try:
         if database_url.partition("://")[0] not in environ.Env.POSTGRES_FAMILY:
-            raise ValueError  # Or libpq would try its default server, and a warning quote the URL.
+            raise ValueError  # Else libpq would try its default server, and warn with the URL.
         url = environ.Env.db_url_config(database_url)
         given = {"dbname": url.get("NAME"), "connect_timeout": 5} | {
             name: url.get(name.upper()) for name in ("user", "password", "host", "port")
@@ -104,7 +104,7 @@ def connect(database_url: str) -> psycopg.Connection:
 
 
 def registrations(database: psycopg.Connection) -> dict[str, Registration]:
-    """By the served model's name."""
+    """Return each served model's current revision by name; none before the first migration."""
     try:
         rows = database.execute(_CURRENT_REVISIONS).fetchall()
     except psycopg.errors.UndefinedTable:
@@ -129,7 +129,7 @@ def facts_of(snapshot: ModelSnapshot, registration: Registration | None) -> Mode
 def _facts(
     registration: Registration | None, model: Model, say: Callable[[str], None]
 ) -> ModelFacts:
-    """A registered model starts even while the model hub cannot be reached."""
+    """Read a model's facts. A registered model must start even while the hub is unreachable."""
     if not registration:
         return facts_of(with_retries(lambda: fetch_snapshot(model.source, None), say), None)
     with contextlib.suppress(DomainError):

@@ -25,7 +25,7 @@ GpuAssignment = dict[Model, list[LocalWorker]]
 
 
 def assign_gpus(options: StackOptions) -> GpuAssignment:
-    """The workers as they would be if every model fitted one GPU. It reads no model's files."""
+    """Assign GPUs on the assumption that every model fits on one. Reads no model files."""
     return name_workers(place_models(options))
 
 
@@ -41,7 +41,7 @@ def models_of(options: StackOptions) -> dict[Model, StackOptions]:
 def place_models(
     options: StackOptions, facts: Mapping[Model, ModelFacts] | None = None
 ) -> dict[Model, Placement]:
-    """With `facts`, it measures the GPUs and fits the models to them."""
+    """Place each model's workers. Given `facts`, measure the GPUs and fit the models to them."""
     asked = models_of(options)
     demands = [Demand(asked[model], (facts or {}).get(model, ModelFacts())) for model in asked]
     if options.engine != "vllm":

@@ -1,4 +1,4 @@
-"""This machine's GPUs, found without loading CUDA, and who gets which."""
+"""Lists this machine's GPUs without loading CUDA, and divides them among workers."""
 
 import os
 import re
@@ -11,7 +11,7 @@ _SETS_PARALLELISM = re.compile(r"(--(tensor|pipeline|data).parallel.size|-[tpd]p
 
 
 def visible_gpus() -> list[str]:
-    """Each as CUDA_VISIBLE_DEVICES names it."""
+    """Return the visible GPUs, named as in CUDA_VISIBLE_DEVICES."""
     query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
     try:
         found = subprocess.check_output(query, text=True, stderr=subprocess.DEVNULL, timeout=30)
@@ -24,7 +24,7 @@ def visible_gpus() -> list[str]:
 
 
 def check_present(wanted: Sequence[str], visible: Sequence[str]) -> None:
-    """Only numbers are checked: a UUID may name a slice of a GPU."""
+    """Raise if a wanted GPU index is not visible. UUIDs pass: they may name MIG slices."""
     for gpu in wanted:
         if gpu.isdecimal() and gpu not in visible:
             found = f"choose from {', '.join(visible)}" if visible else "it has none; drop --gpus"
@@ -32,7 +32,7 @@ def check_present(wanted: Sequence[str], visible: Sequence[str]) -> None:
 
 
 def divide_gpus(gpus: Sequence[str], workers: int) -> list[Sequence[str]]:
-    """Each worker's GPUs: equal shares of neighbours, or one each in turn if there are too few."""
+    """Return each worker's GPUs: equal contiguous groups, or round-robin if there are too few."""
     if not gpus or not workers:
         return [[]] * workers
     each = max(1, len(gpus) // workers)
@@ -41,7 +41,7 @@ def divide_gpus(gpus: Sequence[str], workers: int) -> list[Sequence[str]]:
 
 
 def with_parallelism(engine_args: Sequence[str], gpus: Sequence[str]) -> tuple[str, ...]:
-    """Unless it is told, vLLM uses only the first of the GPUs that it is given."""
+    """Add a tensor parallel size if none is set, since vLLM would use only the first GPU."""
     if len(gpus) < 2 or any(map(_SETS_PARALLELISM.match, engine_args)):
         return tuple(engine_args)
     return (*engine_args, f"--tensor-parallel-size={len(gpus)}")

@@ -21,12 +21,12 @@ class Home:
 
     @property
     def stack_env(self) -> Path:
-        """The settings of the stack that last ran here."""
+        """The file with the settings of the stack that last ran here."""
         return self.path / "stack.env"
 
     @property
     def client_env(self) -> Path:
-        """The API's address and a key. Written once a worker is ready."""
+        """The file with the API's address and a key, written once a worker is ready."""
         return self.path / "client.env"
 
     @property
@@ -35,17 +35,17 @@ class Home:
 
     @property
     def stack_lock(self) -> Path:
-        """Held by the process that runs the whole stack."""
+        """The lock held by the process that runs the whole stack."""
         return self.path / "stack.lock"
 
     @property
     def servers_lock(self) -> Path:
-        """Held by the process that runs PostgreSQL and Redis: a stack, or a management command."""
+        """The lock held by whatever runs PostgreSQL and Redis: a stack or a management command."""
         return self.path / "servers.lock"
 
     @property
     def clients_lock(self) -> Path:
-        """Shared by the client commands that use a stack which they did not start."""
+        """The lock shared by client commands that use a stack which they did not start."""
         return self.path / "guests.lock"
 
     @property
@@ -53,7 +53,7 @@ class Home:
         return self.path / "secrets"
 
     def worker_redis_url(self) -> str | None:
-        """The configured one, else that of the stack that last ran here."""
+        """Return the workers' Redis URL, from the environment or else the last stack's settings."""
         for settings in (os.environ, read_env(self.stack_env)):
             if url := settings.get("WORKER_REDIS_URL") or settings.get("REDIS_URL"):
                 return url
@@ -63,7 +63,7 @@ class Home:
         return self.secrets / name
 
     def secret(self, name: str) -> str:
-        """Made when it is first asked for, and the same ever after."""
+        """Return the named secret, generating and saving it on first use."""
         path = self.secret_path(name)
         if not path.exists():
             write_private(path, f"{secrets.token_hex(32)}\n")
@@ -71,7 +71,7 @@ class Home:
 
 
 def write_private(path: Path, text: str) -> None:
-    """Readers see the whole file or none of it, and other users see nothing."""
+    """Write a file atomically, readable only by its owner."""
     path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
     temporary = path.with_name(f".{path.name}.{os.getpid()}")
     with open(temporary, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
@@ -86,7 +86,7 @@ def write_env(path: Path, values: Mapping[str, str]) -> None:
 
 
 def read_env(path: Path) -> dict[str, str]:
-    """Empty if there is no such file."""
+    """Parse a file of NAME=VALUE lines. A missing file counts as empty."""
     try:
         words = shlex.split(path.read_text(), comments=True)
     except (FileNotFoundError, NotADirectoryError):
@@ -95,5 +95,5 @@ def read_env(path: Path) -> dict[str, str]:
 
 
 def _quote(value: str) -> str:
-    """The quoting that a shell and django-environ both read."""
+    """Quote a value so that both a shell and django-environ can read it."""
     return value if shlex.quote(value) == value else '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'

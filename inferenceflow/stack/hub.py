@@ -1,4 +1,4 @@
-"""Waiting out a short failure of the model hub, so that it does not end the stack's start."""
+"""Retries model hub calls, so that a short outage does not abort the stack's start."""
 
 import time
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Locks on files. The kernel frees them when their holder dies, so none is ever stale."""
+"""File locks (flock). The kernel releases them when their holder dies, so none is ever stale."""
 
 import fcntl
 from pathlib import Path
@@ -8,7 +8,7 @@ from inferenceflow.stack.home import Home
 
 
 def lock(path: Path, *, shared: bool = False) -> IO[bytes]:
-    """Waits for the lock. Close the file to release it."""
+    """Block until the lock is acquired. Close the returned file to release it."""
     return _lock(path, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
 
 
@@ -20,7 +20,7 @@ def try_lock(path: Path, *, shared: bool = False) -> IO[bytes] | None:
 
 
 def stack_is_running(home: Home) -> bool:
-    """True from the first moment of its start to the last of its stop."""
+    """Whether a stack holds the home's lock, as it also does while starting and stopping."""
     if not home.stack_lock.exists():
         return False
     if probe := try_lock(home.stack_lock, shared=True):

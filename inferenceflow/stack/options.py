@@ -1,4 +1,4 @@
-"""What a local stack is asked to run."""
+"""The options of a local stack: its models, workers, ports and settings."""
 
 import argparse
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from inferenceflow.stack.gpus import visible_gpus
 
 CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPU_MODEL = "Qwen/Qwen3-4B"
-# What leads to a real service or real money. A scratch stack inherits none of it.
+# Settings that reach a real service or spend real money. A scratch stack inherits none of them.
 SERVICE_SETTINGS = (
     "DATABASE_URL",
     "REDIS_URL",
@@ -35,34 +35,34 @@ SERVICE_SETTINGS = (
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions:
-    """One model of several. What it leaves out is as in its `StackOptions`."""
+    """The options of one model among several. Unset ones come from its `StackOptions`."""
 
     model: str
     workers: int | None = None
     slots: int | None = None
     context_length: int | None = None
     gpus: tuple[str, ...] = ()
-    engine_args: tuple[str, ...] = ()  # After those that all models get.
+    engine_args: tuple[str, ...] = ()  # Appended to the arguments common to all models.
 
 
 @dataclass(frozen=True, kw_only=True)
 class StackOptions:
-    port: int | None = None  # Any free one.
+    port: int | None = None  # None: any free port.
     listen: str | None = None  # An address for other machines, besides loopback.
-    redis_port: int | None = None  # The last one used, or any free one.
+    redis_port: int | None = None  # None: the last port used, or any free one.
     flower: bool = False
     flower_port: int | None = None
     models: tuple[ModelOptions, ...] = ()  # In place of `model`.
-    model: str | None = None  # The default for this machine, if there are workers.
-    workers: int | None = 1  # None is as many as the GPUs hold, as on the command line.
-    context_length: int | None = None  # The registered one, or for a new model one that fits.
+    model: str | None = None  # None: the default for this machine, if there are workers.
+    workers: int | None = 1  # None: as many as the GPUs hold, as on the command line.
+    context_length: int | None = None  # None: as registered, or for a new model what fits.
     engine: str = "vllm"
     simulated_speed: float | None = None
     slots: int | None = None
-    gpus: tuple[str, ...] = ()  # A share of those that no model names.
+    gpus: tuple[str, ...] = ()  # Empty: a share of the GPUs that no model names.
     engine_args: tuple[str, ...] = ()
     worker_args: tuple[str, ...] = ()  # More options of `inferenceflow worker`.
-    # Settings, over the environment's. An empty value unsets one.
+    # Overrides of the environment's settings. An empty value unsets one.
     env: Mapping[str, str] = field(default_factory=dict)
     durable: bool = True  # False turns off fsync: only for a stack that will be thrown away.
 
@@ -72,7 +72,7 @@ class StackOptions:
         return cls(**{name: value for name, value in vars(arguments).items() if name in names})
 
     def by_model(self) -> list[Self]:
-        """The options of a stack that would serve that model alone."""
+        """Return, for each model, the options of a stack that would serve it alone."""
         if not self.models:
             model = self.model or (default_model() if self.workers != 0 else None)
             return [replace(self, model=model)] if model else []
@@ -105,7 +105,7 @@ class Model:
         return cls(given, given)
 
     def replaces(self, repository: str) -> bool:
-        """Whether it is another folder than the one that is registered under its name."""
+        """Whether this model is a folder other than the one registered under its name."""
         return Path(self.source).is_absolute() and self.source != repository
 
 
@@ -115,14 +115,14 @@ def default_model() -> str:
 
 @dataclass(frozen=True)
 class IntRange:
-    """An argument type for whole numbers."""
+    """An argparse type for whole numbers in an inclusive range."""
 
-    least: int
-    most: int
+    minimum: int
+    maximum: int
 
     def __call__(self, text: str) -> int:
-        if not (text.isdecimal() and self.least <= int(text) <= self.most):
+        if not (text.isdecimal() and self.minimum <= int(text) <= self.maximum):
             raise argparse.ArgumentTypeError(
-                f"give a whole number from {self.least} to {self.most}"
+                f"give a whole number from {self.minimum} to {self.maximum}"
             )
         return int(text)

@@ -1,7 +1,7 @@
 """Which GPUs each worker gets, and the context length that fits them. No I/O.
 
 Each worker gets the fewest GPUs that hold its model with a useful context, and the GPUs that are
-left over get more workers: copies of a model outrun one copy that is split further.
+left over get more workers: replicas give more throughput than a larger tensor parallel size.
 """
 
 import itertools
@@ -23,15 +23,15 @@ from workers.nvidia import Gpu
 from workers.vllm_flags import VllmFlags
 
 USEFUL_CONTEXT = 8192  # A model is split over more GPUs rather than given less.
-SHORTEST_CONTEXT = 2048  # With less than this, a model is said not to fit.
+SHORTEST_CONTEXT = 2048  # With less than this, a model counts as not fitting.
 _VLLM_SHARE = 0.92  # Of a GPU's memory. vLLM does not start unless that much is free.
-_CUDA_GB = 0.5  # What an engine holds already when it measures that.
+_CUDA_GB = 0.5  # The CUDA context, which vLLM already holds when it measures free memory.
 _BUSY_SHARE = 0.25  # Of a GPU's memory. Other programs hold more only if they compute on it.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ModelFacts:
-    """What placement needs to know of a model. One of which nothing is known fits anywhere."""
+    """What placement needs to know about a model. A model of unknown size fits anywhere."""
 
     config: Mapping[str, Any] = field(default_factory=dict)
     context_length: int | None = None  # As registered, or else the default for a new model.
@@ -40,18 +40,18 @@ class ModelFacts:
 
 @dataclass(frozen=True, slots=True)
 class Placement:
-    """One model's workers."""
+    """The workers and the context length chosen for one model."""
 
     workers: list[StackOptions]  # Each with its own GPUs and engine arguments.
     context_length: int | None
     misfit: str | None = None  # Why the model does not fit, and what to do.
-    may_fit: bool = False  # The estimate behind `misfit` is no reason not to try.
+    may_fit: bool = False  # `misfit` is uncertain, so the workers are started anyway.
     is_measured: bool = False  # The memory of its GPUs is known.
 
 
 @dataclass(frozen=True)
 class Demand:
-    """One model, and what the operator asked for it."""
+    """A model to place, with the operator's options for it."""
 
     options: StackOptions
     facts: ModelFacts
@@ -73,12 +73,12 @@ class Demand:
 
     @property
     def workers(self) -> int:
-        """The fewest that it is to have."""
+        """The minimum number of workers."""
         return 1 if self.options.workers is None else self.options.workers
 
     @property
     def contexts(self) -> list[int]:
-        """The context lengths that it may be given, longest first."""
+        """The candidate context lengths, longest first."""
         longest = self.options.context_length or self.facts.context_length
         if not longest:
             return []
@@ -96,18 +96,19 @@ class Demand:
 def place(
     demands: Sequence[Demand], visible: Sequence[str], gpus: Mapping[str, Gpu]
 ) -> list[Placement]:
-    """One placement for each demand. `gpus` has the memory of those GPUs that report it."""
+    """Return a placement for each model. `gpus` holds the GPUs that report their memory."""
     # A model that does not fit even alone takes no GPU, or the others would seem not to fit too.
     alone = [_best_placements([each], visible, gpus)[0] for each in demands]
-    is_out = [bool(each.misfit) and not each.may_fit for each in alone]
-    rest = [each for each, out in zip(demands, is_out, strict=True) if not out]
+    excluded = [bool(each.misfit) and not each.may_fit for each in alone]
+    rest = [each for each, out in zip(demands, excluded, strict=True) if not out]
     together = iter(_best_placements(rest, visible, gpus))
-    return [each if out else next(together) for each, out in zip(alone, is_out, strict=True)]
+    return [each if out else next(together) for each, out in zip(alone, excluded, strict=True)]
 
 
 def _best_placements(
     demands: Sequence[Demand], visible: Sequence[str], gpus: Mapping[str, Gpu]
 ) -> list[Placement]:
+    """Try each pool of GPUs, and return the placements with the best score."""
     named = {name for each in demands for name in each.options.gpus}
     usable = [name for name in visible if not (name in gpus and is_too_old(gpus[name]))] or visible
     spare = [name for name in usable if name not in named] or usable
@@ -116,7 +117,7 @@ def _best_placements(
     fewest = min(max(stated, default=0), len(spare))
     pools = (pool for pool in _pools(spare, gpus) if len(pool) >= fewest)
 
-    def merit(placements: list[Placement]) -> tuple[int, ...]:
+    def score(placements: list[Placement]) -> tuple[int, ...]:
         used = [name for each in placements for worker in each.workers for name in worker.gpus]
         return (
             -sum(bool(each.misfit) for each in placements),
@@ -126,7 +127,7 @@ def _best_placements(
             sum(each.context_length or 0 for each in placements),
         )
 
-    return max((_place_on(pool, demands, gpus) for pool in pools), key=merit)
+    return max((_place_on(pool, demands, gpus) for pool in pools), key=score)
 
 
 def is_too_old(gpu: Gpu) -> bool:
@@ -138,7 +139,7 @@ def is_busy(gpu: Gpu) -> bool:
 
 
 def _pools(spare: Sequence[str], gpus: Mapping[str, Gpu]) -> Iterator[Sequence[str]]:
-    """The sets of GPUs worth trying: all of them, and those without the smaller or busy ones."""
+    """Yield candidate sets of GPUs: all of them, then subsets without the smaller or busy ones."""
     yield spare
     known = [name for name in spare if name in gpus]
     for names in (known, [name for name in known if not is_busy(gpus[name])]):
@@ -166,7 +167,7 @@ def _own_gpus(demand: Demand) -> list[Sequence[str]]:
 def _divide(
     pool: Sequence[str], demands: Sequence[Demand], gpus: Mapping[str, Gpu]
 ) -> list[list[Sequence[str]]]:
-    """For each demand, the GPUs of each worker. If there are too few, workers share them."""
+    """Return each model's GPU groups, one for each worker. With too few GPUs, workers share."""
     if not pool:
         return [[()] * each.workers for each in demands]
     widths = [_gpus_per_worker(each, pool, gpus) for each in demands]
@@ -185,7 +186,7 @@ def _divide(
 
 
 def _gpus_per_worker(demand: Demand, pool: Sequence[str], gpus: Mapping[str, Gpu]) -> int:
-    """The least tensor parallelism that fits; if none does, the most that there is."""
+    """Return the smallest tensor parallel size that fits, or else the largest possible."""
     if stated := demand.flags.gpu_count(len(pool)):
         return min(stated, len(pool))
     if not (demand.contexts and all(name in gpus for name in pool)):
@@ -209,7 +210,7 @@ def _gpus_per_worker(demand: Demand, pool: Sequence[str], gpus: Mapping[str, Gpu
 def _configure(
     demand: Demand, groups: Sequence[Sequence[str]], gpus: Mapping[str, Gpu], users: Counter[str]
 ) -> Placement:
-    too_few = _too_few_gpus(demand, groups)  # No reason not to try: other machines may add theirs.
+    too_few = _too_few_gpus(demand, groups)  # Not fatal: other machines may add their GPUs.
     workers, contexts, misfit = [], demand.contexts, too_few
     for group in groups:
         known = [gpus[name] for name in group if name in gpus]
@@ -218,11 +219,11 @@ def _configure(
         share = share if engines == 1 else min(share, fit.USABLE_SHARE) / engines
         workers.append(_worker(demand, group, share))
         if known and contexts and not misfit:
-            room = min(gpu.total_gb for gpu in known), len(group), _planned_share(demand, share)
-            fitting = [each for each in contexts if demand.fits(each, *room)]
-            misfit = None if fitting else _misfit(demand, *room, is_shared=engines > 1)
+            capacity = min(gpu.total_gb for gpu in known), len(group), _planned_share(demand, share)
+            fitting = [each for each in contexts if demand.fits(each, *capacity)]
+            misfit = None if fitting else _misfit(demand, *capacity, is_shared=engines > 1)
             contexts = fitting or contexts[-1:]
-    # The estimate knows nothing of these, and a registered model may have run here before.
+    # The estimate ignores these flags, and a registered model may have run here before.
     flags = demand.flags
     tuned = flags.sets_memory or flags.cpu_offload_gb or flags.quantization or flags.device_ids
     has_run = demand.facts.is_registered and not demand.options.context_length
@@ -237,7 +238,7 @@ def _configure(
 
 
 def _worker(demand: Demand, group: Sequence[str], share: float) -> StackOptions:
-    """Unless it is told, vLLM uses only the first of its GPUs, and nearly all of its memory."""
+    """Build a worker's options. By default vLLM takes one GPU, and nearly all of its memory."""
     arguments = list(demand.options.engine_args)
     if len(group) > 1 and not demand.flags.gpu_count(len(group)):
         arguments.append(f"--tensor-parallel-size={len(group)}")
@@ -247,9 +248,9 @@ def _worker(demand: Demand, group: Sequence[str], share: float) -> StackOptions:
 
 
 def _free_share(gpus: Sequence[Gpu]) -> float:
-    """The share of its memory that each GPU can give, beside a display.
+    """Return the fraction of memory that is free on every GPU, after small users like a display.
 
-    A busy GPU counts as free: what holds it is often a worker that is about to end.
+    A busy GPU counts as free: it is often held by a worker that is about to exit.
     """
     shares = [(gpu.free_gb - _CUDA_GB) / gpu.total_gb for gpu in gpus if not is_busy(gpu)]
     return min([_VLLM_SHARE, *(math.floor(100 * share) / 100 for share in shares)])
@@ -260,7 +261,7 @@ def _planned_share(demand: Demand, share: float) -> float:
 
 
 def _shorter_contexts(context_length: int) -> list[int]:
-    """Powers of two, whose wide steps leave room for the estimate's error."""
+    """Return shorter contexts: powers of two, whose wide steps absorb the estimate's error."""
     powers = (2**power for power in reversed(range(context_length.bit_length())))
     return [each for each in powers if SHORTEST_CONTEXT <= each < context_length]
 

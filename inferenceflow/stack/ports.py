@@ -1,4 +1,4 @@
-"""Free ports."""
+"""Finds and reserves free ports."""
 
 import atexit
 import random
@@ -27,24 +27,26 @@ def free_port(preferred: int | None = None) -> int:
         return preferred
     while True:
         port = random.SystemRandom().choice(_CANDIDATES)
-        if is_free(port) and _claim(port):
+        if is_free(port) and _reserve(port):
             return port
 
 
 def usual_or_free_port(usual: int) -> int:
-    """For a port that another stack, starting just now, may want as well."""
-    return usual if is_free(usual) and _claim(usual) else free_port()
+    """Reserve the usual port, or any free one if it is taken or another stack reserved it."""
+    return usual if is_free(usual) and _reserve(usual) else free_port()
 
 
-def _claim(port: int) -> bool:
-    """A server binds its port only seconds later, and no other of ours may choose it meanwhile."""
+def _reserve(port: int) -> bool:
+    """Reserve a port against our other processes, since its server binds it only seconds later."""
     if sys.platform != "linux":
         return True
-    claim = socket.socket(socket.AF_UNIX)
+    reservation = socket.socket(socket.AF_UNIX)
     try:
-        claim.bind(f"\0inferenceflow-port-{port}")  # An abstract name, which ends with the process.
+        reservation.bind(
+            f"\0inferenceflow-port-{port}"
+        )  # An abstract name, which ends with the process.
     except OSError:
-        claim.close()
+        reservation.close()
         return False
-    atexit.register(claim.close)
+    atexit.register(reservation.close)
     return True

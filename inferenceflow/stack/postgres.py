@@ -23,7 +23,7 @@ from inferenceflow.stack.process import Process, wait_until
 
 OLDEST_MAJOR = 14  # Django's own limit.
 INSTALLED_MAJOR = 18
-NAME = "inferenceflow"  # Of the role and of the database.
+NAME = "inferenceflow"  # Names both the role and the database.
 
 
 class Postgres(Process):
@@ -39,7 +39,7 @@ class Postgres(Process):
         password: str | None = None,
         durable: bool = True,
     ) -> None:
-        # A bare environment: PGDATA or a locale that is not installed would derail the server.
+        # A bare environment: PGDATA or a locale that is not installed would break the server.
         super().__init__("postgres", logs=logs, env={"LC_ALL": "C"}, stop_seconds=30)
         self.folder = folder
         self.data = folder / "data"
@@ -53,7 +53,7 @@ class Postgres(Process):
 
     @property
     def major(self) -> int | None:
-        """The version that wrote the data. No other can read it."""
+        """The major version that wrote the data, which no other version can read."""
         recorded = self.data / "PG_VERSION"
         return int(recorded.read_text()) if recorded.exists() else None
 
@@ -68,7 +68,7 @@ class Postgres(Process):
             self._spawn([programs / "postgres", "-D", f"{folder}/data", *settings], **options)
 
     def is_ready(self) -> bool:
-        cause = refusal(self.url)
+        cause = connection_error(self.url)
         if cause and "password authentication failed" in cause:
             raise StackError(
                 f"The database in {self.folder} refuses the saved password;"
@@ -80,7 +80,7 @@ class Postgres(Process):
         return {
             "listen_addresses": LOOPBACK,
             "port": self.port,
-            "unix_socket_directories": "",  # A socket's path cannot be long; a home's can.
+            "unix_socket_directories": "",  # A home's path may be too long for a socket.
             "max_connections": 200,
             "jit": "off",  # Compiling takes longer than any of our queries.
             "log_min_error_statement": "panic",  # Statements hold customers' text.
@@ -89,7 +89,7 @@ class Postgres(Process):
         }
 
     def _create_cluster(self, programs: Path) -> None:
-        """Under another name until it is whole, so that an interrupted start leaves no ruin."""
+        """Run initdb in a new folder, then rename it, so an interruption leaves no half cluster."""
         shutil.rmtree(self.folder / "new", ignore_errors=True)
         write_private(self.folder / "password", self.password)
         with self._reachable_folder() as (folder, options):
@@ -116,12 +116,12 @@ class Postgres(Process):
 
     @contextlib.contextmanager
     def _reachable_folder(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        """The folder's path as the server must spell it, and the options to start it with."""
+        """Yield a path to the folder that the server's user can open, and `subprocess` options."""
         account = _account()
         if not account:
             yield str(self.folder), {}
             return
-        _hand_over(self.folder, account["user"], account["group"])
+        _chown_tree(self.folder, account["user"], account["group"])
         # The server's user may not pass through the folders above, such as /root. A path that
         # starts at an open descriptor skips them, and their permissions stay as they are.
         descriptor = os.open(self.folder, os.O_RDONLY)
@@ -132,7 +132,7 @@ class Postgres(Process):
             os.close(descriptor)
 
     def _end_leftovers(self) -> None:
-        """After a crash, backends that linger or a stale lock file would refuse the new server."""
+        """Clear a crash's lingering backends and stale lock file, which would block a restart."""
         lock_file = self.data / "postmaster.pid"
         if not lock_file.exists():
             return
@@ -147,8 +147,8 @@ class Postgres(Process):
         return [process for process in psutil.process_iter(list(ours)) if process.info == ours]
 
 
-def refusal(url: str) -> str | None:
-    """Why the server at `url` takes no connection just now, if it takes none."""
+def connection_error(url: str) -> str | None:
+    """Try to connect to `url`, and return the error's text, or None on success."""
     try:
         psycopg.connect(url, connect_timeout=2).close()
     except psycopg.Error as error:
@@ -157,14 +157,14 @@ def refusal(url: str) -> str | None:
 
 
 def find_programs(major: int | None = None) -> Path:
-    """The folder with the server's programs: of the given major version, else of any that fits."""
+    """Return the server's `bin` folder, for the given major version or any supported one."""
     for folder in _folders_on_this_machine():
         found = major_of(folder / "postgres")
         if found == major or (major is None and found >= OLDEST_MAJOR):
             return folder
     major = major or INSTALLED_MAJOR
-    mend = f"install PostgreSQL {major}, or set DATABASE_URL"
-    return installed_programs(f"postgresql {major}.*", otherwise=mend)
+    advice = f"install PostgreSQL {major}, or set DATABASE_URL"
+    return installed_programs(f"postgresql {major}.*", advice=advice)
 
 
 def _folders_on_this_machine() -> Iterator[Path]:
@@ -175,7 +175,7 @@ def _folders_on_this_machine() -> Iterator[Path]:
 
 
 def major_of(program: Path) -> int:
-    """0 if the server's user cannot run it."""
+    """Return the program's major version, or 0 if the server's user cannot run it."""
     try:
         banner = subprocess.check_output([program, "-V"], text=True, **_account())
     except (OSError, subprocess.CalledProcessError):
@@ -184,7 +184,7 @@ def major_of(program: Path) -> int:
 
 
 def _account() -> dict[str, Any]:
-    """Options for `subprocess` that drop root, as which PostgreSQL will not run."""
+    """Return `subprocess` options that drop root, since PostgreSQL refuses to run as root."""
     if os.geteuid() != 0:
         return {}
     for name in ("postgres", "nobody"):
@@ -194,7 +194,7 @@ def _account() -> dict[str, Any]:
     raise StackError("PostgreSQL will not run as root; add a user named postgres.")
 
 
-def _hand_over(folder: Path, user: int, group: int) -> None:
+def _chown_tree(folder: Path, user: int, group: int) -> None:
     for entry in [folder, *folder.iterdir()]:
         if entry.lstat().st_uid != user:
             for path in [*entry.rglob("*"), entry]:

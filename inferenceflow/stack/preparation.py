@@ -1,4 +1,4 @@
-"""The stack's side of `prepare_stack`, which does all that needs Django in a single process."""
+"""Runs the `prepare_stack` command, which does all start-up work that needs Django."""
 
 from collections.abc import Mapping
 
@@ -13,21 +13,21 @@ ADMIN_USER = "admin"
 ADMIN_PASSWORD = "admin-password"  # The names of secrets in the home.
 TRIAL_KEY = "trial-key"
 
-# The lines by which the command tells how far it is.
+# The log lines by which the command reports progress.
 PREPARED = "The database is prepared."
 WORKER_READY = "{} is ready."
 
 
 class PrepareRequest(msgspec.Struct):
-    """The command's one argument."""
+    """The command's only argument, passed as JSON."""
 
     models: list[Model]
-    workers: dict[str, str]  # The name of each, and of its model.
+    workers: dict[str, str]  # Each worker's name, and its model's.
     is_shared: bool
 
 
 class Preparation(ConfigCheckingProcess):
-    """Ready once the database is. Ends once every worker is."""
+    """The command's process: ready once the database is, and exits once every worker is ready."""
 
     def __init__(
         self, home: Home, env: Mapping[str, str], assignment: GpuAssignment, *, is_shared: bool
@@ -42,10 +42,10 @@ class Preparation(ConfigCheckingProcess):
         super().start()
 
     def is_ready(self) -> bool:
-        return self._said(PREPARED)
+        return self._logged(PREPARED)
 
-    def saw(self, worker: str) -> bool:
-        return self._said(WORKER_READY.format(worker))
+    def worker_is_ready(self, worker: str) -> bool:
+        return self._logged(WORKER_READY.format(worker))
 
-    def _said(self, line: str) -> bool:
+    def _logged(self, line: str) -> bool:
         return line in self.log.read_text(errors="replace").splitlines()

@@ -1,4 +1,4 @@
-"""One program of the stack, with everything that it starts."""
+"""Starts, watches and stops one of the stack's child processes, with all its descendants."""
 
 import contextlib
 import os
@@ -18,7 +18,7 @@ _TAIL_BYTES = 8192
 
 
 class Process:
-    """Runs in a process group of its own, and never outlives the process that started it."""
+    """A child process in its own process group, which never outlives its parent."""
 
     stop_signal = signal.SIGTERM
     abort_signal = signal.SIGKILL
@@ -58,12 +58,12 @@ class Process:
 
     @property
     def pid(self) -> int | None:
-        """None unless it runs."""
+        """The process id, or None if it is not running."""
         return self._popen.pid if self._popen and self._popen.poll() is None else None
 
     @property
     def exit_code(self) -> int | None:
-        """None until it has run and ended."""
+        """The exit code, or None until the process has run and exited."""
         return self._popen.poll() if self._popen else None
 
     def start(self) -> None:
@@ -91,8 +91,8 @@ class Process:
         stop_together([self])
 
     def kill(self) -> None:
-        """End the program at once, and whatever is left of its children."""
-        # Only once: when the group is gone, its number may be given to a stranger.
+        """SIGKILL the whole process group, and stop its parent-death watcher."""
+        # Only once: when the group is gone, its id may be reused by another process.
         if self._popen and self._owns_group:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._popen.pid, signal.SIGKILL)
@@ -104,13 +104,13 @@ class Process:
             watcher.communicate()
 
     def last_log_line(self) -> str:
-        """The last line that it logged since it was last started."""
+        """Return the last line logged since the latest start."""
         with self.log.open("rb") as log:
             log.seek(max(self._log_start, self.log.stat().st_size - _TAIL_BYTES))
             return log.read().decode(errors="replace").strip().rpartition("\n")[2].strip()
 
     def rotate_log(self) -> None:
-        """By copying, since the program keeps the file open."""
+        """Rotate a large log by copy and truncate, since the process keeps the file open."""
         with contextlib.suppress(OSError):
             if self.log.stat().st_size > _ROTATE_LOG_BYTES:
                 shutil.copyfile(self.log, self.log.with_suffix(".log.1"))
@@ -144,7 +144,7 @@ class Process:
 
 
 def _start_parent_death_watcher(group: int, signum: signal.Signals) -> subprocess.Popen[bytes]:
-    """A shell that signals the group when this process ends, even by SIGKILL: its input closes."""
+    """Start a shell that signals the group at EOF on stdin: when we exit, even by SIGKILL."""
     script = f"read _; kill -s {signum.name.removeprefix('SIG')} -- -{group}"
     return subprocess.Popen(
         ["/bin/sh", "-c", script],
@@ -156,7 +156,7 @@ def _start_parent_death_watcher(group: int, signum: signal.Signals) -> subproces
 
 
 def stop_together(processes: Sequence[Process]) -> None:
-    """Give each process its time to stop, then kill it."""
+    """Ask the processes to stop, wait for the longest `stop_seconds`, then kill what is left."""
     try:
         for process in processes:
             process.ask_to_stop()

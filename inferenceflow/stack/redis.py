@@ -1,4 +1,4 @@
-"""A Redis server. It saves nothing: PostgreSQL is the only truth."""
+"""A Redis server without persistence: PostgreSQL is the only source of truth."""
 
 import re
 import secrets
@@ -66,8 +66,8 @@ def find_server() -> Path:
     for name in ("redis-server", "valkey-server"):
         if (found := shutil.which(name)) and _major(found) >= OLDEST_MAJOR:
             return Path(found).absolute()
-    mend = f"install Redis {OLDEST_MAJOR} or later, or set REDIS_URL"
-    return installed_programs(PACKAGE, otherwise=mend) / "redis-server"
+    advice = f"install Redis {OLDEST_MAJOR} or later, or set REDIS_URL"
+    return installed_programs(PACKAGE, advice=advice) / "redis-server"
 
 
 def _major(server: str) -> int:

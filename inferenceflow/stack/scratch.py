@@ -1,4 +1,4 @@
-"""A stack to throw away, for drills and benchmarks."""
+"""A temporary stack, for drills and benchmarks."""
 
 import contextlib
 import tempfile
@@ -11,7 +11,7 @@ from inferenceflow.stack.stack import Stack
 
 
 def scratch_options(options: StackOptions, *, durable: bool = False) -> StackOptions:
-    """With servers of its own, whatever the environment names."""
+    """Return options for a stack with its own servers, whatever the environment configures."""
     return replace(
         options, env=dict.fromkeys(SERVICE_SETTINGS, "") | {**options.env}, durable=durable
     )
@@ -21,7 +21,7 @@ def scratch_options(options: StackOptions, *, durable: bool = False) -> StackOpt
 def scratch_stack(
     options: StackOptions, *, durable: bool = False, say: Callable[[str], None] = lambda _: None
 ) -> Iterator[Stack]:
-    """Started in a temporary home, with every worker ready."""
+    """Run a stack in a temporary home, and yield it once every worker is ready."""
     with (
         tempfile.TemporaryDirectory(prefix="inferenceflow-") as folder,
         Stack(Path(folder), scratch_options(options, durable=durable), say=say) as stack,

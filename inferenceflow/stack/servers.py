@@ -1,4 +1,4 @@
-"""A home's PostgreSQL and Redis, and the settings that lead to them."""
+"""A home's PostgreSQL and Redis, and the settings that point to them."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from inferenceflow.stack.addresses import Addresses
 from inferenceflow.stack.home import Home, read_env, write_env
 from inferenceflow.stack.locks import stack_is_running, try_lock
-from inferenceflow.stack.postgres import Postgres, refusal
+from inferenceflow.stack.postgres import Postgres, connection_error
 from inferenceflow.stack.process import Process, stop_together, wait_until
 from inferenceflow.stack.redis import Redis
 
@@ -18,7 +18,7 @@ _START_SECONDS = 30
 
 
 class Servers:
-    """Runs only those for which `configured` has no URL. Hold the home's `servers_lock`."""
+    """Runs each server that `configured` has no URL for. The caller must hold `servers_lock`."""
 
     def __init__(
         self,
@@ -77,7 +77,7 @@ class Servers:
             self.settings.setdefault("HOST_REDIS_URL", f"{addresses.url(redis.port, 'redis')}/0")
 
     def _address(self, setting: str) -> tuple[int | None, str]:
-        """Last time's port if possible, so that a worker started by hand finds Redis again."""
+        """Return the last port and the password, so a worker started by hand can reconnect."""
         password = self.home.secret(SERVER_PASSWORDS[setting])
         last = read_env(self.home.stack_env).get(setting, "")
         return (urlsplit(last).port if password in last else None), password
@@ -85,13 +85,13 @@ class Servers:
 
 @contextlib.contextmanager
 def servers_of(home: Home) -> Iterator[None]:
-    """For a management command: if the home's stack is stopped, run its servers meanwhile."""
+    """Keep the home's servers up for a management command, starting them if no stack runs."""
     home.path.mkdir(parents=True, exist_ok=True, mode=0o700)
     with contextlib.ExitStack() as cleanup:
         while not stack_is_running(home):
             if held := try_lock(home.servers_lock):
                 cleanup.enter_context(held)
-                servers = Servers(home, _outside_settings(home))
+                servers = Servers(home, _external_settings(home))
                 cleanup.callback(servers.stop)
                 servers.start()
                 break
@@ -103,17 +103,17 @@ def servers_of(home: Home) -> Iterator[None]:
 
 @contextlib.contextmanager
 def database_of(home: Home) -> Iterator[str | None]:
-    """The URL of the home's own database, which runs meanwhile. None if the home has none."""
+    """Keep the home's own database up and yield its URL, or None if the home has none."""
     last = read_env(home.stack_env)
-    if "DATABASE_URL" not in last or "DATABASE_URL" in _outside_settings(home):
+    if "DATABASE_URL" not in last or "DATABASE_URL" in _external_settings(home):
         yield None
         return
     with servers_of(home):
         yield read_env(home.stack_env)["DATABASE_URL"]
 
 
-def _outside_settings(home: Home) -> dict[str, str]:
-    """What the stack last ran with, less the URLs of its own servers."""
+def _external_settings(home: Home) -> dict[str, str]:
+    """Return the stack's last settings, without the URLs of its own servers."""
     settings = read_env(home.stack_env)
     for name, secret in SERVER_PASSWORDS.items():
         if home.secret(secret) in settings.get(name, ""):
@@ -122,5 +122,7 @@ def _outside_settings(home: Home) -> dict[str, str]:
 
 
 def _wait_for_database(home: Home) -> None:
-    """The stack may be starting, or starting PostgreSQL again."""
-    wait_until(lambda: not refusal(read_env(home.stack_env)["DATABASE_URL"]), _START_SECONDS)
+    """Wait for PostgreSQL, which the running stack may still be starting or restarting."""
+    wait_until(
+        lambda: not connection_error(read_env(home.stack_env)["DATABASE_URL"]), _START_SECONDS
+    )

@@ -16,7 +16,7 @@ from inferenceflow.stack.ports import LOOPBACK
 from inferenceflow.stack.process import Process
 
 DRAIN_SECONDS = 10
-# -P: a folder named `workers` or `billing` where the user stands must not hide ours.
+# -P: a folder named `workers` or `billing` in the working directory must not shadow ours.
 PYTHON = (sys.executable, "-P", "-m")
 _SERVE = (*PYTHON, "inferenceflow", "serve")
 _NOT_FOR_WORKERS = re.compile(
@@ -25,8 +25,8 @@ _NOT_FOR_WORKERS = re.compile(
 )
 
 
-class Listener(Process):
-    """A service that answers HTTP, and is ready once its `probe` does."""
+class HttpService(Process):
+    """An HTTP service, which is ready once its `probe` path answers 200."""
 
     probe: str
 
@@ -46,7 +46,7 @@ class Listener(Process):
             return False
 
 
-class Web(Listener):
+class Web(HttpService):
     probe = "/readyz"
 
     def __init__(self, home: Home, env: Mapping[str, str], addresses: Addresses, port: int) -> None:
@@ -55,7 +55,7 @@ class Web(Listener):
         super().__init__("web", home, env, addresses, port)
 
 
-class Flower(Listener):
+class Flower(HttpService):
     probe = "/healthcheck"
 
     def __init__(self, home: Home, env: Mapping[str, str], addresses: Addresses, port: int) -> None:
@@ -64,7 +64,7 @@ class Flower(Listener):
 
 
 class ConfigCheckingProcess(Process):
-    """A program of ours that, if starting again cannot help, says why in its last line."""
+    """A process that exits with EX_CONFIG if a restart cannot help. Its last log line says why."""
 
     config_error_code = 78  # EX_CONFIG
 
@@ -78,7 +78,7 @@ def control_plane(home: Home, env: Mapping[str, str]) -> list[Process]:
     commands = {
         "dispatcher": [*PYTHON, "inferenceflow", "dispatch"],
         "control": [*_SERVE, "control"],
-        # Or a stack that only ever runs for minutes would never do its hourly tasks.
+        # Saved, so that a stack which only runs for minutes at a time still does hourly tasks.
         "beat": [*_SERVE, "beat", "--schedule=beat-schedule"],
     }
     return [
@@ -101,7 +101,7 @@ def gpu_worker(home: Home, env: Mapping[str, str], worker: LocalWorker) -> Proce
 def gpu_workers(
     home: Home, env: Mapping[str, str], options: StackOptions, model: Model
 ) -> list[Process]:
-    """Of one model, for a stack that was started with none."""
+    """Return one model's worker processes, for a stack that was started without workers."""
     (workers,) = assign_gpus(replace(options, model=model.source, models=())).values()
     return [gpu_worker(home, env, replace(worker, model=model)) for worker in workers]
 

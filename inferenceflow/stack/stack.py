@@ -5,6 +5,7 @@ import functools
 import os
 import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Self
 
@@ -22,13 +23,13 @@ from inferenceflow.stack.services import Flower, Web, control_plane, gpu_worker
 from inferenceflow.stack.supervisor import Supervisor
 from inferenceflow.stack.waiting import Waiter
 
-# Settings that the stack makes up unless they are given, and the names of their secrets.
+# Settings that the stack generates unless they are given, and the names of their secrets.
 GENERATED_SECRETS = {"FLOWER_PASSWORD": "flower-password", "METRICS_TOKEN": "metrics-token"}
-_GRACE_SECONDS = 1  # For a port or a lock that a stack just killed has yet to let go of.
+_GRACE_SECONDS = 1  # For a port or a lock that a just-killed stack has yet to release.
 
 
 class Stack:
-    """Its processes: postgres, redis, web, dispatcher, control, beat, flower, local-1 to -N."""
+    """Runs postgres, redis, web, dispatcher, control, beat, flower and workers local-1 to -N."""
 
     def __init__(
         self,
@@ -40,15 +41,13 @@ class Stack:
         self.home = Home(home.absolute()) if home else Home()
         self.options = options or StackOptions()
         self.addresses = Addresses.of(self.options.listen)
-        self.assignment = assign_gpus(
-            self.options
-        )  # Until `start` has fitted the models to the GPUs.
-        self.model = next(iter(self.assignment), None)  # The first.
+        self.assignment = assign_gpus(self.options)  # Provisional, until `_fit_to_gpus`.
+        self.model = next(iter(self.assignment), None)
         self.port = self.options.port or free_port()
         self.flower_port = self._choose_flower_port()
         self.processes: dict[str, Process] = {}
         self.workers: list[Process] = []
-        # All that a management command needs to reach this stack.
+        # The environment that a management command needs to reach this stack.
         self.env: dict[str, str] = {}
         self._say = say
         self._cleanup = contextlib.ExitStack()
@@ -78,22 +77,22 @@ class Stack:
 
     @property
     def api_key(self) -> str:
-        """The trial tenant's."""
+        """The trial tenant's API key."""
         return self.home.secret_path(TRIAL_KEY).read_text().strip()
 
     def start(self) -> None:
-        """Returns once the API answers and each model has a worker. A failure stops it all."""
+        """Start everything, and wait for the API and a worker per model. A failure stops it all."""
         try:
-            self._claim()
+            self._lock_home()
             self._start_servers()
             self._fit_to_gpus()
             self._start_services()
-            self._announce()
+            self._wait_until_ready()
         except OSError as error:
             self.stop()
             raise StackError(
                 f"The stack cannot use {error.filename or self.home.path} ({error.strerror});"
-                " mend that, or choose another INFERENCEFLOW_HOME."
+                " fix that, or choose another INFERENCEFLOW_HOME."
             ) from error
         except BaseException:
             self.stop()
@@ -101,18 +100,18 @@ class Stack:
 
     def wait_for_all_workers(self) -> None:
         for worker in self.workers:
-            if not self._preparation.saw(worker.name):
-                seen = functools.partial(self._preparation.saw, worker.name)
+            if not self._preparation.worker_is_ready(worker.name):
+                seen = functools.partial(self._preparation.worker_is_ready, worker.name)
                 self._wait_for(worker.name, seen, worker, slow=True)
 
     def check(self) -> None:
-        """Raises if the stack can no longer do its work."""
-        failures = dict(self._supervisor.given_up)
+        """Raise if a process failed for good during start-up, or if every worker has since."""
+        failures = dict(self._supervisor.failures)
         if failures and (self._supervisor.starting or len(failures) == len(self.workers)):
             raise next(iter(failures.values()))
 
     def kill(self, name: str) -> None:
-        """SIGKILL a process and its children. It is started again, as after any death."""
+        """SIGKILL a process and its children. The supervisor restarts it, as after any crash."""
         self._supervisor.kill(name)
 
     @contextlib.contextmanager
@@ -125,7 +124,7 @@ class Stack:
             yield
 
     def crash(self) -> None:
-        """SIGKILL every process at once, for good. Only a new `Stack` starts in this home again."""
+        """SIGKILL every process at once, with no restart. Use a new `Stack` to start again."""
         self._supervisor.stop()
         for process in self.processes.values():
             process.send(signal.SIGKILL)
@@ -144,15 +143,15 @@ class Stack:
             return usual_or_free_port(FLOWER_PORT)
         return asked or free_port()
 
-    def _claim(self) -> None:
+    def _lock_home(self) -> None:
         self.home.path.mkdir(parents=True, exist_ok=True, mode=0o700)
-        if not wait_until(lambda: self._take(self.home.stack_lock), _GRACE_SECONDS):
+        if not wait_until(lambda: self._try_lock(self.home.stack_lock), _GRACE_SECONDS):
             raise AlreadyRunningError(
                 f"A stack is running in {self.home.path} already;"
                 " stop it, or choose another INFERENCEFLOW_HOME."
             )
         self.home.client_env.unlink(missing_ok=True)
-        if not self._take(self.home.servers_lock):
+        if not self._try_lock(self.home.servers_lock):
             self._say("Waiting for a management command to finish with the database")
             self._cleanup.enter_context(lock(self.home.servers_lock))
         self._check_ports()
@@ -174,7 +173,7 @@ class Stack:
                 )
             taken.add(port)
 
-    def _take(self, path: Path) -> bool:
+    def _try_lock(self, path: Path) -> bool:
         if held := try_lock(path):
             self._cleanup.enter_context(held)
         return held is not None
@@ -223,10 +222,8 @@ class Stack:
         return settings
 
     def _fit_to_gpus(self) -> None:
-        """After the servers have started, since a registered model keeps its context length."""
-        has_gpus = any(
-            each.options.gpus for workers in self.assignment.values() for each in workers
-        )
+        """Fit the models to the GPUs. Needs the database, for registered context lengths."""
+        has_gpus = any(worker.options.gpus for worker in chain(*self.assignment.values()))
         if has_gpus and self.options.engine == "vllm":
             from inferenceflow.stack.fitting import fit_to_gpus  # It loads the model hub's client.
 
@@ -239,9 +236,7 @@ class Stack:
         if self.flower_port:
             others.append(Flower(home, env, addresses, self.flower_port))
         assignment = self.assignment
-        self.workers = [
-            gpu_worker(home, env, each) for model in assignment for each in assignment[model]
-        ]
+        self.workers = [gpu_worker(home, env, each) for each in chain(*assignment.values())]
         self._preparation = Preparation(home, env, assignment, is_shared=addresses.is_shared)
         # These stop from last to first. The dispatcher goes late, to settle what workers finish.
         for group in ([dispatcher], others, [self._preparation, *self.workers]):
@@ -266,7 +261,7 @@ class Stack:
             self.processes[process.name] = process
             self._supervisor.watch(process)
 
-    def _announce(self) -> None:
+    def _wait_until_ready(self) -> None:
         for name, what in (("web", "the API"), ("flower", "Flower")):
             if process := self.processes.get(name):
                 self._wait_for(what, process.is_ready, process)
@@ -284,7 +279,7 @@ class Stack:
         if names := [worker.name for worker in self.assignment[model]]:
             self._wait_for(
                 f"a worker to load {model.name}",
-                lambda: any(map(self._preparation.saw, names)),
+                lambda: any(map(self._preparation.worker_is_ready, names)),
                 self.processes[names[0]],
                 slow=True,
                 note=", which can take a few minutes" * (self.options.engine == "vllm"),

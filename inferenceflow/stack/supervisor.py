@@ -1,4 +1,4 @@
-"""Starts again each process that dies."""
+"""Restarts each process that exits, with exponential backoff."""
 
 import contextlib
 import threading
@@ -11,9 +11,9 @@ from inferenceflow.stack.process import Process
 from inferenceflow.stack.services import ConfigCheckingProcess
 
 FIRST_DELAY_SECONDS = 0.25
-LONGEST_DELAY_SECONDS = 15
-STEADY_SECONDS = 10  # A process that ran this long was not dying of its own start.
-DEATHS_WHILE_STARTING = 2
+MAX_DELAY_SECONDS = 15
+STABLE_SECONDS = 10  # A process that ran this long resets its backoff.
+MAX_EXITS_WHILE_STARTING = 2
 
 
 @dataclass
@@ -21,7 +21,7 @@ class _Watch:
     process: Process
     started_at: float
     once: bool
-    deaths: int = 0
+    exits: int = 0
     delay: float = 0
     restart_at: float | None = None
     suspended: bool = False
@@ -29,9 +29,9 @@ class _Watch:
 
 class Supervisor:
     def __init__(self, say: Callable[[str], None]) -> None:
-        # While the stack starts, a process that keeps dying ends it; later, it is tried for ever.
+        # While the stack starts, a crash loop is fatal; later, restarts are unlimited.
         self.starting = True
-        self.given_up: dict[str, StackError] = {}
+        self.failures: dict[str, StackError] = {}
         self._say = say
         self._watches: dict[str, _Watch] = {}
         self._lock = threading.Lock()
@@ -39,7 +39,7 @@ class Supervisor:
         self._thread = threading.Thread(target=self._run, name="supervisor", daemon=True)
 
     def watch(self, process: Process, *, once: bool = False) -> None:
-        """A process that runs `once` is only cleared away when it ends."""
+        """Supervise a process. One that runs `once` is cleaned up on exit, and not restarted."""
         with self._lock:
             self._watches[process.name] = _Watch(process, time.monotonic(), once)
 
@@ -69,14 +69,14 @@ class Supervisor:
             with self._lock:
                 for name, watch in self._watches.items():
                     watch.process.rotate_log()
-                    if not (watch.process.pid or watch.suspended or name in self.given_up):
-                        self._tend(watch, time.monotonic())
+                    if not (watch.process.pid or watch.suspended or name in self.failures):
+                        self._handle_stopped(watch, time.monotonic())
 
-    def _tend(self, watch: _Watch, now: float) -> None:
+    def _handle_stopped(self, watch: _Watch, now: float) -> None:
         if watch.once:
             watch.process.kill()
         elif watch.restart_at is None:
-            self._note_death(watch, now)
+            self._record_exit(watch, now)
         elif now >= watch.restart_at:
             watch.restart_at, watch.started_at = None, now
             try:
@@ -84,21 +84,21 @@ class Supervisor:
             except (StackError, OSError) as error:
                 self._say(f"{watch.process.name}: {error}")
 
-    def _note_death(self, watch: _Watch, now: float) -> None:
+    def _record_exit(self, watch: _Watch, now: float) -> None:
         process = watch.process
         process.kill()
-        watch.deaths += 1
+        watch.exits += 1
         final = (
             isinstance(process, ConfigCheckingProcess)
             and process.exit_code == process.config_error_code
         )
-        if final or (self.starting and watch.deaths >= DEATHS_WHILE_STARTING):
-            self.given_up[process.name] = process.failure()
+        if final or (self.starting and watch.exits >= MAX_EXITS_WHILE_STARTING):
+            self.failures[process.name] = process.failure()
             if not self.starting:
                 self._say(f"{process.name} cannot be started again ({process.log})")
             return
-        backoff = watch.delay * 2 if now - watch.started_at < STEADY_SECONDS else 0
-        watch.delay = min(max(backoff, FIRST_DELAY_SECONDS), LONGEST_DELAY_SECONDS)
+        backoff = watch.delay * 2 if now - watch.started_at < STABLE_SECONDS else 0
+        watch.delay = min(max(backoff, FIRST_DELAY_SECONDS), MAX_DELAY_SECONDS)
         watch.restart_at = now + watch.delay
         self._say(
             f"{process.name} ended with code {process.exit_code}; starting it again ({process.log})"

@@ -1,4 +1,4 @@
-"""Waiting for a process to start: never silently, and never for ever."""
+"""Waits for a process to start, with progress messages and a timeout."""
 
 import math
 import time
@@ -42,13 +42,13 @@ class Waiter:
             waited = time.monotonic() - began
             if waited >= limit:
                 raise StackError(
-                    f"Gave up waiting for {what} after {limit:g} s ({_news(process)});"
+                    f"Gave up waiting for {what} after {limit:g} s ({_log_summary(process)});"
                     f" see {process.log}, or allow more in {SETTING}."
                 )
-            self.say(f"Still waiting for {what} after {waited:.0f} s ({_news(process)})")
+            self.say(f"Still waiting for {what} after {waited:.0f} s ({_log_summary(process)})")
 
 
-def _news(process: Process) -> str:
-    # A progress bar draws itself again and again on one line.
-    words = printable(process.last_log_line().rpartition("\r")[2])[-_QUOTED_CHARACTERS:].rstrip(".")
-    return f"{process.log.name}: {words}" if words else f"{process.log.name} is empty"
+def _log_summary(process: Process) -> str:
+    # A progress bar redraws one line, after each carriage return.
+    line = printable(process.last_log_line().rpartition("\r")[2])[-_QUOTED_CHARACTERS:].rstrip(".")
+    return f"{process.log.name}: {line}" if line else f"{process.log.name} is empty"

@@ -13,6 +13,6 @@ def test_the_speed_is_of_output_or_for_embeddings_of_input(output_tokens, counte
         request_counts={"total": 2, "completed": 1, "failed": 0},
         usage={"input_tokens": 500, "output_tokens": output_tokens},
     )
-    speedometer = mock.Mock(read=lambda now, tokens: tokens)
+    meter = mock.Mock(read=lambda now, tokens: tokens)
 
-    assert f"1/2 lines, {counted} tokens/s" in progress._describe(batch, speedometer)
+    assert f"1/2 lines, {counted} tokens/s" in progress._describe(batch, meter)

@@ -20,7 +20,7 @@ class S3Server(Process):
     def __init__(self, folder):
         self.port, self.buckets = free_port(), folder / "buckets"
         self.buckets.mkdir()
-        rclone = installed_programs("rclone", otherwise="the tests need it") / "rclone"
+        rclone = installed_programs("rclone", advice="the tests need it") / "rclone"
         command = [rclone, "serve", "s3", self.buckets, f"--addr={LOOPBACK}:{self.port}"]
         command += ["--auth-key=tester,not-a-secret", "--config="]
         super().__init__("s3", command, logs=folder)

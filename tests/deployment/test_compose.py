@@ -49,7 +49,7 @@ OUTSIDE = (
 @pytest.fixture
 def compose(tmp_path):
     """`docker compose config`, once the example's secrets are filled in and `settings` added."""
-    program = installed_programs("docker-compose", otherwise="the tests need it") / "docker-compose"
+    program = installed_programs("docker-compose", advice="the tests need it") / "docker-compose"
     folder = shutil.copytree(ROOT / "docker", tmp_path / "docker")
     example = (folder / "env.example").read_text()
 

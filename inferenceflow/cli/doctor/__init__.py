@@ -1,1 +1,1 @@
-"""`inferenceflow doctor`: whether this machine can serve a model, found out in seconds."""
+"""`inferenceflow doctor`: checks in seconds whether this machine can serve a model."""

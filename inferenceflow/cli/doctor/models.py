@@ -24,7 +24,7 @@ _CPU_KV_CACHE_GB = 2  # The worker's default.
 def check_models(
     options: StackOptions, registered: Mapping[str, Registration]
 ) -> Iterator[tuple[str, list[Check]]]:
-    """Each model's name, and its checks. The placement is the one that `up` would choose."""
+    """Yield each model's name and checks, using the placement that `up` would choose."""
     checks: dict[Model, list[Check]] = {}
     snapshots: dict[Model, ModelSnapshot] = {}
     facts: dict[Model, ModelFacts] = {}
@@ -49,7 +49,7 @@ def check_models(
 
 
 def _access(snapshot: ModelSnapshot) -> Check:
-    """Its small files have just been read, which for a gated model takes a token with access."""
+    """Check for weights and disk space. Reading the snapshot has already proved access."""
     repository = snapshot.repository
     weights = sorted(name for name in snapshot.filenames if name.endswith(_WEIGHTS))
     if not weights:
@@ -89,7 +89,7 @@ def _fit(snapshot: ModelSnapshot, facts: ModelFacts, placement: Placement) -> It
         weights = f"about {size.weights_bytes / GB:.1f} GB of weights"
         yield Check(Status.OK, "Fit", f"{describe(placement)}; {weights}")
     else:
-        unknown = "the GPU's memory is unknown" if size else "its config does not tell its size"
+        unknown = "the GPU's memory is unknown" if size else "its config does not give its size"
         yield Check(Status.WARNING, "Fit", f"{describe(placement)}, unchecked: {unknown}.")
     if placement.context_length:
         yield _context(placement.context_length, snapshot.context_length, facts)
@@ -97,7 +97,7 @@ def _fit(snapshot: ModelSnapshot, facts: ModelFacts, placement: Placement) -> It
 
 def _fit_on_cpu(size: ModelSize | None, workers: int) -> Check:
     if not size:
-        return Check(Status.WARNING, "Fit", "Unchecked: its config does not tell its size.")
+        return Check(Status.WARNING, "Fit", "Unchecked: its config does not give its size.")
     needed_gb = workers * (2 * size.weights_bytes / GB + _CPU_KV_CACHE_GB)  # At 32 bits.
     text = f"about {needed_gb:.1f} GB of RAM, on the CPU"
     if needed_gb * GB > psutil.virtual_memory().total:

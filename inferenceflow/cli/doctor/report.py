@@ -1,4 +1,4 @@
-"""Runs the checks, and prints each as it ends."""
+"""Runs the checks, and prints each result as it arrives."""
 
 import argparse
 from collections.abc import Iterable, Iterator

@@ -1,4 +1,4 @@
-"""Checks of the database and Redis URLs. No text of theirs holds a password."""
+"""Checks of the database and Redis URLs. Their messages never include a password."""
 
 import os
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ _TIMEOUT_SECONDS = 3
 
 
 def check_database() -> tuple[Check, dict[str, Registration]]:
-    """And the models that it has registered. It reads the one that `up` would use."""
+    """Check the database that `up` would use, and return its registered models too."""
     url, home = os.environ.get("DATABASE_URL"), Home()
     try:
         if url:
@@ -76,7 +76,7 @@ def _redis(setting: str, url: str) -> Check:
 
 
 def _redis_version(server: redis.Redis) -> str | None:
-    """None for a user who may not ask, such as a GPU host's."""
+    """Return Redis's version, or None if this user may not run INFO, as on a GPU host."""
     try:
         return str(server.info("server")["redis_version"])
     except redis.ResponseError:

@@ -1,4 +1,4 @@
-"""Finds a file's separator and header: those under which the prompt's columns exist.
+"""Finds a file's separator and header row, preferring those that give the prompt's columns.
 
 Counting separators, as `csv.Sniffer` does, goes wrong on prose, which is full of commas.
 """
@@ -61,7 +61,7 @@ def is_blank(cells: list[str]) -> bool:
 
 
 def find_layout(path: Path, template: str, *, is_csv: bool) -> Layout:
-    """If none fits the prompt, it gives the likeliest, whose columns the error can then list."""
+    """Return the layout that fits the prompt, else the likeliest, for the error to list columns."""
     found = sorted(_candidates(path), key=lambda each: (each.header_row, -len(each.header)))
     if not is_csv:  # Plain lines, unless the first is a header, as in Excel's "Unicode text".
         first = [each for each in found if each.header_row == 1]
@@ -85,7 +85,7 @@ def _candidates(path: Path) -> Iterator[Layout]:
 
 
 def _headers(layout: Layout, path: Path) -> Iterator[Layout]:
-    """The first row, and any that heads a table wider than the titles above it."""
+    """Yield candidate headers: the first row, and any that heads a table wider than those above."""
     widest = 0
     for number, row in enumerate(itertools.islice(layout.rows(path), _SAMPLE_ROWS), 1):
         if _filled(row) > widest:
@@ -98,7 +98,7 @@ def _headers(layout: Layout, path: Path) -> Iterator[Layout]:
 
 
 def _heads_a_table(layout: Layout, path: Path) -> bool:
-    """It has several columns, and most of the rows below it have as many."""
+    """Whether the header has several columns, and most rows below it have as many."""
     votes = 0
     with contextlib.suppress(ClientError):
         rows = itertools.islice(layout.rows(path), layout.header_row, 2 * _SAMPLE_ROWS)
@@ -115,7 +115,7 @@ def _fits(template: str, layout: Layout) -> bool:
 
 
 def _with_quoting(layout: Layout, path: Path) -> Layout:
-    """Google Sheets saves tab-separated text with no quoting, so a quote may open any cell."""
+    """Turn quoting off for tab-separated text that needs it off, as Google Sheets saves it."""
     try:
         all(True for _ in layout.rows(path))
     except ClientError:

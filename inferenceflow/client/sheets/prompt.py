@@ -1,4 +1,4 @@
-"""A prompt whose `{name}` places are filled from a row."""
+"""A prompt template whose `{name}` placeholders are filled from a row."""
 
 import re
 import unicodedata
@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from inferenceflow.client.errors import ClientError
 
-_PLACE = re.compile(r"\{([^{}]*)\}")
-_PLACE_OR_DOUBLED = re.compile(r"\{\{|\}\}|" + _PLACE.pattern)
+_PLACEHOLDER = re.compile(r"\{([^{}]*)\}")
+_PLACEHOLDER_OR_DOUBLED = re.compile(r"\{\{|\}\}|" + _PLACEHOLDER.pattern)
 _POSITION = re.compile(r"#([1-9][0-9]{0,5})")
-# Other text in braces, such as an example of JSON, is no mistaken column: it is meant as it is.
+# Other text in braces, such as an example of JSON, is kept as it is, not reported as a column.
 _LIKE_A_NAME = re.compile(r"""\s*#?\w[^"':|,\n]*""")
 
 
@@ -34,30 +34,30 @@ def bind(template: str, header: Sequence[str]) -> Prompt:
     prompt = Prompt(_parts(template, header))
     if not prompt.columns:
         raise ColumnError(
-            f"--prompt must name a column, as in --prompt 'Classify: {_place_of(header)}'."
+            f"--prompt must name a column, as in --prompt 'Classify: {_example(header)}'."
             f" {_listing(header)}"
         )
     return prompt
 
 
 def plain_name(name: str) -> str:
-    """Headers that look alike in a spreadsheet are the same."""
+    """Normalize a column's name, so that names which look alike in a spreadsheet are equal."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
 def _parts(template: str, header: Sequence[str]) -> tuple[str | int, ...]:
     # JSON may end with }} but never holds {{, so only that shows that braces were doubled.
-    pattern = _PLACE_OR_DOUBLED if "{{" in template else _PLACE
+    pattern = _PLACEHOLDER_OR_DOUBLED if "{{" in template else _PLACEHOLDER
     parts: list[str | int] = []
     end = 0
     for match in pattern.finditer(template):
         parts.append(template[end : match.start()])
-        parts.append(match[0][0] if match[1] is None else _meaning(match[1], header))
+        parts.append(match[0][0] if match[1] is None else _resolve(match[1], header))
         end = match.end()
     return (*parts, template[end:])
 
 
-def _meaning(name: str, header: Sequence[str]) -> str | int:
+def _resolve(name: str, header: Sequence[str]) -> str | int:
     alike = [n for n, column in enumerate(header) if plain_name(column) == plain_name(name) != ""]
     found = [n for n in alike if header[n] == name] or alike
     if len(found) == 1:
@@ -75,7 +75,7 @@ def _meaning(name: str, header: Sequence[str]) -> str | int:
     return f"{{{name}}}"
 
 
-def _place_of(header: Sequence[str]) -> str:
+def _example(header: Sequence[str]) -> str:
     name = header[-1].strip()
     return f"{{{name}}}" if re.fullmatch(r"[\w ]{1,40}", name) else f"{{#{len(header)}}}"
 

@@ -1,4 +1,4 @@
-"""Writes a sheet anew, with each answer beside its row."""
+"""Writes a copy of a sheet, with each answer beside its row."""
 
 import csv
 import itertools
@@ -21,14 +21,14 @@ _NO_OUTCOME = Answer(error="The batch gave no outcome for this row.")
 
 def write_answers(sheet: Sheet, exchanges: Iterator[Exchange], output: Path) -> None:
     separator = sheet.layout.separator.replace(NO_SEPARATOR, ",")
-    # Without the mark, Excel takes UTF-8 for the local code page.
+    # Without the BOM, Excel takes UTF-8 for the local code page.
     with output.open("w", encoding="utf-8-sig", errors="replace", newline="") as file:
         writer = csv.writer(file, delimiter="\t" if output.suffix == ".tsv" else separator)
         writer.writerows(_rows(sheet, exchanges))
 
 
 def _rows(sheet: Sheet, exchanges: Iterator[Exchange]) -> Iterator[list[str]]:
-    layout, cut = sheet.layout, 0
+    layout, truncated = sheet.layout, 0
 
     def padded(cells: list[str]) -> list[str]:
         return (cells + [""] * sheet.width)[: sheet.width]
@@ -37,17 +37,17 @@ def _rows(sheet: Sheet, exchanges: Iterator[Exchange]) -> Iterator[list[str]]:
     yield from [row.cells for row in itertools.islice(rows, layout.header_row)][:-1]  # Titles.
     yield padded(layout.header) + _new_columns(layout.header)
     for row, answer in _paired(rows, exchanges):
-        # A CSV's own cells stay as they were, but plain lines never meant to be cells.
+        # A CSV's own cells stay as they were, but plain lines are escaped as they become cells.
         cells = list(map(csv_text, row.cells)) if layout is PLAIN_LINES else row.cells
         added = map(csv_text, (answer.text, answer.finish_reason, answer.error))
         yield cells if is_blank(cells) else [*padded(cells), *added]
-        cut += answer.is_cut
-    if cut:
-        say(f"{cut:,} answer(s) were cut at the output limit; --max-tokens raises it")
+        truncated += answer.is_truncated
+    if truncated:
+        say(f"{truncated:,} answer(s) were cut at the output limit; --max-tokens raises it")
 
 
 def _paired(rows: Iterator[Row], exchanges: Iterator[Exchange]) -> Iterator[tuple[Row, Answer]]:
-    """Both come in input order. Ids are compared all the same, so no answer can slip a row."""
+    """Pair rows with answers. Both are in input order, but ids are compared to rule out a shift."""
     request, outcome = next(exchanges, ({}, b""))
     for row in rows:
         if request.get("custom_id") == row.custom_id:
@@ -58,7 +58,7 @@ def _paired(rows: Iterator[Row], exchanges: Iterator[Exchange]) -> Iterator[tupl
 
 
 def _new_columns(header: list[str]) -> list[str]:
-    """Numbered if a name is taken, as it is when one run's results are the next one's input."""
+    """Name the result columns, with a number if taken, as when earlier results are the input."""
     taken = set(map(plain_name, header))
     endings = (f"_{number}" if number > 1 else "" for number in itertools.count(1))
     choices = ([name + ending for name in _COLUMNS] for ending in endings)

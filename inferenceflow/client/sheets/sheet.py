@@ -1,4 +1,4 @@
-"""A CSV or text file as rows, and the requests that they make."""
+"""Reads a CSV or text file as rows, and turns them into requests."""
 
 import contextlib
 import itertools
@@ -20,7 +20,7 @@ _OTHER_SUFFIXES = (".txt", ".xlsx", ".xls", ".ods")  # Workbooks, only to be tol
 
 
 def is_sheet(source: Path, template: str | None) -> bool:
-    """Any other file holds requests as JSON."""
+    """Whether the file is read as CSV or text, rather than as JSON requests."""
     if template is not None:
         return True
     if _suffix(source) not in (*_CSV_SUFFIXES, *_OTHER_SUFFIXES):
@@ -43,7 +43,7 @@ class Row:
 
 
 class Sheet:
-    """A working copy, so that the original may be a pipe, or be edited while the job runs."""
+    """A working copy of the input, since the original may be a pipe or be edited meanwhile."""
 
     def __init__(
         self,
@@ -62,14 +62,14 @@ class Sheet:
             self._path.write_bytes(decode(source.read_bytes(), encoding).encode())
             self.layout = find_layout(self._path, template, is_csv=is_csv)
             self._prompt = bind(template, self.layout.header)
-            self.width = self._survey()
+            self.width = self._check_rows()
         except OSError as error:
             raise ClientError(f"{source} cannot be read: {error.strerror}.") from error
         except ClientError as error:
             raise ClientError(f"{source}: {error}") from error
 
     def rows(self) -> Iterator[Row]:
-        """All of them, the header and any titles too; of a sample, up to its last."""
+        """Yield every row, including titles and the header, until the sample is complete."""
         sent, header = 0, self.layout.header
         for number, cells in enumerate(self.layout.rows(self._path), 1):
             padded = cells + [""] * (len(header) - len(cells))
@@ -82,22 +82,18 @@ class Sheet:
                 break
 
     def write_requests(self, path: Path, *, system: str | None, parameters: dict[str, Any]) -> None:
-        """A line for each row, blank if it is not sent, so that an error's line is its row."""
+        """Write a line per row, blank if unsent, so that an error's line number is its row's."""
         opening = [{"role": "system", "content": system}] if system else []
         with path.open("w", encoding="ascii") as file:
             for row in self.rows():
                 if row.prompt is not None:
                     messages = [*opening, {"role": "user", "content": row.prompt}]
-                    request = {
-                        "custom_id": row.custom_id,
-                        "method": "POST",
-                        "url": DEFAULT_ENDPOINT,
-                    }
-                    file.write(json.dumps(request | {"body": {"messages": messages, **parameters}}))
+                    head = {"custom_id": row.custom_id, "method": "POST", "url": DEFAULT_ENDPOINT}
+                    file.write(json.dumps(head | {"body": {"messages": messages, **parameters}}))
                 file.write("\n")
 
-    def _survey(self) -> int:
-        """Tells what the user may not expect, and gives the width of the widest row."""
+    def _check_rows(self) -> int:
+        """Reject an unusable sheet, warn of odd rows, and return the width of the widest row."""
         header, header_row = self.layout.header, self.layout.header_row
         width, has_prompts, empty, overlong = len(header), False, [], []
         for row in itertools.islice(self.rows(), header_row, None):

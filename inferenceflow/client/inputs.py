@@ -1,4 +1,4 @@
-"""What `run` and `quote` both begin with: the user's file, and a service that has its model."""
+"""The first step of `run` and `quote`: read the file, and connect to a service with its model."""
 
 import argparse
 import contextlib
@@ -23,7 +23,7 @@ def file_and_service(
     with tempfile.TemporaryDirectory(prefix="inferenceflow-") as folder:
         file, sheet = _read(arguments, Path(folder))
         asked = StackOptions.from_arguments(arguments)
-        with connect(_serving(file, asked)) as connection:
+        with connect(_with_file_model(file, asked)) as connection:
             has_stack_options = dataclasses.replace(asked, model=None) != StackOptions(workers=None)
             if has_stack_options and not connection.own_stack:
                 say("A service is running already, so the options for a new stack do not apply")
@@ -54,7 +54,7 @@ def _read(arguments: argparse.Namespace, folder: Path) -> tuple[BatchFile, Sheet
     return BatchFile(requests, folder), sheet
 
 
-def _serving(file: BatchFile, asked: StackOptions) -> StackOptions:
+def _with_file_model(file: BatchFile, asked: StackOptions) -> StackOptions:
     named = file.model()
     if asked.model and named and named != Model.of(asked.model).name:
         raise ClientError(
