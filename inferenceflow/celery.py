@@ -23,7 +23,7 @@ def _configuration() -> dict[str, Any]:
     return own | {"task_queues": [Queue(name, routing_key=name) for name in every_queue]}
 
 
-app = Celery("inferenceflow", task_cls="inferenceflow.monitoring.logs:DiscreetTask")
+app = Celery("inferenceflow", task_cls="inferenceflow.monitoring.logs:RedactingTask")
 app.add_defaults(_configuration)
 # Celery would connect anew for each task, which costs more than most of beat's tasks do.
 app.add_defaults(lambda: {"CELERY_DB_REUSE_MAX": 1000})

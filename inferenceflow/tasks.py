@@ -12,8 +12,8 @@ from scheduling.locks import try_task_lock
 
 @shared_task(name="inferenceflow.check_books")
 def check_books() -> None:
-    with try_task_lock("reconciliation") as ours:
-        if ours:
+    with try_task_lock("reconciliation") as acquired:
+        if acquired:
             reconciliation.reconcile_if_due()
 
 
@@ -26,7 +26,7 @@ def send_webhooks() -> None:
 
 @shared_task(name="inferenceflow.forget_deliveries")
 def forget_deliveries() -> None:
-    outbox.forget_old_deliveries()
+    outbox.delete_old_deliveries()
 
 
 @shared_task(name="inferenceflow.refill_allowances")

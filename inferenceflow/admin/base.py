@@ -21,7 +21,7 @@ else:
     from unfold.admin import ModelAdmin, TabularInline
 
 _MONEY = "_micro_usd"
-_MOST_ROWS = 500  # Each is a field of the confirming form, of which Django takes 1,000.
+_MAX_ROWS = 500  # Each is a field of the confirming form, of which Django takes 1,000.
 _SECRETS = {"boot_id", "cache_salt", "digest", "old_secret", "secret"}
 
 
@@ -89,8 +89,8 @@ class RecordAdmin(ModelAdmin):
         self, request: HttpRequest, rows: Sequence[Model], **context: Any
     ) -> TemplateResponse | None:
         """The page that asks before an action. It posts the same action again, `confirmed`."""
-        if len(rows) > _MOST_ROWS:
-            self.message_user(request, f"Select at most {_MOST_ROWS} at a time.", messages.ERROR)
+        if len(rows) > _MAX_ROWS:
+            self.message_user(request, f"Select at most {_MAX_ROWS} at a time.", messages.ERROR)
             return None
         action = {"action": request.POST["action"], "rows": rows, "back": _way_back(request)}
         return self.page(request, "service_form", **action, **context)

@@ -3,7 +3,7 @@
 from django.contrib import admin
 from django.utils import timezone
 
-from inferenceflow.admin import marks
+from inferenceflow.admin import markup
 from inferenceflow.admin.base import RecordAdmin, usd
 from inferenceflow.operations.renting import display
 from providers.models import Finding, Instance
@@ -44,7 +44,7 @@ class InstanceAdmin(RecordAdmin):
 
     @admin.display(ordering="state")
     def status(self, instance: Instance) -> str:
-        return marks.badge(instance.state)
+        return markup.badge(instance.state)
 
     def pod(self, instance: Instance) -> str:
         return instance.provider_id or "-"

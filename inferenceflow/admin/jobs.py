@@ -7,7 +7,7 @@ from django.http import HttpRequest, HttpResponse
 from django.utils import timezone
 
 from billing.errors import DomainError
-from inferenceflow.admin import marks
+from inferenceflow.admin import markup
 from inferenceflow.admin.base import RecordAdmin, is_confirmed, usd
 from scheduling.jobs.queries import waiting_reasons
 from scheduling.jobs.stopping import cancel_job
@@ -60,10 +60,10 @@ class JobAdmin(RecordAdmin):
 
     @admin.display(description="status", ordering="status")
     def state(self, job: Job) -> str:
-        return marks.badge(job.status)
+        return markup.badge(job.status)
 
     def answered(self, job: Job) -> str:
-        return marks.progress(job)
+        return markup.progress(job)
 
     def render_change_form(
         self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any

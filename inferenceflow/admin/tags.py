@@ -12,14 +12,14 @@ from django.utils.html import escape, format_html
 from django.utils.safestring import SafeString, mark_safe
 
 from billing.money import MICRO_PER_CENT, format_usd
-from inferenceflow.admin import marks
+from inferenceflow.admin import markup
 from inferenceflow.admin.base import RecordAdmin, list_url, row_url
 from inferenceflow.operations.renting import display
 from scheduling.policy.durations import format_duration
 
 register = template.Library()
-register.filter("badge", marks.badge)
-register.filter("progress", marks.progress)
+register.filter("badge", markup.badge)
+register.filter("progress", markup.progress)
 register.filter("row_url", row_url)
 register.filter("usd", format_usd)
 
@@ -63,8 +63,8 @@ def gauge(part: float | None, whole: float | None = None) -> str:
     if part is None:
         return "-"
     if whole is None:
-        return marks.meter(part, 1, f"{part:.0%}")
-    return marks.meter(part, whole, f"{part:,} of {whole:,}")
+        return markup.meter(part, 1, f"{part:.0%}")
+    return markup.meter(part, whole, f"{part:,} of {whole:,}")
 
 
 @register.inclusion_tag("admin/inferenceflow/action_button.html", takes_context=True)

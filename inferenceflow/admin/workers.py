@@ -5,7 +5,7 @@ from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.utils import timezone
 
-from inferenceflow.admin import marks
+from inferenceflow.admin import markup
 from inferenceflow.admin.base import RecordAdmin, is_confirmed, usd
 from scheduling.fleet import draining
 from scheduling.fleet.workers import status_of
@@ -37,7 +37,7 @@ class WorkerAdmin(RecordAdmin):
     hourly_cost = usd("hourly_cost_micro_usd", "hourly cost")
 
     def status(self, worker: Worker) -> str:
-        return marks.badge(status_of(worker, timezone.now()))
+        return markup.badge(status_of(worker, timezone.now()))
 
     def render_change_form(
         self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any

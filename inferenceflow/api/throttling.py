@@ -13,7 +13,7 @@ from rest_framework.exceptions import Throttled
 
 logger = logging.getLogger(__name__)
 
-WINDOW_SECONDS = 60
+PERIOD_SECONDS = 60
 _TIMEOUT_SECONDS = 0.5
 _REST_SECONDS = 5  # After a failure, so that a hung Redis does not slow every call.
 
@@ -43,7 +43,7 @@ class _Counter:
         key = f"inferenceflow:rate:{tenant_id}"
         try:
             with self._redis.pipeline() as steps:
-                steps.set(key, 0, ex=WINDOW_SECONDS, nx=True)
+                steps.set(key, 0, ex=PERIOD_SECONDS, nx=True)
                 steps.incr(key)
                 steps.pttl(key)
                 _, calls, milliseconds_left = steps.execute()

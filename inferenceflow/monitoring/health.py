@@ -40,13 +40,13 @@ def is_migrated() -> bool:
 
 def answers(redis_url: str) -> bool:
     try:
-        return bool(impatient_redis(redis_url).ping())
+        return bool(fail_fast_redis(redis_url).ping())
     except redis.RedisError:
         return False
 
 
 @functools.cache
-def impatient_redis(url: str) -> redis.Redis:
+def fail_fast_redis(url: str) -> redis.Redis:
     return redis.Redis.from_url(
         url,
         socket_timeout=_TIMEOUT_SECONDS,

@@ -55,7 +55,7 @@ def describe(error: BaseException) -> str:
     return kind
 
 
-class DiscreetFormatter(logging.Formatter):
+class RedactingFormatter(logging.Formatter):
     def formatException(self, ei: Any) -> str:  # noqa: N802
         chain: list[BaseException] = []
         error = ei[1]
@@ -69,7 +69,7 @@ class DiscreetFormatter(logging.Formatter):
         return super().format(record)
 
 
-class TextLines(DiscreetFormatter):
+class TextLines(RedactingFormatter):
     def __init__(self) -> None:
         super().__init__("%(asctime)s %(levelname)s %(name)s %(message)s")
 
@@ -78,7 +78,7 @@ class TextLines(DiscreetFormatter):
         return " ".join([super().formatMessage(record), *ids])
 
 
-class JsonLines(DiscreetFormatter, JsonFormatter):
+class JsonLines(RedactingFormatter, JsonFormatter):
     def __init__(self) -> None:
         JsonFormatter.__init__(
             self,
@@ -98,7 +98,7 @@ def _trace(error: BaseException) -> str:
     return f"Traceback (most recent call last):\n{frames}{describe(error)}"
 
 
-class DiscreetTask(Task):
+class RedactingTask(Task):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
             return self.run(*args, **kwargs)

@@ -17,7 +17,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from inferenceflow.models import BookCheck
-from inferenceflow.monitoring import figures
+from inferenceflow.monitoring import stats
 from inferenceflow.monitoring.health import answers
 from inferenceflow.monitoring.server_errors import server_errors
 from providers.models import Finding, Instance
@@ -42,8 +42,8 @@ class Metrics(Collector):
 
 
 def _backlogs(now: datetime) -> Iterator[Metric]:
-    backlogs = {backlog.model.name: backlog for backlog in figures.backlogs(now)}
-    risks = figures.promises_at_risk(now).values_list("revision__served_model__name", flat=True)
+    backlogs = {backlog.model.name: backlog for backlog in stats.backlogs(now)}
+    risks = stats.promises_at_risk(now).values_list("revision__served_model__name", flat=True)
     at_risk = Counter(risks)
     for name, field, meaning in (
         ("backlog_jobs", "jobs", "Jobs in progress."),
@@ -97,7 +97,7 @@ def _totals(now: datetime) -> Iterator[Metric]:
 
 
 def _workers(now: datetime) -> Iterator[Metric]:
-    loads = {(w.worker.served_model.name, w.worker.name): w for w in figures.worker_loads(now)}
+    loads = {(w.worker.served_model.name, w.worker.name): w for w in stats.worker_stats(now)}
     labels = ["model", "worker"]
     statuses = {(*key, load.status): 1 for key, load in loads.items()}
     yield _gauge("worker_status", "1, for its present status.", [*labels, "status"], statuses)

@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 _KEPT_MISMATCHES = 100
 
 
-def check_books(find_mismatches: Callable[[], list[str]] = reconcile) -> list[str]:
+def reconcile_and_record(find_mismatches: Callable[[], list[str]] = reconcile) -> list[str]:
     checked_at, mismatches = timezone.now(), find_mismatches()
     result = {
         "checked_at": checked_at,
@@ -31,10 +31,10 @@ def reconcile_if_due() -> None:
     fresh = timezone.now() - timedelta(seconds=settings.RECONCILE_SECONDS)
     if BookCheck.objects.filter(checked_at__gt=fresh).exists():
         return
-    if found := check_books(reconcile_in_pages):
+    if found := reconcile_and_record(reconcile_in_pages):
         logger.critical("THE BOOKS DO NOT BALANCE: %d figure(s) differ. %s", len(found), found[0])
 
 
-def admin_alarm(request: HttpRequest) -> dict[str, object]:
+def mismatch_banner(request: HttpRequest) -> dict[str, object]:
     """A context processor. The template calls the query, and only for a signed-in operator."""
-    return {"failed_book_check": BookCheck.objects.filter(mismatch_count__gt=0).first}
+    return {"failed_reconciliation": BookCheck.objects.filter(mismatch_count__gt=0).first}

@@ -38,7 +38,7 @@ TEMPLATES = [
                 "django.template.context_processors.request",
                 "django.contrib.auth.context_processors.auth",
                 "django.contrib.messages.context_processors.messages",
-                "inferenceflow.operations.reconciliation.admin_alarm",
+                "inferenceflow.operations.reconciliation.mismatch_banner",
             ],
             # Not in `templatetags`, which the theme loads while the admin is half imported.
             "libraries": {"operations": "inferenceflow.admin.tags"},

@@ -13,7 +13,7 @@ from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_GET
 
 from billing.errors import DomainError, UpstreamError
-from inferenceflow.sign_in import account, people, provider
+from inferenceflow.sign_in import account, identities, provider
 
 logger = logging.getLogger(__name__)
 
@@ -48,10 +48,10 @@ def callback(request: HttpRequest) -> HttpResponse:
     try:
         person = provider.returning_person(request)
         if page := request.session.get(_ADMIN_PAGE):
-            login(request, people.admit_operator(person))
+            login(request, identities.admit_operator(person))
         else:
             account.require_beta()
-            account.open_session(request, people.admit_customer(person))
+            account.open_session(request, identities.admit_customer(person))
     except DomainError as error:
         return _refusal(request, error)
     request.session.set_expiry(SESSION_LIFE)
@@ -71,5 +71,5 @@ def _start(request: HttpRequest) -> HttpResponse:
 def _refusal(request: HttpRequest, error: DomainError) -> HttpResponse:
     is_customer = settings.PUBLIC_BETA_ENABLED and _ADMIN_PAGE not in request.session
     back = reverse("sign_in:account" if is_customer else "admin:index")
-    status = {people.NotAllowedError: 403, UpstreamError: 502}.get(type(error), 400)
+    status = {identities.NotAllowedError: 403, UpstreamError: 502}.get(type(error), 400)
     return render(request, "sign_in/refusal.html", {"reason": error, "back": back}, status=status)

@@ -11,7 +11,7 @@ from django.utils import timezone
 
 from billing.errors import DomainError, LimitReachedError, NotFoundError
 from billing.models import Tenant
-from inferenceflow.webhooks import outbox, sending, targets
+from inferenceflow.webhooks import outbox, targets, transport
 from inferenceflow.webhooks.models import Delivery, WebhookEndpoint, new_signing_secret
 from scheduling.locks import Lock, lock, try_task_lock
 from scheduling.models import Job
@@ -73,12 +73,12 @@ def delete_endpoint(endpoint: WebhookEndpoint) -> None:
 
 def send_sample(endpoint: WebhookEndpoint, event_type: str) -> int:
     """Gives the receiver's status code. One at a time, since each occupies a web thread."""
-    with try_task_lock(f"webhook sample of {endpoint.tenant_id}") as ours:
-        if not ours:
+    with try_task_lock(f"webhook sample of {endpoint.tenant_id}") as acquired:
+        if not acquired:
             message = "Another of your webhook tests is running: wait for its answer."
             raise LimitReachedError(message, code="webhook_test_running")
         sample = Delivery(endpoint=endpoint, event_type=event_type, batch_id=SAMPLE_BATCH_ID)
-        reply = sending.send(sample)
+        reply = transport.send(sample)
     if reply.status_code is None:
         raise DomainError(reply.error, code="webhook_unreachable")
     return reply.status_code

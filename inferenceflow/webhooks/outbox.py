@@ -9,17 +9,17 @@ from django.db.models import QuerySet
 from django.utils import timezone
 
 from inferenceflow.webhooks.models import Delivery, WebhookEndpoint, new_event_id
-from inferenceflow.webhooks.sending import Reply
+from inferenceflow.webhooks.transport import Reply
 from scheduling.models import Event
 
 # The schedule that Standard Webhooks recommends: ten attempts over about three days.
-RETRY_PAUSES = [
+RETRY_DELAYS = [
     timedelta(seconds=5),
     *(timedelta(minutes=minutes) for minutes in (5, 30)),
     *(timedelta(hours=hours) for hours in (2, 5, 10, 14, 20, 24)),
 ]
 # An attempt whose process died is made again after this long.
-CLAIM = timedelta(seconds=45)
+CLAIM_TIMEOUT = timedelta(seconds=45)
 _GONE = 410
 
 
@@ -63,7 +63,7 @@ def claim(count: int, *, busy_endpoints: Collection[int]) -> list[Delivery]:
     oldest = Delivery.objects.filter(pk__in=heads).order_by("next_attempt_at")
     claimed = list(oldest.select_related("endpoint")[:count])
     rows = Delivery.objects.filter(pk__in=[delivery.pk for delivery in claimed])
-    rows.update(next_attempt_at=timezone.now() + CLAIM)
+    rows.update(next_attempt_at=timezone.now() + CLAIM_TIMEOUT)
     return claimed
 
 
@@ -73,12 +73,12 @@ def record(delivery: Delivery, reply: Reply) -> None:
     # What an earlier URL answered says nothing of the endpoint as it is now.
     endpoint = WebhookEndpoint.objects.filter(pk=delivery.endpoint_id, url=delivery.endpoint.url)
     endpoint.update(last_error=reply.error)
-    is_retried = reply.error and delivery.attempts < len(RETRY_PAUSES)
+    is_retried = reply.error and delivery.attempts < len(RETRY_DELAYS)
     Delivery.objects.filter(pk=delivery.pk).update(
         attempts=delivery.attempts + 1,
         last_error=reply.error,
         delivered_at=None if reply.error else now,
-        next_attempt_at=now + RETRY_PAUSES[delivery.attempts] if is_retried else None,
+        next_attempt_at=now + RETRY_DELAYS[delivery.attempts] if is_retried else None,
     )
     if reply.status_code == _GONE and endpoint.update(disabled_at=now):
         abandon(delivery.endpoint)
@@ -88,6 +88,6 @@ def abandon(endpoint: WebhookEndpoint) -> None:
     endpoint.deliveries.exclude(next_attempt_at=None).update(next_attempt_at=None)
 
 
-def forget_old_deliveries() -> None:
+def delete_old_deliveries() -> None:
     old = timezone.now() - max(timedelta(days=settings.RETENTION_DAYS), timedelta(days=7))
     Delivery.objects.filter(created_at__lt=old).delete()

@@ -11,7 +11,7 @@ from django.db import connection
 
 from inferenceflow.webhooks import outbox
 from inferenceflow.webhooks.models import Delivery
-from inferenceflow.webhooks.sending import Reply, send
+from inferenceflow.webhooks.transport import Reply, send
 from scheduling.locks import try_task_lock
 
 logger = logging.getLogger(__name__)
@@ -22,15 +22,15 @@ _LOOK_SECONDS = 1
 
 def start() -> threading.Thread:
     """The thread ends when nothing is due, or at once if another courier is at work."""
-    thread = threading.Thread(target=_work, name="courier", daemon=True)
+    thread = threading.Thread(target=_work, name="webhook-sender", daemon=True)
     thread.start()
     return thread
 
 
 def _work() -> None:
     try:
-        with try_task_lock("webhooks") as ours:
-            if ours:
+        with try_task_lock("webhooks") as acquired:
+            if acquired:
                 _deliver_due()
     except Exception:
         logger.exception("the webhook courier stopped; its deliveries will be made again")

@@ -67,7 +67,7 @@ def test_the_way_back_stays_on_this_site(operator, worker, back):
 
 
 def test_more_rows_than_a_form_can_hold_are_refused(operator, customer, job, monkeypatch):
-    monkeypatch.setattr(base, "_MOST_ROWS", 1)
+    monkeypatch.setattr(base, "_MAX_ROWS", 1)
     admitted_job(customer)
     form = {"action": "cancel", "_selected_action": job.pk, "select_across": 1, "index": 0}
 

@@ -8,7 +8,7 @@ from django.utils import timezone
 
 from inferenceflow.admin.overview.throughput import throughput_plot
 from inferenceflow.models import BookCheck
-from inferenceflow.operations.reconciliation import check_books
+from inferenceflow.operations.reconciliation import reconcile_and_record
 from providers.models import Finding
 from scheduling.forecasting.planning import refresh_recommendations
 from scheduling.models import (
@@ -30,7 +30,7 @@ PANELS = {
     "view_servedmodel": {"planner"},
     "view_posting": {"margin", "money"},
     "view_finding": {"watchdog"},
-    "view_bookcheck": {"books"},
+    "view_bookcheck": {"reconciliation"},
 }
 
 
@@ -46,14 +46,14 @@ def find(kind, when):
 
 @pytest.fixture
 def all_well(worker):
-    check_books()
+    reconcile_and_record()
     refresh_recommendations(timezone.now())
 
 
 def test_a_new_operator_is_told_what_to_do(operator):
     page = operator.get("/admin/")
 
-    assert "Nothing is served yet Register a model" in panel(page, "verdict")
+    assert "Nothing is served yet Register a model" in panel(page, "health")
     assert "inferenceflow add_host" in panel(page, "workers")
     assert "inferenceflow run" in panel(page, "jobs")
 
@@ -68,14 +68,14 @@ def test_a_healthy_service_shows_its_figures(operator, job, worker, all_well):
 
     page = operator.get("/admin/")
 
-    assert panel(page, "verdict").startswith("All is well")
+    assert panel(page, "health").startswith("All is well")
     assert panel(page, "backlog") == "Backlog 4,200 requests, done in 2h"
     assert "tiny 1 4,200 1 in 2h" in panel(page, "backlogs")
     assert f"{job} acme in progress 800 of 5,000 in 2h in 9h" in panel(page, "jobs")
     assert "gpu-1 tiny ready 24 of 32 62% 1,500" in panel(page, "workers")
     assert "tiny Keep 1 worker." in panel(page, "planner")
     assert panel(page, "watchdog").count("Pod 7.") == 2
-    assert "The books balance" in panel(page, "books")
+    assert "The books balance" in panel(page, "reconciliation")
 
 
 def test_what_a_worker_does_not_measure_is_not_shown_as_zero(operator, worker):
@@ -93,7 +93,7 @@ TROUBLES = {
     "planner is not running": lambda: Recommendation.objects.update(made_at=ago(minutes=3)),
     "Pod 7": lambda: find("unconfirmed", ago(seconds=1)),
     "The books do not balance": lambda: BookCheck.objects.update(mismatch_count=1),
-    "books is overdue": lambda: BookCheck.objects.update(checked_at=ago(hours=1)),
+    "Reconciliation is overdue": lambda: BookCheck.objects.update(checked_at=ago(hours=1)),
 }
 
 
@@ -103,8 +103,8 @@ def test_each_trouble_is_named_and_leads_to_a_page(operator, all_well, words):
 
     page = operator.get("/admin/")
 
-    assert words in panel(page, "verdict")
-    (link,) = [concern.link for concern in page.context["concerns"] if words in concern.text]
+    assert words in panel(page, "health")
+    (link,) = [problem.link for problem in page.context["problems"] if words in problem.text]
     followed = operator.get(link)
     assert followed.status_code == 200
     assert " match</h2>" not in followed.text
@@ -113,7 +113,7 @@ def test_each_trouble_is_named_and_leads_to_a_page(operator, all_well, words):
 def test_a_beat_that_never_ran_is_not_taken_for_health(operator, worker):
     ServedModel.objects.update(created_at=ago(minutes=3))
 
-    assert "Check that beat" in panel(operator.get("/admin/"), "verdict")
+    assert "Check that beat" in panel(operator.get("/admin/"), "health")
 
 
 def test_a_promise_at_risk_is_listed_first(operator, customer, job, worker):

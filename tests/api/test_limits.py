@@ -31,7 +31,7 @@ def test_the_rate_is_limited_for_each_tenant(http, stranger, one_call_a_window):
 
 
 def test_the_sdk_waits_as_told_and_gets_through(sdk, one_call_a_window):
-    with mock.patch.object(throttling, "WINDOW_SECONDS", 1):
+    with mock.patch.object(throttling, "PERIOD_SECONDS", 1):
         assert [sdk.files.list().data for _ in range(2)] == [[], []]
 
 

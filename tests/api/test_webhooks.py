@@ -15,7 +15,7 @@ from openai.types.webhooks import BatchCompletedWebhookEvent
 from inferenceflow import tasks
 from inferenceflow.models import Delivery, WebhookEndpoint
 from inferenceflow.stack.process import wait_until
-from inferenceflow.webhooks import outbox, sender, sending
+from inferenceflow.webhooks import outbox, sender, transport
 from inferenceflow.webhooks.endpoints import EVENT_TYPES
 from scheduling.jobs import transitions
 from scheduling.models import Event, Job
@@ -193,7 +193,7 @@ def test_a_hung_receiver_holds_up_neither_the_task_nor_other_endpoints(sdk, rece
         assert len(hung.calls) == 1
         release.set()
         for thread in threading.enumerate():
-            if thread.name == "courier":
+            if thread.name == "webhook-sender":
                 thread.join()
     assert not Delivery.objects.filter(delivered_at=None).exists()
 
@@ -206,7 +206,7 @@ def test_a_receiver_that_drips_its_answer_is_cut_off(sdk):
         while not stop.wait(0.02):
             wire.write(b"x")
 
-    with serving(drip) as slow, mock.patch.object(sending, "TIMEOUT_SECONDS", 0.3):
+    with serving(drip) as slow, mock.patch.object(transport, "TIMEOUT_SECONDS", 0.3):
         with pytest.raises(openai.BadRequestError, match="did not answer in time"):
             sdk.webhooks.test(subscribe(sdk, slow).id, event_type="batch.failed")
         stop.set()
@@ -230,7 +230,7 @@ def test_the_certificate_is_checked_against_the_name_and_not_the_address(sdk, tm
         with pytest.raises(openai.BadRequestError, match="certificate"):
             send_to("localhost")
         trusting = ssl.create_default_context(cafile=pem)
-        with mock.patch.object(sending, "_tls", return_value=trusting):
+        with mock.patch.object(transport, "_tls", return_value=trusting):
             assert send_to("localhost") == 200
             with pytest.raises(openai.BadRequestError, match="certificate"):
                 send_to("127.0.0.1")

@@ -12,7 +12,7 @@ from django.core.management import CommandError, call_command
 from django.utils import timezone
 
 from billing.errors import DomainError
-from inferenceflow.operations.backup import taking
+from inferenceflow.operations.backup import create
 from inferenceflow.operations.backup.archive import MANIFEST, open_archive
 from scheduling.files.store import delete_file, save_upload
 from tests.factories import make_customer
@@ -26,7 +26,7 @@ def files(transactional_db):
 
 @pytest.fixture
 def archive(files, tmp_path):
-    taking.take_backup(tmp_path / "backup.zip")
+    create.take_backup(tmp_path / "backup.zip")
     return tmp_path / "backup.zip"
 
 
@@ -56,9 +56,9 @@ def test_it_is_private_and_never_overwritten(archive):
     assert archive.stat().st_mode & 0o077 == 0
     assert [path.name for path in archive.parent.glob("*backup*")] == ["backup.zip"]
     with pytest.raises(DomainError, match="exists already"):
-        taking.take_backup(archive)
+        create.take_backup(archive)
     with pytest.raises(DomainError, match="No such file or directory"):
-        taking.take_backup(archive.parent / "absent" / "backup.zip")
+        create.take_backup(archive.parent / "absent" / "backup.zip")
 
 
 def test_a_missing_folder_is_made_and_keeps_every_backup(files, tmp_path):
@@ -74,7 +74,7 @@ def test_a_missing_folder_is_made_and_keeps_every_backup(files, tmp_path):
 
 
 def test_files_that_come_and_go_meanwhile_leave_it_consistent(files, tmp_path, monkeypatch):
-    add_files, tenant, new = taking._add_files, files[0].tenant, []
+    add_files, tenant, new = create._add_files, files[0].tenant, []
 
     def add_files_among_customers(archive, names):
         if not new:
@@ -82,8 +82,8 @@ def test_files_that_come_and_go_meanwhile_leave_it_consistent(files, tmp_path, m
             new.append(save_upload(tenant, ContentFile(b"new"), filename="f"))
         return add_files(archive, names)
 
-    monkeypatch.setattr(taking, "_add_files", add_files_among_customers)
-    manifest = taking.take_backup(tmp_path / "backup.zip")
+    monkeypatch.setattr(create, "_add_files", add_files_among_customers)
+    manifest = create.take_backup(tmp_path / "backup.zip")
 
     assert set(manifest.files) == {files[1].storage_name, new[0].storage_name}
     assert manifest.lost_files == []
@@ -92,7 +92,7 @@ def test_files_that_come_and_go_meanwhile_leave_it_consistent(files, tmp_path, m
 def test_a_file_that_was_lost_before_does_not_stop_it(files, tmp_path):
     default_storage.delete(files[0].storage_name)
 
-    manifest = taking.take_backup(tmp_path / "backup.zip")
+    manifest = create.take_backup(tmp_path / "backup.zip")
 
     assert manifest.lost_files == [files[0].storage_name]
 

@@ -15,7 +15,7 @@ from django.core.files.storage import default_storage
 from django.utils import timezone
 
 from billing.errors import DomainError
-from inferenceflow.operations.backup.taking import take_backup
+from inferenceflow.operations.backup.create import take_backup
 from inferenceflow.settings import storage as storage_settings
 from scheduling.files import store
 from scheduling.intake.reader import read_lines

@@ -13,7 +13,7 @@ from django.utils import timezone
 from prometheus_client.parser import text_string_to_metric_families
 
 from inferenceflow.monitoring.metrics import Metrics
-from inferenceflow.operations.reconciliation import check_books
+from inferenceflow.operations.reconciliation import reconcile_and_record
 from providers.models import Instance
 from scheduling.models import Job, Outcome, Request
 
@@ -118,7 +118,7 @@ def test_the_other_metrics_outlive_redis(harness, settings):
 
 
 def test_alerts_name_only_metrics_and_labels_that_exist(harness):
-    check_books()
+    reconcile_and_record()
     samples = [sample for metric in Metrics().collect() for sample in metric.samples]
     call_command("alert_rules", stdout=(printed := StringIO()))
     [group] = yaml.safe_load(printed.getvalue())["groups"]

@@ -9,8 +9,8 @@ import pytest
 
 from inferenceflow.models import Delivery, WebhookEndpoint
 from inferenceflow.webhooks.endpoints import create_endpoint
-from inferenceflow.webhooks.sending import send
 from inferenceflow.webhooks.targets import ForbiddenTargetError, is_permitted
+from inferenceflow.webhooks.transport import send
 from tests.factories import make_customer
 
 LISTED = "127.0.0.2"

@@ -7,7 +7,7 @@ from django.test import Client
 
 from billing import tenants
 from billing.models import ApiKey, Posting, Tenant
-from inferenceflow.sign_in import people
+from inferenceflow.sign_in import identities
 from inferenceflow.sign_in.account import MAX_LIVE_KEYS
 from inferenceflow.sign_in.models import Identity
 from inferenceflow.sign_in.provider import Person
@@ -110,7 +110,7 @@ def test_two_first_sign_ins_at_once_make_one_tenant():
     person = Person(issuer="https://id.invalid", subject="sam", email="", groups=frozenset())
     admitted = []
 
-    with overtaken_by(lambda: admitted.append(people.admit_customer(person))):
-        admitted.append(people.admit_customer(person))
+    with overtaken_by(lambda: admitted.append(identities.admit_customer(person))):
+        admitted.append(identities.admit_customer(person))
 
     assert [identity.tenant for identity in admitted] == [Tenant.objects.get()] * 2

@@ -11,14 +11,14 @@ from django.utils import timezone
 
 from billing.models import Posting
 from inferenceflow.admin.base import may_view
-from inferenceflow.admin.overview import concerns
+from inferenceflow.admin.overview import problems
 from inferenceflow.admin.overview.accuracy import accuracy
 from inferenceflow.admin.overview.money import earnings
 from inferenceflow.admin.overview.periods import MONEY_PERIODS
 from inferenceflow.admin.overview.queue import read_queue
 from inferenceflow.admin.overview.throughput import throughput_plot
 from inferenceflow.models import BookCheck
-from inferenceflow.monitoring.figures import backlogs, worker_loads
+from inferenceflow.monitoring.stats import backlogs, worker_stats
 from providers.models import Finding, Instance
 from scheduling.models import Job, Recommendation, ServedModel, Worker
 
@@ -36,16 +36,16 @@ def add_panels(request: HttpRequest, context: dict[str, Any]) -> dict[str, Any]:
         "planner": (ServedModel, _planner),
         "money": (Posting, lambda now: _money(request.GET.get("period", ""), now)),
         "watchdog": (Finding, _watchdog),
-        "books": (BookCheck, _books),
+        "reconciliation": (BookCheck, _reconciliation),
     }
     panels = {
         name: read(now) for name, (model, read) in readers.items() if may_view(request, model)
     }
-    found = [concern for panel in panels.values() for concern in panel.get("concerns", ())]
+    found = [problem for panel in panels.values() for problem in panel.get("problems", ())]
     return context | {
         **panels,
         "now": now,
-        "concerns": sorted(found, key=lambda concern: not concern.urgent),
+        "problems": sorted(found, key=lambda problem: not problem.urgent),
         "sees_any": bool(panels),
         "sees_all": len(panels) == len(readers),
     }
@@ -61,12 +61,12 @@ def _work(now: datetime) -> Panel:
         "finish_at": max(filter(None, finishes)) if finishes and all(finishes) else None,
         "accuracy": accuracy(),
         "predicts": settings.SCHEDULER_V2_ENABLED,
-        "concerns": concerns.about_jobs(queue, by_model),
+        "problems": problems.about_jobs(queue, by_model),
     }
 
 
 def _fleet(now: datetime) -> Panel:
-    loads = worker_loads(now)
+    loads = worker_stats(now)
     speeds = [load.tokens_per_second for load in loads if load.tokens_per_second is not None]
     return {
         "loads": loads,
@@ -74,14 +74,14 @@ def _fleet(now: datetime) -> Panel:
         "simulated": any(load.worker.engine == "simulated" for load in loads),
         "tokens_per_second": sum(speeds) if speeds else None,
         "plot": throughput_plot([load.worker for load in loads], now),
-        "concerns": concerns.about_workers(loads),
+        "problems": problems.about_workers(loads),
     }
 
 
 def _planner(now: datetime) -> Panel:
     plans = list(Recommendation.objects.select_related("served_model").order_by("served_model"))
     oldest = ServedModel.objects.order_by("created_at").first()
-    return {"plans": plans, "concerns": concerns.about_plans(plans, oldest, now)}
+    return {"plans": plans, "problems": problems.about_plans(plans, oldest, now)}
 
 
 def _money(choice: str, now: datetime) -> Panel:
@@ -98,10 +98,10 @@ def _watchdog(now: datetime) -> Panel:
     return {
         "findings": findings[:_SHOWN_FINDINGS],
         "rented": Instance.objects.open().count(),
-        "concerns": concerns.about_findings(findings, now),
+        "problems": problems.about_findings(findings, now),
     }
 
 
-def _books(now: datetime) -> Panel:
+def _reconciliation(now: datetime) -> Panel:
     check = BookCheck.objects.first()
-    return {"check": check, "concerns": concerns.about_reconciliation(check, now)}
+    return {"check": check, "problems": problems.about_reconciliation(check, now)}

@@ -6,7 +6,7 @@ from typing import Any
 
 from django.db.models import Count, F, FilteredRelation, Q
 
-from inferenceflow.monitoring.figures import promises_at_risk
+from inferenceflow.monitoring.stats import promises_at_risk
 from scheduling.jobs.queries import waiting_reasons
 from scheduling.models import Job
 
@@ -20,7 +20,7 @@ class Queue:
     promises: int
     promises_at_risk: int
     late: int  # Running jobs that are not promises, and are past their deadline or will be.
-    set_back: int  # Jobs whose validation or result files have failed, and will be tried again.
+    retrying: int  # Jobs whose validation or result files have failed, and will be tried again.
 
 
 def read_queue(now: datetime) -> Queue:
@@ -35,7 +35,7 @@ def read_queue(now: datetime) -> Queue:
         promises=Count("pk", filter=running & Q(strict=True)),
         promises_at_risk=Count("pk", filter=at_risk),
         late=Count("pk", filter=late & Q(strict=False)),
-        set_back=Count("pk", filter=Q(attempts__gt=0)),
+        retrying=Count("pk", filter=Q(attempts__gt=0)),
     )
     listed = active.annotate(at_risk=at_risk, finish_at=F("latest__finish_at"))
     listed = listed.select_related("tenant", "revision__served_model")

@@ -4,7 +4,7 @@ from collections import defaultdict
 from datetime import datetime, timedelta
 
 from inferenceflow.admin.overview.periods import Period
-from inferenceflow.monitoring.figures import productive_samples
+from inferenceflow.monitoring.stats import productive_samples
 from scheduling.models import Worker
 
 PERIOD = Period("last 10 minutes", timedelta(seconds=10), 62, "%H:%M:%S")

@@ -6,7 +6,7 @@ from django.utils import timezone
 
 from billing.errors import DomainError
 from inferenceflow.management.base import OperatorCommand
-from inferenceflow.operations.backup.taking import take_backup
+from inferenceflow.operations.backup.create import take_backup
 
 
 class Command(OperatorCommand):

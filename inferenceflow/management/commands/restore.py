@@ -4,7 +4,7 @@ from typing import Any
 from django.core.management.base import CommandParser
 
 from inferenceflow.management.base import OperatorCommand
-from inferenceflow.operations.backup.restoring import restore_backup
+from inferenceflow.operations.backup.restore import restore_backup
 
 
 class Command(OperatorCommand):

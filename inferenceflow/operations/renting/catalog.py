@@ -14,8 +14,8 @@ logger = logging.getLogger(__name__)
 
 
 def refresh() -> None:
-    with try_task_lock("refresh_offers") as ours:
-        if not ours or not configured():
+    with try_task_lock("refresh_offers") as acquired:
+        if not acquired or not configured():
             return
         shopping.refresh_offers()
         for served in ModelRevision.objects.filter(is_current=True):

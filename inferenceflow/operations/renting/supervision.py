@@ -13,8 +13,8 @@ from scheduling.models import Host, Job, Worker
 
 def supervise() -> list[Finding] | None:
     """None if another patrol is under way."""
-    with try_task_lock("watchdog") as ours:
-        if not ours:
+    with try_task_lock("watchdog") as acquired:
+        if not acquired:
             return None
         findings = watchdog.patrol(activity_of)
         revoke_ended_hosts()

@@ -2,7 +2,7 @@ from datetime import timedelta
 
 from django.utils import timezone
 
-from inferenceflow.monitoring.figures import backlogs, promises_at_risk, worker_loads
+from inferenceflow.monitoring.stats import backlogs, promises_at_risk, worker_stats
 from scheduling.models import Job, ModelRevision, Prediction, Worker
 from tests.factories import make_model
 from workers.messages import Counters, Telemetry
@@ -64,7 +64,7 @@ def test_a_workers_load_is_shown_only_while_it_is_heard(harness):
     now = Worker.objects.get().last_seen_at
 
     def loads(**later):
-        found = worker_loads(now + timedelta(**later))
+        found = worker_stats(now + timedelta(**later))
         return [(w.status, w.in_flight, w.kv_usage, w.tokens_per_second) for w in found]
 
     assert loads() == [("ready", 3, 0.25, 50)]
@@ -81,6 +81,6 @@ def test_an_embedding_workers_speed_is_of_its_input(harness):
         harness.dispatch()
     ModelRevision.objects.update(embedding_size=384)
 
-    (load,) = worker_loads(Worker.objects.get().last_seen_at)
+    (load,) = worker_stats(Worker.objects.get().last_seen_at)
 
     assert (load.tokens_per_second, load.output_per_second) == (900, None)

@@ -30,7 +30,7 @@ class Backlog:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class WorkerFigures:
+class WorkerStats:
     """What a worker does not measure is None, as is all of it once the worker is gone."""
 
     worker: Worker
@@ -79,7 +79,7 @@ def promises_at_risk(now: datetime) -> QuerySet[Job]:
     )
 
 
-def worker_loads(now: datetime) -> list[WorkerFigures]:
+def worker_stats(now: datetime) -> list[WorkerStats]:
     """Of the workers that were heard in the last hour."""
     heard = Worker.objects.filter(last_seen_at__gte=now - GONE_AFTER)
     workers = list(
@@ -113,11 +113,11 @@ def _speeds(workers: list[Worker], now: datetime) -> dict[int, float]:
     return {worker: float(tokens) / seconds for worker, tokens, seconds in sums}
 
 
-def _load(worker: Worker, speed: float, now: datetime) -> WorkerFigures:
+def _load(worker: Worker, speed: float, now: datetime) -> WorkerStats:
     status = status_of(worker, now)
     if not is_running(worker, now):
-        return WorkerFigures(worker=worker, status=status)
-    return WorkerFigures(
+        return WorkerStats(worker=worker, status=status)
+    return WorkerStats(
         worker=worker,
         status=status,
         in_flight=worker.telemetry.get("in_flight"),

@@ -10,7 +10,7 @@ from django.template.defaultfilters import pluralize
 from inferenceflow.admin.base import list_url, row_url
 from inferenceflow.admin.overview.queue import Queue
 from inferenceflow.models import BookCheck
-from inferenceflow.monitoring.figures import Backlog, WorkerFigures
+from inferenceflow.monitoring.stats import Backlog, WorkerStats
 from providers.models import Finding
 from providers.watchdog import MISSED_AFTER
 from scheduling.models import Job, Recommendation, ServedModel
@@ -23,32 +23,32 @@ _OPEN_FINDINGS = (Finding.Kind.STRANGER, Finding.Kind.UNCONFIRMED, Finding.Kind.
 
 
 @dataclass(frozen=True, slots=True)
-class Concern:
+class Problem:
     text: str
     link: str
     urgent: bool = False
 
 
-def about_jobs(queue: Queue, backlogs: list[Backlog]) -> Iterator[Concern]:
+def about_jobs(queue: Queue, backlogs: list[Backlog]) -> Iterator[Problem]:
     jobs = list_url(Job)
     running = f"{jobs}?status__exact=in_progress"
     if count := queue.promises_at_risk:
         text = f"{count:,} {pluralize(count, 'promise is,promises are')} at risk."
-        yield Concern(text, f"{running}&strict__exact=1", urgent=True)
+        yield Problem(text, f"{running}&strict__exact=1", urgent=True)
     for backlog in backlogs:
         if not backlog.ready_workers and backlog.jobs > backlog.unfunded_jobs:
             text = f"{backlog.model} has jobs waiting, and no ready worker."
             link = f"{running}&revision__served_model__id__exact={backlog.model.pk}"
-            yield Concern(text, link, urgent=True)
+            yield Problem(text, link, urgent=True)
     if count := queue.late:
         text = f"{count:,} best-effort {pluralize(count, 'job is,jobs are')} late, or will be."
-        yield Concern(text, f"{running}&strict__exact=0")
-    if count := queue.set_back:
+        yield Problem(text, f"{running}&strict__exact=0")
+    if count := queue.retrying:
         text = f"The control worker is retrying {count:,} job{pluralize(count)}: read its log."
-        yield Concern(text, f"{jobs}?status__in=validating,finalizing,cancelling")
+        yield Problem(text, f"{jobs}?status__in=validating,finalizing,cancelling")
 
 
-def about_workers(loads: list[WorkerFigures]) -> Iterator[Concern]:
+def about_workers(loads: list[WorkerStats]) -> Iterator[Problem]:
     """A worker that was drained first is expected to go."""
     advice = {
         "silent": "is silent: check it, and the dispatcher",
@@ -56,34 +56,34 @@ def about_workers(loads: list[WorkerFigures]) -> Iterator[Concern]:
     }
     for load in loads:
         if load.status in advice and not load.worker.paused:
-            yield Concern(f"Worker {load.worker} {advice[load.status]}.", row_url(load.worker))
+            yield Problem(f"Worker {load.worker} {advice[load.status]}.", row_url(load.worker))
 
 
 def about_plans(
     plans: list[Recommendation], oldest: ServedModel | None, now: datetime
-) -> Iterator[Concern]:
+) -> Iterator[Problem]:
     """The planner is due from when the oldest model was registered."""
     planned_at = max((plan.made_at for plan in plans), default=None)
     if oldest and now - (planned_at or oldest.created_at) > _PLANNER_MISSED_AFTER:
-        yield Concern(f"The planner is not running. {_BEAT}", row_url(oldest), urgent=True)
+        yield Problem(f"The planner is not running. {_BEAT}", row_url(oldest), urgent=True)
         return
     for plan in plans:
         if plan.action == Action.ADD:
-            yield Concern(f"{plan.served_model}: {plan}", row_url(plan.served_model))
+            yield Problem(f"{plan.served_model}: {plan}", row_url(plan.served_model))
 
 
-def about_findings(findings: list[Finding], now: datetime) -> Iterator[Concern]:
+def about_findings(findings: list[Finding], now: datetime) -> Iterator[Problem]:
     for finding in findings:
         if finding.kind in _OPEN_FINDINGS and now - finding.last_seen_at < MISSED_AFTER:
             urgent = finding.kind == Finding.Kind.UNCONFIRMED
-            yield Concern(finding.message, row_url(finding), urgent=urgent)
+            yield Problem(finding.message, row_url(finding), urgent=urgent)
 
 
-def about_reconciliation(check: BookCheck | None, now: datetime) -> Iterator[Concern]:
+def about_reconciliation(check: BookCheck | None, now: datetime) -> Iterator[Problem]:
     if check is None:
         return
     if check.mismatch_count:
-        yield Concern("The books do not balance.", row_url(check), urgent=True)
+        yield Problem("The books do not balance.", row_url(check), urgent=True)
     overdue = timedelta(seconds=2 * settings.RECONCILE_SECONDS) + _PLANNER_MISSED_AFTER
     if now - check.checked_at > overdue:
-        yield Concern(f"The check of the books is overdue. {_BEAT}", row_url(check))
+        yield Problem(f"Reconciliation is overdue. {_BEAT}", row_url(check))
