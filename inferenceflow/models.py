@@ -7,13 +7,13 @@ __all__ = ["BookCheck", "Delivery", "Identity", "WebhookEndpoint"]
 
 
 class BookCheck(models.Model):
-    """The last reconciliation."""
+    """The result of the last reconciliation, in a table of one row."""
 
-    ONLY = 1
+    ONLY = 1  # The row's primary key.
 
     checked_at = models.DateTimeField()
     mismatch_count = models.PositiveIntegerField()
-    mismatches = models.JSONField()  # The first of them, as sentences.
+    mismatches = models.JSONField()  # The first mismatches, as sentences.
 
     class Meta:
         verbose_name = verbose_name_plural = "last reconciliation"

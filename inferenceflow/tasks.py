@@ -1,4 +1,4 @@
-"""The control worker's tasks above `scheduling`. Each is safe to lose and safe to repeat."""
+"""Periodic tasks of the layers above `scheduling`. Each is safe to lose and to repeat."""
 
 from celery import shared_task
 from django.contrib.sessions.backends.db import SessionStore

@@ -1,8 +1,8 @@
-"""The operator's pages. They change money and jobs only through services."""
+"""The Django admin, for operators. It changes money and jobs only through services."""
 
 from django.contrib import admin
 
-from inferenceflow.admin import (
+from inferenceflow.admin import (  # noqa: F401 - importing a module registers its admins.
     catalog,
     identities,
     instances,
@@ -14,18 +14,5 @@ from inferenceflow.admin import (
     webhooks,
     workers,
 )
-
-__all__ = [
-    "catalog",
-    "identities",
-    "instances",
-    "jobs",
-    "operators",
-    "reconciliation",
-    "tenants",
-    "wallets",
-    "webhooks",
-    "workers",
-]
 
 admin.site.index_title = "Overview"

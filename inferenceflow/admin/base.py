@@ -1,4 +1,4 @@
-"""What the admin's pages share."""
+"""Base classes and helpers for the admin's pages."""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -20,23 +20,23 @@ if TYPE_CHECKING:  # The theme has no types, and only the stubs make Django's cl
 else:
     from unfold.admin import ModelAdmin, TabularInline
 
-_MONEY = "_micro_usd"
-_MAX_ROWS = 500  # Each is a field of the confirming form, of which Django takes 1,000.
-_SECRETS = {"boot_id", "cache_salt", "digest", "old_secret", "secret"}
+_MONEY_SUFFIX = "_micro_usd"
+_MAX_ROWS = 500  # Each row is a field of the confirmation form, and Django accepts 1,000.
+_SECRET_FIELDS = {"boot_id", "cache_salt", "digest", "old_secret", "secret"}
 
 
 class RecordAdmin(ModelAdmin):
-    """For rows that services create and nobody deletes. Only the `editable` fields can change."""
+    """An admin for rows that services create and nobody deletes. Only `editable` fields change."""
 
     editable: tuple[str, ...] = ()
-    empty_hint = ""  # What an empty list tells a new operator.
+    empty_hint = ""  # Shown in place of an empty list.
     list_per_page = 50
 
     def get_fields(self, request: HttpRequest, obj: Model | None = None) -> list[Any]:
-        """Whoever cannot edit `x_micro_usd` reads the admin's `x`, which is in dollars."""
+        """The form's fields. Read-only users get each `x_micro_usd` as `x`, in dollars."""
         if self.has_change_permission(request):
             return list(self.fields or ())
-        return [str(field).removesuffix(_MONEY) for field in self.fields or ()]
+        return [str(field).removesuffix(_MONEY_SUFFIX) for field in self.fields or ()]
 
     def get_readonly_fields(self, request: HttpRequest, obj: Model | None = None) -> list[Any]:
         return [field for field in self.get_fields(request) if field not in self.editable]
@@ -44,7 +44,7 @@ class RecordAdmin(ModelAdmin):
     def formfield_for_dbfield(
         self, db_field: "Field[Any, Any]", request: HttpRequest, **kwargs: Any
     ) -> forms.Field | None:
-        if not db_field.name.endswith(_MONEY):
+        if not db_field.name.endswith(_MONEY_SUFFIX):
             return super().formfield_for_dbfield(db_field, request, **kwargs)
         return UsdField(
             label=str(db_field.verbose_name).removesuffix(" micro usd").capitalize(),
@@ -53,8 +53,8 @@ class RecordAdmin(ModelAdmin):
         )
 
     def lookup_allowed(self, lookup: str, value: str, request: Any = None) -> bool:
-        """Django filters by any column, so `?secret__startswith=` would spell one out."""
-        is_secret = not _SECRETS.isdisjoint(lookup.split("__"))
+        """Refuse filters on secrets: `?secret__startswith=` would leak one letter by letter."""
+        is_secret = not _SECRET_FIELDS.isdisjoint(lookup.split("__"))
         return not is_secret and super().lookup_allowed(lookup, value, request)
 
     def has_add_permission(self, request: HttpRequest) -> bool:
@@ -67,7 +67,7 @@ class RecordAdmin(ModelAdmin):
         return False
 
     def has_act_permission(self, request: HttpRequest) -> bool:
-        """Actions need Django's "change" permission, also where no field can be edited."""
+        """Whether the user may run actions: Django's "change" permission, even if read-only."""
         return super().has_change_permission(request)
 
     def save_model(self, request: HttpRequest, obj: Model, form: forms.Form, change: bool) -> None:
@@ -75,10 +75,10 @@ class RecordAdmin(ModelAdmin):
         obj.save(update_fields=form.changed_data)
 
     def response_action(self, request: HttpRequest, queryset: Any) -> HttpResponse | None:
-        """An action that a button began ends on that button's page."""
+        """Run an action, then redirect to the page whose button started it."""
         response = super().response_action(request, queryset)
         if isinstance(response, HttpResponseRedirect):
-            return HttpResponseRedirect(_way_back(request))
+            return HttpResponseRedirect(_return_url(request))
         return response
 
     def page(self, request: HttpRequest, template: str, **context: Any) -> TemplateResponse:
@@ -88,11 +88,11 @@ class RecordAdmin(ModelAdmin):
     def confirmation(
         self, request: HttpRequest, rows: Sequence[Model], **context: Any
     ) -> TemplateResponse | None:
-        """The page that asks before an action. It posts the same action again, `confirmed`."""
+        """Render an action's confirmation page, which posts it again with `confirmed`."""
         if len(rows) > _MAX_ROWS:
             self.message_user(request, f"Select at most {_MAX_ROWS} at a time.", messages.ERROR)
             return None
-        action = {"action": request.POST["action"], "rows": rows, "back": _way_back(request)}
+        action = {"action": request.POST["action"], "rows": rows, "back": _return_url(request)}
         return self.page(request, "service_form", **action, **context)
 
 
@@ -100,11 +100,7 @@ class ReadOnlyInline(TabularInline):
     def has_add_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return False
 
-    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return False
-
-    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return False
+    has_change_permission = has_delete_permission = has_add_permission
 
 
 def is_confirmed(request: HttpRequest) -> bool:
@@ -136,7 +132,7 @@ def usd(path: str, label: str, *, sortable: bool = True, empty: str = "-") -> Ca
     return show
 
 
-def _way_back(request: HttpRequest) -> str:
+def _return_url(request: HttpRequest) -> str:
     back = request.POST.get("back", "")
-    is_ours = back.startswith("/") and url_has_allowed_host_and_scheme(back, allowed_hosts=None)
-    return back if is_ours else request.get_full_path()
+    is_local = back.startswith("/") and url_has_allowed_host_and_scheme(back, allowed_hosts=None)
+    return back if is_local else request.get_full_path()

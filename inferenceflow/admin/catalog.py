@@ -1,3 +1,5 @@
+"""Admin pages for served models and their rates."""
+
 from typing import Any
 
 from django import forms
@@ -44,7 +46,7 @@ class ServedModelForm(forms.ModelForm):  # type: ignore[type-arg]
 
 @admin.register(ServedModel)
 class ServedModelAdmin(RecordAdmin):
-    """Models are added by `register_model`, which needs the model hub and perhaps a token."""
+    """Edits served models. Only `register_model` adds one, since that needs the model hub."""
 
     empty_hint = "Register one with `inferenceflow register_model Qwen/Qwen3-4B`."
     form = ServedModelForm
@@ -59,16 +61,8 @@ class ServedModelAdmin(RecordAdmin):
         "runs_repeats_once",
         "trace_requests",
     )
-    list_display = ("name", "workers_ready", "accepts_jobs", "hourly_cost", "capacity")
-    fields = (
-        "name",
-        "current_revision",
-        "chats",
-        "workers_ready",
-        "capacity",
-        "planned",
-        *editable,
-    )
+    list_display = ("name", "workers_ready", "accepts_jobs", "hourly_cost", "advice")
+    fields = ("name", "current_revision", "chats", "workers_ready", "advice", "planned", *editable)
     search_fields = ("name",)
     inlines = (RevisionInline,)
 
@@ -86,11 +80,11 @@ class ServedModelAdmin(RecordAdmin):
         return describe_chats(model.current_revision)
 
     @admin.display(description="planner's advice")
-    def capacity(self, model: ServedModel) -> Recommendation | None:
+    def advice(self, model: ServedModel) -> Recommendation | None:
         return getattr(model, "recommendation", None)
 
     def planned(self, model: ServedModel) -> str | None:
-        advice = self.capacity(model)
+        advice = self.advice(model)
         return f"{timesince(advice.made_at)} ago" if advice else None
 
 

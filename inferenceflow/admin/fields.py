@@ -1,4 +1,4 @@
-"""Form fields in the theme. They read and show amounts and windows as the commands do."""
+"""Themed form fields that parse and format amounts and durations as the commands do."""
 
 from collections.abc import Callable
 from datetime import timedelta
@@ -19,7 +19,7 @@ class TextField(forms.CharField):
 
 
 class UsdField(forms.Field):
-    """Typed in dollars; its value is in micro-USD."""
+    """An amount that is entered in dollars and cleaned to micro-USD."""
 
     widget = UnfoldAdminTextInputWidget
 

@@ -1,4 +1,4 @@
-"""Read-only: renting and releasing are commands."""
+"""Read-only admin pages for rented instances and watchdog findings."""
 
 from django.contrib import admin
 from django.utils import timezone

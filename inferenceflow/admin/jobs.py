@@ -1,3 +1,5 @@
+"""Admin pages for jobs. They read a job's totals and never its lines, which may be millions."""
+
 from datetime import datetime
 from typing import Any
 
@@ -18,7 +20,7 @@ _STEPS = {
     "validated_at": "Validated",
     "in_progress_at": "Admitted",
     "finalizing_at": "Last request ended",
-    "cancelling_at": "Cancel asked for",
+    "cancelling_at": "Cancellation requested",
     "completed_at": "Completed",
     "failed_at": "Failed",
     "expired_at": "Expired",
@@ -30,19 +32,9 @@ _STEPS = {
 
 @admin.register(Job)
 class JobAdmin(RecordAdmin):
-    """Its page reads the job's totals, and never its lines."""
-
     empty_hint = "Jobs appear when a tenant sends a batch. Try `inferenceflow run FILE`."
-    fields = ("public_id",)  # Its template shows the rest.
-    list_display = (
-        "job",
-        "tenant",
-        "served_model",
-        "state",
-        "answered",
-        "cost",
-        "deadline_at",
-    )
+    fields = ("public_id",)  # The change form's template shows the rest.
+    list_display = ("job", "tenant", "served_model", "state", "answered", "cost", "deadline_at")
     list_select_related = ("tenant", "hold", "revision__served_model")
     list_filter = ("status", "strict", "revision__served_model")
     search_fields = ("public_id", "tenant__name")

@@ -1,4 +1,4 @@
-"""Small pieces of markup that both the lists and the templates use."""
+"""Status badges and progress bars, for the change lists and the templates."""
 
 from django.utils.html import format_html
 from django.utils.safestring import SafeString

@@ -7,7 +7,7 @@ from inferenceflow.models import BookCheck
 
 @admin.register(BookCheck)
 class BookCheckAdmin(RecordAdmin):
-    empty_hint = "Beat checks the books soon after it starts; `inferenceflow reconcile` does now."
+    empty_hint = "Beat reconciles soon after it starts, or run `inferenceflow reconcile` now."
     fields = list_display = ("checked_at", "mismatch_count", "findings")
 
     def findings(self, check: BookCheck) -> str:

@@ -1,4 +1,4 @@
-"""The sidebar, by what an operator is doing and not by Django app."""
+"""The admin's sidebar, grouped by the operator's task instead of by Django app."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""What the admin's templates write amounts, times and buttons with."""
+"""Template filters and tags for the admin's amounts, times and buttons."""
 
 import re
 from datetime import datetime, timedelta
@@ -26,7 +26,7 @@ register.filter("usd", format_usd)
 
 @register.filter
 def about_usd(micro_usd: int | None) -> str:
-    """To the cent from ten cents up."""
+    """Format micro-USD as dollars, rounded to the cent from ten cents up."""
     is_large = micro_usd is not None and abs(micro_usd) >= 10 * MICRO_PER_CENT
     return display.usd(round(micro_usd, -4) if micro_usd and is_large else micro_usd)
 
@@ -38,7 +38,7 @@ def number(value: float | None) -> str:
 
 @register.filter
 def apart_from(one: datetime, other: datetime) -> str:
-    """In its two largest units."""
+    """The time between two moments, rounded to its two largest units."""
     seconds = abs((one - other).total_seconds())
     unit = 3600 if seconds > 86400 else 60 if seconds > 3600 else 1
     return format_duration(timedelta(seconds=round(seconds / unit) * unit))
@@ -59,7 +59,7 @@ def with_code(text: str) -> SafeString:
 
 @register.simple_tag
 def gauge(part: float | None, whole: float | None = None) -> str:
-    """A fraction as a percentage, or a part of a whole."""
+    """A progress bar for `part` of `whole`, or for the fraction `part` if there is no whole."""
     if part is None:
         return "-"
     if whole is None:
@@ -71,7 +71,7 @@ def gauge(part: float | None, whole: float | None = None) -> str:
 def action_button(
     context: template.RequestContext, row: Model, action: str, label: str, size: str = ""
 ) -> dict[str, Any]:
-    """Runs one of a list's actions on one row. Nothing, for an operator who may not."""
+    """A button that runs an admin action on one row. It is hidden without the permission."""
     model_admin = cast(RecordAdmin, admin.site.get_model_admin(type(row)))
     return {
         "allowed": model_admin.has_act_permission(context.request),

@@ -1,3 +1,5 @@
+"""Admin pages for tenants and their API keys."""
+
 from typing import Any, cast
 
 from django import forms
@@ -57,7 +59,7 @@ class NewKeyForm(IssuingForm):
 
 
 class IssuingAdmin(RecordAdmin):
-    """Its add page ends by showing a new key's secret."""
+    """An admin whose add page issues an API key, and shows its secret once."""
 
     add_form: type[IssuingForm]
 
@@ -86,7 +88,7 @@ class IssuingAdmin(RecordAdmin):
     def _show_secret(self, request: HttpRequest, secret: str) -> HttpResponse:
         key = cast(ApiKey, tenants.authenticate(secret))
         self.log_addition(request, self.added(key), [{"added": {}}])
-        # A page and not a message, which would pass through a cookie or the session table.
+        # Render a page: a Django message would put the secret in a cookie or the session table.
         return self.page(request, "new_key", title=f"New API key for {key.tenant}", secret=secret)
 
 
@@ -131,7 +133,7 @@ class ApiKeyAdmin(IssuingAdmin):
                 request,
                 keys,
                 title="Revoke these keys?" if len(keys) > 1 else "Revoke this key?",
-                text="A revoked key is refused at once, and for good. Its jobs go on.",
+                text="A revoked key is refused at once, and permanently. Its jobs continue.",
                 button="Yes, revoke",
                 variant="danger",
             )

@@ -1,3 +1,5 @@
+"""Admin pages for wallets, postings, holds and top-ups."""
+
 import uuid
 
 from django import forms
@@ -43,7 +45,7 @@ class WalletAdmin(RecordAdmin):
                 self._credit(request, wallets, **form.cleaned_data)
                 return None
             except ConflictError:
-                form.add_error(None, "This form has credited another amount already: start anew.")
+                form.add_error(None, "This form has credited another amount already: start again.")
             except DomainError as error:
                 form.add_error("amount", str(error))
         title = "Credit each of these wallets" if len(wallets) > 1 else "Credit this wallet"

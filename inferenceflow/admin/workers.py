@@ -17,7 +17,7 @@ class WorkerAdmin(RecordAdmin):
     empty_hint = "Start one with `inferenceflow up`, or join a host with `inferenceflow add_host`."
     editable = ("hourly_cost_micro_usd",)
     list_display = ("name", "served_model", "status", "slots", "hardware", "last_seen_at")
-    # Never `boot_id`, by which the worker's reports are recognised.
+    # Never show `boot_id`: it authenticates the worker's reports.
     fields = (
         *list_display,
         *editable,

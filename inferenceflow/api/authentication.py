@@ -7,7 +7,7 @@ from billing.models import ApiKey, Tenant
 
 
 class ApiKeyAuthentication(BaseAuthentication):
-    """Refuses a request without a live key, so no view is open by oversight."""
+    """Bearer-key authentication. A missing key is refused too, so no view is open by mistake."""
 
     def authenticate(self, request: Request) -> tuple[Tenant, ApiKey]:
         scheme, _, secret = request.headers.get("Authorization", "").partition(" ")

@@ -12,7 +12,7 @@ from inferenceflow.api.throttling import limit_rate
 
 
 class BoundedView(APIView):
-    """A route that reads no more than its limit."""
+    """A view that limits the size of the request's body."""
 
     permission_classes = []  # The default, AllowAny, would document a key as optional.
 
@@ -26,7 +26,7 @@ class BoundedView(APIView):
 
 
 class TenantView(BoundedView):
-    """A route that acts for the tenant whose key was sent."""
+    """A rate-limited view that acts for the tenant whose API key was sent."""
 
     @property
     def api_key(self) -> ApiKey:

@@ -1,3 +1,5 @@
+"""The `/v1/batches` routes, which show a job as OpenAI's batch object."""
+
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -7,18 +9,11 @@ from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
+from inferenceflow.api import submissions
 from inferenceflow.api.base import TenantView
 from inferenceflow.api.fields import Constant, UnixTime, validated
 from inferenceflow.api.paging import PageQuery, list_of, list_response, page_of
-from inferenceflow.api.submissions import (
-    IDEMPOTENCY_KEY,
-    BatchRequest,
-    Terms,
-    changed_terms,
-    idempotency_key_of,
-    is_retry,
-    submission_of,
-)
+from inferenceflow.api.submissions import IDEMPOTENCY_KEY, BatchRequest, Terms
 from scheduling.intake.retrying import retry_job
 from scheduling.intake.submission import submit_job
 from scheduling.jobs.queries import get_job, jobs_of, waiting_reasons
@@ -77,7 +72,7 @@ class BatchExtension(serializers.Serializer[Job]):
 
     @extend_schema_field(PredictionSerializer(allow_null=True))
     def get_prediction(self, job: Job) -> Any:
-        """The latest while the batch runs; afterwards the first, to hold against what happened."""
+        """The latest prediction while the batch runs. Afterwards the first, for comparison."""
         return _prediction(job, is_first=job.status not in Job.ACTIVE)
 
     @extend_schema_field(PredictionSerializer(allow_null=True))
@@ -152,9 +147,9 @@ class BatchesView(TenantView):
         """
         job = submit_job(
             self.api_key,
-            submission_of(request),
-            idempotency_key=idempotency_key_of(request),
-            is_retry=is_retry(request),
+            submissions.submission_of(request),
+            idempotency_key=submissions.idempotency_key_of(request),
+            is_retry=submissions.is_retry(request),
         )
         return _batch_response(job)
 
@@ -181,9 +176,9 @@ class BatchRetryView(TenantView):
         retry = retry_job(
             self.api_key,
             get_job(self.tenant, batch_id),
-            changed_terms(request),
-            idempotency_key=idempotency_key_of(request),
-            is_retry=is_retry(request),
+            submissions.changed_terms(request),
+            idempotency_key=submissions.idempotency_key_of(request),
+            is_retry=submissions.is_retry(request),
         )
         return _batch_response(retry)
 

@@ -1,4 +1,4 @@
-"""Reading a request's body within bounds."""
+"""Size and depth limits on request bodies, and content negotiation."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -23,35 +23,33 @@ class LengthRequired(exceptions.APIException):
     default_detail = "This server cannot read a chunked body: send a Content-Length header."
 
 
-def limit_body(request: HttpRequest, max_bytes: int, refusal: TooLargeError) -> None:
+def limit_body(request: HttpRequest, max_bytes: int, error: TooLargeError) -> None:
     """Refuse an oversized body before reading it or, if it is chunked, once it passes the limit."""
     length = request.META.get("CONTENT_LENGTH", "")
     if length.isdecimal():
         if int(length) > max_bytes:
-            raise refusal
+            raise error
     elif "Transfer-Encoding" in request.headers:
         if not request.META.get("wsgi.input_terminated"):
             raise LengthRequired
         # Django and DRF take a body of unknown length for an empty one.
         request.META["CONTENT_LENGTH"] = str(max_bytes)
-        request._stream = cast(
-            BinaryIO, _ChunkedBody(request.META["wsgi.input"], max_bytes, refusal)
-        )
+        request._stream = cast(BinaryIO, _ChunkedBody(request.META["wsgi.input"], max_bytes, error))
 
 
 class _ChunkedBody(LimitedStream):
-    """Raises at its limit, where Django's stream would cut the body short in silence."""
+    """A stream that raises at its size limit, where Django's would silently truncate the body."""
 
-    def __init__(self, stream: Any, max_bytes: int, refusal: TooLargeError) -> None:
+    def __init__(self, stream: Any, max_bytes: int, error: TooLargeError) -> None:
         super().__init__(stream, max_bytes + 1)
         self._bytes_left = max_bytes
-        self._refusal = refusal
+        self._error = error
 
     def read(self, size: int | None = -1, /) -> bytes:
         data = super().read(size)
         self._bytes_left -= len(data)
         if self._bytes_left < 0:
-            raise self._refusal
+            raise self._error
         return data
 
 
@@ -77,7 +75,7 @@ class JSONObjectParser(parsers.JSONParser):
 
 
 class OneFormat(DefaultContentNegotiation):
-    """Each route reads one format and answers in one."""
+    """Content negotiation for views that have exactly one parser and one renderer."""
 
     def select_parser(
         self, request: Request, parsers: Iterable[parsers.BaseParser]

@@ -1,4 +1,4 @@
-"""Every failure, whether a service, DRF or Django raised it, leaves in OpenAI's error shape."""
+"""Renders every error from a service, DRF or Django in OpenAI's error format."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,36 +11,29 @@ from rest_framework.response import Response
 from rest_framework.settings import api_settings
 from rest_framework.views import exception_handler
 
-from billing.errors import (
-    ConflictError,
-    DomainError,
-    InsufficientCreditError,
-    LimitReachedError,
-    NotFoundError,
-    TooLargeError,
-    UpstreamError,
-)
+from billing import errors
+from billing.errors import DomainError, TooLargeError
 from workers.messages import error_body
 
 _STATUSES = {
-    InsufficientCreditError: 402,
-    NotFoundError: 404,
-    ConflictError: 409,
-    TooLargeError: 413,
-    LimitReachedError: 429,
-    UpstreamError: 502,
-    DomainError: 400,
+    errors.InsufficientCreditError: 402,
+    errors.NotFoundError: 404,
+    errors.ConflictError: 409,
+    errors.TooLargeError: 413,
+    errors.LimitReachedError: 429,
+    errors.UpstreamError: 502,
+    errors.DomainError: 400,
 }
 
 
 def handle_exception(error: Exception, context: dict[str, Any]) -> Response | None:
-    """DRF's hook. What it leaves alone reaches Django's handlers, below."""
+    """DRF's exception handler. What it does not handle reaches Django's handlers, below."""
     if isinstance(error, exceptions.ValidationError):
-        error = _first_fault(error.detail)
+        error = _first_validation_error(error.detail)
     elif isinstance(error, UnreadablePostError):
         error = DomainError("The request's body broke off: send it again.")
     if isinstance(error, DomainError):
-        return _refusal(error)
+        return _domain_error_response(error)
     # DRF's own handler knows the status, and headers such as WWW-Authenticate and Retry-After.
     response = exception_handler(error, context)
     if response is not None:
@@ -49,22 +42,22 @@ def handle_exception(error: Exception, context: dict[str, Any]) -> Response | No
     return response
 
 
-def _refusal(error: DomainError) -> Response:
+def _domain_error_response(error: DomainError) -> Response:
     status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
     body = error_body(str(error), status_code=status, code=error.code, param=error.param)
-    # The SDK would otherwise send these calls twice more.
+    # The SDK would otherwise retry these calls twice.
     headers = {"x-should-retry": "false"} if status in (409, 429) else None
     return Response(body, status, headers=headers)
 
 
-def _first_fault(detail: Any, path: tuple[str, ...] = ()) -> DomainError:
-    """OpenAI's shape has room for one fault, with a dotted path to its field."""
+def _first_validation_error(detail: Any, path: tuple[str, ...] = ()) -> DomainError:
+    """The first validation error, with a dotted path to its field. OpenAI's format holds one."""
     if isinstance(detail, Mapping):
         field, inner = next(iter(detail.items()))
         is_named = isinstance(field, str) and field != api_settings.NON_FIELD_ERRORS_KEY
-        return _first_fault(inner, (*path, field) if is_named else path)
+        return _first_validation_error(inner, (*path, field) if is_named else path)
     if isinstance(detail, list):
-        return _first_fault(detail[0], path)
+        return _first_validation_error(detail[0], path)
     param = ".".join(path) or None
     if detail.code == "required":
         message = f"The parameter '{param}' is required."

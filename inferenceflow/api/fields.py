@@ -12,7 +12,7 @@ from scheduling.models import Job
 
 
 class Constant(serializers.ChoiceField):
-    """An answer's field that never varies, such as `object`."""
+    """A response field with a fixed value, such as `object`."""
 
     def __init__(self, value: str) -> None:
         super().__init__(choices=[value])
@@ -28,7 +28,7 @@ class UnixTime(serializers.IntegerField):
 
 
 class OneOf(serializers.ChoiceField):
-    """Its refusal lists what would be accepted."""
+    """A choice field whose error message lists the accepted values."""
 
     def to_internal_value(self, data: Any) -> str:
         if not isinstance(data, str) or data not in self.choices:
@@ -38,7 +38,7 @@ class OneOf(serializers.ChoiceField):
 
 
 class Endpoint(OneOf):
-    """Also as Azure writes it, without `/v1`. Its value always has that prefix."""
+    """A batch endpoint, normalised to start with `/v1`, which Azure's clients leave out."""
 
     def __init__(self) -> None:
         paths = Job.Endpoint.values
@@ -50,7 +50,7 @@ class Endpoint(OneOf):
 
 @extend_schema_field({"type": ["string", "number"], "examples": ["2.50"]})
 class Usd(serializers.Field[int, Any, int, Any]):
-    """Dollars, as a number or a string. Its value is in micro-USD."""
+    """An amount in dollars, as a number or a string, parsed to micro-USD."""
 
     def to_internal_value(self, data: Any) -> int:
         try:

@@ -1,3 +1,5 @@
+"""The `/v1/files` routes."""
+
 from typing import Any
 
 from django.conf import settings
@@ -16,7 +18,7 @@ from inferenceflow.api.paging import PageQuery, list_of, list_response, page_of
 from scheduling.files import store
 from scheduling.models import StoredFile
 
-# Room in an upload's body for what surrounds the file: boundaries, headers and the other fields.
+# Allowance for an upload's multipart overhead: boundaries, headers and the other fields.
 FORM_BYTES = 2**16
 # OpenAI's SDKs write a form's nested fields with brackets. Error messages and other tools use dots.
 _EXPIRY_FIELDS = {
@@ -64,7 +66,7 @@ class Upload(serializers.Serializer[Any]):
         return super().to_internal_value(fields)
 
 
-# `Upload` as it is sent.
+# The OpenAPI schema of `Upload`, with the field names that the form uses.
 _UPLOAD_FORM = {
     "type": "object",
     "properties": {
@@ -83,8 +85,8 @@ class FilesView(TenantView):
     def limit_body(self, request: HttpRequest) -> None:
         limit = settings.MAX_FILE_BYTES
         message = f"A file is at most {limit:,} bytes: split it into several batches."
-        refusal = TooLargeError(message, code="file_too_large", param="file")
-        limit_body(request, limit + FORM_BYTES, refusal)
+        error = TooLargeError(message, code="file_too_large", param="file")
+        limit_body(request, limit + FORM_BYTES, error)
         length = request.META.get("CONTENT_LENGTH", "")
         if length.isdecimal() and "Transfer-Encoding" not in request.headers:
             store.require_room(self.tenant, int(length) - FORM_BYTES)  # Before it is read.

@@ -1,4 +1,4 @@
-"""OpenAI's lists, paged with `after` and `limit`."""
+"""Cursor pagination in OpenAI's list format, with `after` and `limit`."""
 
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -28,8 +28,8 @@ class PageQuery(serializers.Serializer[Any]):
 def page_of(
     rows: QuerySet[Owned], tenant: Tenant, *, after: str, limit: int, order: str = "desc"
 ) -> tuple[list[Owned], bool]:
-    """One page, and whether more follow it."""
-    # Sought among all the tenant's rows, since people delete files as they page through them.
+    """One page of a tenant's rows, and whether more follow it."""
+    # Look for the cursor among deleted rows too: clients delete files as they page through them.
     cursor = rows.model.objects.filter(tenant=tenant, public_id=after)
     return page_after(rows, cursor, after=after, limit=limit, order=order)
 
@@ -37,7 +37,7 @@ def page_of(
 def page_after(
     rows: QuerySet[Row], cursor: QuerySet[Row], *, after: str, limit: int, order: str = "desc"
 ) -> tuple[list[Row], bool]:
-    """`cursor` finds the row that `after` names."""
+    """The page after the row that `cursor` finds, and whether more rows follow it."""
     if after:
         if (last := cursor.first()) is None:
             raise unknown_cursor(after)
@@ -65,7 +65,7 @@ def list_body(data: Any, ids: Sequence[str], *, has_more: bool) -> dict[str, Any
 
 
 def list_of(item: type[serializers.Serializer[Any]]) -> serializers.Serializer[Any]:
-    """Describes `list_body` for the OpenAPI document."""
+    """A serializer that describes `list_body` in the OpenAPI document."""
     fields = {
         "object": Constant("list"),
         "data": item(many=True),

@@ -1,4 +1,4 @@
-"""What the OpenAPI document says of every route alike."""
+"""The parts of the OpenAPI document that all routes share: errors, tags and authentication."""
 
 from typing import Any
 
@@ -34,7 +34,7 @@ class AutoSchema(openapi.AutoSchema):
         return ["Webhooks" if "/webhook_" in self.path else self.path.split("/")[2].title()]
 
     def get_serializer_name(self, serializer: Any, direction: Any) -> str:
-        # The library adds this ending to the name of each request's body.
+        # drf-spectacular appends "Request" to the name of each request body itself.
         return type(serializer).__name__.removesuffix("Request")
 
     def _docstring(self) -> tuple[str, str, str]:

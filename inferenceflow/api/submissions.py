@@ -1,4 +1,4 @@
-"""What a call for a new batch asks: its body, our options, and the headers that mark a repeat."""
+"""Parses a call to create or retry a batch: its body, our options and its idempotency headers."""
 
 import difflib
 from typing import Any
@@ -29,7 +29,7 @@ class Options(serializers.Serializer[Any]):
 
 @extend_schema_serializer(examples=[OpenApiExample("Sooner", {"completion_window": "1h"})])
 class Terms(Options):
-    """What a new batch may have otherwise than the one that it retries."""
+    """The terms that a retry may change from those of the original batch."""
 
     completion_window = serializers.CharField(max_length=20, default=None, allow_null=True)
     metadata = Metadata(default=None, allow_null=True)
@@ -37,7 +37,7 @@ class Terms(Options):
 
     def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
         self._refuse_misspelt_options()
-        # Some client libraries pass on nothing but `metadata`, so the options may stand there.
+        # Some client libraries pass on nothing but `metadata`, so it may hold the options.
         options = Options(data=attrs["metadata"] or {})
         if not options.is_valid():
             raise serializers.ValidationError({"metadata": options.errors})
@@ -49,7 +49,7 @@ class Terms(Options):
         return attrs
 
     def _refuse_misspelt_options(self) -> None:
-        """Libraries add fields of their own, which are ignored. A mistyped cost cap must not be."""
+        """Refuse typos, as of the cost cap. Other extras are ignored: libraries add them."""
         names = list(Options().fields)
         for field in self.initial_data.keys() - self.fields.keys():
             if meant := difflib.get_close_matches(field, names, n=1, cutoff=0.8):
@@ -66,7 +66,7 @@ _EXAMPLE = {
 
 @extend_schema_serializer(examples=[OpenApiExample("With a cap", _EXAMPLE)])
 class BatchRequest(Terms):
-    """The options may also stand in `metadata`, as strings."""
+    """A new batch. Its options may also be given in `metadata`, as strings."""
 
     input_file_id = serializers.CharField(max_length=100)
     endpoint = Endpoint()
@@ -83,7 +83,7 @@ def changed_terms(request: Request) -> dict[str, Any]:
 
 
 def _given_terms(body: dict[str, Any]) -> dict[str, Any]:
-    """As fields of a Submission."""
+    """The terms that the body sets, keyed by the fields of `Submission`."""
     terms = {
         "completion_window": body["completion_window"],
         "metadata": body["metadata"],
@@ -106,6 +106,6 @@ def idempotency_key_of(request: Request) -> str:
 
 
 def is_retry(request: Request) -> bool:
-    """OpenAI's SDKs repeat a create with no idempotency key. Only this count shows it."""
+    """Whether an OpenAI SDK is retrying this call, which it does with no idempotency key."""
     count = request.headers.get("X-Stainless-Retry-Count", "")
     return count.isdecimal() and bool(count.strip("0"))

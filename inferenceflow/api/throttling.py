@@ -1,4 +1,4 @@
-"""The request rate of each tenant, counted in Redis so that all web processes agree."""
+"""Each tenant's rate limit: a fixed-window counter in Redis, shared by all web processes."""
 
 import functools
 import logging
@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 PERIOD_SECONDS = 60
 _TIMEOUT_SECONDS = 0.5
-_REST_SECONDS = 5  # After a failure, so that a hung Redis does not slow every call.
+_COOLDOWN_SECONDS = 5  # After a failure, so that a hung Redis does not slow every call.
 
 
 def limit_rate(tenant_id: int) -> None:
@@ -34,21 +34,21 @@ class _Counter:
             socket_connect_timeout=_TIMEOUT_SECONDS,
             retry=Retry(NoBackoff(), 0),
         )
-        self._rests_until = 0.0
+        self._skip_until = 0.0
 
     def count(self, tenant_id: int) -> tuple[int, float]:
-        """The calls in the tenant's window, and its seconds left. Without Redis, no calls."""
-        if time.monotonic() < self._rests_until:
+        """Count a call. Returns the period's calls and seconds left, or zeros without Redis."""
+        if time.monotonic() < self._skip_until:
             return 0, 0
         key = f"inferenceflow:rate:{tenant_id}"
         try:
-            with self._redis.pipeline() as steps:
-                steps.set(key, 0, ex=PERIOD_SECONDS, nx=True)
-                steps.incr(key)
-                steps.pttl(key)
-                _, calls, milliseconds_left = steps.execute()
+            with self._redis.pipeline() as pipeline:
+                pipeline.set(key, 0, ex=PERIOD_SECONDS, nx=True)
+                pipeline.incr(key)
+                pipeline.pttl(key)
+                _, calls, milliseconds_left = pipeline.execute()
         except redis.RedisError:
-            self._rests_until = time.monotonic() + _REST_SECONDS
+            self._skip_until = time.monotonic() + _COOLDOWN_SECONDS
             logger.warning("Redis cannot be reached; request rates are not limited meanwhile")
             return 0, 0
         return calls, milliseconds_left / 1000

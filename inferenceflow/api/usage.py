@@ -43,7 +43,7 @@ class UsageQuery(PageQuery):
 
 
 class UsageSerializer(serializers.Serializer[Any]):
-    """Of day, model, batch_id and key, those that it was not grouped by are null."""
+    """Usage totals. Of day, model, batch_id and key, the fields not grouped by are null."""
 
     id = serializers.SerializerMethodField()
     object = Constant("usage")
@@ -51,7 +51,7 @@ class UsageSerializer(serializers.Serializer[Any]):
     model = serializers.CharField(allow_null=True)
     batch_id = serializers.CharField(source="job", allow_null=True)
     key = serializers.CharField(allow_null=True)
-    requests = serializers.IntegerField(help_text="Answered ones.")
+    requests = serializers.IntegerField(help_text="Answered requests.")
     input_tokens = serializers.IntegerField()
     output_tokens = serializers.IntegerField()
     cost_micro_usd = serializers.IntegerField(help_text="Charges, less refunds.")
@@ -71,7 +71,7 @@ class UsageView(TenantView):
             until=query["end_date"] + timedelta(days=1),
             tenant_id=self.tenant.pk,
         )
-        rest, limit = _following(rows, query["after"]), query["limit"]
+        rest, limit = _rows_after(rows, query["after"]), query["limit"]
         page = UsageSerializer(rest[:limit], many=True).data
         return list_response(page, has_more=len(rest) > limit)
 
@@ -80,7 +80,7 @@ def _id_of(usage: Usage) -> str:
     return ":".join(map(str, filter(None, ["usage", usage.day, usage.model, usage.job, usage.key])))
 
 
-def _following(rows: list[Usage], after: str) -> list[Usage]:
+def _rows_after(rows: list[Usage], after: str) -> list[Usage]:
     if not after:
         return rows
     ids = list(map(_id_of, rows))

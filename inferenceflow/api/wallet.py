@@ -19,7 +19,7 @@ class WalletSerializer(serializers.Serializer[Wallet]):
 
 
 class LedgerEntry(serializers.Serializer[Any]):
-    """The changes of all entries add up to the wallet's three amounts."""
+    """One movement of money. The changes of all entries add up to the wallet's three amounts."""
 
     id = serializers.CharField(source="source")
     object = Constant("ledger_entry")

@@ -1,3 +1,5 @@
+"""The `/v1/webhook_endpoints` routes."""
+
 from typing import Any
 
 from drf_spectacular.utils import extend_schema
@@ -50,7 +52,7 @@ class EndpointRequest(serializers.Serializer[Any]):
 
 
 class EndpointChanges(EndpointRequest):
-    """Only what is given changes."""
+    """Changes to an endpoint. Fields that are left out keep their values."""
 
     def get_fields(self) -> dict[str, serializers.Field[Any, Any, Any, Any]]:
         fields = super().get_fields()
@@ -71,7 +73,7 @@ class SampleResult(serializers.Serializer[Any]):
     object = Constant("webhook_endpoint.test")
     webhook_endpoint_id = serializers.CharField()
     event_type = serializers.CharField()
-    status_code = serializers.IntegerField(help_text="The receiver's.")
+    status_code = serializers.IntegerField(help_text="The status that the receiver returned.")
     success = serializers.BooleanField()
 
 

@@ -6,7 +6,7 @@ from billing.errors import DomainError
 
 
 class OperatorCommand(BaseCommand):
-    """Ends with a refusal's one sentence, not its traceback."""
+    """A command that reports a `DomainError` as one sentence, without a traceback."""
 
     def execute(self, *args: Any, **options: Any) -> str | None:
         try:

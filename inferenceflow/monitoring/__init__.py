@@ -1,1 +1,1 @@
-"""Whether all is well: the figures, the metrics made of them, and the health routes."""
+"""Monitoring: service statistics, Prometheus metrics, health checks and log formats."""

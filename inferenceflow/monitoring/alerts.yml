@@ -1,4 +1,4 @@
-# What should wake someone. The rules take the scrape job to be named `inferenceflow`.
+# Alerts that should page someone. The rules assume a scrape job named `inferenceflow`.
 # Every web host reports the same figures, hence each `max` and `min`.
 groups:
   - name: inferenceflow

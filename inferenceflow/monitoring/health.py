@@ -1,4 +1,4 @@
-"""Whether this process can reach what it needs."""
+"""Readiness checks for PostgreSQL and Redis."""
 
 import functools
 
@@ -14,13 +14,13 @@ _TIMEOUT_SECONDS = 2
 
 
 class Readiness:
-    """Its verdicts name no address and quote no error: anyone may read them."""
+    """The checks behind `/readyz`. Their results are public, so they hold no address or error."""
 
     def __init__(self) -> None:
-        self._was_migrated = False  # Finding out is slow, and it stays true.
+        self._was_migrated = False  # Cached: the check is slow, and once true it stays true.
 
-    def verdicts(self) -> dict[str, str]:
-        is_up = answers(settings.REDIS_URL)
+    def check(self) -> dict[str, str]:
+        is_up = redis_is_up(settings.REDIS_URL)
         return {"database": self._database(), "redis": OK if is_up else "unreachable"}
 
     def _database(self) -> str:
@@ -38,7 +38,7 @@ def is_migrated() -> bool:
     return not executor.migration_plan(executor.loader.graph.leaf_nodes())
 
 
-def answers(redis_url: str) -> bool:
+def redis_is_up(redis_url: str) -> bool:
     try:
         return bool(fail_fast_redis(redis_url).ping())
     except redis.RedisError:

@@ -1,7 +1,7 @@
-"""The formats of logs. Errors there and in task events tell where and what, but do not quote.
+"""Log formatters and a Celery task class that redact exception messages.
 
-An exception's message may hold anything that its code handled: PostgreSQL quotes rows, parsers
-quote their input. Only kinds whose messages are known to hold no customer's text keep them.
+A message may hold anything that its code handled: PostgreSQL quotes rows, and parsers quote their
+input. Only exception types that are known to hold no customer's text keep their messages.
 """
 
 import logging
@@ -23,14 +23,14 @@ else:  # Only the stubs make it generic.
 
 logger = logging.getLogger(__name__)
 
-IDS = ("job", "lease", "worker", "model")  # What a line may be given in `extra`.
+IDS = ("job", "lease", "worker", "model")  # The keys of `extra` that are logged.
 
 
 class TaskFailedError(Exception):
-    """Stands in for a task's own exception, which Celery would put in its events and its log."""
+    """Replaces a task's own exception, whose message Celery would put in events and logs."""
 
 
-_MAY_SPEAK = (
+_SAFE_TO_QUOTE = (
     ImportError,
     ImproperlyConfigured,
     NameError,
@@ -45,7 +45,7 @@ def describe(error: BaseException) -> str:
     kind = f"{type(error).__module__}.{type(error).__qualname__}".removeprefix("builtins.")
     if settings.LOG_ERROR_MESSAGES:
         return f"{kind}: {error}"
-    if isinstance(error, _MAY_SPEAK):
+    if isinstance(error, _SAFE_TO_QUOTE):
         return kind + ": " + str(error).partition("\n")[0]
     if isinstance(error, OSError) and error.strerror:
         return f"{kind}: {error.strerror}"
@@ -88,7 +88,7 @@ class JsonLines(RedactingFormatter, JsonFormatter):
         )
 
     def process_log_record(self, log_data: dict[str, Any]) -> dict[str, Any]:
-        """Celery and Django attach a task's arguments and a whole request to their lines."""
+        """Keep only known fields: Celery attaches task arguments, and Django the request."""
         kept = ("time", "level", "logger", "message", *IDS, "traceback")
         return {name: log_data[name] for name in kept if log_data.get(name) is not None}
 
@@ -107,4 +107,4 @@ class RedactingTask(Task):
                 raise
             logger.exception("%s failed", self.name)
             failure = TaskFailedError(describe(error))
-        raise failure  # Out here, so that it carries no link to the original.
+        raise failure  # Outside `except`, so that it is not chained to the original.

@@ -18,26 +18,26 @@ from prometheus_client.registry import Collector
 
 from inferenceflow.models import BookCheck
 from inferenceflow.monitoring import stats
-from inferenceflow.monitoring.health import answers
+from inferenceflow.monitoring.health import redis_is_up
 from inferenceflow.monitoring.server_errors import server_errors
 from providers.models import Finding, Instance
 from scheduling.models import Job, ModelRevision, ServedModel
 
-_FINDINGS_STAND_FOR = timedelta(minutes=5)  # The watchdog renews each that is still true.
-_CHORES = {
+_FINDING_MAX_AGE = timedelta(minutes=5)  # The watchdog renews findings that still hold.
+_STATUS_ENTERED_AT = {
     Job.Status.VALIDATING: "created_at",
     Job.Status.FINALIZING: "finalizing_at",
     Job.Status.CANCELLING: "cancelling_at",
 }
 
-# By their labels' values: a string for one label, else a tuple. What is None is left out.
+# Samples by label values: a string for one label, else a tuple. None values are omitted.
 Values = Mapping[Any, float | None]
 
 
 class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         now = timezone.now()
-        for read in (_backlogs, _totals, _workers, _upkeep, _rentals, _servers):
+        for read in (_backlogs, _totals, _workers, _background_tasks, _rentals, _servers):
             yield from read(now)
 
 
@@ -45,23 +45,17 @@ def _backlogs(now: datetime) -> Iterator[Metric]:
     backlogs = {backlog.model.name: backlog for backlog in stats.backlogs(now)}
     risks = stats.promises_at_risk(now).values_list("revision__served_model__name", flat=True)
     at_risk = Counter(risks)
-    for name, field, meaning in (
+    for name, field, text in (
         ("backlog_jobs", "jobs", "Jobs in progress."),
         ("backlog_unfunded_jobs", "unfunded_jobs", "Jobs in progress that wait for credit."),
         ("backlog_requests", "requests", "Requests of jobs in progress that have not ended."),
         ("ready_workers", "ready_workers", "Workers that may be given leases."),
     ):
-        yield _gauge(name, meaning, ["model"], {m: getattr(b, field) for m, b in backlogs.items()})
-    yield _gauge(
-        "backlog_seconds",
-        "Predicted time until the last job in progress finishes.",
-        ["model"],
-        {
-            m: max(0, (b.finish_at - now).total_seconds())
-            for m, b in backlogs.items()
-            if b.finish_at
-        },
-    )
+        yield _gauge(name, text, ["model"], {m: getattr(b, field) for m, b in backlogs.items()})
+    finishes = {m: b.finish_at for m, b in backlogs.items() if b.finish_at}
+    left = {m: max(0, (finish_at - now).total_seconds()) for m, finish_at in finishes.items()}
+    text = "Predicted time until the last job in progress finishes."
+    yield _gauge("backlog_seconds", text, ["model"], left)
     yield _gauge(
         "promises_at_risk",
         "Strict jobs that are late, are predicted to be, or have no ready worker.",
@@ -79,7 +73,7 @@ def _totals(now: datetime) -> Iterator[Metric]:
         model = model_of.get(group["revision"], "")  # A job may fail before its model is known.
         totals[model, group["status"]] += group["jobs"]
         totals.update({(model, name): int(group[f"{name}__sum"]) for name in sums})
-    # From 0, or Prometheus would not see the first increase.
+    # Export every series from 0, or Prometheus would miss its first increase.
     models = list(ServedModel.objects.values_list("name", flat=True))
     ends = [status.value for status in Job.Status if status not in Job.ACTIVE]
     yield _counter(
@@ -88,12 +82,12 @@ def _totals(now: datetime) -> Iterator[Metric]:
         ["model", "status"],
         {(model, end): totals[model, end] for model in ("", *models) for end in ends},
     )
-    for name, meaning, label, kinds in (
+    for name, text, label, kinds in (
         ("requests", "Requests that ended.", "outcome", ("answered", "failed")),
         ("tokens", "Tokens that were billed.", "kind", ("input", "output")),
     ):
         values = {(m, kind): totals[m, f"{kind}_{name}"] for m in models for kind in kinds}
-        yield _counter(name, meaning, ["model", label], values)
+        yield _counter(name, text, ["model", label], values)
 
 
 def _workers(now: datetime) -> Iterator[Metric]:
@@ -103,18 +97,18 @@ def _workers(now: datetime) -> Iterator[Metric]:
     yield _gauge("worker_status", "1, for its present status.", [*labels, "status"], statuses)
     slots = {key: load.worker.slots for key, load in loads.items()}
     yield _gauge("worker_slots", "Requests that it may run at once.", labels, slots)
-    for name, field, meaning in (
+    for name, field, text in (
         ("worker_requests", "in_flight", "Requests in its engine."),
         ("worker_kv_usage_ratio", "kv_usage", "The share of its KV cache in use."),
-        ("worker_output_tokens_per_second", "output_per_second", "Its speed of late."),
+        ("worker_output_tokens_per_second", "output_per_second", "Its recent speed."),
     ):
-        yield _gauge(name, meaning, labels, {key: getattr(w, field) for key, w in loads.items()})
+        yield _gauge(name, text, labels, {key: getattr(w, field) for key, w in loads.items()})
 
 
-def _upkeep(now: datetime) -> Iterator[Metric]:
+def _background_tasks(now: datetime) -> Iterator[Metric]:
     oldest = {
         status.value: Job.objects.filter(status=status).aggregate(at=Min(since))["at"]
-        for status, since in _CHORES.items()
+        for status, since in _STATUS_ENTERED_AT.items()
     }
     yield _gauge(
         "oldest_chore_age_seconds",
@@ -127,7 +121,7 @@ def _upkeep(now: datetime) -> Iterator[Metric]:
     )
     yield _gauge(
         "planner_age_seconds",
-        "Since the planner last ran, which takes beat, Redis and the control worker.",
+        "Time since the planner last ran. It needs beat, Redis and the control worker.",
         [],
         {(): _age(planned["at"], now)},
     )
@@ -142,18 +136,18 @@ def _rentals(now: datetime) -> Iterator[Metric]:
     rented = list(Instance.objects.open())
     yield _gauge("rented_instances", "Machines that cost money, or may.", [], {(): len(rented)})
     overdue = {(): sum(instance.ends_at < now for instance in rented)}
-    yield _gauge("overdue_instances", "Those that are past their time or budget.", [], overdue)
-    standing = Finding.objects.filter(last_seen_at__gte=now - _FINDINGS_STAND_FOR)
-    kinds = Counter(standing.values_list("kind", flat=True))
+    yield _gauge("overdue_instances", "Machines past their time or budget.", [], overdue)
+    recent = Finding.objects.filter(last_seen_at__gte=now - _FINDING_MAX_AGE)
+    kinds = Counter(recent.values_list("kind", flat=True))
     findings = {kind: kinds[kind] for kind in Finding.Kind.values}
     yield _gauge("watchdog_findings", "Seen in the last five minutes.", ["kind"], findings)
 
 
 def _servers(now: datetime) -> Iterator[Metric]:
     urls = {"control": settings.REDIS_URL, "workers": settings.WORKER_REDIS_URL}
-    is_up = {url: answers(url) for url in set(urls.values())}
+    is_up = {url: redis_is_up(url) for url in set(urls.values())}
     ups = {role: is_up[url] for role, url in urls.items()}
-    yield _gauge("redis_up", "Whether it answers.", ["redis"], ups)
+    yield _gauge("redis_up", "Whether each Redis answers a ping.", ["redis"], ups)
     errors = {(): server_errors()} if ups["control"] else {}
     yield _counter("server_errors", "Responses with status 500.", [], errors)
 
@@ -162,12 +156,12 @@ def _age(moment: datetime | None, now: datetime) -> float | None:
     return max(0, (now - moment).total_seconds()) if moment else None
 
 
-def _gauge(name: str, meaning: str, labels: Sequence[str], values: Values) -> Metric:
-    return _filled(GaugeMetricFamily(f"inferenceflow_{name}", meaning, labels=labels), values)
+def _gauge(name: str, text: str, labels: Sequence[str], values: Values) -> Metric:
+    return _filled(GaugeMetricFamily(f"inferenceflow_{name}", text, labels=labels), values)
 
 
-def _counter(name: str, meaning: str, labels: Sequence[str], values: Values) -> Metric:
-    return _filled(CounterMetricFamily(f"inferenceflow_{name}", meaning, labels=labels), values)
+def _counter(name: str, text: str, labels: Sequence[str], values: Values) -> Metric:
+    return _filled(CounterMetricFamily(f"inferenceflow_{name}", text, labels=labels), values)
 
 
 def _filled(family: GaugeMetricFamily | CounterMetricFamily, values: Values) -> Metric:

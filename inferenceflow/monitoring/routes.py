@@ -1,7 +1,7 @@
 """`/healthz`, `/readyz` and `/metrics`.
 
 A middleware answers them, ahead of the checks for HTTPS and the host's name: probes and Prometheus
-call each process directly, by an address that nobody knew beforehand.
+call each process directly, at an address that cannot be listed in ALLOWED_HOSTS beforehand.
 """
 
 from collections.abc import Callable
@@ -24,12 +24,12 @@ View = Callable[[HttpRequest], HttpResponse]
 def middleware(get_response: View) -> View:
     readiness = Readiness()
     views: dict[str, View] = {
-        "/healthz": lambda _: _verdict({"web": OK}),
-        "/readyz": lambda _: _verdict(readiness.verdicts()),
+        "/healthz": lambda _: _health_response({"web": OK}),
+        "/readyz": lambda _: _health_response(readiness.check()),
         "/metrics": _metrics,
     }
 
-    def answer(request: HttpRequest) -> HttpResponse:
+    def handle(request: HttpRequest) -> HttpResponse:
         view = views.get(request.path_info.removesuffix("/"))
         if view and request.method in ("GET", "HEAD"):
             response = view(request)
@@ -40,27 +40,27 @@ def middleware(get_response: View) -> View:
             count_server_error()
         return response
 
-    return answer
+    return handle
 
 
-def _verdict(checks: dict[str, str]) -> HttpResponse:
-    is_well = set(checks.values()) == {OK}
-    return JsonResponse(checks, status=HTTPStatus.OK if is_well else HTTPStatus.SERVICE_UNAVAILABLE)
+def _health_response(checks: dict[str, str]) -> HttpResponse:
+    is_ok = set(checks.values()) == {OK}
+    return JsonResponse(checks, status=HTTPStatus.OK if is_ok else HTTPStatus.SERVICE_UNAVAILABLE)
 
 
 def _metrics(request: HttpRequest) -> HttpResponse:
     if not settings.METRICS_TOKEN:
-        return _refusal(HTTPStatus.NOT_FOUND, "Metrics are off until METRICS_TOKEN is set.")
+        return _error(HTTPStatus.NOT_FOUND, "Metrics are off until METRICS_TOKEN is set.")
     scheme, _, token = request.headers.get("Authorization", "").partition(" ")
     if scheme.lower() != "bearer" or not constant_time_compare(token, settings.METRICS_TOKEN):
-        response = _refusal(HTTPStatus.UNAUTHORIZED, "Send METRICS_TOKEN as a bearer token.")
+        response = _error(HTTPStatus.UNAUTHORIZED, "Send METRICS_TOKEN as a bearer token.")
         response["WWW-Authenticate"] = "Bearer"
         return response
     try:
         return HttpResponse(generate_latest(Metrics()), content_type=CONTENT_TYPE_PLAIN_0_0_4)
     except (OperationalError, InterfaceError):
-        return _refusal(HTTPStatus.SERVICE_UNAVAILABLE, "The database is unreachable.")
+        return _error(HTTPStatus.SERVICE_UNAVAILABLE, "The database is unreachable.")
 
 
-def _refusal(status: HTTPStatus, sentence: str) -> HttpResponse:
-    return HttpResponse(f"{sentence}\n", content_type="text/plain", status=status)
+def _error(status: HTTPStatus, message: str) -> HttpResponse:
+    return HttpResponse(f"{message}\n", content_type="text/plain", status=status)

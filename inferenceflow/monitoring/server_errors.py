@@ -1,4 +1,4 @@
-"""The count of the web's own failures. It is kept in Redis, so that all web processes share it."""
+"""The count of HTTP 500 responses, kept in Redis so that all web processes share it."""
 
 from contextlib import suppress
 from typing import cast

@@ -1,7 +1,7 @@
-"""The service's state just now, for the admin's front page and for the metrics.
+"""Current backlog and worker statistics, for the admin's dashboard and the metrics.
 
-It comes from the totals on jobs and from the workers' heartbeats. No request's row is read, so it
-costs the same with a million of them.
+They come from the totals on jobs and from workers' heartbeats. No request row is read, so the cost
+is the same with a million requests.
 """
 
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from scheduling.fleet.workers import is_running, ready_workers, status_of
 from scheduling.models import Job, Prediction, ServedModel, Worker, WorkerSample
 
 SPEED_INTERVAL = timedelta(seconds=15)
-GONE_AFTER = timedelta(hours=1)  # A worker that starts without --name never comes back under it.
+GONE_AFTER = timedelta(hours=1)  # Then unlisted: without --name, a restart has a new name.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -24,20 +24,20 @@ class Backlog:
     jobs: int = 0
     requests: int = 0
     unfunded_jobs: int = 0  # They wait for their tenant's credit, not for a worker.
-    # Of the last job to finish, among those that have a prediction.
+    # The latest predicted finish and 95% bound, among the jobs that have a prediction.
     finish_at: datetime | None = None
     finish_by: datetime | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class WorkerStats:
-    """What a worker does not measure is None, as is all of it once the worker is gone."""
+    """A worker's current load. A value is None if it is not measured or the worker is gone."""
 
     worker: Worker
     status: str
     in_flight: int | None = None
     kv_usage: float | None = None
-    tokens_per_second: float | None = None  # Written or, by an embedding model, embedded.
+    tokens_per_second: float | None = None  # Output tokens, or input for an embedding model.
 
     @property
     def output_per_second(self) -> float | None:
@@ -45,7 +45,7 @@ class WorkerStats:
 
 
 def backlogs(now: datetime) -> list[Backlog]:
-    """One for each served model."""
+    """The backlog of each served model."""
     by_model = _running_jobs().values("revision__served_model")
     totals = {
         row.pop("revision__served_model"): row
@@ -65,7 +65,7 @@ def backlogs(now: datetime) -> list[Backlog]:
 
 
 def promises_at_risk(now: datetime) -> QuerySet[Job]:
-    """Those that are late, that are likelier late than not, or that no ready worker can run."""
+    """Strict jobs that are late, are predicted to be late, or have no ready worker."""
     served = ready_workers(now).filter(revision__isnull=False).values("revision")
     return (
         _running_jobs()
@@ -80,17 +80,17 @@ def promises_at_risk(now: datetime) -> QuerySet[Job]:
 
 
 def worker_stats(now: datetime) -> list[WorkerStats]:
-    """Of the workers that were heard in the last hour."""
-    heard = Worker.objects.filter(last_seen_at__gte=now - GONE_AFTER)
+    """The statistics of each worker that sent a heartbeat in the last hour."""
+    recent = Worker.objects.filter(last_seen_at__gte=now - GONE_AFTER)
     workers = list(
-        heard.select_related("served_model", "revision").order_by("served_model__name", "name")
+        recent.select_related("served_model", "revision").order_by("served_model__name", "name")
     )
     speeds = _speeds(workers, now)
-    return [_load(worker, speeds.get(worker.pk, 0), now) for worker in workers]
+    return [_stats_of(worker, speeds.get(worker.pk, 0), now) for worker in workers]
 
 
 def productive_samples(workers: list[Worker], *, since: datetime) -> QuerySet[Any]:
-    """Each with the `tokens` that it wrote or, for an embedding model, embedded."""
+    """Samples with `tokens` above zero: output tokens, or input for an embedding model."""
     tokens = Case(
         When(revision__embedding_size__gt=0, then="input_tokens"), default="output_tokens"
     )
@@ -107,13 +107,13 @@ def _predicted(field: str) -> Subquery:
 
 
 def _speeds(workers: list[Worker], now: datetime) -> dict[int, float]:
-    """A worker with no sample in the window is idle: a busy one makes one every few seconds."""
+    """Recent tokens a second, by worker id. Idle workers have no sample, and no entry."""
     recent = productive_samples(workers, since=now - SPEED_INTERVAL)
     sums = recent.values_list("worker").annotate(Sum("tokens"), Sum("seconds"))
     return {worker: float(tokens) / seconds for worker, tokens, seconds in sums}
 
 
-def _load(worker: Worker, speed: float, now: datetime) -> WorkerStats:
+def _stats_of(worker: Worker, speed: float, now: datetime) -> WorkerStats:
     status = status_of(worker, now)
     if not is_running(worker, now):
         return WorkerStats(worker=worker, status=status)

@@ -1,6 +1,7 @@
-"""A short workload that shows the estimator what each part of an engine's work costs.
+"""Calibration: a short workload from which the speed model learns an engine's costs.
 
-It runs as ordinary jobs of a tenant of its own, so no customer pays for it or inherits its lengths.
+It runs as ordinary jobs of an internal tenant, so no customer pays for it, and its output lengths
+do not affect any customer's predictions.
 """
 
 import json
@@ -29,32 +30,32 @@ from scheduling.models import Job, ServedModel
 TENANT = "inferenceflow-calibration"
 DEFAULT_SECONDS = 60
 _CREDIT = 1000 * MICRO_PER_USD
-_MOST_REQUESTS = 4096
-_MOST_ROUNDS = 3
-_MOST_JOBS = 8  # In one phase.
+_MAX_REQUESTS = 4096
+_MAX_ROUNDS = 3
+_MAX_JOBS_PER_PHASE = 8
 _NO_WORKER_SECONDS = 30
-_INPUTS_A_LINE = 8  # Of embeddings.
-_TOKEN_IDS = range(100, 250)  # In any vocabulary.
+_EMBEDDING_INPUTS_PER_LINE = 8
+_TOKEN_IDS = range(100, 250)  # Valid in any vocabulary.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Phase:
     name: str
-    crowd: float  # The first job's requests, as a share of all slots.
+    slot_share: float  # The first job's requests, as a share of all slots.
     input: int
     output: int
-    longer: bool = False  # Later jobs get longer answers, not more requests.
+    grows_output: bool = False  # Later jobs get longer answers, not more requests.
 
 
 PHASES = (
-    Phase(name="lone requests", crowd=0, input=8, output=16, longer=True),
-    Phase(name="long prompts", crowd=0.25, input=256, output=2),
-    Phase(name="full batches", crowd=1.5, input=8, output=16),
-    Phase(name="half-full batches", crowd=0.5, input=32, output=16, longer=True),
+    Phase(name="lone requests", slot_share=0, input=8, output=16, grows_output=True),
+    Phase(name="long prompts", slot_share=0.25, input=256, output=2),
+    Phase(name="full batches", slot_share=1.5, input=8, output=16),
+    Phase(name="half-full batches", slot_share=0.5, input=32, output=16, grows_output=True),
 )
 EMBEDDING_PHASES = (
-    Phase(name="long inputs", crowd=0.25, input=256, output=0),
-    Phase(name="short inputs", crowd=0.5, input=32, output=0),
+    Phase(name="long inputs", slot_share=0.25, input=256, output=0),
+    Phase(name="short inputs", slot_share=0.5, input=32, output=0),
 )
 
 
@@ -72,32 +73,32 @@ class Calibration:
 
     def run(self) -> SpeedModel:
         phases = EMBEDDING_PHASES if self._revision.embedding_size else PHASES
-        for round_number in range(_MOST_ROUNDS):
+        for round_number in range(_MAX_ROUNDS):
             for phase in phases:
                 self._say(f"Measuring {phase.name}")
                 self._measure(phase, 2**round_number * self._seconds / len(phases))
-            evidence = Snapshot.read(self._revision, timezone.now()).speed_model
-            if evidence and evidence.has_enough_samples:
-                return evidence
+            speed_model = Snapshot.read(self._revision, timezone.now()).speed_model
+            if speed_model and speed_model.has_enough_samples:
+                return speed_model
         raise DomainError("The workers reported too little to calibrate on: give more --seconds.")
 
     def _measure(self, phase: Phase, seconds: float) -> None:
-        """Each job is sized by the last, since engines differ in speed a thousandfold."""
-        room = self._revision.context_length // 2
-        count, output = max(1, round(phase.crowd * self._slots)), phase.output
-        for _ in range(_MOST_JOBS):
-            took = self._run_job(count, min(phase.input, room), min(output, room))
+        """Run jobs for about `seconds`, each sized by the last: engines differ a thousandfold."""
+        max_tokens = self._revision.context_length // 2
+        count, output = max(1, round(phase.slot_share * self._slots)), phase.output
+        for _ in range(_MAX_JOBS_PER_PHASE):
+            took = self._run_job(count, min(phase.input, max_tokens), min(output, max_tokens))
             seconds -= took
             growth = min(8, seconds / took)
             if growth < 0.5:
                 return
-            if phase.longer:
-                output = min(room, max(phase.output, round(output * growth)))
+            if phase.grows_output:
+                output = min(max_tokens, max(phase.output, round(output * growth)))
             else:
-                count = min(_MOST_REQUESTS, max(1, round(count * growth)))
+                count = min(_MAX_REQUESTS, max(1, round(count * growth)))
 
     def _run_job(self, count: int, input_tokens: int, output: int) -> float:
-        """Returns the seconds for which it ran."""
+        """Run a job of `count` requests, and return its running time in seconds."""
         lines = (self._line(number, input_tokens, output) for number in range(count))
         content = ContentFile("\n".join(lines).encode())
         file = save_upload(self._key.tenant, content, filename="calibration.jsonl")
@@ -109,7 +110,7 @@ class Calibration:
             cancel_job(job.pk)
             raise
         finally:
-            # These were made before the speed was known, so their errors would widen every bound.
+            # These predictions predate the speed model, so their errors would widen every bound.
             job.predictions.all().delete()
         for stored in filter(None, (file, job.output_file, job.error_file)):
             delete_file(job.tenant, stored.public_id)
@@ -126,7 +127,7 @@ class Calibration:
         if output:
             body |= {"prompt": prompt(), "max_tokens": output, "ignore_eos": True}
         else:
-            body["input"] = [prompt() for _ in range(_INPUTS_A_LINE)]
+            body["input"] = [prompt() for _ in range(_EMBEDDING_INPUTS_PER_LINE)]
         return json.dumps({"custom_id": str(number), "body": body})
 
     def _wait_for(self, job: Job) -> Job:

@@ -1,4 +1,4 @@
-"""The tenants that the service makes for its own work. What they are charged is not revenue."""
+"""The tenants that the service creates for its own work. Their charges are not revenue."""
 
 from django.db.models import Q, QuerySet
 

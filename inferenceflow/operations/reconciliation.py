@@ -1,4 +1,4 @@
-"""Reconciliation whose result is kept, and shouted if the books do not balance."""
+"""Runs the ledger's reconciliation, stores its result, and reports any mismatch."""
 
 import logging
 from collections.abc import Callable
@@ -36,5 +36,5 @@ def reconcile_if_due() -> None:
 
 
 def mismatch_banner(request: HttpRequest) -> dict[str, object]:
-    """A context processor. The template calls the query, and only for a signed-in operator."""
+    """Context processor for the admin's banner. The query is lazy, so only operators run it."""
     return {"failed_reconciliation": BookCheck.objects.filter(mismatch_count__gt=0).first}

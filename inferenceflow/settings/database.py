@@ -22,7 +22,7 @@ _USE_LZ4 = """
 
 
 def configure_session(connection: BaseDatabaseWrapper, **_: Any) -> None:
-    """Sets the compression, and each timeout that the `options` in DATABASE_URL do not."""
+    """Enable LZ4 compression, and set each timeout that DATABASE_URL's `options` do not."""
     given = connection.settings_dict["OPTIONS"].get("options", "")
     statements = [f"SET {name} = '{to}'" for name, to in _TIMEOUTS.items() if name not in given]
     connection.connection.execute("; ".join([*statements, _USE_LZ4]))

@@ -7,7 +7,7 @@ from inferenceflow.settings.environment import env
 SCHEDULER_V2_ENABLED = env.bool("SCHEDULER_V2_ENABLED", default=False)
 ESTIMATOR_CALIBRATED = env.bool("ESTIMATOR_CALIBRATED", default=False)
 
-# The share of the workers' time that may be promised, and how much of that one tenant may book.
+# The share of the workers' time that may be promised, and how much of that one tenant may take.
 PROMISE_SHARE = env.float("PROMISE_SHARE", default=0.7)
 PROMISE_TENANT_SHARE = env.float("PROMISE_TENANT_SHARE", default=1.0)
 if not (0 <= PROMISE_SHARE <= 1 and 0 <= PROMISE_TENANT_SHARE <= 1):

@@ -1,4 +1,4 @@
-"""What a customer may send."""
+"""Limits on what a customer may send and store."""
 
 from inferenceflow.settings.environment import env
 

@@ -29,6 +29,6 @@ LOGGING = {
     "root": {"handlers": ["stderr"], "level": "WARNING"},
     "loggers": {
         **{package: {"level": LOG_LEVEL} for package in _PACKAGES},
-        "gunicorn.error": {"handlers": [], "propagate": True},  # Or it keeps its own format.
+        "gunicorn.error": {"handlers": [], "propagate": True},  # Use our format, not gunicorn's.
     },
 }

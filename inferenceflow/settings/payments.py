@@ -1,4 +1,4 @@
-"""Card top-ups, and how often the books are checked."""
+"""Card top-ups, and the interval of reconciliation."""
 
 from django.core.exceptions import ImproperlyConfigured
 

@@ -1,4 +1,4 @@
-"""What beat runs, and every how many seconds."""
+"""Celery beat's schedule: each task's period in seconds."""
 
 _PERIODS = {
     "renting.refresh_offers": 60,
@@ -17,7 +17,7 @@ _PERIODS = {
 }
 
 CELERY_BEAT_SCHEDULE = {
-    # A tick that is not taken in time expires, so that missed ones do not pile up.
+    # A message expires after one period, so that missed runs do not pile up.
     task: {"task": task, "schedule": seconds, "options": {"expires": seconds}}
     for task, seconds in _PERIODS.items()
 }

@@ -1,4 +1,4 @@
-"""Secrets, and who may connect. Only the local stack, on loopback, may do without the checks."""
+"""Secrets, HTTPS and allowed hosts. Only the local stack, on loopback, skips the checks."""
 
 import ipaddress
 from urllib.parse import unquote, urlsplit
@@ -8,15 +8,7 @@ from django.core.exceptions import ImproperlyConfigured
 from inferenceflow.settings.environment import env
 
 _LOOPBACK = ["localhost", "127.0.0.1", "[::1]"]
-_DEFAULT_PASSWORDS = {
-    "admin",
-    "changeme",
-    "inferenceflow",
-    "password",
-    "postgres",
-    "redis",
-    "secret",
-}
+_WEAK_PASSWORDS = {"admin", "changeme", "inferenceflow", "password", "postgres", "redis", "secret"}
 _PLACEHOLDER_MARKS = ("insecure", "changeme", "change-me", "change_me", "replace-me")
 
 
@@ -32,7 +24,7 @@ def _refuse_weak_key(key: str) -> None:
 def _refuse_default_password(name: str) -> None:
     url = urlsplit(env.str(name, default=""))
     is_remote = url.hostname not in (None, "::1", *_LOOPBACK)
-    if is_remote and unquote(url.password or "").lower() in _DEFAULT_PASSWORDS:
+    if is_remote and unquote(url.password or "").lower() in _WEAK_PASSWORDS:
         raise ImproperlyConfigured(f"{name} has a default password; give the server a random one")
 
 

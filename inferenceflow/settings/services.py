@@ -5,7 +5,7 @@ from workers.redis_urls import broker_url
 
 DATABASES = {"default": {**env.db("DATABASE_URL"), "CONN_MAX_AGE": 300, "CONN_HEALTH_CHECKS": True}}
 DATABASES["default"].setdefault("OPTIONS", {}).setdefault("connect_timeout", 10)
-# PostgreSQL hangs up on a dispatcher that says nothing for this long, which frees its lock.
+# PostgreSQL disconnects a dispatcher that is idle for this long, which frees its lock.
 DISPATCHER_STALL_SECONDS = max(2, env.float("DISPATCHER_STALL_SECONDS", default=20))
 REDIS_URL = env.str("REDIS_URL")
 # GPU hosts are not trusted, so production gives them a Redis of their own.

@@ -1,4 +1,4 @@
-"""A customer's own page: the wallet and the API keys. A customer is never a Django user."""
+"""A customer's account page, with the wallet and API keys. A customer is not a Django user."""
 
 from django.conf import settings
 from django.http import Http404, HttpRequest, HttpResponse
@@ -13,7 +13,8 @@ from inferenceflow.sign_in.models import Identity
 
 MAX_LIVE_KEYS = 10
 _IDENTITY = "sign_in_identity"
-# The page makes the key that it shows, so no session holds a secret, and no reload makes another.
+# A session flag. The page creates the key as it shows it, so the session never holds a secret,
+# and a reload creates no second key.
 _WANTS_KEY = "sign_in_wants_key"
 
 
@@ -23,7 +24,7 @@ def require_beta() -> None:
 
 
 def open_session(request: HttpRequest, identity: Identity) -> None:
-    request.session.flush()  # Or an operator's session would be renewed with it, unchecked.
+    request.session.flush()  # Otherwise this would extend an operator's session unchecked.
     request.session[_IDENTITY] = identity.pk
     request.session[_WANTS_KEY] = bool(identity.tenant and not identity.tenant.keys.exists())
 

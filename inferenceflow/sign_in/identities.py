@@ -1,4 +1,4 @@
-"""What a person whom the provider vouches for becomes here: an operator, a customer or nobody."""
+"""Maps an authenticated OIDC user to an operator or a customer, or refuses them."""
 
 import secrets
 from typing import Any
@@ -20,17 +20,17 @@ class NotAllowedError(DomainError):
 
 
 def admit_operator(person: Person) -> User:
-    """Never takes over a local user, even one of the same name or email."""
+    """Get or create the operator's Django user. A local user of that name is never reused."""
     if not _is_named_as_operator(person):
         known = Identity.objects.filter(issuer=person.issuer, subject=person.subject)
-        # This also ends the sessions of one who used to be named.
+        # Clearing `is_staff` also ends a former operator's admin sessions.
         User.objects.filter(pk__in=known.values("user")).update(is_staff=False)
         who = person.email or "This account, which has no verified email,"
         raise NotAllowedError(f"{who} is not named as an operator of this service.")
     with transaction.atomic():
         identity = _lock_identity(person)
         user = identity.user or User.objects.create_superuser(
-            _free_name(User.objects.all(), "username", person)
+            _unused_name(User.objects.all(), "username", person)
         )
         if not user.is_active:
             raise NotAllowedError("This operator's account has been deactivated.")
@@ -43,17 +43,17 @@ def admit_operator(person: Person) -> User:
 
 @transaction.atomic
 def admit_customer(person: Person) -> Identity:
-    """The first time, it makes a tenant with an empty wallet."""
+    """Get the customer's identity. The first sign-in creates a tenant with an empty wallet."""
     identity = _lock_identity(person)
     identity.tenant = identity.tenant or tenants.create_tenant(
-        _free_name(Tenant.objects.all(), "name", person)
+        _unused_name(Tenant.objects.all(), "name", person)
     )
     identity.save()
     return identity
 
 
 def _is_named_as_operator(person: Person) -> bool:
-    # As bytes, since Unicode's rules would also turn lookalikes, such as the kelvin sign, into k.
+    # Lower-case as bytes: Unicode's rules would also turn lookalikes (the kelvin sign) into k.
     emails = {email.encode().lower() for email in settings.OIDC_OPERATOR_EMAILS}
     is_in_group = not person.groups.isdisjoint(settings.OIDC_OPERATOR_GROUPS)
     return is_in_group or person.email.encode().lower() in emails
@@ -68,8 +68,8 @@ def _lock_identity(person: Person) -> Identity:
     return identity
 
 
-def _free_name(rows: QuerySet[Any], field: str, person: Person) -> str:
-    """The email, with a random mark if that is missing or taken."""
+def _unused_name(rows: QuerySet[Any], field: str, person: Person) -> str:
+    """An unused name: the email, with a random suffix if it is missing or taken."""
     name = User.normalize_username(person.email).strip()[:140]
     if name and not rows.filter(**{field: name}).exists():
         return name

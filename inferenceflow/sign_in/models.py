@@ -6,7 +6,7 @@ from billing.models import Tenant
 
 
 class Identity(models.Model):
-    """A person, as the provider knows them. Never found by email, which may change hands."""
+    """An OIDC user, identified by issuer and subject. Never by email, which may change owner."""
 
     issuer = models.CharField(max_length=500)
     subject = models.CharField(max_length=255)

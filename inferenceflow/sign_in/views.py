@@ -1,4 +1,4 @@
-"""The way to the provider and back."""
+"""Views that redirect to the OIDC provider and handle its callback."""
 
 import logging
 from datetime import timedelta
@@ -17,18 +17,18 @@ from inferenceflow.sign_in import account, identities, provider
 
 logger = logging.getLogger(__name__)
 
-# The provider is asked only at sign-in, so this is how long someone it has dropped may stay.
-# Given in seconds, Django would count it anew from each change to the session.
-SESSION_LIFE = timedelta(hours=8)
-_ADMIN_PAGE = "sign_in_admin_page"  # In the session: where an operator is going. Else a customer.
+# The provider is asked only at sign-in, so a user whom it removes keeps access for this long.
+# A timedelta is a fixed expiry. Seconds would restart with each change to the session.
+SESSION_LIFETIME = timedelta(hours=8)
+_ADMIN_PAGE = "sign_in_admin_page"  # Session key: an operator's next page. Unset for customers.
 
 
 @require_GET
 @never_cache
 def as_operator(request: HttpRequest) -> HttpResponse:
     page = request.GET.get("next", "")
-    is_ours = page.startswith("/") and url_has_allowed_host_and_scheme(page, None)
-    request.session[_ADMIN_PAGE] = page if is_ours else reverse("admin:index")
+    is_local = page.startswith("/") and url_has_allowed_host_and_scheme(page, None)
+    request.session[_ADMIN_PAGE] = page if is_local else reverse("admin:index")
     return _start(request)
 
 
@@ -53,8 +53,8 @@ def callback(request: HttpRequest) -> HttpResponse:
             account.require_beta()
             account.open_session(request, identities.admit_customer(person))
     except DomainError as error:
-        return _refusal(request, error)
-    request.session.set_expiry(SESSION_LIFE)
+        return _error_page(request, error)
+    request.session.set_expiry(SESSION_LIFETIME)
     logger.info("subject %r signed in as %s", person.subject, "operator" if page else "customer")
     return redirect(page or "sign_in:account")
 
@@ -65,10 +65,10 @@ def _start(request: HttpRequest) -> HttpResponse:
             raise UpstreamError("Sign-in is not set up: the operator has yet to set OIDC_ISSUER.")
         return provider.send_to_provider(request)
     except DomainError as error:
-        return _refusal(request, error)
+        return _error_page(request, error)
 
 
-def _refusal(request: HttpRequest, error: DomainError) -> HttpResponse:
+def _error_page(request: HttpRequest, error: DomainError) -> HttpResponse:
     is_customer = settings.PUBLIC_BETA_ENABLED and _ADMIN_PAGE not in request.session
     back = reverse("sign_in:account" if is_customer else "admin:index")
     status = {identities.NotAllowedError: 403, UpstreamError: 502}.get(type(error), 400)

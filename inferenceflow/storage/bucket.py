@@ -1,4 +1,4 @@
-"""An S3-compatible bucket that behaves as a folder does: it streams, and fails with `OSError`."""
+"""Storage in an S3-compatible bucket. Like a folder, it streams and fails with `OSError`."""
 
 import errno
 from collections.abc import Iterator
@@ -34,7 +34,7 @@ class BucketStorage(S3Storage):  # type: ignore[misc]
         }
 
     def _open(self, name: str, mode: str = "rb") -> "File[bytes]":
-        """django-storages would fetch all of it first, into memory, even for a quote's sample."""
+        """Open a streaming reader. django-storages would first download the whole object."""
         with self._as_os_errors():
             key, client = self._normalize_name(name), self.bucket.meta.client
             return File(smart_open.s3.Reader(self.bucket_name, key, client=client), name)
@@ -44,7 +44,7 @@ class BucketStorage(S3Storage):  # type: ignore[misc]
             return str(super()._save(name, content))
 
     def delete(self, name: str) -> None:
-        """django-storages would take a missing bucket for a deleted file."""
+        """Delete an object. Unlike django-storages, treat a missing bucket as an error."""
         with suppress(FileNotFoundError), self._as_os_errors():
             self.bucket.Object(self._normalize_name(name)).delete()
 
@@ -55,7 +55,7 @@ class BucketStorage(S3Storage):  # type: ignore[misc]
 
     @contextmanager
     def _as_os_errors(self) -> Iterator[None]:
-        """Only a missing key is a missing file: a backup must not write off a whole bucket."""
+        """Raise S3 errors as `OSError`. ENOENT is only for a missing key: backups skip those."""
         try:
             yield
         except (Boto3Error, BotoCoreError, ClientError, OSError) as error:

@@ -7,7 +7,7 @@ from django.core.files.storage import FileSystemStorage
 
 
 class DurableStorage(FileSystemStorage):
-    """A file reaches the disk before its row does, or a power cut could leave a paid job empty."""
+    """Storage that fsyncs a file before its row is saved, so a power cut loses no paid result."""
 
     def _save(self, name: str, content: "File[Any]") -> str:
         saved: str = super()._save(name, content)  # type: ignore[misc]

@@ -1,1 +1,1 @@
-"""Tells customers that a batch has ended, in the Standard Webhooks form."""
+"""Webhooks that tell customers when a batch ends, following Standard Webhooks."""

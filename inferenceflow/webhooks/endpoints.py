@@ -48,7 +48,7 @@ def create_endpoint(
 
 
 def update_endpoint(endpoint: WebhookEndpoint, **fields: Any) -> None:
-    """Giving the URL, even the same one, enables an endpoint that a 410 disabled."""
+    """Update an endpoint. Setting the URL, even unchanged, re-enables it after a 410."""
     if "url" in fields:
         _check_url(fields["url"])
         fields["disabled_at"] = None
@@ -72,7 +72,7 @@ def delete_endpoint(endpoint: WebhookEndpoint) -> None:
 
 
 def send_sample(endpoint: WebhookEndpoint, event_type: str) -> int:
-    """Gives the receiver's status code. One at a time, since each occupies a web thread."""
+    """Send a test event and return its HTTP status. One per tenant: each blocks a web thread."""
     with try_task_lock(f"webhook sample of {endpoint.tenant_id}") as acquired:
         if not acquired:
             message = "Another of your webhook tests is running: wait for its answer."
@@ -85,7 +85,7 @@ def send_sample(endpoint: WebhookEndpoint, event_type: str) -> int:
 
 
 def _check_url(text: str) -> None:
-    """Only for an early, clear refusal: each delivery checks again, as names change."""
+    """Refuse a forbidden URL early. Each delivery checks again, since DNS records change."""
     with suppress(OSError):
         targets.permitted_addresses(targets.parse_url(text))
 

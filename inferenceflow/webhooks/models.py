@@ -21,7 +21,7 @@ def new_signing_secret() -> str:
 
 
 class WebhookEndpoint(models.Model):
-    """A deleted one keeps its row, so that a list can still be paged from its id."""
+    """A tenant's webhook URL. Deletion keeps the row, so its id still works as a page cursor."""
 
     public_id = models.CharField(max_length=40, unique=True, default=new_endpoint_id)
     tenant = models.ForeignKey(Tenant, models.PROTECT, related_name="+")
@@ -47,7 +47,7 @@ class WebhookEndpoint(models.Model):
 
 
 class Delivery(models.Model):
-    """One event on its way to one endpoint."""
+    """The delivery of one event to one endpoint, with its retry state."""
 
     endpoint = models.ForeignKey(WebhookEndpoint, models.PROTECT, related_name="deliveries")
     event_id = models.CharField(max_length=40, default=new_event_id)

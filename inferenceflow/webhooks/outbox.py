@@ -1,4 +1,4 @@
-"""From a job's events to deliveries, and what each attempt leaves behind."""
+"""The transactional outbox: turns job events into deliveries, and records each attempt."""
 
 from collections.abc import Collection
 from datetime import timedelta
@@ -28,12 +28,12 @@ def relay_events() -> None:
     """Replace each recorded event with a delivery to each endpoint that asked for it."""
     waiting = Event.objects.select_for_update(skip_locked=True, of=["self"])
     events = list(waiting.select_related("job").order_by("pk")[:1000])
-    endpoints = list(_listening().filter(tenant__in={event.job.tenant_id for event in events}))
+    endpoints = list(_enabled().filter(tenant__in={event.job.tenant_id for event in events}))
     Delivery.objects.bulk_create(row for event in events for row in _deliveries(event, endpoints))
     Event.objects.filter(pk__in=[event.pk for event in events]).delete()
 
 
-def _listening() -> QuerySet[WebhookEndpoint]:
+def _enabled() -> QuerySet[WebhookEndpoint]:
     return WebhookEndpoint.objects.filter(deleted_at=None, disabled_at=None)
 
 
@@ -53,11 +53,11 @@ def _deliveries(event: Event, endpoints: list[WebhookEndpoint]) -> list[Delivery
 
 
 def due() -> QuerySet[Delivery]:
-    return Delivery.objects.filter(next_attempt_at__lte=timezone.now(), endpoint__in=_listening())
+    return Delivery.objects.filter(next_attempt_at__lte=timezone.now(), endpoint__in=_enabled())
 
 
 def claim(count: int, *, busy_endpoints: Collection[int]) -> list[Delivery]:
-    """The longest-waiting deliveries, one for each endpoint. Only one courier may be calling."""
+    """Claim the longest-due deliveries, one per endpoint. Needs the sender's task lock."""
     free = due().exclude(endpoint__in=busy_endpoints)
     heads = free.order_by("endpoint", "next_attempt_at").distinct("endpoint").values("pk")
     oldest = Delivery.objects.filter(pk__in=heads).order_by("next_attempt_at")

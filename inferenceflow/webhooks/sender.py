@@ -1,6 +1,6 @@
-"""Makes the due deliveries on threads of its own, so that no receiver holds up a Celery process.
+"""Sends due deliveries from a thread pool, so that no receiver blocks a Celery process.
 
-An endpoint gets one call at a time, so a dead one occupies one sender, whatever its backlog.
+An endpoint gets one call at a time, so a dead one occupies one thread, whatever its backlog.
 """
 
 import logging
@@ -16,12 +16,12 @@ from scheduling.locks import try_task_lock
 
 logger = logging.getLogger(__name__)
 
-SENDERS = 128
-_LOOK_SECONDS = 1
+MAX_THREADS = 128
+_POLL_SECONDS = 1
 
 
 def start() -> threading.Thread:
-    """The thread ends when nothing is due, or at once if another courier is at work."""
+    """Start the sender thread. It ends when nothing is due, or at once if another is running."""
     thread = threading.Thread(target=_work, name="webhook-sender", daemon=True)
     thread.start()
     return thread
@@ -33,27 +33,27 @@ def _work() -> None:
             if acquired:
                 _deliver_due()
     except Exception:
-        logger.exception("the webhook courier stopped; its deliveries will be made again")
+        logger.exception("the webhook sender stopped; its deliveries will be made again")
     finally:
         connection.close()
 
 
 def _deliver_due() -> None:
-    sending: dict[Future[Reply], Delivery] = {}
-    with ThreadPoolExecutor(SENDERS, "sender") as senders:
+    in_flight: dict[Future[Reply], Delivery] = {}
+    with ThreadPoolExecutor(MAX_THREADS, "sender") as pool:
         while True:
-            busy = [delivery.endpoint_id for delivery in sending.values()]
-            for delivery in outbox.claim(SENDERS - len(sending), busy_endpoints=busy):
-                sending[senders.submit(_attempt, delivery)] = delivery
-            if not sending:
+            busy = [delivery.endpoint_id for delivery in in_flight.values()]
+            for delivery in outbox.claim(MAX_THREADS - len(in_flight), busy_endpoints=busy):
+                in_flight[pool.submit(_attempt, delivery)] = delivery
+            if not in_flight:
                 return
-            for future in wait(sending, _LOOK_SECONDS, FIRST_COMPLETED).done:
-                outbox.record(sending.pop(future), future.result())
+            for future in wait(in_flight, _POLL_SECONDS, FIRST_COMPLETED).done:
+                outbox.record(in_flight.pop(future), future.result())
 
 
 def _attempt(delivery: Delivery) -> Reply:
     try:
         return send(delivery)
-    except Exception:  # One endpoint's oddity must not stop the others' deliveries.
+    except Exception:  # One endpoint's failure must not stop the others' deliveries.
         logger.exception("%s could not be sent", delivery)
         return Reply(None, "The server failed to send it.")

@@ -1,4 +1,4 @@
-"""Where a webhook may go. A customer's URL must not reach the operator's own network."""
+"""SSRF protection: a customer's webhook URL must not reach the operator's own network."""
 
 import re
 import socket
@@ -35,9 +35,9 @@ def parse_url(text: str) -> httpx.URL:
 
 
 def permitted_addresses(url: httpx.URL) -> list[str]:
-    """Connect to these and never to the name, whose next lookup may give something else.
+    """Resolve the URL's host to its permitted addresses. Raises OSError if it does not resolve.
 
-    Raises OSError if the name does not resolve.
+    Connect to these and never to the name, whose next lookup may differ (DNS rebinding).
     """
     found = socket.getaddrinfo(url.raw_host.decode(), None, type=socket.SOCK_STREAM)
     addresses = dict.fromkeys(str(entry[4][0]) for entry in found)

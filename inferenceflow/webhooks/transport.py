@@ -1,4 +1,4 @@
-"""One signed attempt at one delivery. Nothing here touches the database."""
+"""Signs and posts one delivery over HTTP. Nothing here touches the database."""
 
 import asyncio
 import functools
@@ -65,7 +65,7 @@ def _headers(delivery: Delivery, body: str) -> dict[str, str]:
 
 
 async def _post(url: httpx.URL, addresses: list[str], headers: dict[str, str], body: str) -> int:
-    """Asynchronous for the sake of one deadline: httpx's own start anew with each byte received."""
+    """POST to each address in turn. Async gives one total timeout; httpx's restart per byte."""
 
     async def post_to(address: str) -> int:
         request = httpx.Request(

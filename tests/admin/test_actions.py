@@ -60,7 +60,7 @@ def test_whoever_may_only_view_gets_no_button_and_cannot_act(staff, customer, jo
 
 
 @pytest.mark.parametrize("back", ["https://other.test/", "//other.test/", "javascript:void(0)"])
-def test_the_way_back_stays_on_this_site(operator, worker, back):
+def test_the_return_url_stays_on_this_site(operator, worker, back):
     form = {"action": "resume", "_selected_action": worker.pk, "back": back}
 
     assert operator.post(url("changelist", Worker), form).url == url("changelist", Worker)

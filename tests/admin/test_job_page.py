@@ -53,7 +53,7 @@ def test_a_waiting_job_says_why_and_leads_to_its_postings(operator, job):
     assert [posting.kind for posting in postings.context["cl"].result_list] == ["hold"]
 
 
-def test_a_job_that_was_never_admitted_shows_its_faults_and_no_bill(operator, job):
+def test_a_job_that_was_never_admitted_shows_its_errors_and_no_bill(operator, job):
     fault = {"code": "invalid_json", "message": "Not JSON.", "line": 7}
     Job.objects.update(status="failed", hold=None, revision=None, total_requests=0, errors=[fault])
 

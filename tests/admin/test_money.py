@@ -51,7 +51,7 @@ def bill(customer, usd, closed_at, refunded=0):
 
 
 def run_worker(name, start, end):
-    """One boot, by its first and last heartbeat."""
+    """Record one start of a worker, by its first and last heartbeat."""
     fake = FakeWorker(None, None)
     for moment in (start, end):
         record_heartbeat(ServedModel.objects.get(), name, fake.heartbeat(), moment)

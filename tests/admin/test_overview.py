@@ -98,7 +98,7 @@ TROUBLES = {
 
 
 @pytest.mark.parametrize("words", TROUBLES)
-def test_each_trouble_is_named_and_leads_to_a_page(operator, all_well, words):
+def test_each_problem_is_named_and_leads_to_a_page(operator, all_well, words):
     TROUBLES[words]()
 
     page = operator.get("/admin/")
@@ -127,7 +127,7 @@ def test_a_promise_at_risk_is_listed_first(operator, customer, job, worker):
     assert panel(page, "promises") == "Promises at risk 1 of 1 running"
 
 
-def test_first_predictions_are_held_against_real_finishes(operator, customer, job):
+def test_first_predictions_are_compared_with_real_finishes(operator, customer, job):
     start = ago(hours=1)
     for predicted, stop in [(90, ""), (130, ""), (40, ""), (1, "max_cost_reached")]:
         done = admitted_job(customer)

@@ -95,7 +95,7 @@ def test_an_output_limit_must_fit_the_context(operator, worker):
     assert "less than the context" in page.text
 
 
-def test_a_worker_that_is_not_heard_shows_as_silent(operator, worker):
+def test_a_worker_without_heartbeats_shows_as_silent(operator, worker):
     Worker.objects.update(last_seen_at=None)
 
     assert ">silent<" in operator.get(url("changelist", Worker)).text

@@ -5,9 +5,7 @@ from inferenceflow import tasks
 from inferenceflow.models import BookCheck
 
 
-def test_a_mismatch_is_shouted_on_every_page_until_it_is_mended(
-    operator, customer, settings, caplog
-):
+def test_a_mismatch_is_shown_on_every_page_until_it_is_fixed(operator, customer, settings, caplog):
     tasks.check_books()
     Wallet.objects.update(available_micro_usd=5_000_001)
     tasks.check_books()  # Not due yet.

@@ -12,7 +12,7 @@ __all__ = ["harness", "model"]
 
 @pytest.fixture(autouse=True)
 def _no_control_worker():
-    """Each test does the control worker's chores itself, when it wants them done."""
+    """Each test runs the control worker's background tasks itself, when it needs them."""
     with mock.patch.multiple(
         "scheduling.notify", request_task=mock.DEFAULT, wake_dispatcher=mock.DEFAULT
     ):
@@ -42,7 +42,7 @@ def sdk(live_server, customer):
 
 @pytest.fixture
 def http(live_server, customer):
-    """For what the SDK would never send."""
+    """A raw HTTP client, for what the SDK would never send."""
     headers = {"Authorization": f"Bearer {customer.secret}"}
     with httpx2.Client(base_url=f"{live_server.url}/v1", headers=headers) as client:
         yield client

@@ -13,14 +13,14 @@ from tests.api.calls import batch_request, create_batch, error_of, upload
 
 
 @pytest.fixture
-def one_call_a_window(settings, redis_url):
+def one_call_a_period(settings, redis_url):
     settings.REDIS_URL, settings.MAX_REQUESTS_PER_MINUTE = redis_url, 1
     with redis.Redis.from_url(redis_url) as server:
         yield
         server.flushall()
 
 
-def test_the_rate_is_limited_for_each_tenant(http, stranger, one_call_a_window):
+def test_the_rate_is_limited_for_each_tenant(http, stranger, one_call_a_period):
     assert http.get("/wallet").is_success
 
     refusal = http.get("/files")
@@ -30,7 +30,7 @@ def test_the_rate_is_limited_for_each_tenant(http, stranger, one_call_a_window):
     assert http.get("/wallet", headers={"Authorization": f"Bearer {stranger.secret}"}).is_success
 
 
-def test_the_sdk_waits_as_told_and_gets_through(sdk, one_call_a_window):
+def test_the_sdk_waits_as_told_and_gets_through(sdk, one_call_a_period):
     with mock.patch.object(throttling, "PERIOD_SECONDS", 1):
         assert [sdk.files.list().data for _ in range(2)] == [[], []]
 

@@ -28,7 +28,7 @@ def worker(harness):
 
 
 def answer(harness, worker, *positions):
-    """Those of the requests that it holds, in this order."""
+    """Answer these of the worker's requests, in this order."""
     harness.dispatch()
     held = sorted(worker.take(), key=lambda request: request.id)
     for position in positions:

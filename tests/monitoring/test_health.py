@@ -5,7 +5,7 @@ from django.db.migrations.recorder import MigrationRecorder
 
 @pytest.fixture(autouse=True)
 def _behind_a_proxy(db, settings, redis_url):
-    """Probes go round it."""
+    """Require HTTPS and a known host name, which probes must bypass."""
     settings.REDIS_URL, settings.METRICS_TOKEN = redis_url, "the-token"
     settings.SECURE_SSL_REDIRECT, settings.ALLOWED_HOSTS = True, ["api.test"]
 

@@ -26,7 +26,7 @@ def _configured(settings, redis_url):
 
 
 def scrape():
-    """By a new web process each time, as it were."""
+    """Scrape the metrics with a new client, as if from another web process."""
     families = text_string_to_metric_families(Client().get("/metrics", headers=TOKEN).text)
     return {
         (sample.name.removeprefix("inferenceflow_"), *sample.labels.values()): sample.value

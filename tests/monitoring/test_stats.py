@@ -54,7 +54,7 @@ def test_a_promise_is_at_risk_if_late_likely_late_or_without_a_worker(harness, c
     assert list(promises_at_risk(now)) == [late, safe, slow]
 
 
-def test_a_workers_load_is_shown_only_while_it_is_heard(harness):
+def test_a_workers_load_is_shown_only_while_it_sends_heartbeats(harness):
     worker = harness.start_worker()
     for seconds in (0, 4, 8):
         counters = Counters(seconds=seconds, busy_seconds=seconds, output_tokens=50 * seconds)

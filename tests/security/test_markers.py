@@ -1,4 +1,4 @@
-"""Plants markers in a running stack, makes its processes fail while they hold them, and looks."""
+"""Sends marker text through a running stack, forces failures, and searches for leaks."""
 
 import json
 import threading

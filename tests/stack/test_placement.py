@@ -241,7 +241,7 @@ def test_up_registers_the_context_and_changes_it_only_if_asked(transactional_db,
     folder = str(write_model(tmp_path / "4b", QWEN3_4B))
 
     def served_after(context_length):
-        prepare_stack._serve(Model("4b", folder, context_length))
+        prepare_stack._register(Model("4b", folder, context_length))
         with connect(database_of_tests) as database:
             context = registrations(database)["4b"].context_length
         return context, ServedModel.objects.get().default_output_limit

@@ -1,1 +1,1 @@
-"""How the admin writes dates, in the layout that `FORMAT_MODULE_PATH` asks for."""
+"""The admin's date formats, in the layout that `FORMAT_MODULE_PATH` requires."""

@@ -1,1 +1,1 @@
-"""The front page: is all well, and are we making money? It reads no request or outcome."""
+"""The admin's dashboard: health, backlog and margin. It reads no request or outcome rows."""

@@ -1,4 +1,4 @@
-"""The first predictions of recent jobs, against when they really finished."""
+"""Prediction accuracy: recent jobs' first predicted finish against their real one."""
 
 import statistics
 from dataclasses import asdict, dataclass
@@ -11,7 +11,7 @@ RECENT_JOBS = 200
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Finish:
-    """Seconds from when the prediction was made."""
+    """One job's predicted and real finish, in seconds after the prediction was made."""
 
     job: str
     predicted: float
@@ -37,11 +37,11 @@ class Accuracy:
 
 
 def accuracy() -> Accuracy | None:
-    """Leaves out the jobs that were stopped, or held up by their own wallet."""
-    judged = Prediction.objects.filter(
+    """Accuracy over recent completed jobs, except those that were stopped or lacked credit."""
+    predictions = Prediction.objects.filter(
         is_first=True, job__status=Job.Status.COMPLETED, job__stop="", job__waited_for_credit=False
     ).exclude(job__tenant__in=internal_tenants())
-    rows = judged.order_by("-pk").values_list(
+    rows = predictions.order_by("-pk").values_list(
         "job__public_id", "made_at", "finish_at", "finish_by", "job__completed_at"
     )
     finishes = [

@@ -1,4 +1,4 @@
-"""Revenue against what the GPUs cost."""
+"""Revenue, GPU cost and margin, for the dashboard."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,14 +16,14 @@ from scheduling.models import ServedModel, WorkerStart
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Earnings:
-    """Micro-USD, in all and for each step. A cost is None if any part of it is unknown."""
+    """Revenue and cost in micro-USD, for each step. A cost is None if part of it is unknown."""
 
     period: Period
     labels: list[str]
     revenues: list[int]
     costs: list[int | None]
     known_cost: int
-    unpriced: list[ServedModel]  # Their workers ran, at a cost that nobody has given.
+    unpriced: list[ServedModel]  # Models whose workers ran with no hourly cost set.
 
     @property
     def revenue(self) -> int:
@@ -61,7 +61,7 @@ class _Uptime:
 def earnings(period: Period, now: datetime) -> Earnings:
     starts = period.starts(now)
     steps = [(start, start + period.step) for start in starts]
-    uptimes = [*_rented(starts[0], now), *_own(starts[0])]
+    uptimes = [*_rented_uptimes(starts[0], now), *_own_uptimes(starts[0])]
     unpriced = [u for u in uptimes if u.hourly_micro_usd is None and u.within(starts[0], now)]
     known = {step: round(sum(uptime.known_cost(*step) for uptime in uptimes)) for step in steps}
     revenues = _revenues(period, starts[0], now)
@@ -76,9 +76,10 @@ def earnings(period: Period, now: datetime) -> Earnings:
 
 
 def _revenues(period: Period, since: datetime, now: datetime) -> dict[datetime, int]:
-    """A job's bill counts when it ended, or now if it still runs.
+    """Revenue in micro-USD by step. A job's bill is dated when it ended, or now if it runs.
 
-    From holds, one to a job. The postings would date each charge, but may be one to a request.
+    Holds are summed, since a job has one. Postings would date each charge exactly, but there may be
+    one for every request.
     """
     holds = Hold.objects.filter(Q(closed_at__gte=since) | Q(closed_at=None))
     totals = (
@@ -89,7 +90,7 @@ def _revenues(period: Period, since: datetime, now: datetime) -> dict[datetime, 
     return {start: int(total) for start, total in totals}
 
 
-def _rented(since: datetime, now: datetime) -> Iterator[_Uptime]:
+def _rented_uptimes(since: datetime, now: datetime) -> Iterator[_Uptime]:
     for instance in Instance.objects.exclude(gone_at__lt=since):
         yield _Uptime(
             instance.created_at,
@@ -99,8 +100,8 @@ def _rented(since: datetime, now: datetime) -> Iterator[_Uptime]:
         )
 
 
-def _own(since: datetime) -> Iterator[_Uptime]:
-    """From each start of a worker that is not an instance's, until its last heartbeat."""
+def _own_uptimes(since: datetime) -> Iterator[_Uptime]:
+    """Uptimes of the workers that are not rented, from each start to its last heartbeat."""
     rented = Instance.objects.filter(
         name=OuterRef("worker__name"), model_name=OuterRef("worker__served_model__name")
     )

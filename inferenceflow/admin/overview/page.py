@@ -1,4 +1,4 @@
-"""Gathers the front page's panels. An operator gets those whose own pages they may view."""
+"""Builds the dashboard's panels. An operator sees those whose models they may view."""
 
 from collections.abc import Callable
 from datetime import datetime, timedelta
@@ -86,11 +86,8 @@ def _planner(now: datetime) -> Panel:
 
 def _money(choice: str, now: datetime) -> Panel:
     chosen = choice if choice in MONEY_PERIODS else "24h"
-    return {
-        "earnings": earnings(MONEY_PERIODS[chosen], now),
-        "periods": list(MONEY_PERIODS),
-        "chosen": chosen,
-    }
+    totals = earnings(MONEY_PERIODS[chosen], now)
+    return {"earnings": totals, "periods": list(MONEY_PERIODS), "chosen": chosen}
 
 
 def _watchdog(now: datetime) -> Panel:

@@ -1,4 +1,4 @@
-"""Stretches of time that end now, cut into equal steps for a plot."""
+"""Time ranges that end now, divided into equal steps for a plot."""
 
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -16,7 +16,7 @@ class Period:
     label_format: str
 
     def starts(self, now: datetime) -> list[datetime]:
-        """Of each step, on round times. The last step is under way."""
+        """The start of each step, aligned to round times. The last step contains `now`."""
         last = now - (now - _EPOCH) % self.step
         return [last - self.step * back for back in reversed(range(self.steps))]
 
@@ -24,7 +24,7 @@ class Period:
         return [start.strftime(self.label_format) for start in starts]
 
     def start_of(self, moment: F | Expression) -> Func:
-        """In SQL, the start of the step that holds the moment."""
+        """A SQL expression for the start of the step that contains `moment`."""
         arguments = (Value(self.step), moment, Value(_EPOCH))
         return Func(*arguments, function="date_bin", output_field=DateTimeField())
 

@@ -1,4 +1,4 @@
-"""What needs an operator, in sentences. Each function judges one panel's figures."""
+"""The problems that the dashboard lists for an operator, with one function for each panel."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from scheduling.policy.planner import Action
 
 _PLANNER_MISSED_AFTER = timedelta(minutes=2)
 _BEAT = "Check that beat and the control worker run."
-# The other kinds tell of something that is over.
+# The other kinds of finding record something that is already resolved.
 _OPEN_FINDINGS = (Finding.Kind.STRANGER, Finding.Kind.UNCONFIRMED, Finding.Kind.UNREACHABLE)
 
 
@@ -49,7 +49,7 @@ def about_jobs(queue: Queue, backlogs: list[Backlog]) -> Iterator[Problem]:
 
 
 def about_workers(loads: list[WorkerStats]) -> Iterator[Problem]:
-    """A worker that was drained first is expected to go."""
+    """Silent or crashed workers, except drained ones, which are expected to stop."""
     advice = {
         "silent": "is silent: check it, and the dispatcher",
         "crashed": "crashed: read its log",
@@ -62,7 +62,7 @@ def about_workers(loads: list[WorkerStats]) -> Iterator[Problem]:
 def about_plans(
     plans: list[Recommendation], oldest: ServedModel | None, now: datetime
 ) -> Iterator[Problem]:
-    """The planner is due from when the oldest model was registered."""
+    """Advice to add workers, or a stalled planner, which is due once a model is registered."""
     planned_at = max((plan.made_at for plan in plans), default=None)
     if oldest and now - (planned_at or oldest.created_at) > _PLANNER_MISSED_AFTER:
         yield Problem(f"The planner is not running. {_BEAT}", row_url(oldest), urgent=True)

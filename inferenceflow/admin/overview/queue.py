@@ -1,4 +1,4 @@
-"""The unfinished jobs that the front page lists."""
+"""The unfinished jobs that the dashboard lists, and their counts."""
 
 from dataclasses import dataclass
 from datetime import datetime

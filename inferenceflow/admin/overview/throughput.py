@@ -1,4 +1,4 @@
-"""Tokens a second on each served model, over the last minutes."""
+"""The plot of each served model's tokens a second over the last ten minutes."""
 
 from collections import defaultdict
 from datetime import datetime, timedelta
@@ -11,7 +11,7 @@ PERIOD = Period("last 10 minutes", timedelta(seconds=10), 62, "%H:%M:%S")
 
 
 def throughput_plot(workers: list[Worker], now: datetime) -> dict[str, object] | None:
-    # The last steps are left out: samples that reach into them are still to come.
+    # Omit the latest steps: the samples that cover them have not all arrived.
     starts = PERIOD.starts(now - PERIOD.step / 2)[1:-1]
     model_of = {worker.pk: _label(worker) for worker in workers}
     samples = productive_samples(workers, since=starts[0])
@@ -20,7 +20,7 @@ def throughput_plot(workers: list[Worker], now: datetime) -> dict[str, object] |
     for worker, ended_at, seconds, tokens in samples.values_list(
         "worker", "ended_at", "seconds", "tokens"
     ):
-        # Shared among the steps that it spans, or a steady speed would look jagged.
+        # Spread each sample over the steps that it spans, so that a steady speed plots flat.
         end = (ended_at - starts[0]).total_seconds() / step
         start = end - seconds / step
         for index in range(max(0, int(start)), min(len(starts), int(end) + 1)):

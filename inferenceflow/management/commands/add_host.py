@@ -44,14 +44,14 @@ class Command(OperatorCommand):
         served = get_model(model) if model else _only_model()
         name = name or _unused_name()
         _refuse_taken(name)
-        warnings = [*_replacing(name), *_obstacles(served)]
+        warnings = [*_replacement_warnings(name), *_setup_warnings(served)]
         url = issue_host(name, served, max_slots=options["max_slots"])
         self.warn(*warnings)
         self.stderr.write(
             "On the host, install InferenceFlow with its `gpu` extra, and run this. It holds a "
             f"password, which is shown only now.\n`inferenceflow revoke_host {name}` ends its "
             "access.\n\n",
-            str,  # In place of the style of an error.
+            str,  # The style function: plain text, not an error's red.
         )
         self.stdout.write(_command(url, name, served, options))
 
@@ -71,19 +71,19 @@ def _unused_name() -> str:
 
 
 def _refuse_taken(name: str) -> None:
-    """The host would be given that worker's queue."""
+    """Refuse the name of one of our own workers, since the host would be given its queue."""
     is_another = live_workers().filter(name=name).exists() and not workers_of_host(name).exists()
     if is_another or re.fullmatch(rf"{NAME_PREFIX}\d+", name):
         raise CommandError(f"{name} is the name of one of this service's own workers.")
 
 
-def _replacing(name: str) -> Iterator[str]:
+def _replacement_warnings(name: str) -> Iterator[str]:
     if Host.objects.filter(name=name).exists():
         yield f"The command that {name} was given before no longer works."
         yield from drain_warnings(workers_of_host(name))
 
 
-def _obstacles(model: ServedModel) -> Iterator[str]:
+def _setup_warnings(model: ServedModel) -> Iterator[str]:
     server = urlsplit(settings.WORKER_REDIS_URL).hostname
     if not settings.HOST_REDIS_URL and is_loopback(server or "localhost"):
         yield (

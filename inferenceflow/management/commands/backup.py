@@ -33,7 +33,7 @@ class Command(OperatorCommand):
 
 
 def _archive_path(given: str) -> Path:
-    """The file to write. It takes text, since a Path forgets the final slash of a folder."""
+    """The archive's path. `given` is a string because `Path` drops a folder's trailing slash."""
     path = Path(given)
     if not (path.is_dir() or given.endswith(("/", "/."))):
         return path

@@ -30,16 +30,16 @@ class Command(OperatorCommand):
         if not models:
             raise DomainError("No worker is ready: run `inferenceflow up`, then calibrate.")
         for each in models:
-            evidence = Calibration(each, seconds=seconds, say=self.stdout.write).run()
-            self.stdout.write(f"{each} is calibrated. {_summary(evidence)}")
+            speed_model = Calibration(each, seconds=seconds, say=self.stdout.write).run()
+            self.stdout.write(f"{each} is calibrated. {_summary(speed_model)}")
         if not (settings.SCHEDULER_V2_ENABLED and settings.ESTIMATOR_CALIBRATED):
             self.stdout.write("Promises also need SCHEDULER_V2_ENABLED and ESTIMATOR_CALIBRATED.")
 
 
-def _summary(evidence: SpeedModel) -> str:
-    capacity, kinds = evidence.capacity, " and ".join(map(str, evidence.fits))
+def _summary(speed_model: SpeedModel) -> str:
+    capacity, kinds = speed_model.capacity, " and ".join(map(str, speed_model.fits))
     reading = f"{1 / capacity.input:,.0f}" if capacity.input > 1e-7 else "over 10,000,000"
-    if not any(fit.output_tokens for fit in evidence.fits):
+    if not any(fit.output_tokens for fit in speed_model.fits):
         return f"Its workers ({kinds}) embed {reading} tokens a second."
     return (
         f"In batches of {capacity.batch:.0f}, its workers ({kinds}) read {reading} or "

@@ -15,25 +15,24 @@ _PIP = (sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-co
 
 
 class Command(OperatorCommand):
-    """An extra cannot do this: torch's CPU build is not on PyPI, and three of vLLM's
-    dependencies must be left out."""
+    """Installs what an extra cannot: torch's CPU build, and vLLM without three dependencies."""
 
     help = "Install vLLM's CPU build, to try InferenceFlow without a GPU. It takes about 4 GB."
     requires_system_checks = []
 
     def handle(self, **_: Any) -> None:
-        _refuse_unless_it_fits()
+        _check_environment()
         install = (*_uv(), "pip", "install", "--python", sys.executable, "--no-deps")
         torch = ("-r", _LOCKS / "cpu-torch.txt")
         self.stdout.write("Installing torch's CPU build, then vLLM. This takes a few minutes.")
-        # A copy that pip is set up to find comes first, then PyTorch's own CPU index.
+        # Try pip's configured index first, then PyTorch's own: PyPI has no CPU build.
         if subprocess.run((*_PIP, *torch), capture_output=True).returncode:
             _run("torch", *install, "--torch-backend", "cpu", *torch)
         _run("vLLM", *install, "--compile-bytecode", "-r", _LOCKS / "worker-cpu.txt")
         self.stdout.write("vLLM is installed. `inferenceflow up` now runs it on the CPU.")
 
 
-def _refuse_unless_it_fits() -> None:
+def _check_environment() -> None:
     if sys.prefix == sys.base_prefix and not Path(sys.prefix, "conda-meta").is_dir():
         raise DomainError(
             "This would replace packages of the system's Python: install InferenceFlow into a "
@@ -47,8 +46,8 @@ def _refuse_unless_it_fits() -> None:
 
 
 def _uv() -> tuple[str, ...]:
-    """It knows PyTorch's index. An environment that uv made has no pip, but then uv is at hand."""
-    if found := shutil.which("uv"):
+    """The command that runs uv, which knows PyTorch's index. It is installed if missing."""
+    if found := shutil.which("uv"):  # An environment that uv made has no pip.
         return (found,)
     if not importlib.util.find_spec("pip"):
         _run("pip", sys.executable, "-m", "ensurepip")

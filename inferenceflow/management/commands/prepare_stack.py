@@ -30,7 +30,7 @@ from workers.messages import WorkerState
 TRIAL_TENANT = "trial"
 TRIAL_CREDIT_MICRO_USD = 100 * MICRO_PER_USD
 
-WorkerKey = tuple[str, str]  # Its name, and its model's.
+WorkerKey = tuple[str, str]  # The worker's name and its model's name.
 
 
 class Command(BaseCommand):
@@ -43,24 +43,24 @@ class Command(BaseCommand):
     def handle(self, *, request: str, **_: Any) -> None:
         asked = msgspec.json.decode(request, type=preparation.PrepareRequest)
         try:
-            _prepare(asked, self._tell)
+            _prepare(asked, self._print)
         except DomainError as error:
-            self._give_up(str(error))
+            self._fail(str(error))
         # Rows of the last run can still look ready; the dispatcher has not started yet.
         generations = dict.fromkeys(asked.workers.items(), 0)
         generations |= _generations(Worker.objects.all(), generations)
-        self._tell(preparation.PREPARED)
+        self._print(preparation.PREPARED)
         while generations:
             time.sleep(0.1)
             for name, model in _newly_ready(generations):
                 del generations[name, model]
-                self._tell(preparation.WORKER_READY.format(name))
+                self._print(preparation.WORKER_READY.format(name))
 
-    def _tell(self, line: str) -> None:
+    def _print(self, line: str) -> None:
         self.stdout.write(line)
         self.stdout.flush()
 
-    def _give_up(self, sentence: str) -> NoReturn:
+    def _fail(self, sentence: str) -> NoReturn:
         self.stderr.write(" ".join(sentence.split()))
         raise SystemExit(preparation.Preparation.config_error_code)
 
@@ -70,15 +70,15 @@ def _prepare(asked: preparation.PrepareRequest, say: Callable[[str], None]) -> N
         raise DomainError(
             "SECRET_KEY is too weak to serve other machines; unset it, and the stack makes one."
         )
-    _reach_servers()
+    _check_servers()
     if not is_migrated():
         call_command("migrate", interactive=False, skip_checks=True)
     for model in asked.models:
-        with_retries(functools.partial(_serve, model), say)
+        with_retries(functools.partial(_register, model), say)
     _ensure_accounts(Home())
 
 
-def _reach_servers() -> None:
+def _check_servers() -> None:
     try:
         connection.ensure_connection()
     except OperationalError as error:
@@ -96,8 +96,8 @@ def _reach_servers() -> None:
             ) from error
 
 
-def _serve(model: Model) -> None:
-    """A name keeps its pinned revision, unless it is now given another folder."""
+def _register(model: Model) -> None:
+    """Register a model. A known name keeps its pinned revision, unless given another folder."""
     served = ServedModel.objects.filter(name=model.name).first()
     if not served or model.replaces(served.current_revision.repository):
         register_model(model.source, name=model.name, context_length=model.context_length)

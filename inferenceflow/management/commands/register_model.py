@@ -49,7 +49,7 @@ class Command(OperatorCommand):
             thinking=options["thinking"] == "on" if options["thinking"] else None,
         )
         self._describe(model)
-        self._warn_of_jobs_left_behind(model)
+        self._warn_of_jobs_on_old_revisions(model)
 
     def _describe(self, model: ServedModel) -> None:
         revision = model.current_revision
@@ -69,7 +69,7 @@ class Command(OperatorCommand):
                 f"{format_duration(rate.window):>6}  {format_usd(rate.input_rate)} input{output}"
             )
 
-    def _warn_of_jobs_left_behind(self, model: ServedModel) -> None:
+    def _warn_of_jobs_on_old_revisions(self, model: ServedModel) -> None:
         left = Job.objects.filter(
             status__in=[Job.Status.VALIDATING, Job.Status.IN_PROGRESS],
             revision__served_model=model,

@@ -18,5 +18,5 @@ class Command(OperatorCommand):
         self.stdout.write(
             f"Restored the database and {len(manifest.files):,} stored files, as they were at"
             f" {manifest.taken_at:%Y-%m-%d %H:%M:%S} UTC. Unfinished jobs go on once the service"
-            " runs.\nKeys and hosts that were revoked since then work again: revoke them anew."
+            " runs.\nKeys and hosts that were revoked since then work again: revoke them again."
         )

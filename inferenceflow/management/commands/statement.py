@@ -51,7 +51,7 @@ class Command(OperatorCommand):
             self.stdout.write(text)
             return
         try:
-            # Without the mark, Excel takes UTF-8 for the local code page.
+            # Without a byte order mark, Excel decodes UTF-8 with the local code page.
             output.write_text(text, encoding="utf-8-sig")
         except OSError as error:
             raise CommandError(f"{output} cannot be written: {error.strerror}.") from error

@@ -13,7 +13,7 @@ class Command(OperatorCommand):
     def handle(self, **options: Any) -> None:
         findings = supervise()
         if findings is None:
-            raise CommandError("The watchdog is on its round already: try again in a moment.")
+            raise CommandError("The watchdog is running already: try again in a moment.")
         self.stdout.write("\n".join(map(str, findings)) or "Nothing to report.")
         if {Finding.Kind.UNCONFIRMED, Finding.Kind.UNREACHABLE} & {f.kind for f in findings}:
             raise CommandError("The watchdog could not account for every pod.")

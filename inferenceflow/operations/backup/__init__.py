@@ -1,1 +1,1 @@
-"""The database and the stored files, in one archive."""
+"""Backup and restore of the database and the stored files, as one archive."""

@@ -1,4 +1,4 @@
-"""The archive: a ZIP file, so that every member has a checksum and any tool can open it."""
+"""The backup's format: a ZIP file, so that every member has a checksum and any tool opens it."""
 
 import zipfile
 import zlib
@@ -26,7 +26,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     migrations: list[tuple[str, str]]
     files: list[str]  # Storage names.
     lost_files: list[str]  # The database names these, but their bytes were gone.
-    secrets: list[str]  # A local stack's.
+    secrets: list[str]  # File names of the local stack's secrets.
 
 
 class _Format(msgspec.Struct):
@@ -35,13 +35,13 @@ class _Format(msgspec.Struct):
 
 @contextmanager
 def open_archive(path: Path) -> Iterator[tuple[zipfile.ZipFile, Manifest]]:
-    """Only if all of it can be read."""
+    """Open a backup, after verifying its manifest, its member names and every checksum."""
     try:
         archive = zipfile.ZipFile(path)
         manifest = _check(archive)
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise DomainError(f"{path} cannot be read ({error.strerror}).") from error
-    except (zipfile.BadZipFile, zlib.error, *_DAMAGE) as error:
+    except (zipfile.BadZipFile, zlib.error, *_CORRUPTION_ERRORS) as error:
         raise DomainError(
             f"{path} is damaged, or was not written by `inferenceflow backup`."
         ) from error
@@ -50,7 +50,7 @@ def open_archive(path: Path) -> Iterator[tuple[zipfile.ZipFile, Manifest]]:
 
 
 # What zipfile and msgspec raise, besides their own errors, depends on which bytes are wrong.
-_DAMAGE = (EOFError, KeyError, OSError, RuntimeError, ValueError, msgspec.DecodeError)
+_CORRUPTION_ERRORS = (EOFError, KeyError, OSError, RuntimeError, ValueError, msgspec.DecodeError)
 
 
 def _check(archive: zipfile.ZipFile) -> Manifest:

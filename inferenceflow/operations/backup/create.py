@@ -29,23 +29,23 @@ from scheduling.models import StoredFile
 
 
 def take_backup(path: Path) -> Manifest:
-    """The archive appears whole or not at all, and only its owner can read it."""
+    """Write a backup to `path` atomically, readable only by its owner."""
     if path.exists():
         raise ConflictError(f"{path} exists already: choose another name.")
     try:
-        with tempfile.NamedTemporaryFile(dir=path.parent, prefix=f".{path.name}.") as parsed:
-            with zipfile.ZipFile(parsed, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-                manifest = _fill(archive)
-            parsed.flush()
-            os.fsync(parsed.fileno())
-            Path(parsed.name).replace(path)
-            Path(parsed.name).touch()  # For the block's end to delete.
+        with tempfile.NamedTemporaryFile(dir=path.parent, prefix=f".{path.name}.") as temporary:
+            with zipfile.ZipFile(temporary, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+                manifest = _write_archive(archive)
+            temporary.flush()
+            os.fsync(temporary.fileno())
+            Path(temporary.name).replace(path)
+            Path(temporary.name).touch()  # The context manager expects a file to delete.
     except OSError as error:
         raise DomainError(f"The backup to {path} failed ({error.strerror}).") from error
     return manifest
 
 
-def _fill(archive: zipfile.ZipFile) -> Manifest:
+def _write_archive(archive: zipfile.ZipFile) -> Manifest:
     # Most files are copied first, since an open snapshot slows the dispatcher.
     missing = _add_files(archive, _stored_names())
     while True:
@@ -69,7 +69,7 @@ def _stored_names() -> set[str]:
 
 
 def _add_files(archive: zipfile.ZipFile, names: Iterable[str]) -> set[str]:
-    """Returns those whose bytes are gone."""
+    """Copy the named files into the archive. Returns the names that the storage lacks."""
     missing, added = set(), set(archive.namelist())
     for name in sorted(name for name in names if FILES + name not in added):
         try:
@@ -94,7 +94,7 @@ def _finish(
         lost_files=sorted(lost),
         secrets=_add_secrets(archive) if settings.LOCAL_STACK else [],
     )
-    # A bare ZipInfo is stored as it is: pg_dump has compressed it.
+    # A bare ZipInfo is stored uncompressed, since pg_dump has compressed it.
     with archive.open(zipfile.ZipInfo(DATABASE), "w", force_zip64=True) as target:
         dumps.dump(snapshot, target)
     archive.writestr(MANIFEST, as_json(manifest))
@@ -102,7 +102,7 @@ def _finish(
 
 
 def _add_secrets(archive: zipfile.ZipFile) -> list[str]:
-    """Not the servers' passwords: the new home has servers of its own."""
+    """Add the stack's secrets, except server passwords: a new home has its own servers."""
     paths = Home().secrets.glob("[!.]*")
     kept = sorted(path for path in paths if path.name not in SERVER_PASSWORDS.values())
     for path in kept:

@@ -1,4 +1,4 @@
-"""pg_dump and pg_restore, on Django's database."""
+"""Runs pg_dump and pg_restore on Django's database."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ from psycopg.conninfo import make_conninfo
 from billing.errors import DomainError
 from inferenceflow.stack.postgres import find_programs, major_of
 
-_FOR_DJANGO_ALONE = ("context", "cursor_factory", "prepare_threshold", "options")
+_DJANGO_ONLY_OPTIONS = ("context", "cursor_factory", "prepare_threshold", "options")
 
 
 def server_major() -> int:
@@ -23,18 +23,18 @@ def server_major() -> int:
 
 
 def dump(snapshot: str, target: IO[bytes]) -> None:
-    """The database as the open transaction that exported `snapshot` sees it."""
+    """Dump the database as of `snapshot`, which a still open transaction has exported."""
     arguments = ["--format=custom", "--compress=1", f"--snapshot={snapshot}"]
     with _run("pg_dump", arguments, stdout=subprocess.PIPE) as pipe:
         shutil.copyfileobj(pipe, target)
 
 
 def load(source: IO[bytes]) -> None:
-    """All of it or nothing, owned by whoever restores it."""
+    """Restore a dump in one transaction. The restoring user owns every object."""
     arguments = ["--single-transaction", "--no-owner", "--no-privileges", "--no-comments"]
     with (
         _run("pg_restore", arguments, stdin=subprocess.PIPE, bufsize=0) as pipe,
-        contextlib.suppress(BrokenPipeError),  # Its own error says more.
+        contextlib.suppress(BrokenPipeError),  # pg_restore's own error says more.
     ):
         shutil.copyfileobj(source, pipe)
 
@@ -42,8 +42,8 @@ def load(source: IO[bytes]) -> None:
 @contextlib.contextmanager
 def _run(name: str, arguments: list[str], **pipes: Any) -> Iterator[IO[bytes]]:
     given = connection.get_connection_params()
-    options = {key: value for key, value in given.items() if key not in _FOR_DJANGO_ALONE}
-    # Anyone on the machine can read a command line.
+    options = {key: value for key, value in given.items() if key not in _DJANGO_ONLY_OPTIONS}
+    # Pass the password in the environment: anyone on the machine can read a command line.
     secret = {"PGPASSWORD": password} if (password := options.pop("password", "")) else {}
     command = [str(_program(name)), "--no-password", f"--dbname={make_conninfo(**options)}"]
     with tempfile.TemporaryFile("w+") as errors:
@@ -58,7 +58,7 @@ def _run(name: str, arguments: list[str], **pipes: Any) -> Iterator[IO[bytes]]:
 
 
 def _program(name: str) -> Path:
-    """Of the server's own version: an older one refuses it, and a newer one may confuse it."""
+    """Find a client program of the server's major version: others may be incompatible."""
     on_path = shutil.which(name)
     if on_path and major_of(Path(on_path)) == server_major():
         return Path(on_path)

@@ -24,24 +24,24 @@ from workers.messages import WorkerState
 
 def restore_backup(path: Path) -> Manifest:
     with open_archive(path) as (archive, manifest):
-        _refuse_unless_empty()
-        _refuse_unless_readable(manifest)
+        _require_empty()
+        _require_compatible(manifest)
         _load(archive, manifest)
         if settings.LOCAL_STACK:
             _restore_secrets(archive, manifest)
     call_command("migrate", interactive=False, skip_checks=True, verbosity=0)
-    _forget_the_workers()
+    _fence_old_workers()
     lost = StoredFile.objects.filter(storage_name__in=manifest.lost_files)
     lost.update(storage_name="", deleted_at=timezone.now())
     return manifest
 
 
-def _refuse_unless_empty() -> None:
-    mend = "restore into a new INFERENCEFLOW_HOME, or name an empty one in"
+def _require_empty() -> None:
+    fix = "restore into a new INFERENCEFLOW_HOME, or name an empty one in"
     if connection.introspection.table_names():
-        raise ConflictError(f"The database is not empty: {mend} DATABASE_URL.")
+        raise ConflictError(f"The database is not empty: {fix} DATABASE_URL.")
     if _holds_files(""):
-        raise ConflictError(f"The storage is not empty: {mend} STORAGE_ROOT.")
+        raise ConflictError(f"The storage is not empty: {fix} STORAGE_ROOT.")
 
 
 def _holds_files(folder: str) -> bool:
@@ -55,7 +55,7 @@ def _holds_files(folder: str) -> bool:
     return bool(files) or any(map(_holds_files, inner))
 
 
-def _refuse_unless_readable(manifest: Manifest) -> None:
+def _require_compatible(manifest: Manifest) -> None:
     if manifest.postgres_major > dumps.server_major():
         raise DomainError(
             f"The backup is of PostgreSQL {manifest.postgres_major}, and this server is"
@@ -68,7 +68,7 @@ def _refuse_unless_readable(manifest: Manifest) -> None:
 
 
 def _load(archive: zipfile.ZipFile, manifest: Manifest) -> None:
-    """The database comes last, in one transaction. A failure leaves both as empty as they were."""
+    """Restore the files, then the database in one transaction. A failure leaves both empty."""
     try:
         for name in manifest.files:
             with archive.open(FILES + name) as source:
@@ -92,11 +92,12 @@ def _restore_secrets(archive: zipfile.ZipFile, manifest: Manifest) -> None:
 
 
 @transaction.atomic
-def _forget_the_workers() -> None:
-    """Workers may outlive a restore, with requests that were made after the backup.
+def _fence_old_workers() -> None:
+    """Requeue leases, mark workers stopped, and advance the request and lease id sequences.
 
-    Their ids must never be given out again, or one tenant's answer could settle another's request.
-    Counting on from the time in microseconds also holds when one backup is restored twice.
+    Workers may outlive a restore, holding requests made after the backup. If those ids were reused,
+    one tenant's answer could settle another's request. The sequences jump to the time in
+    microseconds, which is also safe when one backup is restored twice.
     """
     requeueing.withdraw(list(Lease.objects.values_list("pk", flat=True)))
     Worker.objects.update(state=WorkerState.STOPPED)

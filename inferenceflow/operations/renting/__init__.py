@@ -1,1 +1,1 @@
-"""Joins `providers`, which knows of machines, to `scheduling`, which knows of workers and jobs."""
+"""Connects `providers` (rented machines) to `scheduling` (workers and jobs)."""

@@ -1,4 +1,4 @@
-"""Keeps what the capacity planner needs to name an offer: the catalogs, and each model's size."""
+"""Caches GPU offers and model sizes, so that the capacity planner can recommend an offer."""
 
 import logging
 
@@ -20,7 +20,7 @@ def refresh() -> None:
         shopping.refresh_offers()
         for served in ModelRevision.objects.filter(is_current=True):
             if not shopping.cached_size(served.repository, served.revision):
-                _learn_size(served)
+                _cache_size(served)
 
 
 def snapshot_of(served: ModelRevision) -> ModelSnapshot:
@@ -34,7 +34,7 @@ def size_of(snapshot: ModelSnapshot) -> ModelSize:
     raise DomainError(f"The config.json of {snapshot.repository} does not tell the model's size.")
 
 
-def _learn_size(served: ModelRevision) -> None:
+def _cache_size(served: ModelRevision) -> None:
     try:
         shopping.cache_size(served.repository, served.revision, size_of(snapshot_of(served)))
     except DomainError as error:

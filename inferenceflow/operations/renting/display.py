@@ -1,4 +1,4 @@
-"""How the commands show offers and instances."""
+"""Text formats for offers and instances."""
 
 from datetime import datetime
 
@@ -10,7 +10,7 @@ UNKNOWN = "unknown"
 
 
 def usd(micro_usd: int | None) -> str:
-    """To a hundredth of a cent."""
+    """Format micro-USD as dollars, rounded to a hundredth of a cent."""
     return UNKNOWN if micro_usd is None else format_usd(round(micro_usd, -2) or micro_usd)
 
 

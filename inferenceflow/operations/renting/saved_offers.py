@@ -18,7 +18,7 @@ class Listing(msgspec.Struct, kw_only=True):
 
 
 def live_listing() -> Listing:
-    """Fails only if no provider answers."""
+    """Fetch the providers' offers, cheapest first. Fails only if no provider answers."""
     if not configured():
         raise DomainError(NO_KEYS)
     discovery = discover_offers()
@@ -34,7 +34,7 @@ def saved_listing(path: Path) -> Listing:
     try:
         with path.open("rb") as file:
             content = file.read(_MAX_FILE_BYTES)
-        # A shell on Windows saves output as UTF-16, or with a mark.
+        # A shell on Windows saves output as UTF-16, or with a byte order mark.
         text = content.decode(json.detect_encoding(content))
         saved: Listing | list[Offer] = msgspec.json.decode(text, type=Listing | list[Offer])
     except OSError as error:

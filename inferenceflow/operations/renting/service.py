@@ -1,9 +1,9 @@
-"""Renting an instance for a served model, and giving it back."""
+"""Rents an instance for a served model, and releases it."""
 
 import contextlib
 import ipaddress
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from datetime import datetime, timedelta
 from time import sleep
 from urllib.parse import urlsplit
@@ -46,7 +46,7 @@ def rent(
     share_hf_token: bool = False,
     registry: str = "",
 ) -> Instance:
-    """A key that has rented before gives that instance. After an unclear reply it is `CREATING`."""
+    """Rent an offer, idempotently by `key`. If RunPod's reply is unclear, it stays `CREATING`."""
     terms = rentals.Terms(
         model_name=model.name,
         image=image,
@@ -55,7 +55,7 @@ def rent(
         budget_micro_usd=budget_micro_usd,
         key=key,
     )
-    with _refusals():
+    try:
         rentals.check_terms(terms)
         if earlier := rentals.rental_with_key(key):
             return earlier
@@ -70,6 +70,8 @@ def rent(
                 rentals.create(instance, offer, command, env, registry=registry)
             finally:
                 revoke_ended_hosts()
+    except ProviderError as error:
+        raise DomainError(str(error)) from None
     return instance
 
 
@@ -91,7 +93,7 @@ def wait_until_ready(instance: Instance, timeout: timedelta) -> Worker:
 
 
 def release(instance: Instance, *, drain: timedelta = DEFAULT_DRAIN) -> Instance:
-    """Lets its worker finish what it holds, then deletes it. What is left runs again elsewhere."""
+    """Drain the instance's worker, then delete it. Unfinished requests run again elsewhere."""
     until = min(timezone.now() + drain, instance.ends_at)
     rentals.begin_drain(instance, until)
     if instance.state == Instance.State.DRAINING:
@@ -108,7 +110,7 @@ def release(instance: Instance, *, drain: timedelta = DEFAULT_DRAIN) -> Instance
 
 
 def attest_gone(instance: Instance) -> None:
-    """For a pod that only an operator can vouch for, as after a change of key."""
+    """Mark an instance gone on the operator's word, as when a new API key cannot see its pod."""
     with contextlib.suppress(ProviderError):
         if instance.provider_id and rentals.fresh_pod(instance):
             raise DomainError(f"RunPod still shows {instance}: release it without --attest-gone.")
@@ -117,7 +119,7 @@ def attest_gone(instance: Instance) -> None:
 
 
 def redis_blocker() -> str | None:
-    """Why a pod on the internet could not use the workers' Redis, or should not."""
+    """The reason that a pod on the internet cannot safely use the workers' Redis, if any."""
     url = urlsplit(settings.HOST_REDIS_URL or settings.WORKER_REDIS_URL)
     if _is_local(url.hostname or ""):
         return "The workers' Redis is local: set HOST_REDIS_URL to an address that a pod can reach."
@@ -127,7 +129,7 @@ def redis_blocker() -> str | None:
 
 
 def is_rehearsal() -> bool:
-    """RunPod is played by a server on this machine."""
+    """Whether RUNPOD_API_URL points at a fake RunPod on this machine."""
     return is_loopback(urlsplit(settings.RUNPOD_API_URL).hostname or "")
 
 
@@ -184,11 +186,3 @@ def _drain(instance: Instance, until: datetime) -> None:
     draining.drain([worker])
     while worker.leases.exists() and timezone.now() < until:
         sleep(_POLL_SECONDS)
-
-
-@contextlib.contextmanager
-def _refusals() -> Iterator[None]:
-    try:
-        yield
-    except ProviderError as error:
-        raise DomainError(str(error)) from None

@@ -1,4 +1,4 @@
-"""Tells the watchdog how each instance's worker fares, and cuts off the hosts that have ended."""
+"""Runs the watchdog with each worker's activity, and revokes ended instances' Redis access."""
 
 from django.db.models import Max
 from django.utils import timezone
@@ -12,7 +12,7 @@ from scheduling.models import Host, Job, Worker
 
 
 def supervise() -> list[Finding] | None:
-    """None if another patrol is under way."""
+    """Run the watchdog once and return its findings, or None if it is running already."""
     with try_task_lock("watchdog") as acquired:
         if not acquired:
             return None
@@ -26,7 +26,7 @@ def worker_of(instance: Instance) -> Worker | None:
 
 
 def activity_of(instance: Instance) -> watchdog.Activity:
-    """From our own records: a host could lie in its telemetry to stay rented."""
+    """When the worker became ready and was last busy, by our records: telemetry could lie."""
     worker = worker_of(instance)
     if worker is None:
         return watchdog.Activity()
@@ -36,14 +36,14 @@ def activity_of(instance: Instance) -> watchdog.Activity:
         return watchdog.Activity(ready_at=ready_at, busy_at=timezone.now())
     if not ready_workers().filter(pk=worker.pk).exists():
         return watchdog.Activity(ready_at=ready_at)
-    # A short job can come and go between two patrols, and leave no lease to see.
+    # A short job can come and go between two watchdog runs, and leave no lease to see.
     jobs = Job.objects.filter(revision=worker.revision, in_progress_at__isnull=False)
     busy_at = jobs.aggregate(last=Max("finalizing_at"))["last"]
     return watchdog.Activity(ready_at=ready_at, busy_at=busy_at)
 
 
 def revoke_ended_hosts() -> None:
-    """A pod that RunPod will not delete must still lose its access."""
+    """Revoke the Redis users of ended instances, even if RunPod has not deleted their pods."""
     ended = Instance.objects.filter(state__in=[Instance.State.DELETING, *Instance.CLOSED])
     for host in Host.objects.filter(name__in=ended.values("name")):
         revoke_host(host.name)

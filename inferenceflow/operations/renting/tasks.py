@@ -1,4 +1,4 @@
-"""What beat runs for providers. Without a provider's key, neither task makes a call."""
+"""Periodic tasks for providers. Without a provider's key, neither task makes a call."""
 
 from celery import shared_task
 

@@ -1,4 +1,4 @@
-"""The model and the tokens that `compare_costs` prices. It works without a database too."""
+"""Finds the model and counts the tokens that `compare_costs` prices. It needs no database."""
 
 import contextlib
 import itertools
@@ -27,7 +27,7 @@ from scheduling.prompts.chat_template import ChatTemplate
 from scheduling.prompts.errors import RequestError
 from scheduling.prompts.tokenizer import Tokenizer
 
-_LINES_AT_ONCE = 1000
+_CHUNK_LINES = 1000
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -47,7 +47,7 @@ class Counts:
 
 
 def find_model(name: str) -> Model:
-    """A served model, else a Hugging Face name or a folder, as `register_model` would serve it."""
+    """Look `name` up as a served model, else as `register_model` would: on the hub or on disk."""
     served, measurements = None, []
     with contextlib.suppress(OperationalError):
         served = ModelRevision.objects.filter(served_model__name=name, is_current=True).first()
@@ -76,15 +76,14 @@ def count_tokens(path: Path, model: Model) -> Counts:
     files = model.snapshot
     tokenizer = Tokenizer(files.tokenizer)
     template = ChatTemplate(files.chat_templates, files.special_tokens, files.traits, False)
-    embedding_size = model.snapshot.embedding_size
     counts, bodies = Counts(), _bodies(path)
-    while group := list(itertools.islice(bodies, _LINES_AT_ONCE)):
+    while group := list(itertools.islice(bodies, _CHUNK_LINES)):
         texts: list[str] = []
         for number, fields in group:
             try:
-                parsed = _parse(fields, template, embedding_size)
-            except RequestError as rejection:
-                raise DomainError(f"Line {number} of {path}: {rejection}") from None
+                parsed = _parse(fields, template, files.embedding_size)
+            except RequestError as error:
+                raise DomainError(f"Line {number} of {path}: {error}") from None
             prompts, body = parsed.prompts, parsed.body
             texts += [prompt for prompt in prompts if isinstance(prompt, str)]
             counts.input_tokens += sum(len(p) for p in prompts if not isinstance(p, str))
@@ -99,7 +98,7 @@ def count_tokens(path: Path, model: Model) -> Counts:
 def _parse(
     fields: dict[str, Any], template: ChatTemplate, embedding_size: int | None
 ) -> parsing.ParsedRequest:
-    """A line need not have a `url`, so the model and the body tell its endpoint."""
+    """Parse a body, inferring its endpoint from it and the model: a line may lack a `url`."""
     fields.pop("model", None)
     if embedding_size:
         return parsing.parse_embedding(fields, embedding_size)
@@ -119,8 +118,8 @@ def _bodies(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
                 yield line.number, _body(line.text, f"Line {line.number} of {path}")
     except OSError as error:
         raise DomainError(f"{path} cannot be read ({error.strerror or error}).") from None
-    except LineError as fault:
-        raise DomainError(f"{path}: {fault}") from None
+    except LineError as error:
+        raise DomainError(f"{path}: {error}") from None
 
 
 def _body(text: str, where: str) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 // Keeps the element marked `data-live` fresh, until the server marks it "ended".
 
 const REFRESH_MS = 5000;
-const PATIENCE_MS = 20000;
+const TIMEOUT_MS = 20000;
 
 function isInUse(part) {
   const selection = getSelection();
@@ -10,7 +10,7 @@ function isInUse(part) {
 }
 
 async function refresh(part) {
-  const response = await fetch(location.href, { signal: AbortSignal.timeout(PATIENCE_MS) });
+  const response = await fetch(location.href, { signal: AbortSignal.timeout(TIMEOUT_MS) });
   if (response.redirected) return location.reload(); // To the sign-in page.
   if (!response.ok) throw new Error(response.statusText);
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
