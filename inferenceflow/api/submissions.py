@@ -49,7 +49,7 @@ class Terms(Options):
         return attrs
 
     def _refuse_misspelt_options(self) -> None:
-        """Refuse typos, as of the cost cap. Other extras are ignored: libraries add them."""
+        """Refuse a mistyped option. Other unknown fields are ignored, as libraries add some."""
         names = list(Options().fields)
         for field in self.initial_data.keys() - self.fields.keys():
             if meant := difflib.get_close_matches(field, names, n=1, cutoff=0.8):

@@ -19,7 +19,7 @@ from billing.errors import DomainError, UpstreamError
 logger = logging.getLogger(__name__)
 
 _TIMEOUT_SECONDS = 10
-_REFUSALS = {
+_ERROR_MESSAGES = {
     "access_denied": "The sign-in was cancelled, or the identity provider refused it.",
     "mismatching_state": "This sign-in has expired, or was begun in another browser.",
 }
@@ -35,13 +35,13 @@ class Person:
 
 def send_to_provider(request: HttpRequest) -> HttpResponse:
     callback = request.build_absolute_uri(reverse("sign_in:callback"))
-    with _as_sentences():
+    with _safe_errors():
         return _client().authorize_redirect(request, callback)
 
 
 def returning_person(request: HttpRequest) -> Person:
     client = _client()
-    with _as_sentences():
+    with _safe_errors():
         token = client.authorize_access_token(request)
         if not (claims := token.get("userinfo")):
             raise UpstreamError("The identity provider sent no ID token.")
@@ -102,14 +102,14 @@ def _registered(issuer: str, client_id: str, secret: str, scope: str) -> DjangoO
 
 
 @contextlib.contextmanager
-def _as_sentences() -> Iterator[None]:
-    """Anyone can put an error's text in a link, so the page shows only sentences of our own."""
+def _safe_errors() -> Iterator[None]:
+    """Raise provider errors with fixed messages, since anyone can forge their text in a link."""
     try:
         yield
     except AuthlibBaseError as error:
         logger.warning("a sign-in failed: %.60r %.200r", error.error, error.description)
         unknown = "The identity provider's answer was not accepted; the operator's log says why."
-        raise DomainError(_REFUSALS.get(error.error or "", unknown)) from error
+        raise DomainError(_ERROR_MESSAGES.get(error.error or "", unknown)) from error
     except requests.RequestException as error:
         logger.warning("%s does not answer: %s", settings.OIDC_ISSUER, type(error).__name__)
         raise UpstreamError("The identity provider does not answer just now.") from error
