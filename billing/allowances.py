@@ -1,4 +1,4 @@
-"""Monthly allowances. A refill only adds what was used, so no credit is ever taken away."""
+"""Monthly allowances. A refill adds back only what was used, and never removes credit."""
 
 from datetime import UTC, date, datetime
 
@@ -10,7 +10,7 @@ from billing.models import Allowance, Hold, Tenant
 
 
 def refill_all(now: datetime) -> None:
-    """A month that went by in downtime needs no refill of its own: this one makes up for it."""
+    """Refill every allowance that is due. Months missed in downtime need no refill of their own."""
     due = Tenant.objects.filter(monthly_allowance_micro_usd__gt=0)
     for tenant in due.exclude(allowances__month__gte=_month_of(now)):
         refill(tenant, now)
@@ -18,7 +18,7 @@ def refill_all(now: datetime) -> None:
 
 @transaction.atomic
 def refill(tenant: Tenant, now: datetime) -> None:
-    """Bring what is left of the allowance up to its full amount, once in a month."""
+    """Top up the tenant's allowance to its full amount, at most once a month."""
     month = _month_of(now)
     ledger.lock_wallet(tenant.pk)
     last = tenant.allowances.order_by("month").last()
@@ -39,8 +39,8 @@ def refill(tenant: Tenant, now: datetime) -> None:
 
 
 def _remaining(allowance: Allowance, total_spent: int) -> int:
-    """The allowance is spent before any other credit."""
-    spent_since = max(0, total_spent - allowance.spent_before_micro_usd)  # Refunds may outweigh.
+    """Micro-USD left of the allowance, which is spent before any other credit."""
+    spent_since = max(0, total_spent - allowance.spent_before_micro_usd)  # Refunds may exceed it.
     return max(0, allowance.carried_micro_usd + allowance.amount_micro_usd - spent_since)
 
 

@@ -1,8 +1,8 @@
-"""Refusals that a person can act on. The API and the commands show them as they are."""
+"""Errors that a user can act on. The API and the commands show their messages unchanged."""
 
 
 class DomainError(Exception):
-    """Its text is one sentence that names the cause and, where there is one, the mend."""
+    """A refusal, whose message is one sentence that names the cause and, if possible, the fix."""
 
     code = "invalid_request"
 
@@ -29,7 +29,7 @@ class InsufficientCreditError(DomainError):
 
 
 class LimitReachedError(DomainError):
-    """The tenant has as many of something as it may. Trying again at once will not help."""
+    """The tenant has reached a quota. Retrying at once will not help."""
 
     code = "limit_reached"
 

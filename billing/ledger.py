@@ -1,7 +1,7 @@
-"""Every movement of money. Each is one posting, written with the balances that it changes.
+"""The ledger. Each movement of money is one posting, saved with the balances that it changes.
 
-The functions that take a hold need its wallet's lock: get the hold from `open_hold` or
-`lock_holds`, in the same transaction.
+Functions that take a hold need its wallet's lock: get the hold from `open_hold` or `lock_holds`, in
+the same transaction.
 """
 
 from collections.abc import Collection, Iterator
@@ -33,12 +33,12 @@ class LedgerError(Exception):
 
 
 def credit(tenant_id: int, micro_usd: int, *, source: str, memo: str = "") -> Posting:
-    """Add credit, once for each source. It repays debt first."""
+    """Add credit, which repays debt first. Idempotent for each `source`."""
     return _post_once(tenant_id, Kind.CREDIT, micro_usd, source, memo)
 
 
 def reverse(tenant_id: int, micro_usd: int, *, source: str, memo: str = "") -> Posting:
-    """Take a card payment back, once for each source. What is not available becomes debt."""
+    """Reverse a card payment; any shortfall becomes debt. Idempotent for each `source`."""
     return _post_once(tenant_id, Kind.REVERSAL, micro_usd, source, memo)
 
 
@@ -46,7 +46,8 @@ def open_hold(tenant_id: int, micro_usd: int, *, reference: str) -> Hold:
     wallet = lock_wallet(tenant_id)
     _require_credit(wallet, micro_usd)
     hold = Hold.objects.create(wallet=wallet, reference=reference)
-    grow(hold, micro_usd)
+    with batch() as postings:
+        postings.grow(hold, micro_usd)
     return hold
 
 
@@ -55,7 +56,7 @@ def lock_wallet(tenant_id: int) -> Wallet:
 
 
 def lock_holds(hold_ids: Collection[int]) -> dict[int, Hold]:
-    """The holds by id, read under their wallets' locks. Holds of one wallet share its object."""
+    """Lock the holds' wallets, and return the holds by id. Holds of one wallet share its object."""
     holds = Hold.objects.filter(pk__in=hold_ids)
     wallets = _lock_wallets(set(holds.values_list("wallet_id", flat=True)))
     for hold in holds:
@@ -64,8 +65,7 @@ def lock_holds(hold_ids: Collection[int]) -> dict[int, Hold]:
 
 
 class Batch:
-    """Postings that are saved together, in three statements. The holds and wallets change at once,
-    so each posting sees those before it."""
+    """Postings saved together, in three statements. Balances change in memory at each posting."""
 
     def __init__(self) -> None:
         self._postings: list[Posting] = []
@@ -75,14 +75,14 @@ class Batch:
         self.post_for_hold(hold, Kind.HOLD, micro_usd)
 
     def capture_up_to(self, hold: Hold, total_micro_usd: int) -> None:
-        """Bring the hold's captures to a total, so that repeating the call charges nothing."""
+        """Charge the hold until its captures reach a total, so a repeated call charges nothing."""
         micro_usd = total_micro_usd - hold.captured_micro_usd
         if micro_usd > hold.held_micro_usd:
             raise LedgerError(f"{hold} cannot pay {micro_usd} from {hold.held_micro_usd}")
         self.post_for_hold(hold, Kind.CAPTURE, micro_usd)
 
     def release(self, hold: Hold) -> None:
-        """Give back what is held. The hold stays open, and may grow again."""
+        """Return the held credit to the wallet. The hold stays open, and may grow again."""
         self.post_for_hold(hold, Kind.RELEASE, hold.held_micro_usd)
 
     def post_for_hold(self, hold: Hold, kind: Kind, micro_usd: int, memo: str = "") -> None:
@@ -132,23 +132,8 @@ def batch() -> Iterator[Batch]:
     postings.save()
 
 
-def grow(hold: Hold, micro_usd: int) -> None:
-    with batch() as postings:
-        postings.grow(hold, micro_usd)
-
-
-def capture_up_to(hold: Hold, total_micro_usd: int) -> None:
-    with batch() as postings:
-        postings.capture_up_to(hold, total_micro_usd)
-
-
-def release(hold: Hold) -> None:
-    with batch() as postings:
-        postings.release(hold)
-
-
 def close(hold: Hold, *, refund_micro_usd: int = 0, memo: str = "") -> None:
-    """End a hold, once: release the rest, and refund some of what it captured."""
+    """Close a hold, once: release what it still holds, and refund some of what it captured."""
     if not 0 <= refund_micro_usd <= hold.captured_micro_usd:
         raise LedgerError(f"{hold} cannot refund {refund_micro_usd} of {hold.captured_micro_usd}")
     with batch() as postings:

@@ -1,3 +1,5 @@
+"""The billing app's Django models. Amounts are integers of micro-USD."""
+
 import secrets
 from datetime import timedelta
 
@@ -57,7 +59,7 @@ class ApiKey(models.Model):
 
 
 class Wallet(models.Model):
-    """Only `billing.ledger` writes here. Its id is its tenant's."""
+    """A tenant's balances, under the tenant's id. Only `billing.ledger` writes them."""
 
     tenant = models.OneToOneField(Tenant, models.PROTECT, primary_key=True, related_name="wallet")
     available_micro_usd = models.PositiveBigIntegerField(default=0)
@@ -77,7 +79,7 @@ class Wallet(models.Model):
 
 
 class Hold(models.Model):
-    """Credit set aside for one purpose, and what became of it. Its wallet's lock guards it."""
+    """Credit reserved for one purpose, and how much was charged. Its wallet's lock guards it."""
 
     wallet = models.ForeignKey(Wallet, models.PROTECT, related_name="holds")
     reference = models.CharField(max_length=100, unique=True)
@@ -164,7 +166,7 @@ class Allowance(models.Model):
     month = models.DateField()  # Its first day.
     amount_micro_usd = models.PositiveBigIntegerField()  # What the refill credited.
     carried_micro_usd = models.PositiveBigIntegerField()  # What was left of earlier months.
-    spent_before_micro_usd = models.PositiveBigIntegerField()  # By the tenant, in all its life.
+    spent_before_micro_usd = models.PositiveBigIntegerField()  # The tenant's total until then.
 
     class Meta:
         constraints = [
@@ -235,7 +237,7 @@ class TopUp(models.Model):
 
 
 class Clawback(models.Model):
-    """A refund or a dispute. It has no foreign key, since it may be heard of before its payment."""
+    """A card refund or dispute. It has no foreign key, since it may arrive before its payment."""
 
     stripe_id = models.CharField(max_length=255, unique=True)
     payment_intent = models.CharField(max_length=255, db_index=True)

@@ -1,4 +1,4 @@
-"""Amounts are integers of micro-USD. Decimal dollars exist only where people type and read."""
+"""Parsing and formatting USD. Everywhere else, amounts are integers of micro-USD."""
 
 from decimal import Decimal, InvalidOperation
 
@@ -25,12 +25,12 @@ def parse_usd(text: str, *, param: str | None = None) -> int:
 
 
 def format_usd(micro_usd: int) -> str:
-    """Exact, with at least two decimals: $12.50, $0.000314."""
+    """Format an amount exactly, with at least two decimals: $12.50, $0.000314."""
     whole, fraction = divmod(abs(micro_usd), MICRO_PER_USD)
     decimals = f"{fraction:06d}".rstrip("0").ljust(2, "0")
     return f"{'-' if micro_usd < 0 else ''}${whole:,}.{decimals}"
 
 
 def as_usd(micro_usd: int) -> Decimal:
-    """With all six decimals, for files that programs read."""
+    """The amount in USD with all six decimals, for files that programs read."""
     return Decimal(micro_usd).scaleb(-6)

@@ -1,4 +1,4 @@
-"""What tokens cost."""
+"""Token counts and prices."""
 
 from dataclasses import dataclass
 
@@ -19,19 +19,19 @@ class Tokens:
 
 @dataclass(frozen=True, slots=True)
 class Price:
-    """Micro-USD for a million tokens."""
+    """Input and output rates, in micro-USD for a million tokens."""
 
     input: int
     output: int
 
     def cost(self, tokens: Tokens) -> int:
-        """Rounded up to a micro-USD. Pass a job's total, so that rounding happens once."""
+        """The cost in micro-USD, rounded up. Pass a job's total, so that rounding happens once."""
         return -(-(tokens.input * self.input + tokens.output * self.output) // MILLION)
 
     def bound(self, reported: Tokens, worst: Tokens) -> Tokens:
-        """The reported usage, cut so that it never costs more than the worst case.
+        """The reported usage, capped so that it never costs more than the worst case.
 
-        An engine may count a few more input tokens than validation did. Its count stands for as
+        An engine may count a few more input tokens than validation did. Its count is accepted as
         long as the unused part of the output limit pays for the difference.
         """
         output = min(reported.output, worst.output)

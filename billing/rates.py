@@ -30,7 +30,7 @@ def set_rates(model_name: str, tiers: Mapping[timedelta, Price]) -> None:
 
 
 def tiers_of(model_name: str) -> list[Rate]:
-    """From the shortest window to the longest."""
+    """The model's tiers, from the shortest completion window to the longest."""
     tiers = list(Rate.objects.filter(model_name=model_name))
     if not tiers:
         raise DomainError(
@@ -41,5 +41,5 @@ def tiers_of(model_name: str) -> list[Rate]:
 
 
 def tier_for(window: timedelta, tiers: Sequence[Rate]) -> Rate:
-    """The longest tier that does not exceed the window, else the shortest."""
+    """The longest tier that does not exceed the completion window, else the shortest."""
     return next((tier for tier in reversed(tiers) if tier.window <= window), tiers[0])

@@ -1,4 +1,4 @@
-"""Proof that wallets and holds agree with the ledger."""
+"""Reconciliation: checking that wallets and holds agree with the ledger."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ _PAGE_HOLDS = 100  # Each has a posting for every settlement of its job.
 
 @contextmanager
 def snapshot() -> Iterator[None]:
-    """Every query inside sees the database as the first one did."""
+    """A read-only transaction in which every query sees the database as the first one did."""
     owns_transaction = not connection.in_atomic_block
     with transaction.atomic(), connection.cursor() as cursor:
         if owns_transaction:
@@ -30,7 +30,7 @@ def snapshot() -> Iterator[None]:
 
 
 def mismatches() -> Iterator[str]:
-    """One sentence for each figure that is not what its records add up to. Needs a `snapshot`."""
+    """Yield a sentence for each total that differs from its records. Call it in a `snapshot`."""
     yield from _wallets_against_postings(Wallet.objects.all())
     yield from _wallets_against_holds()
     yield from _holds_against_postings(Hold.objects.all())
@@ -39,7 +39,7 @@ def mismatches() -> Iterator[str]:
 
 
 def mismatches_in_pages() -> list[str]:
-    """The same sentences, found without a snapshot. Each comparison is one statement."""
+    """Find the same mismatches with no long snapshot. Each comparison is one statement."""
     found = [*_wallets_against_postings(_wallets_to_recheck()), *_wallets_against_holds()]
     for holds in _pages(Hold.objects.all(), _PAGE_HOLDS):
         found += _holds_against_postings(holds)
@@ -50,10 +50,10 @@ def mismatches_in_pages() -> list[str]:
     return found
 
 
-def wrong_totals(
+def bad_totals(
     owners: QuerySet[Any], field: str, records: QuerySet[Any], fk: str, summed: str
 ) -> Iterator[str]:
-    """Compare each owner's `field` with the sum of `summed` over the records that link to it."""
+    """Yield a sentence for each owner whose `field` is not the sum of its records' `summed`."""
     sums = records.filter(**{fk: OuterRef("pk")}).values(fk).annotate(total=Sum(summed))
     totalled = owners.annotate(total=Coalesce(Subquery(sums.values("total")), 0))
     for owner in totalled.exclude(**{field: F("total")}):
@@ -73,10 +73,10 @@ def _last_id(rows: QuerySet[Any]) -> int:
 
 
 def _wallets_to_recheck() -> QuerySet[Wallet]:
-    """Those whose balances differ from their postings, when these are added up a page at a time.
+    """The wallets whose balances differ from their postings, summed a page at a time.
 
     Postings never change, so only the newest must be read on one snapshot with the balances. One
-    that commits just after its page was read is missed, which is why this is only a doubt.
+    that commits just after its page was read is missed, so these wallets need a second check.
     """
     last = _last_id(Posting.objects.all())
     sums: Counter[tuple[int, str]] = Counter()
@@ -93,7 +93,7 @@ def _wallets_to_recheck() -> QuerySet[Wallet]:
 
 
 def _changes(postings: QuerySet[Posting]) -> dict[tuple[int, str], int]:
-    """What they add to each balance of each wallet."""
+    """The postings' net change in micro-USD, by wallet id and balance name."""
     rows = postings.values("wallet").annotate(**{p: Sum(f"{p}_change") for p in _BALANCES})
     return {(row["wallet"], part): row[part] for row in rows for part in _BALANCES}
 
@@ -101,22 +101,20 @@ def _changes(postings: QuerySet[Posting]) -> dict[tuple[int, str], int]:
 def _wallets_against_postings(wallets: QuerySet[Wallet]) -> Iterator[str]:
     wallets, postings = wallets.select_related("tenant"), Posting.objects.all()
     for part in _BALANCES:
-        yield from wrong_totals(wallets, f"{part}_micro_usd", postings, "wallet", f"{part}_change")
+        yield from bad_totals(wallets, f"{part}_micro_usd", postings, "wallet", f"{part}_change")
 
 
 def _wallets_against_holds() -> Iterator[str]:
     wallets = Wallet.objects.select_related("tenant")
     holds = Hold.objects.filter(closed_at=None)  # A constraint keeps the closed ones empty.
-    return wrong_totals(wallets, "held_micro_usd", holds, "wallet", "held_micro_usd")
+    return bad_totals(wallets, "held_micro_usd", holds, "wallet", "held_micro_usd")
 
 
 def _holds_against_postings(holds: QuerySet[Hold]) -> Iterator[str]:
     postings = Posting.objects.all()
-    yield from wrong_totals(holds, "held_micro_usd", postings, "hold", "held_change")
+    yield from bad_totals(holds, "held_micro_usd", postings, "hold", "held_change")
     for field, kind in (("captured_micro_usd", Kind.CAPTURE), ("refunded_micro_usd", Kind.REFUND)):
-        yield from wrong_totals(
-            holds, field, postings.filter(kind=kind), "hold", "amount_micro_usd"
-        )
+        yield from bad_totals(holds, field, postings.filter(kind=kind), "hold", "amount_micro_usd")
 
 
 def _uncredited_top_ups(top_ups: QuerySet[TopUp]) -> Iterator[str]:

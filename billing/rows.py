@@ -8,7 +8,7 @@ from django.db.models import Model
 
 
 def update_rows(rows: Collection[Model], names: Sequence[str]) -> None:
-    """Saves these fields of instances of one model.
+    """Save the named fields of many instances of one model, in one UPDATE.
 
     Django's `bulk_update` builds a CASE for each column, which is too slow for the dispatcher.
     """

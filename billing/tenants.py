@@ -44,7 +44,7 @@ def tenant_named(name: str) -> Tenant:
 
 
 def issue_key(tenant: Tenant, *, name: str = "") -> str:
-    """Returns the secret, which is stored nowhere."""
+    """Create an API key and return its secret. Only a hash of it is stored."""
     secret = KEY_PREFIX + secrets.token_urlsafe(32)
     hint = f"{KEY_PREFIX}...{secret[-4:]}"
     ApiKey.objects.create(tenant=tenant, name=name, hint=hint, digest=_digest(secret))

@@ -1,0 +1,1 @@
+"""Batch jobs, from an uploaded file to result files, and the workers that run them."""

@@ -1,8 +1,8 @@
-"""The control worker's slow work on jobs, validation and result files, shared between tenants.
+"""The control worker's background tasks (validation, result files), shared fairly by tenants.
 
 A job's status and size put it in one of the `queues`. A message only says that a queue has work:
-whoever takes it serves the tenant that has waited longest, and a tenant has at most one job at work
-in each queue. So a tenant gains nothing by sending many files, and never fills a queue's processes.
+the process that gets it serves the least recently served tenant, who has at most one job running in
+each queue. So a tenant gains nothing by sending many files, and cannot occupy every process.
 """
 
 import logging
@@ -27,8 +27,8 @@ from scheduling.queues import Queue
 logger = logging.getLogger(__name__)
 
 MAX_VALIDATION_ATTEMPTS = 10
-# Small files that come together are all validated first, so that each prediction counts the others.
-# None is held back for longer than this, or than this share of its window.
+# A burst of small files is validated before any is admitted, so each prediction counts the others.
+# No job waits for longer than this, or than this share of its completion window.
 MAX_BURST_WAIT = timedelta(seconds=5)
 _BURST_SHARE = 0.02
 _ADMISSIONS_PER_TASK = 16
@@ -40,18 +40,18 @@ _TENANT_LOCKS = {
     Queue.LARGE_RESULTS: Lock.LARGE_RESULTS,
 }
 
-# When this process last served each tenant. Each process taking turns is fair enough for them all.
+# When this process last served each tenant. Round-robin within each process is fair enough.
 _served_at: dict[tuple[Queue, int], float] = {}
 
 
 def serve_queue(queue: Queue) -> None:
-    """Move on one job, of the tenant whose turn it is."""
+    """Advance one job, of the least recently served tenant."""
     backlogs = dict(_due(queue).values_list("tenant_id").annotate(Count("pk")))
     for tenant_id in sorted(backlogs, key=lambda t: (_served_at.get((queue, t), 0), backlogs[t])):
         if _serve_tenant(queue, tenant_id):
             _served_at[queue, tenant_id] = time.monotonic()
-            # Looked for after the lock is released, since a message that came meanwhile was
-            # turned away. The job may also have moved to another queue.
+            # Check after releasing the lock, since a message that came meanwhile did nothing.
+            # The job may also have moved to another queue.
             for each in Queue:
                 if (_due(each) if each == queue else _due(each).filter(tenant=tenant_id)).exists():
                     notify.request_task(each)
@@ -59,7 +59,7 @@ def serve_queue(queue: Queue) -> None:
 
 
 def run_inline(tenant_id: int, *, large: bool) -> None:
-    """Finish one of the tenant's jobs and take in another, in this process and without Celery."""
+    """Run a tenant's next result and input steps without Celery, for tests and benchmarks."""
     for results in (True, False):
         _serve_tenant(Queue.of(results=results, large=large), tenant_id)
 
@@ -75,15 +75,13 @@ def end_cancelled_inputs() -> None:
     """End the cancelled jobs that wait for a large file's validation, without reading the file."""
     unread = Job.objects.filter(_has_large_input(), status=Job.Status.CANCELLING, validated_at=None)
     for job_id in unread.values_list("pk", flat=True):
-        with try_lock(
-            Lock.VALIDATION, job_id
-        ) as acquired:  # If not, its validation stops by itself.
+        with try_lock(Lock.VALIDATION, job_id) as acquired:  # A running validation stops by itself.
             if acquired and unread.filter(pk=job_id).exists():
                 fail_job(job_id, [])
 
 
 def _serve_tenant(queue: Queue, tenant_id: int) -> bool:
-    """False if another process is serving the tenant in this queue."""
+    """Advance the tenant's next job. Returns False if another process serves it in this queue."""
     with try_lock(_TENANT_LOCKS[queue], tenant_id) as acquired:
         if acquired:
             work = _finish_one if queue.writes_results else _validate_and_admit
@@ -111,14 +109,14 @@ def _has_large_results() -> Q:
 
 
 def _attempt(step: Callable[[Job], None], job: Job) -> None:
-    # Counted beforehand, so that a file which kills this process is given up on too.
+    # Count the attempt first, so that a file which kills this process also runs out of attempts.
     row = Job.objects.filter(pk=job.pk)
     backoff = timedelta(seconds=min(2**job.attempts, 60))
     row.update(attempts=job.attempts + 1, retry_at=timezone.now() + backoff)
     try:
         step(job)
     except Exception:
-        message = "could not be moved on from %s, and will be retried"
+        message = "its background task failed while it was %s, and will be retried"
         logger.exception(message, job.status, extra={"job": job.public_id})
     else:
         row.update(attempts=0, retry_at=None)
@@ -135,7 +133,7 @@ def _validate_and_admit(jobs: QuerySet[Job], *, large: bool) -> None:
 
 
 def _burst_continues(unread: QuerySet[Job], validated: list[Job]) -> bool:
-    """Whether another file has come, or comes in a moment, while those held can still wait."""
+    """Whether another file has arrived, or does shortly, while the validated jobs can wait."""
     if not (validated and settings.SCHEDULER_V2_ENABLED):
         return False
     ends_at = min(
@@ -157,7 +155,7 @@ def _attempt_or_fail(step: Callable[[Job], None], job: Job) -> None:
 
 
 def _validate_if_small(job: Job) -> None:
-    """Even if it is cancelled: that takes a moment, and gives each line its place in a file."""
+    """Validate a small file, even if cancelled: it is quick, and lists each line in the results."""
     if sizes.unpacks_large(job.input_file):
         Job.objects.filter(pk=job.pk).update(unpacks_large=True)
     elif errors := validate_job(job):
@@ -176,7 +174,7 @@ def _validate_large(job: Job) -> None:
 
 
 def _fail_validation(job: Job) -> None:
-    message = "The server failed to take this file in: submit it again, or tell the operator."
+    message = "The server failed to process this file: submit it again, or tell the operator."
     fail_job(job.pk, [LineError("internal_error", message)])
 
 

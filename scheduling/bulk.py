@@ -1,4 +1,4 @@
-"""Rows into the two large tables, by COPY."""
+"""Bulk inserts (COPY) and deletes for the two large tables, requests and outcomes."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -45,7 +45,7 @@ def add_outcomes(rows: Sequence[OutcomeRow]) -> None:
 
 
 def array_of(numbers: Iterable[int]) -> str:
-    """A query's array parameter. psycopg is slow to adapt a long list."""
+    """Format integers as a PostgreSQL array literal, since psycopg adapts a long list slowly."""
     return f"{{{','.join(map(str, numbers))}}}"
 
 
@@ -60,7 +60,7 @@ def discard_lines(job: Job) -> None:
 
 
 def discard_shared_rows(job: Job) -> None:
-    """Deletes what the job's requests had in common. Call it once they are gone."""
+    """Delete the job's prompt prefixes and repeated lines. Call it once its requests are gone."""
     PromptPrefix.objects.filter(job=job).delete()
     RepeatedLine.objects.filter(job=job).delete()
 

@@ -26,7 +26,7 @@ class Lock(enum.IntEnum):
 
 
 def lock(kind: Lock, key: int) -> None:
-    """Wait for a lock, and keep it until the transaction ends."""
+    """Wait for an advisory lock, and hold it until the transaction ends."""
     if not connection.in_atomic_block:
         raise RuntimeError("outside a transaction, this lock would be released at once")
     with connection.cursor() as cursor:
@@ -35,7 +35,7 @@ def lock(kind: Lock, key: int) -> None:
 
 @contextmanager
 def try_lock(kind: Lock, key: int) -> Iterator[bool]:
-    """Keep a lock across several transactions, or give False if another process has it."""
+    """Try to hold an advisory lock across transactions. Yields False if another process has it."""
     with connection.cursor() as cursor:
         cursor.execute("SELECT pg_try_advisory_lock(%s, %s)", [kind.value, key])
         (acquired,) = cursor.fetchone()
@@ -49,7 +49,7 @@ def try_lock(kind: Lock, key: int) -> Iterator[bool]:
 
 
 def try_task_lock(name: str) -> AbstractContextManager[bool]:
-    """Try to lock a periodic task by its name, so that two beats never run it twice at once."""
+    """Try to lock a periodic task by name, so that two Celery beats never run it twice at once."""
     return try_lock(Lock.PERIODIC, zlib.crc32(name.encode()) >> 1)
 
 
@@ -58,6 +58,6 @@ def lock_job(job_id: int) -> Job:
 
 
 def lock_running_jobs(job_ids: Collection[int]) -> dict[int, Job]:
-    """Those that are still in progress. A job that was stopped is left out, which fences it."""
+    """Lock and return the jobs still in progress. Leaving out stopped jobs is what fences them."""
     jobs = Job.objects.filter(pk__in=job_ids, status=Job.Status.IN_PROGRESS)
     return {job.pk: job for job in jobs.select_for_update(no_key=True).order_by("pk")}

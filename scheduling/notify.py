@@ -1,6 +1,6 @@
-"""Tell another process that it has work, once the transaction commits.
+"""Notifying another process that it has work, once the transaction commits.
 
-A nudge only saves time. If it is lost, the dispatcher's timer or the sweep finds the work.
+A notification only saves time. If it is lost, the dispatcher's timer or the sweep finds the work.
 """
 
 import logging
@@ -28,12 +28,12 @@ def wake_dispatcher() -> None:
 
 
 def request_task_for(job: Job) -> None:
-    """A file that only seems small is measured by its queue, and passed on."""
+    """Request the job's next background task. A small queue passes on a job that proves large."""
     if job.validated_at:
         request_task(Queue.of(results=True, large=job.total_requests > most_small_results()))
     elif job.input_file.size_bytes <= settings.LARGE_FILE_BYTES and not job.unpacks_large:
         request_task(Queue.SMALL_INPUTS)
-    elif job.status == Job.Status.CANCELLING:  # It need not wait for its turn in order to end.
+    elif job.status == Job.Status.CANCELLING:  # The sweep ends it without queueing.
         _after_commit(lambda: current_app.send_task(SWEEP_TASK))
     else:
         request_task(Queue.LARGE_INPUTS)

@@ -1,7 +1,7 @@
-"""The control worker's Celery queues for jobs. Each has processes or threads of its own.
+"""The control worker's Celery queues for jobs, each with its own processes or threads.
 
-So a small file never waits behind a large one, result files, which a deadline may depend on, never
-wait behind a validation, and none of them delays the periodic tasks on the default queue.
+A small file never waits behind a large one. Result files, which a deadline may depend on, never
+wait behind a validation. Neither delays the periodic tasks on the default queue.
 """
 
 import enum

@@ -1,4 +1,4 @@
-"""The control worker's tasks. Each is safe to lose and safe to repeat."""
+"""The control worker's Celery tasks. Each is safe to lose and safe to repeat."""
 
 from celery import shared_task
 from django.utils import timezone
@@ -20,14 +20,14 @@ def serve_queue(queue: str) -> None:
 
 @shared_task(name="scheduling.do_chore")
 def forward_legacy_task(tenant_id: int, large: bool) -> None:
-    """Release 0.1.0 sends this to the periodic queue, where no file may be worked on."""
+    """Forward release 0.1.0's task to the job queues: the periodic queue must not work on files."""
     for queue in Queue:
         notify.request_task(queue)
 
 
 @shared_task(name=notify.SWEEP_TASK)
 def sweep() -> None:
-    """Move on whatever a lost message or a crash left standing."""
+    """Expire jobs, remove dead files, and request the work that a lost message or crash left."""
     with try_lock(Lock.PERIODIC, 0) as acquired:
         if acquired:
             expire_jobs()

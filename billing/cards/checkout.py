@@ -1,4 +1,4 @@
-"""Opening a Checkout page. No money moves until Stripe's signed event says that it was paid."""
+"""Creating Stripe Checkout sessions. No money moves until a signed event says that one was paid."""
 
 import logging
 
@@ -35,7 +35,7 @@ def open_top_up(tenant: Tenant, micro_usd: int, *, success_url: str, cancel_url:
     if not MIN_MICRO_USD <= micro_usd <= MAX_MICRO_USD or micro_usd % MICRO_PER_CENT:
         bounds = f"{format_usd(MIN_MICRO_USD)} to {format_usd(MAX_MICRO_USD)}"
         raise DomainError(f"A top-up is from {bounds}, in whole cents.", param="amount_usd")
-    # Saved only afterwards: a session that we fail to record is one whose address nobody learns.
+    # Saved only afterwards: if saving fails, nobody gets the session's URL, so nobody can pay it.
     top_up = TopUp(tenant=tenant, amount_micro_usd=micro_usd)
     session = _create_session(top_up, success_url, cancel_url)
     top_up.session_id, top_up.url = session.id, session.url or ""

@@ -1,7 +1,7 @@
-"""Stripe's events, which come in any order, any number of times, under any event id.
+"""Handling Stripe's webhook events, which may arrive in any order, repeatedly and under new ids.
 
-Each only adds a fact that never becomes untrue: this session was paid, this money was taken back,
-that was undone. The postings follow from the facts, and have Stripe's object ids as sources.
+Each records a fact that stays true: a session was paid, money was clawed back, a clawback was
+undone. Postings follow from those facts, and are idempotent by Stripe's object ids.
 """
 
 import logging
@@ -59,7 +59,7 @@ class _RefundOrDispute(msgspec.Struct):
 
 
 def receive_event(body: bytes, signature: str) -> None:
-    # Payments that began while the switch was on may still be paid or refunded after it.
+    # Payments that began while STRIPE_ENABLED was on may be paid or refunded after it is off.
     if not (settings.STRIPE_WEBHOOK_SECRET and (settings.STRIPE_ENABLED or TopUp.objects.exists())):
         raise NotFoundError("This service takes no card payments.", code="card_payments_disabled")
     try:
@@ -145,6 +145,6 @@ def _settle_clawbacks(top_up: TopUp) -> None:
 
 
 def _lock_payment(payment_intent: str) -> None:
-    """Without it, a payment and its refund that arrive together could each miss the other."""
+    """Lock a payment, so that it and a refund that arrives with it cannot miss each other."""
     with connection.cursor() as cursor:
         cursor.execute("SELECT pg_advisory_xact_lock(hashtextextended(%s, 0))", [payment_intent])

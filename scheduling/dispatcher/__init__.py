@@ -1,0 +1,1 @@
+"""The dispatcher: it settles results, renews or expires leases, and leases requests to workers."""

@@ -1,4 +1,4 @@
-"""Putting picked requests into leases, and sending those. The caller holds the model's lock."""
+"""Creating leases for picked requests, and sending them. The caller holds the model's lock."""
 
 import logging
 from collections import defaultdict
@@ -51,7 +51,10 @@ class _Claimed(NamedTuple):
 def claim(
     picks: Sequence[Pick], jobs: Mapping[int, Job], workers: Mapping[int, Worker], now: datetime
 ) -> list[OutgoingLease]:
-    """Needs a transaction, and the jobs' locks. A new epoch fences any earlier lease."""
+    """Put the picked requests into new leases, and return the messages to send.
+
+    Each request's epoch rises, which fences its earlier leases. The caller holds the jobs' locks.
+    """
     picks = [
         Pick(grant, requests[part])
         for grant, requests in picks
@@ -89,7 +92,7 @@ def claim(
 
 
 def send(outgoing: Sequence[OutgoingLease], broker: WorkerBroker) -> None:
-    """Call it after the commit: a result must find its lease. A lease that is lost just expires."""
+    """Send leases, after the commit so that each result finds its lease. A lost one expires."""
     for worker, lease in outgoing:
         ids = {"job": lease.job, "lease": lease.id, "worker": worker.name}
         try:

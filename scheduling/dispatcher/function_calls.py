@@ -1,13 +1,13 @@
 """Answers in OpenAI's older `function_call` shape, for requests that sent `functions`.
 
-Engines know only tools. The answer is reshaped when it is settled, so any worker can give it.
+Engines support only tools. Answers are reshaped at settlement, so any worker can run them.
 """
 
 from typing import Any
 
 import msgspec
 
-# An SQL condition on a request's row. See `intake.bodies.FunctionsChat`.
+# SQL: whether a request's row asks for this shape. See `prompts.bodies.FunctionsChat`.
 REQUESTED = """starts_with(request.body, '{"answer_shape":"function_call"')"""
 
 
@@ -18,7 +18,7 @@ def reshape(answer: str) -> str:
             _reshape_choice(choice)
         return msgspec.json.encode(completion).decode()
     except (msgspec.DecodeError, LookupError, TypeError, AttributeError, RecursionError):
-        return answer  # A host may send anything.
+        return answer  # An untrusted host may send anything.
 
 
 def _reshape_choice(choice: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Asking the policies who gets one revision's free room. The caller holds the model's lock."""
+"""Running the dispatch policy for one revision's workers. The caller holds the model's lock."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -21,9 +21,9 @@ def decide(
     *,
     excluded: Collection[int],
 ) -> list[Grant]:
-    """A job asks for what it can pay for, and one in `left_out` for nothing.
+    """Return the grants: how many requests of which job each worker gets next.
 
-    What they have in flight still counts.
+    A job gets at most what it can pay for. `excluded` jobs get none, but their leases still count.
     """
     loads = open_jobs.worker_loads(workers, leased)
     if all(load.is_full for load in loads):
@@ -42,23 +42,23 @@ def decide(
     jobs, suspects = open_jobs.split_off_suspects(backlog._replace(jobs=funded))
     quarantine = isolation.quarantine(loads, suspects)
     if quarantine.grant:
-        return [quarantine.grant]  # In a round of its own, so that its tenant's limit holds.
+        return [quarantine.grant]  # Alone in its round, so that its tenant's limit holds.
 
     rules, has_promises = open_jobs.scheduling_rules(), any(job.promised for job in jobs)
-    evidence = speed_model_of(workers, now) if rules.deadline_aware or has_promises else None
+    speeds = speed_model_of(workers, now) if rules.deadline_aware or has_promises else None
     share = PromiseShare.objects.get_or_create(served_model=model)[0] if has_promises else None
     free = [load for load in loads if load.id not in quarantine.worker_ids]
-    turns = SchedulerState(model.virtual_time, share.owed_seconds if share else 0)
-    capacity = evidence.capacity if evidence else None
-    plan = dispatch.plan(free, jobs, backlog.tenants, turns, capacity, rules)
+    state = SchedulerState(model.virtual_time, share.owed_seconds if share else 0)
+    capacity = speeds.capacity if speeds else None
+    plan = dispatch.plan(free, jobs, backlog.tenants, state, capacity, rules)
     _save_state(model, share, plan.state)
     return plan.grants
 
 
-def _save_state(model: ServedModel, share: PromiseShare | None, turns: SchedulerState) -> None:
-    if turns.virtual_time != model.virtual_time:
-        model.virtual_time = turns.virtual_time
+def _save_state(model: ServedModel, share: PromiseShare | None, state: SchedulerState) -> None:
+    if state.virtual_time != model.virtual_time:
+        model.virtual_time = state.virtual_time
         model.save(update_fields=["virtual_time"])
-    if share and turns.owed_to_promises != share.owed_seconds:
-        share.owed_seconds = turns.owed_to_promises
+    if share and state.owed_to_promises != share.owed_seconds:
+        share.owed_seconds = state.owed_to_promises
         share.save()

@@ -1,4 +1,4 @@
-"""Applying a pass's heartbeats together, and answering them. The caller holds the model's lock."""
+"""Recording a pass's heartbeats in bulk, and replying. The caller holds the model's lock."""
 
 import logging
 from collections.abc import Mapping
@@ -22,16 +22,16 @@ def process_heartbeats(
     broker: WorkerBroker,
     now: datetime,
 ) -> None:
-    """`workers` has the known ones by name. It is brought up to date, and gains the new ones."""
+    """Record and answer heartbeats. `workers`, by name, is updated in place and gains new ones."""
     latest = {name: _latest_heartbeats(reports) for name, reports in reports_by_worker.items()}
-    for boot in (-2, -1):
+    for boot in (-2, -1):  # The older boot first.
         heartbeats = {name: each[boot] for name, each in latest.items() if len(each) >= -boot}
         if recorded := _record(model, workers, heartbeats, broker, now):
-            _answer(model, recorded, reports_by_worker, broker, now)
+            _reply(model, recorded, reports_by_worker, broker, now)
 
 
 def _latest_heartbeats(reports: Reports) -> list[Heartbeat]:
-    """One for each of the last two boots: a worker's farewell, and its successor's greeting."""
+    """The newest heartbeat of each of the last two boots, since a restart can fall in one pass."""
     latest: dict[str, Heartbeat] = {}
     for heartbeat in reports.heartbeats:
         if heartbeat.sequence >= latest.get(heartbeat.boot_id, heartbeat).sequence:
@@ -46,7 +46,7 @@ def _record(
     broker: WorkerBroker,
     now: datetime,
 ) -> dict[Worker, Heartbeat]:
-    """Records the heartbeats, and returns those that count."""
+    """Save the heartbeats, dismiss refused workers, and return the heartbeats that were applied."""
     recorder = registration.HeartbeatRecorder(model, now)
     for name, heartbeat in heartbeats.items():
         worker = workers.pop(name, None) or Worker(served_model=model, name=name)
@@ -58,33 +58,27 @@ def _record(
         except Exception as error:  # One worker's heartbeat must not stop the others' leases.
             if is_outage(error, broker):
                 raise
-            logger.exception("a heartbeat of %s could not be answered", name)
+            logger.exception("a heartbeat of %s could not be recorded", name)
             continue
         if worker.pk:
             workers[name] = worker
     return recorder.save()
 
 
-def _answer(
+def _reply(
     model: ServedModel,
     recorded: Mapping[Worker, Heartbeat],
     reports_by_worker: Mapping[str, Reports],
     broker: WorkerBroker,
     now: datetime,
 ) -> None:
-    unwanted, demand = (
-        lease_renewal.apply_heartbeats(recorded, now, broker),
-        RevisionDemand(model, now),
-    )
+    to_revoke = lease_renewal.apply_heartbeats(recorded, now, broker)
+    demand = RevisionDemand(model, now)
     for worker, heartbeat in recorded.items():
-        if attempts := unwanted.get(worker):
-            # What it reported after this heartbeat has ended by itself.
-            attempts -= {
-                (each.request_id, each.epoch) for each in reports_by_worker[worker.name].results
-            }
-        if attempts:
-            broker.send(
-                worker.address, Revocation(boot_id=worker.boot_id, attempts=sorted(attempts))
-            )
+        if held := to_revoke.get(worker):
+            # Attempts that it reported after this heartbeat have ended, and need no revocation.
+            ended = {(r.request_id, r.epoch) for r in reports_by_worker[worker.name].results}
+            if attempts := sorted(held - ended):
+                broker.send(worker.address, Revocation(boot_id=worker.boot_id, attempts=attempts))
         if order := registration.reply(worker, heartbeat, demand):
             broker.send(worker.address, order)

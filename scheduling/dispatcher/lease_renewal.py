@@ -1,4 +1,8 @@
-"""Keeping leases true to what workers really hold. The caller holds the model's lock."""
+"""Renewing and expiring leases by what heartbeats list. The caller holds the model's lock.
+
+This is where a dead worker is detected: it reports a crash, restarts, or goes silent until a lease
+expires. `requeueing` then puts its requests back in the queue.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
@@ -39,7 +43,7 @@ def lease_duration() -> timedelta:
 
 
 def delete_finished_leases(model: ServedModel) -> None:
-    """Those with no request left, and those of jobs that were stopped."""
+    """Delete the leases that have no request left, or whose job is no longer in progress."""
     with connection.cursor() as cursor:
         cursor.execute(_DELETE_FINISHED, [model.pk])
 
@@ -47,7 +51,10 @@ def delete_finished_leases(model: ServedModel) -> None:
 def apply_heartbeats(
     recorded: Mapping[Worker, Heartbeat], now: datetime, broker: WorkerBroker
 ) -> dict[Worker, set[Attempt]]:
-    """Renews and requeues by the heartbeats. Returns what each worker holds but is not meant to."""
+    """Renew the leases that heartbeats list, and requeue requests that workers no longer hold.
+
+    Returns the attempts to revoke: those that each worker holds without a lease.
+    """
     leases = defaultdict(list)
     for lease in Lease.objects.filter(worker__in=recorded).values_list(*_Lease._fields):
         leases[lease[1]].append(_Lease(*lease))
@@ -68,7 +75,7 @@ def apply_heartbeats(
             not_held = [row for row in rows[lease.id] if (row.id, row.epoch) not in held]
             if is_held := len(not_held) < len(rows[lease.id]):
                 confirmed.append(lease.id)
-            # A lease that no heartbeat has named may still be on its way.
+            # A lease that no heartbeat has listed may still be on its way.
             if is_held or lease.started or not is_ready:
                 missing += not_held
         if own and not is_ready:
@@ -84,7 +91,10 @@ def apply_heartbeats(
 def expire_leases(
     model: ServedModel, now: datetime, broker: WorkerBroker, *, unread: Collection[str]
 ) -> None:
-    """`unread` names the workers whose reports are not all drained: those may hold results."""
+    """Requeue the leases of silent workers, leases that never arrived, and those past the ceiling.
+
+    `unread` workers may have results waiting in Redis, so only the ceiling applies to them.
+    """
     ceiling = now - timedelta(seconds=settings.LEASE_CEILING_SECONDS)
     aging = Q(expires_at__lte=now + lease_duration() / 2) & ~Q(worker__name__in=unread)
     leases = Lease.objects.filter(aging | Q(created_at__lte=ceiling), worker__served_model=model)
@@ -107,7 +117,7 @@ def expire_leases(
 def _renew_if_queued(
     worker: Worker, leases: list[Lease], now: datetime, broker: WorkerBroker
 ) -> None:
-    """A lease may wait long for a slot. One that is neither queued nor named was lost."""
+    """Renew the leases still in the worker's Redis queue, and withdraw other expired ones."""
     queued = broker.queued_lease_ids(worker.address)
     worker.leases.filter(pk__in=queued).update(expires_at=now + lease_duration())
     if lost := [lease.pk for lease in leases if lease.expires_at <= now and lease.pk not in queued]:

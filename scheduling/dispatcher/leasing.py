@@ -1,4 +1,4 @@
-"""Turning the policies' decisions into funded leases. The caller holds the model's lock."""
+"""Turning grants into leases: pick, fund, claim and send. The caller holds the model's lock."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
@@ -20,11 +20,11 @@ from scheduling.policy.dispatch import Grant
 from scheduling.policy.lease_budget import WorkerLoad, fit_bytes
 from workers.messages import Attempt, Priority, Revocation
 
-PASS_BYTES = 32 * 2**20  # What one pass leases, it has in memory.
+PASS_BYTES = 32 * 2**20  # The most that one pass leases, since it is all in memory.
 
 
 class Leaser:
-    """One pass's leases to the ready workers of one revision."""
+    """Leases requests to one revision's ready workers, for one pass."""
 
     def __init__(
         self,
@@ -35,7 +35,7 @@ class Leaser:
         *,
         unread: Collection[str],
     ) -> None:
-        """`unread` names the workers whose reports are not all drained: those may hold results."""
+        """`unread` names the workers with reports left in Redis. Nothing is taken from them."""
         self._unread = {worker.pk for worker in workers if worker.name in unread}
         self.has_leased = self.was_urgent = False
         self._model, self._now, self._broker = model, now, broker
@@ -48,7 +48,7 @@ class Leaser:
         return self._bytes_left <= 0
 
     def requeue_overdue(self, leased: InFlight) -> bool:
-        """Returns whether there were any."""
+        """Requeue requests that have waited too long for a slot. Returns whether any had."""
         if not (moves := stealing.overdue(*self._movable(leased))):
             return False
         picks = pick_moved(moves)
@@ -63,8 +63,10 @@ class Leaser:
         return True
 
     def lease_requests(self, leased: InFlight) -> None:
-        """Each round leaves out the jobs that could not fill their grants, so that others get the
-        room. Slots that no job wants then steal from other workers."""
+        """Fill the workers' lease budgets from the queue, then by work stealing.
+
+        A job that cannot fill its grants is excluded from the next round, so that others can.
+        """
         workers, excluded = list(self._workers.values()), set[int]()
         while not self.is_out_of_bytes:
             grants = decide(self._model, workers, leased, self._now, excluded=excluded)
@@ -79,7 +81,7 @@ class Leaser:
             leased = in_flight(self._model)
 
     def _lease(self, grants: Sequence[Grant], leased: InFlight) -> set[int]:
-        """Returns the jobs that could not fill their grants."""
+        """Lease the granted requests. Returns the ids of jobs that could not fill their grants."""
         with transaction.atomic():
             jobs = lock_running_jobs({grant.job_id for grant in grants})
             picked = [p for p in pick_queued(grants, len(self._workers)) if p.grant.job_id in jobs]
@@ -97,7 +99,7 @@ class Leaser:
     def _steal(self, leased: InFlight) -> None:
         moves = stealing.steal(*self._movable(leased))
         suspects = open_jobs.waiting_suspects().filter(job__revision=self._revision_id)
-        # While suspects wait, one worker is being emptied for them.
+        # While suspects wait, one worker is being drained to run them.
         if not moves or suspects.filter(job__status=Job.Status.IN_PROGRESS).exists():
             return
         with transaction.atomic():
@@ -109,7 +111,10 @@ class Leaser:
         self._revoke(moves, picks)
 
     def _movable(self, leased: InFlight) -> tuple[list[WorkerLoad], list[stealing.HeldLease]]:
-        """The workers that run no suspects, and the leases that are known to be unfinished."""
+        """Return the workers that work stealing may use, and the leases in flight.
+
+        Workers that run suspects are left out, as are those whose results may be waiting in Redis.
+        """
         loads = open_jobs.worker_loads(list(self._workers.values()), leased)
         movable = [
             each for each in loads if each.isolation_size is None and each.id not in self._unread
@@ -144,7 +149,7 @@ class Leaser:
 
 
 def _costs(picks: Sequence[Pick]) -> dict[int, list[Tokens]]:
-    """The requests' worst cases, by job."""
+    """Each picked request's worst-case tokens, by job id."""
     costs = defaultdict[int, list[Tokens]](list)
     for grant, requests in picks:
         costs[grant.job_id] += [Tokens(each.input_tokens, each.output_limit) for each in requests]

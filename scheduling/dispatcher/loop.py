@@ -1,4 +1,4 @@
-"""The loop that settles reports and hands out leases. Several may run at once."""
+"""The dispatcher's main loop, which runs passes on a timer and when woken. Several may run."""
 
 import logging
 import math
@@ -28,10 +28,10 @@ logger = logging.getLogger(__name__)
 TICK_SECONDS = 0.5
 IDLE_TICK_SECONDS = 2  # With nothing leased, a pass only records heartbeats.
 RETRY_SECONDS = 0.005
-# From the start of one pass to the next that results may ask for. A pass costs nearly as much for
-# one result as for a hundred, so the interval doubles, up to a tick, while no work is held up.
+# The least time between the starts of two passes. A pass costs nearly as much for one result as
+# for a hundred, so the interval doubles, up to a tick, while no engine is waiting for work.
 MIN_INTERVAL_SECONDS = 0.025
-# After an outage, workers get this long to be heard again before any of their leases expires.
+# After an outage, workers get this long to send a heartbeat before any of their leases expires.
 GRACE_SECONDS = 5 * HEARTBEAT_SECONDS
 
 
@@ -39,12 +39,12 @@ class Dispatcher:
     def __init__(self, broker: WorkerBroker) -> None:
         self._broker = broker
         self._senders: dict[ServedModel, set[Address]] = {}
-        self._busy: dict[ServedModel, PassResult] = {}  # The last pass of each that awaits results.
+        self._busy: dict[ServedModel, PassResult] = {}  # The last pass, while results are due.
         self._interval = MIN_INTERVAL_SECONDS
 
     @property
     def tick_seconds(self) -> float:
-        """From one pass over every model to the next."""
+        """Seconds between two rounds of passes over all served models."""
         if self._busy:
             return TICK_SECONDS
         timeout = min(settings.WORKER_SILENT_SECONDS, settings.DISPATCHER_STALL_SECONDS)
@@ -52,11 +52,11 @@ class Dispatcher:
 
     @property
     def report_interval(self) -> float:
-        """Seconds from the last pass's start until reports may ask for the next."""
+        """Seconds from the last pass's start until new reports may trigger the next."""
         return self._interval if self._busy else math.inf
 
     def discover(self) -> None:
-        """Find the served models and their workers, new ones included."""
+        """Find the served models and their workers, and dismiss the workers of unknown models."""
         hosts = all_hosts()
         self._broker.set_host_limits({host.address: host.max_slots for host in hosts})
         with suppress(ResponseError):  # A managed Redis may have no ACL command, and so no hosts.
@@ -74,7 +74,7 @@ class Dispatcher:
     def run_passes(
         self, *, expire: bool = True, now: datetime | None = None, only_busy: bool = False
     ) -> bool:
-        """Returns whether more passes are due at once."""
+        """Run one pass for each served model. Returns whether more passes are due at once."""
         results = {
             model: self._run_pass(model, now or _database_time(), expire=expire)
             for model in self._senders
@@ -90,7 +90,7 @@ class Dispatcher:
     def _run_pass(self, model: ServedModel, now: datetime, *, expire: bool) -> PassResult:
         try:
             return run_pass(model, self._senders[model], self._broker, now=now, expire=expire)
-        except Exception as error:  # One model's trouble must not stop the others.
+        except Exception as error:  # One model's error must not stop the others.
             if is_outage(error, self._broker):
                 raise
             logger.exception("a pass over %s failed", model)
@@ -132,7 +132,7 @@ def _run_while_connected(broker: WorkerBroker, stop: threading.Event) -> None:
                 soonest=began + MIN_INTERVAL_SECONDS,
                 for_reports=began + dispatcher.report_interval,
             )
-            needs_discovery |= has_news  # The news may be of a new worker or model.
+            needs_discovery |= has_news  # There may be a new worker or model.
 
 
 def _tick_seconds(dispatcher: Dispatcher, needs_discovery: bool) -> float:
@@ -142,12 +142,12 @@ def _tick_seconds(dispatcher: Dispatcher, needs_discovery: bool) -> float:
 def _wait(
     wakes: PubSub, stop: threading.Event, *, until: float, soonest: float, for_reports: float
 ) -> bool:
-    """Waits until a time, or an earlier one if woken. Returns whether a wake told of news."""
+    """Wait for `until` or a wake-up, but not before `soonest`. Returns whether there was news."""
     has_news, until = False, max(until, time.monotonic())
     try:
         if not wakes.subscribed:
             wakes.subscribe(WAKE_CHANNEL)
-        # The last condition holds even if a host publishes without end.
+        # The time limit ends the loop even if a host never stops publishing.
         while not stop.is_set() and (left := until - time.monotonic()) > -RETRY_SECONDS:
             if wake := wakes.get_message(timeout=min(max(0, left), TICK_SECONDS)):
                 has_news |= wake["data"] == Wake.NEWS.value
@@ -156,7 +156,7 @@ def _wait(
             elif left <= 0:
                 break
     except RedisError:
-        # Not an outage, with its grace: Redis also hangs up when a host floods the channel.
+        # No outage, so no grace period: Redis also disconnects when a host floods the channel.
         wakes.reset()
         stop.wait(min(max(0, until - time.monotonic()), TICK_SECONDS))
         return True
@@ -164,7 +164,7 @@ def _wait(
 
 
 def _database_time() -> datetime:
-    """Dispatchers on several hosts set and judge the same leases, so they share one clock."""
+    """PostgreSQL's clock, so that dispatchers on different hosts agree on when a lease expires."""
     with connection.cursor() as cursor:
         cursor.execute("SELECT clock_timestamp()")
         now: datetime = cursor.fetchone()[0]

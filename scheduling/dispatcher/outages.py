@@ -1,6 +1,6 @@
-"""Telling an outage of PostgreSQL or Redis from an error of one statement or message.
+"""Distinguishing an outage of PostgreSQL or Redis from the failure of one statement or message.
 
-Both raise the same exceptions, but only an outage ends by waiting.
+Both raise the same exceptions, but waiting helps only with an outage.
 """
 
 from django.db import Error, InterfaceError, InternalError, OperationalError, connection

@@ -1,10 +1,10 @@
-"""One pass of the dispatcher over one served model: drain, settle, expire, dispatch.
+"""One pass over a served model: drain reports, settle results, expire leases, lease more.
 
-Each step works on sets, so a pass takes as many statements for many workers and jobs as for few.
+Each step works in bulk, so the number of SQL statements does not grow with workers or jobs.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -16,7 +16,7 @@ from scheduling.dispatcher.heartbeats import process_heartbeats
 from scheduling.dispatcher.leasing import Leaser
 from scheduling.dispatcher.repeats import answer_repeats
 from scheduling.dispatcher.settlement import settle
-from scheduling.fleet.broker import Reports, WorkerBroker
+from scheduling.fleet.broker import WorkerBroker
 from scheduling.fleet.workers import is_ready, live_condition
 from scheduling.locks import Lock, try_lock
 from scheduling.models import ServedModel, Worker
@@ -28,7 +28,7 @@ class PassResult:
     is_unfinished: bool = False  # Another pass is due at once.
     is_busy: bool = False  # Requests are leased, so results will come.
     had_results: bool = False
-    was_urgent: bool = False  # It leased to free slots, or work that has priority.
+    was_urgent: bool = False  # It leased to idle slots, or leased high-priority work.
 
 
 def run_pass(
@@ -43,19 +43,14 @@ def run_pass(
         if not acquired:
             return PassResult(is_unfinished=True, is_busy=True)
         model.refresh_from_db(fields=["virtual_time"])
-        reports_by_worker = {
-            address.worker: reports for address, reports in broker.drain(list(senders)).items()
-        }
-        workers = _workers(model, reports_by_worker, now)
-        results = {
-            w: reports_by_worker[name].results
-            for name, w in workers.items()
-            if name in reports_by_worker
-        }
+        reports = {address.worker: each for address, each in broker.drain(list(senders)).items()}
+        live_or_reporting = model.workers.filter(live_condition(now) | Q(name__in=reports))
+        workers = {worker.name: worker for worker in live_or_reporting.order_by("pk")}
+        results = {w: reports[name].results for name, w in workers.items() if name in reports}
         settle(model, {worker: each for worker, each in results.items() if each}, now)
         lease_renewal.delete_finished_leases(model)
-        process_heartbeats(model, workers, reports_by_worker, broker, now)
-        unread = [name for name, reports in reports_by_worker.items() if reports.more_waiting]
+        process_heartbeats(model, workers, reports, broker, now)
+        unread = [name for name, each in reports.items() if each.more_waiting]
         if expire:
             lease_renewal.expire_leases(model, now, broker, unread=unread)
         ready = [worker for worker in workers.values() if is_ready(worker, now)]
@@ -63,14 +58,6 @@ def run_pass(
         result.is_unfinished |= bool(unread)
         result.had_results = any(results.values())
         return result
-
-
-def _workers(
-    model: ServedModel, reports_by_worker: Mapping[str, Reports], now: datetime
-) -> dict[str, Worker]:
-    """Those that are live or have reported, by name."""
-    found = model.workers.filter(live_condition(now) | Q(name__in=reports_by_worker)).order_by("pk")
-    return {worker.name: worker for worker in found}
 
 
 def _dispatch(
@@ -83,10 +70,7 @@ def _dispatch(
     expire: bool,
 ) -> PassResult:
     leased = in_flight(model)
-    result = PassResult(
-        is_unfinished=answer_repeats(model, leased),
-        is_busy=bool(leased.leases),
-    )
+    result = PassResult(is_unfinished=answer_repeats(model, leased), is_busy=bool(leased.leases))
     by_revision = defaultdict(list)
     for worker in ready:
         by_revision[worker.revision_id].append(worker)

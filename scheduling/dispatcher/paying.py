@@ -1,4 +1,4 @@
-"""Covering requests with their jobs' holds. The caller holds the jobs' locks."""
+"""Growing holds to cover requests, and charging for usage. The caller holds the jobs' locks."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -18,11 +18,11 @@ from scheduling.policy import funding
 def fund(
     jobs: Iterable[Job], costs: Mapping[int, Sequence[Tokens]], leased: InFlight
 ) -> dict[int, int]:
-    """Grows the holds, and returns how many of each job's next requests they now cover.
+    """Grow the holds, and return how many of each job's next requests they now cover.
 
-    A job that can pay for none, and has nothing in flight, waits for credit or ends at its cap.
+    A job that can pay for none and has none in flight pauses for credit, or ends at its cost cap.
     """
-    # In this order, so that the earliest deadline has first call on a wallet.
+    # Jobs that share a wallet are funded earliest deadline first.
     jobs = sorted(jobs, key=lambda job: (job.deadline_at, job.pk))
     holds = ledger.lock_holds([job.hold_id or 0 for job in jobs])
     counts, changed = {}, []
@@ -44,7 +44,7 @@ def fund(
 
 
 def affordable_requests(revision_id: int, leased: InFlight) -> dict[int, int]:
-    """About how many more requests each job can pay for, if that may not be all of them."""
+    """Estimate how many more requests each job can pay for, if it has a cap or lacks credit."""
     worst_cost = (
         Cast("open_input_tokens", FloatField()) * F("input_rate")
         + Cast("open_output_limit", FloatField()) * F("output_rate")
@@ -68,7 +68,7 @@ def affordable_requests(revision_id: int, leased: InFlight) -> dict[int, int]:
 
 
 def capture(jobs: Iterable[Job]) -> None:
-    """Charges each job up to the cost of its usage."""
+    """Charge each job for the usage that it has not yet paid for."""
     costs = {job.hold_id: job.price.cost(job.usage) for job in jobs if job.hold_id}
     with ledger.batch() as postings:
         for hold in ledger.lock_holds(costs).values():
@@ -90,7 +90,7 @@ def _pause_for_credit(job: Job, hold: Hold, next_cost: int, postings: ledger.Bat
     if job.max_cost_micro_usd is not None and next_cost > job.max_cost_micro_usd:
         transitions.begin_finalizing(job, Job.Stop.MAX_COST)
         return
-    # Were it to keep its hold, several jobs could each hold too little to run.
+    # If paused jobs kept their holds, several could each hold too little to run.
     postings.release(hold)
     job.credit_needed_micro_usd = next_cost - hold.captured_micro_usd
     job.waited_for_credit = True

@@ -1,4 +1,4 @@
-"""Which requests fill the grants."""
+"""Choosing the request rows that fill each grant, keeping shared prefixes on one worker."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ from scheduling.policy.prefixes import assign_by_prefix
 from scheduling.policy.stealing import Move
 from workers.messages import Priority
 
-# For each worker. A larger group is worth computing its prefix on a second one.
+# Extra requests read for each worker. A larger prefix group is worth splitting over two workers.
 _LOOKAHEAD = 64
 _MAX_LOOKAHEAD = 1024
 
@@ -59,7 +59,7 @@ class Pick(NamedTuple):
 
 
 def pick_queued(grants: Sequence[Grant], workers: int) -> list[Pick]:
-    """The queued requests for each grant. `workers` is how many serve the grants' revision."""
+    """Pick queued requests for each grant. `workers` is how many serve the grants' revision."""
     by_job = defaultdict(list)
     for grant in grants:
         by_job[grant.job_id].append(grant)
@@ -75,7 +75,7 @@ def pick_queued(grants: Sequence[Grant], workers: int) -> list[Pick]:
 
 
 def pick_moved(moves: Sequence[Move]) -> list[Pick]:
-    """The leased requests for each move, from the end of its lease."""
+    """Pick leased requests for each move, from the end of its lease, which starts last."""
     held = _read(_OF_LEASES, {"leases": array_of({move.lease.id for move in moves})})
     picks = []
     for move in moves:
@@ -113,7 +113,7 @@ def _heads_of_queues(
 
 
 def _read(query: str, arrays: Mapping[str, str]) -> dict[int, list[PickedRequest]]:
-    """The query's rows, by their first column."""
+    """Run a query, and return its requests grouped by its first column."""
     found = defaultdict(list)
     with connection.cursor() as cursor:
         cursor.execute(query, arrays)

@@ -1,4 +1,4 @@
-"""Storing outcomes, with all that follows from them."""
+"""Storing outcomes, and updating the usage, charges and job statuses that depend on them."""
 
 from collections.abc import Mapping, Sequence
 
@@ -12,7 +12,7 @@ from scheduling.jobs import transitions
 from scheduling.jobs.usage import record_usage
 from scheduling.models import Job
 
-# Not a join, for which stale statistics would read the whole table once for each line.
+# Not a join: with stale statistics, that would scan the whole table once for each line.
 _RELEASE_REPEATS = """
     UPDATE scheduling_repeatedline SET has_outcome = true
     WHERE id = ANY(ARRAY(
@@ -26,7 +26,7 @@ _RELEASE_REPEATS = """
 
 
 def record_outcomes(rows: Sequence[OutcomeRow], jobs: Mapping[int, Job]) -> None:
-    """Stores and charges them, and winds up each job that has no request left.
+    """Store and charge the outcomes, and begin finalizing each job that has no request left.
 
     The caller holds the jobs' locks, and has added the outcomes to their totals.
     """

@@ -1,6 +1,6 @@
-"""Answering repeats: each copies the outcome of the line that it equals, and is billed as usual.
+"""Answering repeats (duplicate lines): each copies its original's outcome, and is billed as usual.
 
-The caller holds the model's lock. `intake.repeats` finds them.
+`intake.repeats` finds them. The caller holds the model's lock.
 """
 
 import uuid
@@ -18,7 +18,7 @@ from scheduling.dispatcher import paying, recording
 from scheduling.locks import lock_running_jobs
 from scheduling.models import Job, ServedModel
 
-# For one pass, so that a million equal lines hold up nothing else.
+# Limits for one pass, so that a million duplicate lines delay nothing else.
 MAX_REPEATS = 2000
 MAX_BYTES = 16 * 2**20
 
@@ -105,7 +105,7 @@ class _Original(NamedTuple):
 
 
 def answer_repeats(model: ServedModel, leased: InFlight) -> bool:
-    """Answers some of the repeats whose line has ended. Returns whether it answered any."""
+    """Answer a bounded number of repeats whose original has ended. Returns whether it did."""
     with connection.cursor() as cursor:
         cursor.execute(_JOBS, [model.pk])
         job_ids = [job_id for (job_id,) in cursor.fetchall()]
@@ -144,7 +144,7 @@ def _answer(repeats: Sequence[_Repeat], jobs: Mapping[int, Job]) -> None:
 
 
 def _count(job: Job, repeat: _Repeat, original: _Original) -> OutcomeRow:
-    """Adds one repeat to the job's totals."""
+    """Add one repeat to the job's totals, and return its outcome."""
     start = (job.pk, repeat.line, repeat.custom_id, original.status_code, original.error_code)
     worst, billed = Tokens(repeat.input_tokens, repeat.output_limit), repeat.billed
     job.close_repeat(worst)
@@ -157,7 +157,7 @@ def _count(job: Job, repeat: _Repeat, original: _Original) -> OutcomeRow:
 
 
 def _as_cached(body: str, input_tokens: int) -> tuple[str, int]:
-    """The answer with an id of its own and its input as cached, and its reasoning tokens."""
+    """Return the answer with a new id and all input marked cached, and its reasoning tokens."""
     try:
         parts = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
         changes: dict[str, Any] = {"usage": (usage := msgspec.json.decode(parts["usage"]))}
@@ -170,4 +170,4 @@ def _as_cached(body: str, input_tokens: int) -> tuple[str, int]:
             changes["id"] = msgspec.json.decode(parts["id"], type=str)[: -len(fresh)] + fresh
         return msgspec.json.encode(parts | changes).decode(), reasoning
     except (msgspec.MsgspecError, AttributeError, KeyError, RecursionError, TypeError, ValueError):
-        return body, 0  # A host may send any object.
+        return body, 0  # An untrusted host may send any object.

@@ -1,4 +1,4 @@
-"""Taking requests back from a worker. The caller holds the model's lock."""
+"""Returning leased requests to the queue. The caller holds the model's lock."""
 
 import json
 import logging
@@ -22,15 +22,15 @@ logger = logging.getLogger(__name__)
 
 
 class Loss(NamedTuple):
-    """A way to lose a lease, of which any of its requests may be the cause."""
+    """A way to lose a lease that one of its requests may have caused."""
 
     reason: str  # For the log.
-    code: str  # The error of a request that is lost this way each time that it is alone.
+    code: str  # The error code for a request that keeps being lost this way when it runs alone.
     message: str
 
 
 CRASHED = Loss(
-    "its worker died, hung or fell silent",
+    "its worker died, hung or stopped sending heartbeats",
     "engine_crashed",
     "The engine was lost {} times while running only this request.",
 )
@@ -43,20 +43,24 @@ UNSENT = Loss(
 
 @transaction.atomic
 def requeue(rows: Sequence[LeasedRow]) -> None:
-    """Back into the queue, with no blame."""
+    """Return requests to the queue without making them suspects."""
     _of_running_jobs(rows, lock_running_jobs({row.job_id for row in rows})).update(lease=None)
 
 
 @transaction.atomic
 def withdraw(lease_ids: Collection[int]) -> None:
-    """End leases that the worker never had, or gave up in good order."""
+    """End leases that the worker never received or gave up cleanly, and requeue their requests."""
     requeue(leased_requests(lease_ids))
     _end(lease_ids, "its worker does not have it")
 
 
 @transaction.atomic
 def requeue_as_lost(lease_ids: Collection[int], loss: Loss = CRASHED) -> None:
-    """End leases that were lost together, as when a worker died. Their requests are suspects."""
+    """End leases that were lost together, as when a worker died, and requeue their requests.
+
+    These become suspects, which rerun in smaller groups: see `policy.isolation`. A request that is
+    lost alone `MAX_LOSSES_ALONE` times fails.
+    """
     rows = leased_requests(lease_ids)
     jobs = lock_running_jobs({row.job_id for row in rows})
     lost = _of_running_jobs(rows, jobs)

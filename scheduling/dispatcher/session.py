@@ -1,4 +1,4 @@
-"""The dispatcher's connection to PostgreSQL, which its locks and its settings belong to."""
+"""The dispatcher's PostgreSQL session, which holds its advisory locks and planner settings."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,8 +7,8 @@ from typing import Any
 from django.conf import settings
 from django.db import InterfaceError, connection
 
-# Statistics lag far behind a queue, and a plan made for an empty table would scan a million rows.
-# A forbidden scan's cost would in turn set off the JIT compiler.
+# Turned off to force index scans: statistics lag far behind a queue, and a plan made for an empty
+# table would scan a million rows. JIT is off too, since a disabled scan's cost would trigger it.
 _PLANNER_FLAGS = ("enable_seqscan", "enable_bitmapscan", "enable_hashjoin", "enable_mergejoin")
 # A dispatcher that froze, or whose machine vanished, would otherwise keep a model's lock for ever.
 _TIMEOUTS = ("idle_session_timeout", "idle_in_transaction_session_timeout", "tcp_user_timeout")
@@ -16,7 +16,7 @@ _TIMEOUTS = ("idle_session_timeout", "idle_in_transaction_session_timeout", "tcp
 
 @contextmanager
 def one_session() -> Iterator[None]:
-    """If the connection breaks, queries fail: Django would go on with a new one, and no lock."""
+    """Configure the session, and fail queries if it breaks: Django would reconnect with no lock."""
     values = dict.fromkeys((*_PLANNER_FLAGS, "jit"), "off")
     values |= dict.fromkeys(_TIMEOUTS, str(round(settings.DISPATCHER_STALL_SECONDS * 1000)))
     with connection.cursor() as cursor:

@@ -1,9 +1,8 @@
-"""Accept a group of results in one transaction: fence, store, count and charge."""
+"""Settlement: one transaction fences a group of results, stores them and charges for them."""
 
 import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple
 
@@ -23,8 +22,8 @@ from workers.messages import Result
 
 logger = logging.getLogger(__name__)
 
-# The fence. A request goes only if the reporting worker's current generation holds its lease and
-# the epoch is that lease's; and being gone, it cannot be accepted again.
+# Fencing: a request is deleted only if the reporting worker's current generation holds its lease
+# and the epoch matches. Once deleted, it cannot be accepted again.
 _ACCEPT = f"""
     DELETE FROM scheduling_request AS request
     USING unnest(%s::bigint[], %s::integer[], %s::bigint[], %s::integer[])
@@ -47,8 +46,7 @@ _ADD_SERVED = """
 """
 
 
-@dataclass(frozen=True, slots=True)
-class _Report:
+class _Report(NamedTuple):
     worker: Worker
     result: Result
     body: str
@@ -68,7 +66,7 @@ class _Accepted(NamedTuple):
 def settle(
     model: ServedModel, results: Mapping[Worker, Sequence[Result]], now: datetime | None = None
 ) -> int:
-    """Returns how many were accepted. The caller holds the model's lock."""
+    """Settle the results, and return how many were accepted. The caller holds the model's lock."""
     reports = [report for worker, sent in results.items() for report in _reports(worker, sent)]
     if not reports:
         return 0
@@ -93,7 +91,7 @@ def _reports(worker: Worker, results: Iterable[Result]) -> Iterable[_Report]:
         if result.boot_id != worker.boot_id:
             continue
         try:
-            # The body is copied into a result file unparsed, so it must be one line's worth.
+            # The body is copied into a result file unparsed, so it must be a single line.
             body = bytes(result.body).decode().replace("\n", " ").replace("\r", " ")
         except UnicodeError:
             body = ""
@@ -116,7 +114,7 @@ def _accept(reports: Sequence[_Report], jobs: Mapping[int, Job]) -> list[_Accept
 
 
 def _count(job: Job, request: _Accepted, report: _Report) -> OutcomeRow:
-    """Add one result to the job's totals."""
+    """Add one result to the job's totals, and return its outcome."""
     result, worst = report.result, Tokens(request.input_tokens, request.output_limit)
     start = (job.pk, request.line, request.custom_id, result.status_code)
     if result.status_code != 200:
@@ -131,7 +129,7 @@ def _count(job: Job, request: _Accepted, report: _Report) -> OutcomeRow:
 
 
 def _error_code(report: _Report) -> str:
-    """One of a few, since a host could otherwise grow the job's `errors_by_code` without end."""
+    """Map an error to one of three codes, so that a host cannot grow `errors_by_code` for ever."""
     if report.result.status_code >= 500:
         return "server_error"
     too_long = "context_length_exceeded"
@@ -160,16 +158,14 @@ def _trace(
             settled_at=now,
         )
         if timing := result.timing:
-            trace.taken, trace.started, trace.finished = (
-                timing.taken,
-                timing.started,
-                timing.finished,
-            )
+            trace.taken, trace.started = timing.taken, timing.started
+            trace.finished = timing.finished
         traces.append(trace)
     RequestTrace.objects.bulk_create(traces)
 
 
 def _add_served(model: ServedModel, usages: Iterable[tuple[Job, Tokens]]) -> None:
+    """Add weighted tokens to each tenant's virtual token counter (VTC), for fair sharing."""
     served: Counter[int] = Counter()
     for job, usage in usages:
         served[job.tenant_id] += weighted_tokens(usage)

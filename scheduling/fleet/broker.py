@@ -1,4 +1,4 @@
-"""The control plane's end of the workers' Redis: orders out, reports in."""
+"""The control plane's client for the workers' Redis: it sends orders and reads reports."""
 
 import logging
 import math
@@ -64,7 +64,7 @@ _TASKS = {
 
 
 class RefusedOrderError(Exception):
-    """Redis is up, but did not take this lease. Sending it again would not help."""
+    """Redis is up, but rejected this lease. Sending it again would not help."""
 
 
 @dataclass(slots=True)
@@ -99,14 +99,14 @@ class WorkerBroker:
         self.redis.publish(messages.WAKE_CHANNEL, messages.Wake.NEWS.value)
 
     def is_up(self) -> bool:
-        """Whether Redis takes a write, which a replica or a full Redis does not."""
+        """Whether Redis accepts a write, which a replica or a full Redis does not."""
         try:
             return bool(self.redis.set(_PROBE_KEY, b"", px=1))
         except redis.RedisError:
             return False
 
     def senders(self) -> set[Address]:
-        """The workers that have reports waiting, known to us or not."""
+        """The addresses of all workers with reports waiting, registered or not."""
         found = set()
         for key in self.redis.scan_iter(f"{messages.REPORTS_PREFIX}*", count=1000, _type="list"):
             with suppress(ValueError):
@@ -114,7 +114,7 @@ class WorkerBroker:
         return found
 
     def set_host_limits(self, max_slots: Mapping[Address, int]) -> None:
-        """From now on, screen the reports of these workers, and of no others."""
+        """Set which workers are untrusted hosts, whose reports are limited, and their max slots."""
         self._limiters = {a: self._limiters.get(a) or HostLimiter(n) for a, n in max_slots.items()}
         for address, limiter in self._limiters.items():
             limiter.max_slots = max_slots[address]
@@ -131,13 +131,13 @@ class WorkerBroker:
             for address, reply in zip(addresses, replies, strict=True)
             if reply != [0]
         }
-        for address, mail in reports_by_worker.items():
+        for address, reports in reports_by_worker.items():
             if limiter := self._limiters.get(address):
-                mail.heartbeats = list(limiter.filter(mail.heartbeats))
+                reports.heartbeats = list(limiter.filter(reports.heartbeats))
         return reports_by_worker
 
     def _discard_floods(self, addresses: Sequence[Address]) -> set[Address]:
-        """Empties the lists of the hosts that flood them, and returns those hosts."""
+        """Delete the reports of hosts that send too many, and return those hosts' addresses."""
         limited = {a: limiter for a in addresses if (limiter := self._limiters.get(a))}
         with self.redis.pipeline(transaction=False) as pipeline:
             for address in limited:
@@ -145,7 +145,7 @@ class WorkerBroker:
             lengths = pipeline.execute()
         for (address, limiter), length in zip(limited.items(), lengths, strict=True):
             if length > FLOOD_REPORTS and not limiter.is_muted:
-                message = "%s floods its report list, and is ignored for a time"
+                message = "%s sends too many reports, and is ignored for a while"
                 logger.warning(message, address.worker)
                 limiter.mute()
         if muted := {address for address, limiter in limited.items() if limiter.is_muted}:
@@ -160,7 +160,7 @@ class WorkerBroker:
                 raise
             if isinstance(order, messages.Lease):
                 raise RefusedOrderError(f"Redis refused a lease for {address.worker}.") from error
-            # The others are repeated for as long as they matter.
+            # Other orders are sent again for as long as they are needed.
             logger.warning("Redis refused an order for %s: %s", address.worker, error)
 
     def _send(self, address: Address, order: Order) -> None:
@@ -173,18 +173,18 @@ class WorkerBroker:
             task_id=f"lease-{lease.id}" if lease else None,
             queue=Queue(address.queue, no_declare=True),  # type: ignore[arg-type]
             priority=int(priority),
-            # Events carry these to Flower, and the real argument holds prompts.
+            # Celery events show these in Flower, and the real argument contains prompts.
             argsrepr=f"({summary})",
             kwargsrepr="{}",
         )
-        # Or prompts for a worker that never came back would stay in Redis for ever.
+        # Otherwise, prompts for a worker that never comes back would stay in Redis for ever.
         self.redis.expire(address.queue_list(priority), math.ceil(settings.LEASE_CEILING_SECONDS))
         if not lease:
-            # Each is repeated for as long as it matters, and a host need never take any.
+            # A host may never read its control orders. Trimming is safe, since they are resent.
             self.redis.ltrim(address.queue, 0, _CONTROL_ORDERS_KEPT - 1)
 
     def queued_lease_ids(self, address: Address) -> set[int]:
-        """The leases that the worker has yet to take."""
+        """The ids of the leases that are still in the worker's Redis queue."""
         with self.redis.pipeline() as pipeline:
             for key in _lease_lists(address):
                 pipeline.lrange(key, 0, -1)
@@ -211,7 +211,7 @@ def _lease_lists(address: Address) -> list[str]:
 
 
 def _decode_reports(address: Address, reports: Iterable[bytes], *, more_waiting: bool) -> Reports:
-    mail, dropped = Reports(more_waiting=more_waiting), 0
+    decoded, dropped = Reports(more_waiting=more_waiting), 0
     for data in reports:
         try:
             report = messages.decode_report(data)
@@ -219,9 +219,9 @@ def _decode_reports(address: Address, reports: Iterable[bytes], *, more_waiting:
             dropped += 1
             continue
         if isinstance(report, Result):
-            mail.results.append(report)
+            decoded.results.append(report)
         else:
-            mail.heartbeats.append(report)
+            decoded.heartbeats.append(report)
     if dropped:
         logger.warning("dropped %d malformed or oversized reports of %s", dropped, address.worker)
-    return mail
+    return decoded

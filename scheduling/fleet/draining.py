@@ -1,4 +1,4 @@
-"""Taking workers out of service, and what that would strand."""
+"""Taking workers out of service, with warnings about jobs that would be left without one."""
 
 from collections.abc import Collection, Iterable
 
@@ -14,15 +14,15 @@ _NAMED_JOBS = 3
 
 @transaction.atomic
 def drain(workers: Iterable[Worker]) -> None:
-    """They finish the leases that they have, and get no more until they are resumed."""
+    """Pause the workers: they finish their leases, and get no more until they are resumed."""
     workers = list(workers)
     for model_id in sorted({worker.served_model_id for worker in workers}):
-        lock(Lock.MODEL, model_id)  # Waits out a pass that is leasing to them.
+        lock(Lock.MODEL, model_id)  # Waits for any pass that is leasing to them.
     Worker.objects.filter(pk__in=[worker.pk for worker in workers]).update(paused=True)
 
 
 def drain_warnings(workers: Iterable[Worker]) -> list[str]:
-    """What would be left with no ready worker if all of these went. Ask before they go."""
+    """Warn of each revision whose jobs have no ready worker but these. Call it before draining."""
     ids = [worker.pk for worker in workers]
     leaving = list(live_workers().filter(pk__in=ids, paused=False).order_by("name"))
     staying = ready_workers().exclude(pk__in=ids).filter(revision__isnull=False)

@@ -1,4 +1,4 @@
-"""What one untrusted host may claim, however well formed its reports are."""
+"""Limits on an untrusted host's reports: their volume, its restarts and the slots it claims."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from workers.messages import Heartbeat
 
-# Far above an honest worker's backlog: results for its window, and a heartbeat a second.
+# Far above an honest worker's backlog: results for its lease budget, and a heartbeat a second.
 FLOOD_REPORTS = 20_000
 MUTE_SECONDS = 10
 BOOTS_PER_MINUTE = 10
@@ -16,11 +16,11 @@ BOOTS_PER_MINUTE = 10
 
 @dataclass(slots=True)
 class HostLimiter:
-    """Kept in a dispatcher's memory: to forget it only gives the host one more allowance."""
+    """One host's limits. They are kept only in memory: losing them just resets its allowance."""
 
     max_slots: int
     _muted_until: float = 0
-    _boots: dict[str, float] = field(default_factory=dict)  # When each was last heard.
+    _boots: dict[str, float] = field(default_factory=dict)  # When each boot id was last seen.
 
     @property
     def is_muted(self) -> bool:
@@ -30,7 +30,7 @@ class HostLimiter:
         self._muted_until = time.monotonic() + MUTE_SECONDS
 
     def filter(self, heartbeats: Sequence[Heartbeat]) -> Iterator[Heartbeat]:
-        """Each new boot costs a row and a round of requeueing, so they are rationed."""
+        """Cap the claimed slots, and rate-limit new boots: each costs a row and a requeue."""
         now = time.monotonic()
         self._boots = {boot: seen_at for boot, seen_at in self._boots.items() if seen_at > now - 60}
         for heartbeat in heartbeats:

@@ -1,7 +1,7 @@
-"""Confined Redis users for GPU hosts that are not trusted.
+"""Restricted Redis users (ACLs) for untrusted GPU hosts.
 
-PostgreSQL says which users there should be. Redis forgets them when it restarts, and may be down
-when one is revoked, so the dispatcher also makes the two agree on every tick.
+PostgreSQL records which users should exist. Redis forgets them when it restarts, and may be down
+when one is revoked, so the dispatcher also syncs them on every tick.
 """
 
 import hashlib
@@ -29,7 +29,7 @@ _USER_PREFIX = "inferenceflow-host-"
 
 @transaction.atomic
 def issue_host(name: str, model: ServedModel, *, max_slots: int | None = None) -> str:
-    """The Redis URL for the worker `name`, which is stored nowhere. It replaces any earlier one."""
+    """Create or replace the Redis user of worker `name`. Returns its URL, which is not stored."""
     try:
         Address(name, model.name)
     except ValueError as error:
@@ -49,7 +49,7 @@ def issue_host(name: str, model: ServedModel, *, max_slots: int | None = None) -
         sync_users(get_broker(), all_hosts())
     except redis.ResponseError as error:
         raise DomainError(
-            "The workers' Redis will not make a confined user: it must be Redis 7 or later, and "
+            "The workers' Redis cannot create a restricted user: it must be Redis 7 or later, and "
             "the user in WORKER_REDIS_URL must be allowed the ACL command."
         ) from error
     except redis.RedisError:
@@ -58,7 +58,7 @@ def issue_host(name: str, model: ServedModel, *, max_slots: int | None = None) -
 
 
 def revoke_host(name: str) -> bool:
-    """Cut the host off, live connections included. Returns whether there was such a host."""
+    """Delete a host's Redis user and close its connections. Returns whether the host existed."""
     addresses = [host.address for host in all_hosts() if host.name == name]
     Host.objects.filter(name=name).delete()
     broker = get_broker()
@@ -76,12 +76,12 @@ def all_hosts() -> list[Host]:
 
 
 def workers_of_host(name: str) -> QuerySet[Worker]:
-    """Its one worker, if there is such a host and it has ever joined."""
+    """The host's one worker, or none if there is no such host or it has never connected."""
     return Worker.objects.filter(name=name, served_model__hosts__name=name)
 
 
 def sync_users(broker: WorkerBroker, hosts: Collection[Host]) -> None:
-    """Give Redis a user for each of these hosts, and for no other."""
+    """Create a Redis user for each of these hosts, and delete every other host user."""
     wanted = {_user(host): host for host in hosts}
     present = {u for u in cast(list[str], broker.redis.acl_users()) if u.startswith(_USER_PREFIX)}
     if revoked := present - set(wanted):
@@ -93,13 +93,13 @@ def sync_users(broker: WorkerBroker, hosts: Collection[Host]) -> None:
 
 
 def _user(host: Host) -> str:
-    """A new password makes a new user, so that names alone tell whether Redis is up to date."""
+    """The host's Redis user name. It changes with the password, so syncing compares only names."""
     serial = hashlib.sha256(host.password_digest.encode()).hexdigest()[:8]
     return f"{_USER_PREFIX}{host.name}-{serial}"
 
 
 def _rules(host: Host, database: int) -> list[str]:
-    """Take its own orders, add to its own reports, wake the dispatcher, and tell Flower."""
+    """ACL rules: pop its own orders, push its own reports, publish wake-ups and Celery events."""
     queues = " ".join(f"~{host.address.queue_list(priority)}" for priority in Priority)
     return [
         *("reset", "on", f"#{host.password_digest}", "+ping"),

@@ -1,4 +1,4 @@
-"""Who a heartbeat is from, and what that worker should be told. Needs the served model's lock."""
+"""Registering workers from their heartbeats, and replying. The caller holds the model's lock."""
 
 import logging
 from datetime import datetime
@@ -14,39 +14,25 @@ from scheduling.fleet.revisions import RevisionDemand
 from scheduling.fleet.workers import ENDED_STATES
 from scheduling.models import Host, ModelRevision, ServedModel, Worker, WorkerSample, WorkerStart
 from workers import messages
-from workers.messages import (
-    MAX_PREFETCH,
-    Assignment,
-    Dismissal,
-    Feature,
-    Heartbeat,
-    Order,
-    WorkerState,
-)
+from workers.messages import Assignment, Dismissal, Feature, Heartbeat, Order, WorkerState
 
 logger = logging.getLogger(__name__)
 
-# What a heartbeat changes on a worker, directly or through `samples` and `slots`.
+# The worker fields that a heartbeat changes, directly or through `samples` and `slots`.
 _RECORDED = (
     *("state", "sequence", "engine", "hardware", "features", "last_seen_at"),
-    *(
-        "configured_slots",
-        "reported_slots",
-        "slots",
-        "kv_limited_concurrency",
-        "slot_policy",
-        "slot_state",
-    ),
+    *("configured_slots", "reported_slots", "slots", "slot_policy", "slot_state"),
     *("telemetry", "measured_at", "counter_epoch", "sampled_counters", "recent_work"),
+    "kv_limited_concurrency",
 )
 
 
 class RefusedWorkerError(Exception):
-    """This boot will not be heard. The text is for its operator."""
+    """This worker process cannot join. The message tells its operator why."""
 
 
 class HeartbeatRecorder:
-    """Applies heartbeats to their workers in memory, and saves them together."""
+    """Applies heartbeats to workers in memory, then saves them in bulk."""
 
     def __init__(self, model: ServedModel, now: datetime) -> None:
         self._model, self._now = model, now
@@ -54,7 +40,7 @@ class HeartbeatRecorder:
         self._samples: list[WorkerSample] = []
 
     def record_heartbeat(self, worker: Worker, heartbeat: Heartbeat) -> None:
-        """Skips a heartbeat that a later one has overtaken."""
+        """Update the worker's state, samples and slots, unless a newer heartbeat already did."""
         if not messages.OLDEST_VERSION <= heartbeat.version <= messages.VERSION:
             raise RefusedWorkerError(
                 f"This worker speaks version {heartbeat.version}, and the control plane "
@@ -65,15 +51,16 @@ class HeartbeatRecorder:
             _begin_generation(worker, heartbeat, self._now)
         elif heartbeat.sequence <= worker.sequence:
             return
-        state = _update_state(worker, heartbeat, self._now)
+        state = _next_state(worker, heartbeat, self._now)
         if sample := samples.record(worker, heartbeat, self._now):
             self._samples.append(sample)
         slots.adjust(worker, heartbeat, self._now, self._host_limits.get(worker.name))
-        _copy(heartbeat, worker, state, self._now)
+        worker.state, worker.last_seen_at = state, self._now
+        _copy_fields(heartbeat, worker)
         self._recorded[worker] = heartbeat
 
     def save(self) -> dict[Worker, Heartbeat]:
-        """Returns the heartbeats that were applied."""
+        """Save the updated workers and their samples. Returns the heartbeats that were applied."""
         if self._recorded:
             with transaction.atomic():
                 update_rows(self._recorded, _RECORDED)
@@ -86,6 +73,7 @@ class HeartbeatRecorder:
 
 
 def reply(worker: Worker, heartbeat: Heartbeat, demand: RevisionDemand) -> Order | None:
+    """The order that a heartbeat calls for, if any: an assignment, or a restart on new weights."""
     if heartbeat.state in ENDED_STATES or worker.revision_id is None:
         return None
     is_assigned = (heartbeat.generation, heartbeat.slots) == (worker.generation, worker.slots)
@@ -95,7 +83,9 @@ def reply(worker: Worker, heartbeat: Heartbeat, demand: RevisionDemand) -> Order
             generation=worker.generation,
             model=worker.revision.spec,
             slots=worker.slots,
-            prefetch=MAX_PREFETCH if Feature.PREFETCH in heartbeat.features else msgspec.UNSET,
+            prefetch=messages.MAX_PREFETCH
+            if Feature.PREFETCH in heartbeat.features
+            else msgspec.UNSET,
         )
     if not heartbeat.held and not heartbeat.revision and demand.should_move(worker):
         reason = "Jobs are waiting for another revision of this model: start the worker again."
@@ -130,9 +120,9 @@ def _begin_generation(worker: Worker, heartbeat: Heartbeat, now: datetime) -> No
     logger.info("worker %s began generation %d on %s", worker, worker.generation, worker.revision)
 
 
-def _update_state(worker: Worker, heartbeat: Heartbeat, now: datetime) -> WorkerState:
-    """Returns the state that the worker is in now, and logs a change."""
-    # A boot from before a restored backup may have loaded anything; it counts once it agrees.
+def _next_state(worker: Worker, heartbeat: Heartbeat, now: datetime) -> WorkerState:
+    """Return the worker's new state. If it changed, log that and record when it became ready."""
+    # After a restore, a worker may have any revision loaded: it is loading until it is reassigned.
     assigned = heartbeat.generation == worker.generation
     state = heartbeat.state if assigned or heartbeat.state in ENDED_STATES else WorkerState.LOADING
     if state != worker.state:
@@ -145,20 +135,11 @@ def _update_state(worker: Worker, heartbeat: Heartbeat, now: datetime) -> Worker
     return state
 
 
-def _copy(heartbeat: Heartbeat, worker: Worker, state: WorkerState, now: datetime) -> None:
-    changes = {
-        "state": state,
-        "sequence": heartbeat.sequence,
-        "engine": heartbeat.engine,
-        "hardware": heartbeat.hardware,
-        "features": heartbeat.features,
-        "configured_slots": heartbeat.configured_slots,
-        "reported_slots": heartbeat.slots,
-        "telemetry": msgspec.to_builtins(heartbeat.telemetry),
-        "last_seen_at": now,
-    }
-    for field, value in changes.items():
-        setattr(worker, field, value)
+def _copy_fields(heartbeat: Heartbeat, worker: Worker) -> None:
+    for name in ("sequence", "engine", "hardware", "features", "configured_slots"):
+        setattr(worker, name, getattr(heartbeat, name))
+    worker.reported_slots = heartbeat.slots
+    worker.telemetry = msgspec.to_builtins(heartbeat.telemetry)
 
 
 def _choose_revision(worker: Worker, wanted: str | None, now: datetime) -> ModelRevision:

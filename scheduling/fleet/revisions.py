@@ -10,18 +10,18 @@ from scheduling.models import Job, ServedModel, Worker
 
 
 class RevisionDemand:
-    """The jobs and the workers of a model's revisions, read at most once."""
+    """Which of a model's revisions have jobs, and which have workers. Each is queried once."""
 
     def __init__(self, model: ServedModel, now: datetime) -> None:
         self._model, self._now = model, now
 
     def unserved(self, worker: Worker) -> list[int]:
-        """The revisions that have running jobs and no worker besides this one, oldest first."""
+        """Ids of the revisions with running jobs and no worker but this one, oldest first."""
         served = {revision for revision, name in self._workers if name != worker.name}
         return sorted(self._running.keys() - served)
 
     def should_move(self, worker: Worker) -> bool:
-        """Whether its own revision has no job, while the current or an unserved one has."""
+        """Whether the worker's revision has no job, while the current or an unserved one has."""
         if any(revision == worker.revision_id for revision, _, _ in self._active):
             return False
         return any(self._running.values()) or bool(self._running and self.unserved(worker))
@@ -34,7 +34,7 @@ class RevisionDemand:
 
     @cached_property
     def _active(self) -> list[tuple[int, bool, str]]:
-        """A job that waits for credit needs no worker meanwhile."""
+        """(Revision id, is current, status) of active jobs, except those waiting for credit."""
         jobs = Job.objects.filter(
             status__in=Job.ACTIVE,
             revision__served_model=self._model,

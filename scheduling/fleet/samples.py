@@ -1,4 +1,4 @@
-"""Turns the cumulative counters of heartbeats into stored samples."""
+"""Turning heartbeats' cumulative counters into stored samples."""
 
 from dataclasses import asdict
 from datetime import datetime, timedelta
@@ -11,10 +11,10 @@ from scheduling.models import RequestTrace, Worker, WorkerSample
 from scheduling.policy.throughput import Throughput
 from workers.messages import Heartbeat, WorkerState
 
-BUSY_SAMPLE_SECONDS = 2.5  # So every third heartbeat closes one.
+BUSY_SAMPLE_SECONDS = 2.5  # So that every third heartbeat ends a sample.
 IDLE_SAMPLE_SECONDS = 60
 _ROUNDING_SECONDS = 1e-3
-_SHORTEST_BUSY_SECONDS = 1e-6  # Rates are divided by it.
+_MIN_BUSY_SECONDS = 1e-6  # Rates are divided by it.
 _GAUGES = (
     *("in_flight", "running", "waiting", "kv_usage"),
     *("gpu_utilization", "gpu_memory_used_bytes", "gpu_memory_total_bytes", "gpu_power_watts"),
@@ -22,9 +22,9 @@ _GAUGES = (
 
 
 def record(worker: Worker, heartbeat: Heartbeat, now: datetime) -> WorkerSample | None:
-    """Call it while `worker` still describes the heartbeat before.
+    """Update the worker's counters, and return a sample if one is due. The caller saves both.
 
-    The caller saves `worker`, and the sample if one is due.
+    Call it while `worker` still holds the previous heartbeat's values.
     """
     if heartbeat.telemetry.counters is None or heartbeat.generation != worker.generation:
         return None
@@ -69,7 +69,7 @@ def _add_recent_work(worker: Worker, change: dict[str, Any]) -> None:
         input_tokens=change.get("input_tokens", 0) + change.get("cached_tokens", 0),
         output_tokens=change.get("output_tokens", 0),
     )
-    if work.busy_seconds >= _SHORTEST_BUSY_SECONDS and (work.input_tokens or work.output_tokens):
+    if work.busy_seconds >= _MIN_BUSY_SECONDS and (work.input_tokens or work.output_tokens):
         earlier = worker.recent_work
         worker.recent_work = asdict(Throughput(**earlier).then(work) if earlier else work)
 
@@ -81,7 +81,7 @@ def _difference(later: dict[str, Any], earlier: dict[str, Any]) -> dict[str, Any
 def _continues(
     worker: Worker, heartbeat: Heartbeat, latest: dict[str, Any], counters: dict[str, Any]
 ) -> bool:
-    """Whether these are the same counters, of the same engine, moved on in a possible way."""
+    """Whether the counters follow on from `latest`: same engine, no reset, no impossible jump."""
     if (heartbeat.engine, heartbeat.hardware) != (worker.engine, worker.hardware):
         return False
     change = _difference(counters, latest)

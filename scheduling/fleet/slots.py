@@ -1,4 +1,4 @@
-"""How many requests each worker may run at once."""
+"""Setting each worker's slots: as configured, fixed, or by AIMD (`policy.adaptive_slots`)."""
 
 from datetime import datetime
 from typing import TypedDict
@@ -22,9 +22,9 @@ class SlotOverride(TypedDict):
 def set_slot_policy(
     model: ServedModel, *, fixed: int | None = None, adaptive: bool | None = None
 ) -> SlotOverride:
-    """Overrides the setting for one served model, from its workers' next heartbeats on.
+    """Override one served model's slot policy, from its workers' next heartbeats on.
 
-    With neither given, the setting counts again. To undo a call, pass on what it returned.
+    With neither argument, the setting applies again. Returns the previous override, to undo with.
     """
     check_override(fixed=fixed, adaptive=adaptive)
     row = ServedModel.objects.select_for_update(no_key=True).get(pk=model.pk)
@@ -49,7 +49,7 @@ def policy_of(model: ServedModel) -> Worker.SlotPolicy:
 
 
 def adjust(worker: Worker, heartbeat: Heartbeat, now: datetime, host_limit: int | None) -> None:
-    """Call it while `worker` still describes the heartbeat before. The caller saves `worker`."""
+    """Set the worker's slots, while it still holds the previous heartbeat. The caller saves it."""
     worker.slot_policy = policy_of(worker.served_model)
     reading = _read(worker, heartbeat, now)
     if worker.slot_policy != Worker.SlotPolicy.ADAPTIVE or heartbeat.state != WorkerState.READY:
@@ -66,12 +66,12 @@ def adjust(worker: Worker, heartbeat: Heartbeat, now: datetime, host_limit: int 
 def _kv_limited_concurrency(worker: Worker, reading: Reading | None) -> int:
     if reading is None:
         return worker.slots
-    # An idle engine says nothing of its cache, so what it last ran still counts.
+    # An idle engine's KV cache usage tells nothing, so the last estimate is kept.
     return requests_fitting(reading) if reading.running else worker.kv_limited_concurrency
 
 
 def _allowed(wanted: int | None, heartbeat: Heartbeat, host_limit: int | None) -> int:
-    """An untrusted host's configured slots were screened, but it could ask for more this way."""
+    """The `wanted` slots, capped for an untrusted host. Configured slots were capped on arrival."""
     if not wanted:
         return heartbeat.configured_slots
     return wanted if host_limit is None else min(wanted, host_limit)
@@ -80,7 +80,7 @@ def _allowed(wanted: int | None, heartbeat: Heartbeat, host_limit: int | None) -
 def _read(worker: Worker, heartbeat: Heartbeat, now: datetime) -> Reading | None:
     telemetry, before = heartbeat.telemetry, worker.telemetry.get("counters", {})
     counters = telemetry.counters
-    # The counters' clock stands still only while a busy engine takes no step.
+    # The counters' clock stops only while a busy engine takes no step: then the reading ages.
     if not (worker.measured_at and counters and counters.seconds == before.get("seconds")):
         worker.measured_at = now
     if telemetry.running is None or telemetry.waiting is None or telemetry.kv_usage is None:

@@ -1,4 +1,4 @@
-"""Which workers can be counted on."""
+"""Worker health: which workers are live, ready or silent."""
 
 from datetime import datetime, timedelta
 
@@ -13,7 +13,7 @@ ENDED_STATES = (WorkerState.STOPPED, WorkerState.CRASHED)
 
 
 def live_workers(now: datetime | None = None) -> QuerySet[Worker]:
-    """Loading or ready, and heard from lately."""
+    """Workers that are loading or ready, with a heartbeat within `WORKER_SILENT_SECONDS`."""
     return Worker.objects.filter(live_condition(now or timezone.now()))
 
 
@@ -39,7 +39,7 @@ def is_running(worker: Worker, now: datetime) -> bool:
 
 
 def status_of(worker: Worker, now: datetime) -> str:
-    """Its own state, unless it is `silent` or `paused`."""
+    """The state that the worker reported, unless it is `silent` or `paused`."""
     if worker.state not in ENDED_STATES and is_silent(worker, now):
         return "silent"
     return "paused" if worker.paused and worker.state == WorkerState.READY else worker.state

@@ -1,4 +1,4 @@
-"""A job's last step: its result files, its final status and the rest of its hold."""
+"""Finishing a job: writing its result files, setting its final status and closing its hold."""
 
 from datetime import datetime
 
@@ -29,7 +29,7 @@ _END_UNRUN = """
 
 
 def finish_job(job_id: int) -> None:
-    """Safe to repeat after a crash at any point."""
+    """Finish a finalizing or cancelling job. Safe to repeat after a crash at any point."""
     job = _end_unrun_requests(job_id)
     if job.status in Job.ACTIVE:
         _end_job(job_id, *write_result_files(job))
@@ -61,9 +61,9 @@ def _end_job(job_id: int, output_file: StoredFile | None, error_file: StoredFile
         memo = "Late, so repriced at the cheapest tier"
         ledger.close(hold, refund_micro_usd=refund if _is_repriced(job, now) else 0, memo=memo)
     transitions.end(job, _FINAL_STATUS.get(job.stop, Job.Status.COMPLETED), now)
-    notify.wake_dispatcher()  # The credit that came free may be what another job waits for.
+    notify.wake_dispatcher()  # Another job may be waiting for the released credit.
 
 
 def _is_repriced(job: Job, now: datetime) -> bool:
-    """Nobody pays for speed that they did not get, unless their own wallet was the cause."""
+    """Whether the job drops to the cheapest tier: it was late, and never waited for credit."""
     return (job.cancelling_at or now) > job.deadline_at and not job.waited_for_credit

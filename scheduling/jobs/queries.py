@@ -1,4 +1,4 @@
-"""Jobs as their tenant sees them. Nothing here writes."""
+"""Read-only queries for a tenant's jobs."""
 
 from collections.abc import Sequence
 
@@ -26,7 +26,7 @@ def get_job(tenant: Tenant, public_id: str) -> Job:
 
 
 def waiting_reasons(jobs: Sequence[Job]) -> dict[int, str]:
-    """Why nothing of a job runs just now, for those of which that is true."""
+    """A sentence for each in-progress job that is waiting, saying why, by job id."""
     running = [job for job in jobs if job.status == Job.Status.IN_PROGRESS]
     if not running:
         return {}

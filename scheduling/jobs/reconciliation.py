@@ -1,4 +1,4 @@
-"""Proof that the books balance: wallets against the ledger, and captures against usage."""
+"""Reconciliation: checking wallets against the ledger, and each job's charges against its usage."""
 
 from collections.abc import Iterator
 from itertools import accumulate
@@ -6,7 +6,7 @@ from itertools import accumulate
 from django.db.models import QuerySet
 
 from billing import reconciliation
-from billing.reconciliation import snapshot, wrong_totals
+from billing.reconciliation import snapshot, bad_totals
 from scheduling.models import Job, Outcome
 
 _PAGE_JOBS = 500
@@ -14,16 +14,16 @@ _PAGE_OUTCOMES = 100_000  # A larger job has a page to itself.
 
 
 def reconcile() -> list[str]:
-    """One sentence for each mismatch. It reads one snapshot, so jobs may run meanwhile."""
+    """Return a sentence for each mismatch. It reads one snapshot, so jobs may run meanwhile."""
     with snapshot():
         return [*reconciliation.mismatches(), *_job_mismatches(Job.objects.all())]
 
 
 def reconcile_in_pages() -> list[str]:
-    """The same checks of the same history, on many short snapshots.
+    """Run the same checks as `reconcile`, on many short snapshots.
 
-    While a snapshot is held, PostgreSQL keeps every row that is deleted, and the dispatcher has to
-    step over all the requests that have ended since.
+    While a snapshot is held, PostgreSQL keeps every deleted row, and the dispatcher has to skip
+    over all the requests that have ended since.
     """
     found = reconciliation.mismatches_in_pages()
     for jobs in _pages_of_jobs():
@@ -41,9 +41,9 @@ def _pages_of_jobs() -> Iterator[QuerySet[Job]]:
 
 
 def _job_mismatches(jobs: QuerySet[Job]) -> Iterator[str]:
-    kept = jobs.filter(purged_at=None)  # A purged job's totals are all that is left of it.
+    kept = jobs.filter(purged_at=None)  # A purged job has totals, but no outcomes to check.
     for field in ("input_tokens", "output_tokens"):
-        yield from wrong_totals(kept, field, Outcome.objects.all(), "job", field)
+        yield from bad_totals(kept, field, Outcome.objects.all(), "job", field)
     for job in jobs.select_related("hold").iterator():
         captured, cost = job.hold.captured_micro_usd if job.hold else 0, job.price.cost(job.usage)
         if captured != cost:

@@ -1,4 +1,4 @@
-"""Cancel and expiry. One change of status ends every unfinished request, however many."""
+"""Cancelling and expiring jobs. One change of status fences all of a job's unfinished requests."""
 
 from django.db import transaction
 from django.utils import timezone

@@ -1,4 +1,4 @@
-"""A job's last two changes of status. The caller holds the job's lock."""
+"""A job's last two status changes. The caller holds the job's lock."""
 
 import logging
 from datetime import datetime
@@ -12,7 +12,7 @@ logger = logging.getLogger(__name__)
 
 
 def begin_finalizing(job: Job, stop: Job.Stop | None = None) -> None:
-    """From here on nothing of the job is leased, accepted or billed."""
+    """Stop leasing, accepting and billing the job's requests, and ask for its result files."""
     job.stop = stop or ""
     job.credit_needed_micro_usd = 0
     status = Job.Status.CANCELLING if stop == Job.Stop.CANCELLED else Job.Status.FINALIZING
@@ -21,6 +21,7 @@ def begin_finalizing(job: Job, stop: Job.Stop | None = None) -> None:
 
 
 def end(job: Job, status: Job.Status, now: datetime | None = None) -> None:
+    """Set the job's final status, and record the event that webhooks are sent for."""
     _enter(job, status, now or timezone.now())
     Event.objects.create(job=job, kind=f"batch.{status}")
     logger.info("ended as %s", status, extra={"job": job.public_id})

@@ -1,4 +1,4 @@
-"""What was answered and charged, and when. Money is summed from the ledger itself."""
+"""Daily usage records, and reports on them. Charges are summed from the ledger itself."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -59,7 +59,7 @@ _SUM = """
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Usage:
-    """Of the first five fields, only those that it was grouped by are set."""
+    """One row of a usage report. Of the first five fields, only those grouped by are set."""
 
     day: date | None = None
     tenant: str | None = None
@@ -74,12 +74,12 @@ class Usage:
 
     @property
     def cost_micro_usd(self) -> int:
-        """Below zero if a refund was posted later than the charges that it gives back."""
+        """Charges less refunds. Negative if the refunded charges fall in an earlier period."""
         return self.charged_micro_usd - self.refunded_micro_usd
 
 
 def record_usage(outcomes: Iterable[OutcomeRow]) -> None:
-    """The caller holds the jobs' locks, in the transaction that charges for these outcomes."""
+    """Add answers to today's usage, under the jobs' locks, in the transaction that charges them."""
     totals: dict[int, list[int]] = {}
     for outcome in outcomes:
         if not outcome.error_code:
@@ -88,20 +88,18 @@ def record_usage(outcomes: Iterable[OutcomeRow]) -> None:
             total[1] += outcome.input_tokens
             total[2] += outcome.output_tokens
     if totals:
-        day = timezone.now().date()
+        day, rows = timezone.now().date(), ", ".join(["(%s, %s, %s, %s, %s)"] * len(totals))
         values: list[int | date] = []
         for job_id, total in totals.items():
             values += [job_id, day, *total]
         with connection.cursor() as cursor:
-            cursor.execute(
-                _RECORD.format(", ".join(["(%s, %s, %s, %s, %s)"] * len(totals))), values
-            )
+            cursor.execute(_RECORD.format(rows), values)
 
 
 def usage_by(
     groups: Sequence[str], *, since: date, until: date, tenant_id: int | None = None
 ) -> list[Usage]:
-    """From the start of `since` to the start of `until`, in UTC, sorted by one or more GROUPS."""
+    """Sum usage from `since` up to but excluding `until` (UTC), grouped and sorted by `GROUPS`."""
     query = _SUM.format(
         columns="".join(f"{GROUPS[name]} AS {name}, " for name in groups),
         groups=", ".join(GROUPS[name] for name in groups),

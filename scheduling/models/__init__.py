@@ -1,3 +1,5 @@
+"""The scheduling app's Django models."""
+
 from scheduling.models.catalog import ModelRevision, ServedModel, Share, TokenizerFiles
 from scheduling.models.files import StoredFile
 from scheduling.models.hosts import Host
@@ -10,26 +12,8 @@ from scheduling.models.usage import DailyUsage
 from scheduling.models.workers import Worker, WorkerStart
 
 __all__ = [
-    "DailyUsage",
-    "Event",
-    "Host",
-    "Job",
-    "Lease",
-    "ModelRevision",
-    "Outcome",
-    "Prediction",
-    "PromiseShare",
-    "PromptPrefix",
-    "Recommendation",
-    "RepeatedLine",
-    "Request",
-    "RequestTrace",
-    "ServedModel",
-    "Share",
-    "SpeedFit",
-    "StoredFile",
-    "TokenizerFiles",
-    "Worker",
-    "WorkerSample",
+    "DailyUsage", "Event", "Host", "Job", "Lease", "ModelRevision", "Outcome", "Prediction",
+    "PromiseShare", "PromptPrefix", "Recommendation", "RepeatedLine", "Request", "RequestTrace",
+    "ServedModel", "Share", "SpeedFit", "StoredFile", "TokenizerFiles", "Worker", "WorkerSample",
     "WorkerStart",
-]
+]  # fmt: skip

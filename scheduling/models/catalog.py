@@ -1,3 +1,5 @@
+"""Served models, their revisions and tokenizers, and each tenant's share of them."""
+
 import functools
 
 from django.core.validators import MinValueValidator
@@ -11,7 +13,7 @@ from workers.messages import ModelSpec
 
 
 class ServedModel(models.Model):
-    """A public name. What it stands for is its current revision."""
+    """A public model name, which points at its current revision."""
 
     name = models.CharField(max_length=200, unique=True)
     default_output_limit = models.PositiveIntegerField(
@@ -43,7 +45,7 @@ class ServedModel(models.Model):
         blank=True,
         help_text="In USD, for each worker that is not rented here. Empty for unknown.",
     )
-    # Where a tenant that was idle joins the race for tokens; see `policy.dispatch`.
+    # The token count that a tenant restarts from after being idle; see `policy.dispatch`.
     virtual_time = models.FloatField(default=0, editable=False, db_column="fair_clock")
     created_at = models.DateTimeField(default=timezone.now, editable=False)
 
@@ -85,7 +87,7 @@ class ModelRevision(models.Model):
 
     @property
     def traits(self) -> Traits:
-        """Its family, its parsers and what it can do in a chat."""
+        """The model's family, parsers and chat capabilities."""
         if self.embedding_size:
             return Traits()
         return _stored_traits(self.pk, self.repository, self.model_type, self.renderer)
@@ -109,7 +111,7 @@ class ModelRevision(models.Model):
 
 
 class TokenizerFiles(models.Model):
-    """A revision's tokenizer, kept here so that validation needs no model hub or token."""
+    """A revision's tokenizer, stored so that validation needs no model hub or access token."""
 
     revision = models.OneToOneField(ModelRevision, models.CASCADE, primary_key=True)
     definition = models.TextField()  # tokenizer.json
@@ -122,7 +124,7 @@ class TokenizerFiles(models.Model):
 
 @functools.lru_cache(maxsize=256)
 def _stored_traits(revision_id: int, repository: str, model_type: str, renderer: str) -> Traits:
-    """Worked out, not stored, so that every revision gains from a better table of families."""
+    """Derive a revision's traits. They are not saved, so updates to the family table reach it."""
     files = TokenizerFiles.objects.get(pk=revision_id)
     return traits_of(
         ModelFiles(
@@ -137,7 +139,7 @@ def _stored_traits(revision_id: int, repository: str, model_type: str, renderer:
 
 
 class Share(models.Model):
-    """How much of a served model a tenant has had, in weighted tokens."""
+    """A tenant's virtual token counter (VTC) on a served model, in weighted tokens."""
 
     served_model = models.ForeignKey(ServedModel, models.CASCADE, related_name="+")
     tenant = models.ForeignKey(Tenant, models.CASCADE, related_name="+")

@@ -11,7 +11,7 @@ def new_file_id() -> str:
 
 
 class StoredFile(models.Model):
-    """An upload or a result. Deleting it removes its bytes; the row stays for its jobs."""
+    """An uploaded or result file. Deleting it removes its bytes; the row stays for its jobs."""
 
     class Purpose(models.TextChoices):
         BATCH = "batch"

@@ -6,11 +6,11 @@ from workers.messages import Address
 
 
 class Host(models.Model):
-    """A machine that is not trusted, with a confined Redis user for its one worker."""
+    """An untrusted machine, with a restricted Redis user for its one worker."""
 
-    name = models.CharField(max_length=63, unique=True)  # Its worker's.
+    name = models.CharField(max_length=63, unique=True)  # Also its worker's name.
     served_model = models.ForeignKey(ServedModel, models.PROTECT, related_name="hosts")
-    password_digest = models.CharField(max_length=64)  # SHA-256, as Redis keeps it too.
+    password_digest = models.CharField(max_length=64)  # SHA-256, as Redis stores it.
     max_slots = models.PositiveIntegerField()
     issued_at = models.DateTimeField(default=timezone.now)
 

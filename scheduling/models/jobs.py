@@ -1,3 +1,5 @@
+"""Jobs, which the API calls batches, and their events."""
+
 import secrets
 
 from django.db import models
@@ -15,7 +17,7 @@ def new_batch_id() -> str:
 
 
 class Job(models.Model):
-    """One batch. Its row's lock guards its status, its totals and its requests."""
+    """One batch. Its row lock guards its status, its totals and its requests."""
 
     class Endpoint(models.TextChoices):
         CHAT = "/v1/chat/completions"
@@ -44,24 +46,12 @@ class Job(models.Model):
 
     ACTIVE = (Status.VALIDATING, Status.IN_PROGRESS, Status.FINALIZING, Status.CANCELLING)
     TOTALS = (
-        "answered_requests",
-        "failed_requests",
-        "errors_by_code",
-        "input_tokens",
-        "output_tokens",
-        "cached_tokens",
-        "reasoning_tokens",
-        "open_input_tokens",
-        "open_output_limit",
-        "open_repeats",
-        "open_repeat_input",
-        "open_repeat_limit",
-        "copied_requests",
-        "copied_input_tokens",
-        "copied_output_tokens",
-        "output_squares",
-        "longest_output",
-        "answered_limit",
+        *("answered_requests", "failed_requests", "errors_by_code"),
+        *("input_tokens", "output_tokens", "cached_tokens", "reasoning_tokens"),
+        *("open_input_tokens", "open_output_limit"),
+        *("open_repeats", "open_repeat_input", "open_repeat_limit"),
+        *("copied_requests", "copied_input_tokens", "copied_output_tokens"),
+        *("output_squares", "longest_output", "answered_limit"),
     )
 
     # What was asked for.
@@ -77,18 +67,18 @@ class Job(models.Model):
     skip_invalid_lines = models.BooleanField(default=False)
     output_expires_after = models.DurationField(null=True)
     retry_of = models.ForeignKey("self", models.PROTECT, null=True, related_name="retries")
-    # These tell a retried create from a new one.
+    # These distinguish a retried submission from a new one.
     idempotency_key = models.CharField(max_length=255, blank=True)
     submission_digest = models.CharField(max_length=64)
 
-    # Where it stands.
+    # Its state.
     status = models.CharField(max_length=20, choices=Status, default=Status.VALIDATING)
     stop = models.CharField(max_length=20, choices=Stop, blank=True)
     errors = models.JSONField(default=list)  # Why it failed: code, message, param and line.
-    counter_offer = models.CharField(max_length=20, blank=True)  # A window that could be promised.
+    counter_offer = models.CharField(max_length=20, blank=True)  # A feasible completion window.
     output_file = models.ForeignKey(StoredFile, models.PROTECT, null=True, related_name="+")
     error_file = models.ForeignKey(StoredFile, models.PROTECT, null=True, related_name="+")
-    # Failed tries at its present step in the control worker, and when to try again.
+    # Failed attempts at its current background task, and when to retry.
     attempts = models.PositiveIntegerField(default=0, db_column="setbacks")
     retry_at = models.DateTimeField(null=True)
     # Set by the queues for small files, to pass the job on to those for large ones.
@@ -115,7 +105,7 @@ class Job(models.Model):
     output_rate = models.PositiveBigIntegerField(default=0)
     late_input_rate = models.PositiveBigIntegerField(default=0)
     late_output_rate = models.PositiveBigIntegerField(default=0)
-    booked_output = models.PositiveBigIntegerField(null=True)  # Tokens that a promise counted on.
+    booked_output = models.PositiveBigIntegerField(null=True)  # Output tokens reserved for it.
     longest_input = models.PositiveIntegerField(default=0)
 
     # While it waits for credit: how much its next request needs.
@@ -142,7 +132,7 @@ class Job(models.Model):
     copied_input_tokens = models.PositiveBigIntegerField(default=0, db_default=0)
     copied_output_tokens = models.PositiveBigIntegerField(default=0, db_default=0)
 
-    # What output lengths are learnt from, and what is expected of the unfinished requests.
+    # Statistics of output lengths so far, and the estimate for the unfinished requests.
     output_squares = models.FloatField(default=0)
     longest_output = models.PositiveIntegerField(default=0)
     answered_limit = models.PositiveBigIntegerField(default=0)
@@ -189,12 +179,12 @@ class Job(models.Model):
 
     @property
     def open_worst_case(self) -> Tokens:
-        """Of all the requests that have no outcome yet."""
+        """The most tokens that the requests with no outcome yet could use."""
         return Tokens(self.open_input_tokens, self.open_output_limit)
 
     @property
     def requests_to_run(self) -> int:
-        """The open requests that are not repeats."""
+        """The number of open requests that need an engine: all but the repeats."""
         return self.open_requests - self.open_repeats
 
     @property
@@ -214,7 +204,7 @@ class Job(models.Model):
         self._count_usage(billed, worst, billed.input, reasoning)
 
     def close_repeat(self, worst: Tokens) -> None:
-        """Call it beside `count_copy` or `count_failure`."""
+        """Remove a repeat from the open totals. Also call `count_copy` or `count_failure`."""
         self.open_repeats -= 1
         self.open_repeat_input -= worst.input
         self.open_repeat_limit -= worst.output
@@ -238,7 +228,7 @@ class Job(models.Model):
 
 
 class Event(models.Model):
-    """Something that happened to a job, recorded for the layer above to deliver."""
+    """A job's change of status, recorded for `inferenceflow` to deliver as a webhook."""
 
     job = models.ForeignKey(Job, models.CASCADE, related_name="events")
     kind = models.CharField(max_length=40)  # "batch.completed", and so on.

@@ -1,3 +1,5 @@
+"""What forecasts and promises store: fitted speeds, predictions and the reserved share."""
+
 from django.db import models
 
 from scheduling.models.catalog import ModelRevision, ServedModel
@@ -5,7 +7,7 @@ from scheduling.models.jobs import Job
 
 
 class SpeedFit(models.Model):
-    """The speed of one kind of worker. Evidence counts only for what produced it."""
+    """The speed fitted to the samples of one revision, engine and hardware: valid only there."""
 
     revision = models.ForeignKey(ModelRevision, models.CASCADE, related_name="+")
     engine = models.CharField(max_length=200)
@@ -27,22 +29,21 @@ class SpeedFit(models.Model):
 
 
 class Prediction(models.Model):
-    """A job keeps its first one, to be held against its real finish, and its latest."""
+    """A predicted finish. A job keeps its latest, and its first to compare with the real finish."""
 
     job = models.ForeignKey(Job, models.CASCADE, related_name="predictions")
     is_first = models.BooleanField()
     made_at = models.DateTimeField()
     finish_at = models.DateTimeField()  # The median.
     finish_by = models.DateTimeField()  # The 95% bound.
-    contention_delay = models.FloatField(
-        default=0, db_column="exposure"
-    )  # Seconds that later jobs could cost it.
-    joined = models.BooleanField(default=False)  # A job that it could not count came while it ran.
+    # Seconds by which later arrivals could delay the job.
+    contention_delay = models.FloatField(default=0, db_column="exposure")
+    joined = models.BooleanField(default=False)  # An unforeseen job arrived while it ran.
     calibrated = models.BooleanField()
     source = models.TextField()
     provenance = models.JSONField()
-    # The same for predictions that rest on enough evidence from the same kinds of worker. Only
-    # their errors say anything of each other.
+    # A key shared by predictions made from enough samples of the same kinds of worker. Errors are
+    # comparable only within one basis.
     basis = models.CharField(max_length=64, blank=True)
 
     class Meta:
@@ -58,7 +59,7 @@ class Prediction(models.Model):
 
 
 class PromiseShare(models.Model):
-    """How far dispatch is behind the promises' share of a served model, or ahead of it."""
+    """Seconds by which dispatch is behind the promises' reserved share; negative if ahead."""
 
     served_model = models.OneToOneField(ServedModel, models.CASCADE, primary_key=True)
     owed_seconds = models.FloatField(default=0)

@@ -12,12 +12,14 @@ from scheduling.models.workers import Worker
 
 
 class Lease(models.Model):
+    """Some requests of one job, given to one generation of a worker until `expires_at`."""
+
     worker = models.ForeignKey(Worker, models.PROTECT, related_name="leases")
     generation = models.PositiveIntegerField()
     job = models.ForeignKey(Job, models.PROTECT, related_name="leases")
     priority = models.PositiveSmallIntegerField()
-    started = models.BooleanField(default=False)  # A heartbeat has named it.
-    last_prefix = models.BinaryField(default=b"")  # Its worker is the one to go on with that group.
+    started = models.BooleanField(default=False)  # A heartbeat has listed it.
+    last_prefix = models.BinaryField(default=b"")  # Its worker gets the rest of that group.
     created_at = models.DateTimeField()
     expires_at = models.DateTimeField()
 
@@ -54,7 +56,7 @@ class RepeatedLine(models.Model):
 class Request(models.Model):
     """A line with no outcome yet. Settlement deletes it, which can succeed only once."""
 
-    REPEAT_RANK = 1  # Behind the queue, whose ranks are 0 or less.
+    REPEAT_RANK = 1  # Sorts repeats after queued requests, whose ranks are 0 or less.
 
     job = models.ForeignKey(
         Job, models.DO_NOTHING, db_constraint=False, db_index=False, related_name="requests"
@@ -64,7 +66,7 @@ class Request(models.Model):
     body = models.TextField()
     input_tokens = models.PositiveIntegerField()
     output_limit = models.PositiveIntegerField()  # Of all its choices together.
-    # What it or its answer can take in a message. 0 stands for the size of its body.
+    # The most bytes that it or its answer takes in a message. 0 means the size of its body.
     size_bytes = models.PositiveIntegerField(db_default=0)
     token_ids = models.BinaryField(null=True)  # A `messages.TokenIds`, if they are known exactly.
     shared_prefix = models.ForeignKey(
@@ -89,8 +91,8 @@ class Request(models.Model):
         db_index=False,
         related_name="requests",
     )
-    epoch = models.PositiveIntegerField(db_default=0)
-    # Set once it was lost with a worker; see `policy.isolation`.
+    epoch = models.PositiveIntegerField(db_default=0)  # The count of its leases: a fencing token.
+    # The most requests that may run at once with it, after it was lost; see `policy.isolation`.
     isolation_size = models.PositiveIntegerField(null=True, db_column="crowd_limit")
     losses_alone = models.PositiveSmallIntegerField(db_default=0)
 
@@ -118,7 +120,7 @@ class Request(models.Model):
 
 
 class Outcome(models.Model):
-    """How a line ended. Within a job, ids give the order of finishing."""
+    """A line's answer or error. Within a job, ids give the order of finishing."""
 
     job = models.ForeignKey(
         Job, models.DO_NOTHING, db_constraint=False, db_index=False, related_name="outcomes"

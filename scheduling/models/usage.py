@@ -4,7 +4,7 @@ from scheduling.models.jobs import Job
 
 
 class DailyUsage(models.Model):
-    """What a job had answered on one day, in UTC. It outlives the job's lines."""
+    """A job's answered requests and tokens on one day (UTC), kept after its lines are purged."""
 
     job = models.ForeignKey(Job, models.CASCADE, db_index=False, related_name="+")
     day = models.DateField(db_index=True)

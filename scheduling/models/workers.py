@@ -1,3 +1,5 @@
+"""GPU workers, and the history of their starts."""
+
 from django.db import models
 from django.utils import timezone
 
@@ -33,18 +35,16 @@ class Worker(models.Model):
     hardware = models.CharField(max_length=200, blank=True)
     configured_slots = models.PositiveIntegerField(default=0)
     slots = models.PositiveIntegerField(default=0, help_text="In force. At 0 it gets no leases.")
-    # Requests that it may come to run at once, by its most slots and its KV cache.
+    # The most requests that it could run at once, given its slot ceiling and its KV cache.
     kv_limited_concurrency = models.PositiveIntegerField(default=0, db_column="reach")
     reported_slots = models.PositiveIntegerField(default=0, help_text="In its last heartbeat.")
     slot_policy = models.CharField(max_length=20, choices=SlotPolicy, default=SlotPolicy.CONFIGURED)
-    slot_state = models.JSONField(null=True)  # Of `policy.adaptive`, while that decides.
+    slot_state = models.JSONField(null=True)  # A `SlotState`, while slots are adaptive.
     telemetry = models.JSONField(default=dict)
     features = models.JSONField(default=list)  # The `messages.Feature`s that it announces.
     recent_work = models.JSONField(null=True)  # A `policy.throughput.Throughput`.
-    measured_at = models.DateTimeField(null=True)  # When its telemetry last moved on.
-    counter_epoch = models.PositiveBigIntegerField(
-        default=0, db_column="window"
-    )  # See `WorkerSample`.
+    measured_at = models.DateTimeField(null=True)  # When its telemetry last changed.
+    counter_epoch = models.PositiveBigIntegerField(default=0, db_column="window")  # Of samples.
     sampled_counters = models.JSONField(default=dict)  # Where its next sample begins.
     started_at = models.DateTimeField(null=True)
     last_seen_at = models.DateTimeField(null=True)
@@ -67,7 +67,7 @@ class Worker(models.Model):
 
 
 class WorkerStart(models.Model):
-    """Every boot that was given a generation, so that an old one is never taken for a new one."""
+    """One boot of a worker and its generation, kept so that an old boot is never taken as new."""
 
     worker = models.ForeignKey(Worker, models.CASCADE, related_name="starts")
     boot_id = models.CharField(max_length=200)

@@ -25,7 +25,8 @@ def team(allowance=100, credit=0):
 @transaction.atomic
 def spend(tenant, amount, *, refund=0):
     hold = ledger.open_hold(tenant.pk, amount, reference=next(_references))
-    ledger.capture_up_to(hold, amount)
+    with ledger.batch() as postings:
+        postings.capture_up_to(hold, amount)
     ledger.close(hold, refund_micro_usd=refund)
 
 
@@ -86,7 +87,8 @@ def test_what_is_unused_does_not_pile_up_and_downtime_grants_one_month():
 
 def test_allowance_that_a_running_job_holds_is_not_granted_again():
     hold = ledger.open_hold(team().pk, 80, reference="job")
-    ledger.capture_up_to(hold, 10)
+    with ledger.batch() as postings:
+        postings.capture_up_to(hold, 10)
 
     refill(1)
     ledger.close(ledger.lock_holds([hold.pk])[hold.pk])

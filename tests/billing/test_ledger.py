@@ -68,27 +68,31 @@ class LedgerMachine(RuleBasedStateMachine):
     @rule(hold=holds, amount=amounts)
     def grow(self, hold, amount):
         if amount > self.free:
-            with pytest.raises(InsufficientCreditError):
-                ledger.grow(self.locked(hold), amount)
+            with pytest.raises(InsufficientCreditError), ledger.batch() as postings:
+                postings.grow(self.locked(hold), amount)
         else:
-            ledger.grow(self.locked(hold), amount)
+            with ledger.batch() as postings:
+                postings.grow(self.locked(hold), amount)
             self.held[hold] += amount
 
     @rule(hold=holds, amount=st.integers(1, 400))
     def capture(self, hold, amount):
         total = self.spent[hold] + amount
         if amount > self.held[hold]:
-            with pytest.raises(ledger.LedgerError):
-                ledger.capture_up_to(self.locked(hold), total)
+            with pytest.raises(ledger.LedgerError), ledger.batch() as postings:
+                postings.capture_up_to(self.locked(hold), total)
         else:
-            ledger.capture_up_to(self.locked(hold), total)
-            ledger.capture_up_to(self.locked(hold), total)
+            with ledger.batch() as postings:
+                postings.capture_up_to(self.locked(hold), total)
+            with ledger.batch() as postings:
+                postings.capture_up_to(self.locked(hold), total)
             self.held[hold] -= amount
             self.spent[hold] = total
 
     @rule(hold=holds)
     def release(self, hold):
-        ledger.release(self.locked(hold))
+        with ledger.batch() as postings:
+            postings.release(self.locked(hold))
         self.held[hold] = 0
 
     @rule(hold=consumes(holds), percent=st.integers(0, 100))

@@ -17,7 +17,7 @@ OWN, OTHER = Address("rented", "tiny"), Address("w1", "tiny")
 
 @pytest.fixture
 def host(harness, model):
-    """A connection as the confined user."""
+    """A connection as the restricted user."""
     with redis.Redis.from_url(issue_host("rented", model, max_slots=4)) as client:
         yield client
     revoke_host("rented")
