@@ -105,7 +105,7 @@ def _has_large_input() -> Q:
 
 
 def _has_large_results() -> Q:
-    return Q(total_requests__gt=sizes.most_small_results()) | Q(has_large_results=True)
+    return Q(total_requests__gt=sizes.max_small_result_lines()) | Q(has_large_results=True)
 
 
 def _attempt(step: Callable[[Job], None], job: Job) -> None:

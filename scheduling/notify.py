@@ -12,7 +12,7 @@ from django.db import transaction
 from kombu.exceptions import OperationalError
 from redis import RedisError
 
-from scheduling.files.sizes import most_small_results
+from scheduling.files.sizes import max_small_result_lines
 from scheduling.fleet.broker import get_broker
 from scheduling.models import Job
 from scheduling.queues import Queue
@@ -30,7 +30,7 @@ def wake_dispatcher() -> None:
 def request_task_for(job: Job) -> None:
     """Request the job's next background task. A small queue passes on a job that proves large."""
     if job.validated_at:
-        request_task(Queue.of(results=True, large=job.total_requests > most_small_results()))
+        request_task(Queue.of(results=True, large=job.total_requests > max_small_result_lines()))
     elif job.input_file.size_bytes <= settings.LARGE_FILE_BYTES and not job.unpacks_large:
         request_task(Queue.SMALL_INPUTS)
     elif job.status == Job.Status.CANCELLING:  # The sweep ends it without queueing.

@@ -5,7 +5,7 @@ from django.utils import timezone
 
 from scheduling import background, notify
 from scheduling.files.retention import purge_jobs
-from scheduling.files.store import remove_dead_files
+from scheduling.files.store import purge_files
 from scheduling.fleet import samples
 from scheduling.forecasting import planning, predictions
 from scheduling.jobs.stopping import expire_jobs
@@ -33,7 +33,7 @@ def sweep() -> None:
             expire_jobs()
             background.request_due_tasks()
             background.end_cancelled_inputs()
-            remove_dead_files()
+            purge_files()
 
 
 @shared_task(name="scheduling.purge")

@@ -1,4 +1,4 @@
-"""What a served model can do in a chat: its own traits, and what its operator has set."""
+"""A served model's chat capabilities: its own traits, and the operator's overrides."""
 
 from dataclasses import dataclass, replace
 
@@ -15,7 +15,7 @@ from workers.messages import OwnArguments
 @dataclass(frozen=True, slots=True)
 class ChatSettings:
     traits: Traits
-    thinking_default: bool | None  # The operator's. None leaves it to the chat template.
+    thinking_default: bool | None  # Set by the operator. None defers to the chat template.
 
     @property
     def thinks_by_default(self) -> bool:
@@ -26,26 +26,25 @@ class ChatSettings:
 
 def chat_settings(revision: ModelRevision) -> ChatSettings:
     traits, default = revision.traits, revision.served_model.thinks_by_default
-    for own in _own_arguments(revision.served_model):
-        if own.chat_template:
+    for arguments in _operator_arguments(revision.served_model):
+        if arguments.chat_template:
             traits = replace(traits, shows_tools=True)
-        if own.tool_parser:
+        if arguments.tool_parser:
             traits = replace(traits, tool_parser="--tool-call-parser")
-        if own.thinks_by_default is not None:
-            default = own.thinks_by_default
+        if arguments.thinks_by_default is not None:
+            default = arguments.thinks_by_default
     return ChatSettings(traits, default)
 
 
 def chat_template_of(revision: ModelRevision) -> ChatTemplate:
     files = TokenizerFiles.objects.defer("definition").get(pk=revision.pk)
-    chats = chat_settings(revision)
-    return ChatTemplate(
-        files.chat_templates, files.special_tokens, chats.traits, chats.thinking_default
-    )
+    chat = chat_settings(revision)
+    traits, default = chat.traits, chat.thinking_default
+    return ChatTemplate(files.chat_templates, files.special_tokens, traits, default)
 
 
 def describe_chats(revision: ModelRevision) -> str | None:
-    """One line for the operator, or None for a model that does not chat."""
+    """A one-line summary for the operator, or None if the model does not serve chats."""
     if Job.Endpoint.CHAT not in endpoints_of(revision):
         return None
     settings = chat_settings(revision)
@@ -54,8 +53,8 @@ def describe_chats(revision: ModelRevision) -> str | None:
     return f"{settings.traits}, {'on' if settings.thinks_by_default else 'off'} by default"
 
 
-def _own_arguments(model: ServedModel) -> list[OwnArguments]:
-    """Those of the ready workers or, while there is none, of the one last heard from."""
+def _operator_arguments(model: ServedModel) -> list[OwnArguments]:
+    """The operator's vLLM arguments on each ready worker, or else on the last one seen."""
     workers = list(ready_workers().filter(served_model=model).order_by("pk"))
     if not workers:
         workers = list(model.workers.exclude(last_seen_at=None).order_by("-last_seen_at")[:1])

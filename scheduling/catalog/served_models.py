@@ -1,4 +1,4 @@
-"""The served models."""
+"""Look up and register served models."""
 
 from collections.abc import Mapping
 from datetime import timedelta
@@ -83,7 +83,7 @@ def register_model(
         if thinking is not None:
             model.thinks_by_default = thinking
         model.save(update_fields=["default_output_limit", "thinks_by_default"])
-        _point_at(model, weights, tokenizer, context_length)
+        _set_current_revision(model, weights, tokenizer, context_length)
         if tiers or not Rate.objects.filter(model_name=name).exists():
             rates.set_rates(name, tiers or rates.DEFAULT_TIERS)
     return model
@@ -101,17 +101,16 @@ def _check_tokenizer(snapshot: ModelSnapshot) -> None:
 
 
 def _context_length(weights: ModelSnapshot, wanted: int | None) -> int:
-    if wanted is not None:
-        # More than the model's own is allowed: engine arguments can stretch it.
-        if not 2 <= wanted < 2**24:
-            raise DomainError("The context length must be a positive number of tokens.")
-        return wanted
-    return weights.default_context
+    # It may exceed the model's own, which engine arguments such as RoPE scaling can extend.
+    if wanted is not None and not 2 <= wanted < 2**24:
+        raise DomainError("The context length must be a positive number of tokens.")
+    return wanted or weights.default_context
 
 
-def _point_at(
+def _set_current_revision(
     model: ServedModel, weights: ModelSnapshot, tokenizer: ModelSnapshot, context: int
 ) -> None:
+    """Make this revision the model's current one, and store its tokenizer if it is new."""
     revision, created = ModelRevision.objects.update_or_create(
         defaults={"model_type": weights.model_type[:100], "renderer": tokenizer.renderer},
         served_model=model,

@@ -1,4 +1,4 @@
-"""Where a model comes from, Hugging Face or a folder, pinned to exact revisions."""
+"""Fetch a model's config and tokenizer from Hugging Face or a folder, at an exact revision."""
 
 import fnmatch
 import functools
@@ -20,7 +20,7 @@ from scheduling.prompts.families import ModelFiles, Renderer, Traits, traits_of
 
 # An engine will not start unless its KV cache holds one whole context, so longer ones are opt-in.
 DEFAULT_MAX_CONTEXT = 32_768
-UNSTATED_CONTEXT = 2048  # What vLLM assumes of a model whose config tells nothing.
+UNSTATED_CONTEXT = 2048  # vLLM's default when the config states no context length.
 
 # Sentence Transformers' layers after the pooling. The last of them sets a vector's size.
 _PROJECTIONS = ("3_Dense/config.json", "2_Dense/config.json")
@@ -35,11 +35,11 @@ _FILES = (
     "sentence_bert_config.json",
     *_PROJECTIONS,
 )
-# A folder's revision is a digest of `_FILES`, so these are kept apart: it must not change.
+# A folder's revision is a digest of `_FILES`, and must not change, so these are listed apart.
 _TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
-_MORE_FILES = ("params.json", "tekken.json", "tiktoken.model", _TOOL_TEMPLATE)
+_UNDIGESTED_FILES = ("params.json", "tekken.json", "tiktoken.model", _TOOL_TEMPLATE)
 
-# Mistral's params.json, in the words of a config.json.
+# The keys of Mistral's params.json, and their names in a config.json.
 _MISTRAL_NAMES = {
     "dim": "hidden_size",
     "hidden_dim": "intermediate_size",
@@ -49,15 +49,9 @@ _MISTRAL_NAMES = {
 }
 # What transformers assumes for a config that leaves its context out, by `model_type`.
 _UNSTATED_CONTEXTS = {
-    "gemma3": 131_072,
-    "gemma3_text": 131_072,
-    "gemma3n": 32_768,
-    "gemma3n_text": 32_768,
-    "gemma4": 131_072,
-    "gemma4_text": 131_072,
-    "llama4": 131_072,
-    "llama4_text": 131_072,
-    "mistral": 131_072,
+    **dict.fromkeys(("gemma3n", "gemma3n_text"), 32_768),
+    **dict.fromkeys(("gemma3", "gemma3_text", "gemma4", "gemma4_text"), 131_072),
+    **dict.fromkeys(("llama4", "llama4_text", "mistral"), 131_072),
 }
 # vLLM chooses these models' renderer by their architecture.
 _DEEPSEEK_TYPES = {
@@ -69,17 +63,17 @@ _DEEPSEEK_TYPES = {
 
 
 class HubUnavailableError(DomainError):
-    """Hugging Face failed for a cause that may pass."""
+    """Hugging Face failed in a way that may be temporary."""
 
 
 @dataclass(frozen=True)
 class ModelSnapshot:
-    """A model's small files at one revision. The weights are the workers' to fetch."""
+    """A model's config and tokenizer files at one revision. Only workers fetch the weights."""
 
     repository: str
     revision: str
     texts: dict[str, str]
-    filenames: frozenset[str] = frozenset()  # Of every file, the weights too.
+    filenames: frozenset[str] = frozenset()  # All of its files, including the weights.
 
     def text(self, filename: str) -> str:
         if filename not in self.texts:
@@ -115,21 +109,21 @@ class ModelSnapshot:
         if self.architecture in _DEEPSEEK_TYPES:
             return Renderer.DEEPSEEK
         # vLLM prefers Mistral's own format where the weights come in it too.
-        has_own_weights = self._has("consolidated*.safetensors")
+        has_mistral_weights = self._has("consolidated*.safetensors")
         is_usable_without = "tokenizer.json" in self.texts and bool(self.chat_templates)
-        if "tekken.json" in self.texts and (has_own_weights or not is_usable_without):
+        if "tekken.json" in self.texts and (has_mistral_weights or not is_usable_without):
             return Renderer.TEKKEN
-        if has_own_weights and self._has("tokenizer.model.v*"):
+        if has_mistral_weights and self._has("tokenizer.model.v*"):
             return Renderer.MISTRAL
-        is_program = "tiktoken.model" in self.texts and "tokenizer.json" not in self.texts
-        return Renderer.OWN_CODE if is_program else Renderer.JINJA
+        needs_remote_code = "tiktoken.model" in self.texts and "tokenizer.json" not in self.texts
+        return Renderer.OWN_CODE if needs_remote_code else Renderer.JINJA
 
     def _has(self, pattern: str) -> bool:
         return bool(fnmatch.filter(self.filenames, pattern))
 
     @functools.cached_property
     def tokenizer(self) -> str:
-        """The text of a tokenizer.json: the model's own, or one made from what it has instead."""
+        """The text of the model's tokenizer.json, or of one converted from tekken or tiktoken."""
         try:
             if self.renderer is Renderer.TEKKEN:
                 return vocabularies.from_tekken(self.texts["tekken.json"])
@@ -157,29 +151,31 @@ class ModelSnapshot:
 
     @property
     def context_length(self) -> int | None:
-        positions = self._size(
+        positions = self._config_int(
             *("max_position_embeddings", "n_positions", "max_seq_len", "seq_length"),
             *("model_max_length", "max_sequence_length", "max_seq_length", "seq_len"),
         ) or _UNSTATED_CONTEXTS.get(self.model_type)
         if positions is None or not self._embeds:
             return positions
-        # An encoder is often trained on less than it has positions for, and vLLM holds it to that.
+        # An encoder is often trained on fewer tokens than it has positions, and vLLM uses that.
         trained = self.fields("sentence_bert_config.json").get("max_seq_length")
         stated = trained or self.fields("tokenizer_config.json").get("model_max_length")
         return min(positions, int(stated or positions))
 
     @property
     def default_context(self) -> int:
-        """The context length that it is served with, unless one is given or fitted to a GPU."""
+        """The context length to serve, in tokens, unless one is given or fitted to a GPU."""
         return min(self.context_length or UNSTATED_CONTEXT, DEFAULT_MAX_CONTEXT)
 
     @property
     def embedding_size(self) -> int | None:
-        """None for a model that writes text."""
+        """The dimensions of an embedding, or None for a generative model."""
         if not self._embeds:
             return None
         sizes = [self.fields(name).get("out_features") for name in _PROJECTIONS]
-        size = next(filter(None, sizes), None) or self._size("hidden_size", "d_model", "n_embd")
+        size = next(filter(None, sizes), None) or self._config_int(
+            "hidden_size", "d_model", "n_embd"
+        )
         if size is None:
             raise DomainError(f"The config.json of {self.repository} states no hidden_size.")
         return int(size)
@@ -190,13 +186,13 @@ class ModelSnapshot:
 
     @property
     def _embeds(self) -> bool:
-        """As vLLM decides it: the model has a pooling layer, or no head that writes text."""
+        """Whether vLLM treats it as an embedding model: it has a pooling layer, or no LM head."""
         name = self.architecture
         is_bare = name.endswith("Model") and not name.endswith(("LMHeadModel", "ChatModel"))
-        has_chat = bool(self.chat_templates)  # Some models that write, as ChatGLM, are named bare.
+        has_chat = bool(self.chat_templates)  # Some chat models, like ChatGLM, have a bare name.
         return "Pooling" in self.texts.get("modules.json", "") or (is_bare and not has_chat)
 
-    def _size(self, *names: str) -> int | None:
+    def _config_int(self, *names: str) -> int | None:
         config = self.config
         config |= config.get("text_config") or config.get("language_config") or {}
         return next((int(config[name]) for name in names if config.get(name)), None)
@@ -236,7 +232,7 @@ def fetch_snapshot(source: str, revision: str | None) -> ModelSnapshot:
 def _from_folder(folder: Path) -> ModelSnapshot:
     try:
         sizes = {path.name: path.stat().st_size for path in folder.iterdir() if path.is_file()}
-        present = (name for name in _FILES + _MORE_FILES if (folder / name).is_file())
+        present = (name for name in _FILES + _UNDIGESTED_FILES if (folder / name).is_file())
         texts = {name: (folder / name).read_text("utf-8") for name in present}
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", None) or "a file is not text"
@@ -247,13 +243,13 @@ def _from_folder(folder: Path) -> ModelSnapshot:
 
 
 def _from_hub(repository: str, revision: str | None) -> ModelSnapshot:
-    with _hub_refusals(repository, revision):
+    with _translate_hub_errors(repository, revision):
         info = huggingface_hub.model_info(repository, revision=revision, timeout=30)
         present = {sibling.rfilename for sibling in info.siblings or []}
         # A gated model shows its info to anyone, so only a download proves access.
         paths = {
             name: huggingface_hub.hf_hub_download(repository, name, revision=info.sha)
-            for name in _FILES + _MORE_FILES
+            for name in _FILES + _UNDIGESTED_FILES
             if name in present
         }
     texts = {name: Path(path).read_text("utf-8") for name, path in paths.items()}
@@ -261,7 +257,7 @@ def _from_hub(repository: str, revision: str | None) -> ModelSnapshot:
 
 
 @contextmanager
-def _hub_refusals(repository: str, revision: str | None) -> Iterator[None]:
+def _translate_hub_errors(repository: str, revision: str | None) -> Iterator[None]:
     try:
         yield
     except errors.GatedRepoError:

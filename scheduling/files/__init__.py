@@ -1,0 +1,1 @@
+"""Storage and retention of tenants' input and result files."""

@@ -1,4 +1,4 @@
-"""A job's outcomes as the lines of OpenAI's output and error files."""
+"""Render a job's outcomes as the lines of OpenAI's output and error files."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,7 +28,7 @@ class ResultLine(NamedTuple):
 
 @contextmanager
 def in_index_order() -> Iterator[None]:
-    """Outcomes outgrow their statistics, and a job that looks small is read whole for each page."""
+    """Disable sorts: on stale statistics PostgreSQL would read the whole job for each page."""
     with transaction.atomic(), connection.cursor() as cursor:
         cursor.execute("SET LOCAL enable_sort = off; SET LOCAL enable_incremental_sort = off")
         yield
@@ -39,7 +39,7 @@ def line_id(job: Job, number: int | str) -> str:
 
 
 def result_line(job: Job, line: int, custom_id: str, status_code: int | None, body: str) -> str:
-    """`custom_id` and `body` are JSON already, so an answer is never parsed again."""
+    """One line of a result file. `custom_id` and `body` are JSON already, and are not parsed."""
     identity = line_id(job, line)
     start = f'{{"id":"{identity}","custom_id":{custom_id}'
     if status_code is None:
@@ -50,16 +50,18 @@ def result_line(job: Job, line: int, custom_id: str, status_code: int | None, bo
 
 
 def finished_lines(job: Job, *, after: str, limit: int) -> tuple[list[ResultLine], bool]:
-    """The lines that ended after the one with this id, and whether more have ended already.
+    """A page of the lines that finished after the one with id `after`, and whether more follow.
 
-    A job's outcomes are written under its lock, so none appears before one that has been seen.
+    A job's outcomes are written under its lock, so a new one never sorts before one already read.
     """
     if job.purged_at:
-        message = "The batch's results went when one of its result files expired or was deleted."
+        message = (
+            "The batch's results were deleted when one of its result files expired or was deleted."
+        )
         raise NotFoundError(message, code="results_deleted")
-    # Until then, validation may write its rejected lines anew.
-    is_settled = job.validated_at and job.status != Job.Status.VALIDATING
-    outcomes = Outcome.objects.all() if is_settled else Outcome.objects.none()
+    # Until validation has finished, it may restart and rewrite its rejected lines.
+    is_validated = job.validated_at and job.status != Job.Status.VALIDATING
+    outcomes = Outcome.objects.all() if is_validated else Outcome.objects.none()
     position = _position(job, outcomes, after) if after else 0
     # Given `job = N AND id > M`, PostgreSQL may walk all later jobs' rows by the primary key.
     is_later = RawSQL("(job_id, id) > (%s, %s)", [job.pk, position], output_field=BooleanField())
@@ -87,7 +89,7 @@ def _page(job: Job, outcomes: QuerySet[Outcome], limit: int) -> tuple[list[Resul
 
 
 def write_result_files(job: Job) -> tuple[StoredFile | None, StoredFile | None]:
-    """The output and the error file, in input order and not yet saved. An empty one is None."""
+    """Write the output and error files, in input order. Returns unsaved rows, or None if empty."""
     answers, failures = job.outcomes.filter(error_code=""), job.outcomes.exclude(error_code="")
     return (
         _write(job, "output", answers) if job.answered_requests else None,
@@ -96,10 +98,8 @@ def write_result_files(job: Job) -> tuple[StoredFile | None, StoredFile | None]:
 
 
 def _write(job: Job, kind: str, outcomes: QuerySet[Outcome]) -> StoredFile:
-    name = f"{job.public_id}_{kind}.jsonl"
-    file = StoredFile(
-        tenant_id=job.tenant_id, purpose=StoredFile.Purpose.BATCH_OUTPUT, filename=name
-    )
+    name, purpose = f"{job.public_id}_{kind}.jsonl", StoredFile.Purpose.BATCH_OUTPUT
+    file = StoredFile(tenant_id=job.tenant_id, purpose=purpose, filename=name)
     with SpooledTemporaryFile(_SPOOL_BYTES) as spool:
         for page in _pages(job, outcomes.order_by("line")):
             spool.write(_escape_line_separators(page).encode())
@@ -110,7 +110,7 @@ def _write(job: Job, kind: str, outcomes: QuerySet[Outcome]) -> StoredFile:
 
 
 def _pages(job: Job, outcomes: QuerySet[Outcome]) -> Iterator[str]:
-    # Short queries, since one long-open transaction would slow the dispatcher's picks.
+    # Short queries, since one long-open transaction would slow the dispatcher's queries.
     rest, has_more = outcomes, True
     while has_more:
         lines, has_more = _page(job, rest, _PAGE_ROWS)
@@ -120,7 +120,7 @@ def _pages(job: Job, outcomes: QuerySet[Outcome]) -> Iterator[str]:
 
 
 def _escape_line_separators(text: str) -> str:
-    """JSON allows these raw in a string, but `str.splitlines` would cut a line at them."""
+    """Escape the Unicode line breaks that JSON allows raw, but `str.splitlines` splits at."""
     for separator in "\x85\u2028\u2029":
         text = text.replace(separator, f"\\u{ord(separator):04x}")
     return text

@@ -1,4 +1,4 @@
-"""A job's answers are kept as rows too, and these go when a result file does."""
+"""Purge a job's outcome rows once one of its result files has expired or been deleted."""
 
 import time
 
@@ -6,19 +6,21 @@ from django.db import transaction
 from django.utils import timezone
 
 from scheduling import bulk
-from scheduling.files.store import dead
+from scheduling.files.store import deleted_or_expired
 from scheduling.models import Job
 
-_TURN_SECONDS = 5  # The rest waits for the next tick, so that other work gets this process.
+_TIME_LIMIT_SECONDS = 5  # The rest waits for the next run, so other tasks get their turn.
 
 
 def purge_jobs() -> None:
-    """Delete the lines of jobs whose output or error file has gone. Totals and the ledger stay."""
+    """Delete the lines of such jobs. Their totals and ledger postings are kept."""
     began = time.monotonic()
-    due = Job.objects.filter(dead("output_file__") | dead("error_file__"), purged_at=None)
+    due = Job.objects.filter(
+        deleted_or_expired("output_file__") | deleted_or_expired("error_file__"), purged_at=None
+    )
     for job in due.only("pk")[:1000]:
         with transaction.atomic():
             bulk.discard_lines(job)
             Job.objects.filter(pk=job.pk).update(purged_at=timezone.now())
-        if time.monotonic() - began > _TURN_SECONDS:
+        if time.monotonic() - began > _TIME_LIMIT_SECONDS:
             break

@@ -1,4 +1,4 @@
-"""Whether a job's files are large, by what has to be read or written rather than what is stored."""
+"""Whether a job's files count as large, by uncompressed size. This picks its Celery queue."""
 
 import gzip
 import zlib
@@ -11,12 +11,12 @@ from scheduling.files.results import BODY_BYTES
 from scheduling.files.store import open_file
 from scheduling.models import Job, StoredFile
 
-_LINE_BYTES = 150  # What stands around an outcome's body on its line, roughly.
+_LINE_BYTES = 150  # Roughly, a result line without its body.
 _SHORT_BODY_BYTES = 250
 
 
 def unpacks_large(file: StoredFile) -> bool:
-    """Found by unpacking up to the limit. A gzip's trailer gives only its last member's size."""
+    """Whether a gzip unpacks past the limit. Its trailer has only the last member's size."""
     limit: int = settings.LARGE_FILE_BYTES
     with open_file(file) as stream:
         if stream.read(len(GZIP_MARK)) != GZIP_MARK:
@@ -26,15 +26,15 @@ def unpacks_large(file: StoredFile) -> bool:
             with gzip.GzipFile(fileobj=stream, mode="rb") as unpacked:
                 return unpacked.seek(limit + 1) > limit
         except (gzip.BadGzipFile, EOFError, zlib.error):
-            return False  # Validation gets no further either, and names the fault.
+            return False  # Validation stops at the same place, and reports the error.
 
 
-def most_small_results() -> int:
-    """With more lines than this, a job's results are large however short its answers."""
+def max_small_result_lines() -> int:
+    """The line count above which a job's results are large, however short its answers."""
     return int(settings.LARGE_FILE_BYTES) // (_LINE_BYTES + _SHORT_BODY_BYTES)
 
 
 def has_large_results(job: Job) -> bool:
-    """Even a few answers may be large, as lists of embeddings are."""
+    """Whether the job's results are over the limit, as even a few embeddings may be."""
     bodies: int = job.outcomes.aggregate(size=Sum(BODY_BYTES, default=0))["size"]
     return bool(bodies + job.total_requests * _LINE_BYTES > settings.LARGE_FILE_BYTES)

@@ -26,11 +26,12 @@ def save_upload(
             code="file_too_large",
             param="file",
         )
-    file = StoredFile(tenant=tenant, purpose=StoredFile.Purpose.BATCH, filename=_clean(filename))
+    filename = _clean_filename(filename)
+    file = StoredFile(tenant=tenant, purpose=StoredFile.Purpose.BATCH, filename=filename)
     write_content(file, content, name=file.public_id, expires_after=expires_after)
     try:
         with transaction.atomic():
-            lock(Lock.SUBMISSION, tenant.pk)  # Or uploads that end together could all fit.
+            lock(Lock.SUBMISSION, tenant.pk)  # Concurrent uploads must not share the same room.
             require_room(tenant, file.size_bytes)
             file.save()
     except TooLargeError:
@@ -40,7 +41,7 @@ def save_upload(
 
 
 def require_room(tenant: Tenant, size_bytes: int) -> None:
-    """Result files count too, but are never refused: they have been paid for."""
+    """Raise if an upload is over quota. Results count but, being paid for, are never refused."""
     files = StoredFile.objects.filter(tenant=tenant).exclude(storage_name="")
     stored = files.aggregate(total=Sum("size_bytes", default=0))["total"]
     if stored + size_bytes > settings.MAX_STORED_BYTES:
@@ -55,9 +56,9 @@ def require_room(tenant: Tenant, size_bytes: int) -> None:
 def write_content(
     file: StoredFile, content: "File[Any]", *, name: str, expires_after: timedelta | None
 ) -> None:
-    """Store the bytes and describe them on `file`, which the caller saves afterwards."""
+    """Store the bytes and set the size, path and expiry of `file`, which the caller saves."""
     path = f"{file.tenant_id}/{name}"
-    default_storage.delete(path)  # What an attempt that crashed may have left.
+    default_storage.delete(path)  # A crashed attempt may have left a file.
     file.size_bytes = content.size
     try:
         file.storage_name = default_storage.save(path, content)
@@ -69,13 +70,13 @@ def write_content(
 
 
 def files_of(tenant: Tenant) -> QuerySet[StoredFile]:
-    return StoredFile.objects.filter(tenant=tenant).exclude(dead())
+    return StoredFile.objects.filter(tenant=tenant).exclude(deleted_or_expired())
 
 
 def get_file(
     tenant: Tenant, public_id: str, *, lock: bool = False, param: str | None = None
 ) -> StoredFile:
-    """`param` names the field of a request's body that held the id."""
+    """The tenant's file. `param` names the request field that held the id, for the error."""
     files = files_of(tenant).select_for_update(no_key=True) if lock else files_of(tenant)
     file = files.filter(public_id=public_id).first() if public_id.isprintable() else None
     if file is None:
@@ -85,11 +86,11 @@ def get_file(
 
 
 def open_file(file: StoredFile) -> IO[bytes]:
-    """Once it is open, a file can be read to its end even if it is deleted."""
+    """Open the file's bytes. The stream stays readable even if the file is then deleted."""
     try:
         return default_storage.open(file.storage_name, "rb")
     except FileNotFoundError:
-        get_file(file.tenant, file.public_id)  # Refuses one that has just been deleted.
+        get_file(file.tenant, file.public_id)  # Raises NotFoundError if it was just deleted.
         raise
 
 
@@ -99,25 +100,25 @@ def delete_file(tenant: Tenant, public_id: str) -> None:
     _remove_bytes(file)
 
 
-def remove_dead_files() -> None:
-    _remove_bytes(StoredFile.objects.filter(dead()))
+def purge_files() -> None:
+    _remove_bytes(StoredFile.objects.filter(deleted_or_expired()))
 
 
-def dead(path: str = "") -> Q:
-    """Deleted or expired. `path` leads to the file from another model, as "output_file__"."""
+def deleted_or_expired(path: str = "") -> Q:
+    """A filter for deleted or expired files. `path` is a lookup prefix, like "output_file__"."""
     deleted = Q((f"{path}deleted_at__isnull", False))
     return deleted | Q((f"{path}expires_at__lte", timezone.now()))
 
 
 def _remove_bytes(files: QuerySet[StoredFile]) -> None:
-    """A job that has yet to read its file keeps the bytes until a later sweep."""
+    """Delete the files from storage, except those that a job has yet to validate."""
     readers = Job.objects.filter(
         input_file=OuterRef("pk"), status__in=Job.ACTIVE, validated_at=None
     )
     unread = files.exclude(storage_name="").exclude(Exists(readers))
     for file in unread[:1000]:
         with transaction.atomic():
-            # A create holds this lock until its job can be seen, so look again once we have it.
+            # `submit_job` holds this row lock until its job commits, so check again under it.
             row = StoredFile.objects.filter(pk=file.pk)
             row.select_for_update(no_key=True).get()
             if unread.filter(pk=file.pk).exists():
@@ -125,5 +126,5 @@ def _remove_bytes(files: QuerySet[StoredFile]) -> None:
                 row.update(storage_name="")
 
 
-def _clean(filename: str) -> str:
+def _clean_filename(filename: str) -> str:
     return "".join(filter(str.isprintable, filename))[-255:] or "upload"

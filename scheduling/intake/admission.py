@@ -1,4 +1,4 @@
-"""Let a validated job run, or turn it down. Nothing is held for a job that is turned down."""
+"""Admission: start a validated job or refuse it. No credit is held for a refused job."""
 
 import logging
 import math
@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 
 def admit_job(job_id: int) -> None:
+    """Freeze the job's rates, take its hold and start it, or fail it with the reason."""
     try:
         _admit(job_id)
     except DomainError as refusal:
@@ -34,10 +35,11 @@ def admit_job(job_id: int) -> None:
 
 
 @transaction.atomic
-def fail_job(job_id: int, faults: Sequence[LineError], counter_offer: str = "") -> None:
+def fail_job(job_id: int, errors: Sequence[LineError], counter_offer: str = "") -> None:
+    """End a job that was never admitted, and discard its loaded lines."""
     job = lock_job(job_id)
     bulk.discard_lines(job)
-    job.errors, job.counter_offer = [fault.as_json() for fault in faults], counter_offer
+    job.errors, job.counter_offer = [error.as_json() for error in errors], counter_offer
     job.total_requests = job.failed_requests = job.open_input_tokens = job.open_output_limit = 0
     job.open_repeats = job.open_repeat_input = job.open_repeat_limit = 0
     job.errors_by_code = {}
@@ -48,7 +50,7 @@ def fail_job(job_id: int, faults: Sequence[LineError], counter_offer: str = "") 
 @transaction.atomic
 def _admit(job_id: int) -> None:
     revision = ModelRevision.objects.select_related("served_model").get(jobs=job_id)
-    # So that two promises cannot book the same time. Other forecasts must not hold up dispatch.
+    # Two promises must not reserve the same time. Only they take the lock, as it blocks dispatch.
     if Job.objects.filter(pk=job_id, strict=True).exists():
         lock(Lock.MODEL, revision.served_model_id)
     job = lock_job(job_id)
@@ -69,7 +71,7 @@ def _admit(job_id: int) -> None:
 
 
 def _forecast(job: Job, revision: ModelRevision) -> None:
-    """Raises if the job is strict and cannot be promised."""
+    """Predict the job's finish. Raises PromiseRefusedError if a strict job cannot be promised."""
     if not (job.strict or settings.SCHEDULER_V2_ENABLED):
         return
     snapshot = Snapshot.read(revision, timezone.now())
@@ -83,20 +85,21 @@ def _forecast(job: Job, revision: ModelRevision) -> None:
 
 def _freeze_rates(job: Job, model_name: str) -> None:
     tiers = rates.tiers_of(model_name)
-    own = rates.tier_for(job.deadline_at - job.created_at, tiers)
+    chosen = rates.tier_for(job.deadline_at - job.created_at, tiers)
     cheapest = min(tiers, key=lambda tier: tier.price.cost(job.open_worst_case))
-    job.input_rate, job.output_rate = own.input_rate, own.output_rate
+    job.input_rate, job.output_rate = chosen.input_rate, chosen.output_rate
     job.late_input_rate, job.late_output_rate = cheapest.input_rate, cheapest.output_rate
 
 
 def _opening_hold(job: Job) -> int:
+    """The micro-USD to hold at admission."""
     worst, cap = job.open_worst_case, job.max_cost_micro_usd
     if not job.open_requests:
         return 0
     if not job.strict:
         likely = funding.likely_usage(worst, job.open_requests, Lengths(**job.lengths))
         return funding.opening_hold(job.price, likely=likely, worst=worst, cap=cap)
-    # A promise must not be able to run dry.
+    # A strict job holds its worst case, so that it never pauses for credit.
     if cap is not None and cap < job.price.cost(worst):
         raise InsufficientCreditError(
             f"A strict batch holds its worst case, {format_usd(job.price.cost(worst))}, which is "

@@ -1,4 +1,4 @@
-"""Turning a file's lines into rows, in chunks that can be checked apart from each other."""
+"""Turn a file's lines into database rows, in chunks that can be checked in parallel."""
 
 import json
 from collections.abc import Generator, Iterator
@@ -8,11 +8,11 @@ from itertools import chain
 from billing.errors import NotFoundError
 from scheduling.bulk import OutcomeRow
 from scheduling.catalog.served_models import get_model
-from scheduling.intake.envelope import Envelope, open_envelope
+from scheduling.intake.envelope import Envelope, parse_envelope
 from scheduling.intake.errors import LineError
 from scheduling.intake.loading import CountedLine, PackedRequests, pack_requests
 from scheduling.intake.parallel import map_in_order
-from scheduling.intake.reader import TextLine
+from scheduling.intake.reader import Line, size_of
 from scheduling.intake.token_counter import TokenCounter
 from scheduling.models import Job, ModelRevision
 from scheduling.prompts.errors import RequestError
@@ -22,21 +22,18 @@ _CHUNK_LINES = 1000
 _CHUNK_CHARACTERS = 2**20
 
 
-Line = TextLine | LineError
-
-
 @dataclass(slots=True)
 class CheckedChunk:
-    faults: list[LineError] = field(default_factory=list)
-    rejections: list[OutcomeRow] = field(default_factory=list)
+    errors: list[LineError] = field(default_factory=list)  # Malformed lines.
+    rejections: list[OutcomeRow] = field(default_factory=list)  # Well formed, but cannot run.
     requests: PackedRequests | None = None
     forces_lengths: bool = False
 
 
 class LineChecker:
     def __init__(self, job: Job) -> None:
-        self.revision: ModelRevision | None = None  # That of the first line with a known model.
-        self.fault_of_the_file: LineError | None = None  # What ended the chunks early.
+        self.revision: ModelRevision | None = None  # Of the first served model that a line names.
+        self.file_error: LineError | None = None  # An error of the whole file, which stops reading.
         self._job = job
         self._counter: TokenCounter | None = None
         self._unknown_model: tuple[str, str] | None = None
@@ -44,7 +41,7 @@ class LineChecker:
     def check(self, lines: Iterator[Line]) -> Generator[CheckedChunk, None, None]:
         chunks = self._chunks(lines)
         for chunk in chunks:
-            if self.revision:  # Other processes can take over, as no more queries are needed.
+            if self.revision:  # No more queries are needed, so forked processes can take over.
                 yield from map_in_order(self._check_chunk, chain([chunk], chunks))
             else:
                 yield self._check_chunk(chunk)
@@ -54,22 +51,22 @@ class LineChecker:
         characters = 0
         try:
             for line in lines:
-                chunk.append(line if self.revision else self._look_for_model(line))
-                characters += len(line.text) if isinstance(line, TextLine) else 0
+                chunk.append(line if self.revision else self._resolve_model(line))
+                characters += size_of(line)
                 if len(chunk) >= _CHUNK_LINES or characters >= _CHUNK_CHARACTERS:
                     yield chunk
                     chunk, characters = [], 0
-        except LineError as fault:
-            self.fault_of_the_file = fault
+        except LineError as error:
+            self.file_error = error
         if chunk:
             yield chunk
 
-    def _look_for_model(self, line: Line) -> Line:
-        """The line itself if it names a known model, and otherwise its fault."""
-        envelope = _open(line, self._job.endpoint)
+    def _resolve_model(self, line: Line) -> Line:
+        """Set `revision` and return the line if it names a served model, else return its error."""
+        envelope = parse_envelope(line, self._job.endpoint)
         if isinstance(envelope, LineError):
             return envelope
-        # The last refusal is remembered, as every line may name that model.
+        # Cache the last unknown name, as every line may repeat it.
         if self._unknown_model is None or self._unknown_model[0] != envelope.model:
             try:
                 revision = get_model(envelope.model).current_revision
@@ -78,46 +75,39 @@ class LineChecker:
             else:
                 self._counter, self.revision = TokenCounter(revision, self._job.endpoint), revision
                 return line
-        return _fault_of_model(envelope, "model_not_found", self._unknown_model[1])
+        return _model_error(envelope, "model_not_found", self._unknown_model[1])
 
     def _check_chunk(self, lines: list[Line]) -> CheckedChunk:
-        opened = [self._of_the_model(_open(line, self._job.endpoint)) for line in lines]
-        checked = CheckedChunk(faults=[each for each in opened if isinstance(each, LineError)])
+        parsed = [self._check_model(parse_envelope(line, self._job.endpoint)) for line in lines]
+        checked = CheckedChunk(errors=[each for each in parsed if isinstance(each, LineError)])
         if not (self.revision and self._counter):
             return checked
-        envelopes = [each for each in opened if isinstance(each, Envelope)]
-        verdicts = self._counter.measure([envelope.body for envelope in envelopes])
+        envelopes = [each for each in parsed if isinstance(each, Envelope)]
+        results = self._counter.measure([envelope.body for envelope in envelopes])
         runnable = []
-        for envelope, verdict in zip(envelopes, verdicts, strict=True):
+        for envelope, result in zip(envelopes, results, strict=True):
             line, custom_id = envelope.line, json.dumps(envelope.custom_id)
-            if isinstance(verdict, RequestError):
-                checked.rejections.append(_rejected(self._job.pk, line, custom_id, verdict))
+            if isinstance(result, RequestError):
+                checked.rejections.append(_rejection_row(self._job.pk, line, custom_id, result))
             else:
-                checked.forces_lengths |= verdict.forces_length
-                runnable.append(CountedLine(line, custom_id, verdict))
+                checked.forces_lengths |= result.forces_length
+                runnable.append(CountedLine(line, custom_id, result))
         checked.requests = pack_requests(self._job.pk, self.revision, runnable)
         return checked
 
-    def _of_the_model(self, envelope: Envelope | LineError) -> Envelope | LineError:
+    def _check_model(self, envelope: Envelope | LineError) -> Envelope | LineError:
         name = self.revision.served_model.name if self.revision else None
         if isinstance(envelope, LineError) or envelope.model == name:
             return envelope
         message = f"A batch has one model, here {name!r}, but this is {envelope.model!r:.200}."
-        return _fault_of_model(envelope, "model_mismatch", message)
+        return _model_error(envelope, "model_mismatch", message)
 
 
-def _open(line: Line, endpoint: str) -> Envelope | LineError:
-    try:
-        return line if isinstance(line, LineError) else open_envelope(line, endpoint)
-    except LineError as fault:
-        return fault.with_traceback(None)  # Its frames would keep the whole line alive.
-
-
-def _fault_of_model(envelope: Envelope, code: str, message: str) -> LineError:
+def _model_error(envelope: Envelope, code: str, message: str) -> LineError:
     line, custom_id = envelope.line, envelope.custom_id
     return LineError(code, message, line=line, param="body.model", custom_id=custom_id)
 
 
-def _rejected(job_id: int, line: int, custom_id: str, why: RequestError) -> OutcomeRow:
-    error = error_body(str(why), status_code=400, code=why.code, param=why.param)
-    return OutcomeRow(job_id, line, custom_id, 400, why.code, json.dumps(error))
+def _rejection_row(job_id: int, line: int, custom_id: str, error: RequestError) -> OutcomeRow:
+    body = error_body(str(error), status_code=400, code=error.code, param=error.param)
+    return OutcomeRow(job_id, line, custom_id, 400, error.code, json.dumps(body))

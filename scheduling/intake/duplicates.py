@@ -1,4 +1,4 @@
-"""Repeated `custom_id`s among a job's loaded lines. PostgreSQL finds them, in bounded memory."""
+"""Duplicate `custom_id`s among a job's loaded lines. PostgreSQL finds them, in bounded memory."""
 
 import json
 from collections.abc import Iterator
@@ -10,8 +10,8 @@ from scheduling import bulk
 from scheduling.intake.errors import LineError
 from scheduling.models import Job
 
-# A malformed line does not use up its id: the mended copy of it may follow.
-_REPEATS = """
+# A malformed line does not use up its id: a corrected copy of it may follow.
+_DUPLICATES = """
     SELECT line, custom_id, first_line
     FROM (
         SELECT line, custom_id, min(line) OVER (PARTITION BY custom_id COLLATE "C") AS first_line
@@ -26,26 +26,22 @@ _REPEATS = """
     ORDER BY line
     LIMIT %(limit)s
 """
-_CHUNK = 20_000
-
-
-def find(job: Job, limit: int) -> list[LineError]:
-    return list(_repeats(job, limit))
+_CHUNK_ROWS = 20_000
 
 
 def skip(job: Job) -> None:
     """Keep the first line with each id, and send the others to the error file."""
-    repeats = _repeats(job, None)
-    while chunk := list(islice(repeats, _CHUNK)):
-        lines = [fault.line for fault in chunk]
+    errors = find(job)
+    while chunk := list(islice(errors, _CHUNK_ROWS)):
+        lines = [error.line for error in chunk]
         job.requests.filter(line__in=lines).delete()
         job.outcomes.filter(line__in=lines).delete()
-        bulk.add_outcomes([fault.as_outcome(job.pk) for fault in chunk])
+        bulk.add_outcomes([error.as_outcome(job.pk) for error in chunk])
 
 
-def _repeats(job: Job, limit: int | None) -> Iterator[LineError]:
+def find(job: Job, limit: int | None = None) -> Iterator[LineError]:
     with connection.chunked_cursor() as cursor:
-        cursor.execute(_REPEATS, {"job": job.pk, "limit": limit})
+        cursor.execute(_DUPLICATES, {"job": job.pk, "limit": limit})
         for line, stored_id, first_line in cursor:
             custom_id = json.loads(stored_id)
             message = f"The custom_id {custom_id!r:.80} was already used on line {first_line}."

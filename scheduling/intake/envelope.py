@@ -1,4 +1,4 @@
-"""What stands around a request's body on its line: `custom_id`, `method`, `url` and the model."""
+"""The envelope of a batch line: the `custom_id`, `method`, `url` and model around its body."""
 
 import json
 from dataclasses import dataclass
@@ -8,10 +8,10 @@ import msgspec
 from django.conf import settings
 
 from scheduling.intake.errors import LineError
-from scheduling.intake.reader import JSONL_ADVICE, TextLine
+from scheduling.intake.reader import JSONL_ADVICE, Line, TextLine
 from scheduling.prompts.nesting import is_deeper
 
-MAX_CUSTOM_ID_LENGTH = 1024
+MAX_ID_LENGTH = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,8 +23,14 @@ class Envelope:
     size: int
 
 
-def open_envelope(line: TextLine, endpoint: str) -> Envelope:
-    """Raises the line's Fault."""
+def parse_envelope(line: Line, endpoint: str) -> Envelope | LineError:
+    try:
+        return line if isinstance(line, LineError) else _envelope(line, endpoint)
+    except LineError as error:
+        return error.with_traceback(None)  # Its frames would keep the whole line in memory.
+
+
+def _envelope(line: TextLine, endpoint: str) -> Envelope:
     fields = _parse(line)
     custom_id = _custom_id(fields.get("custom_id"), line.number)
 
@@ -36,7 +42,7 @@ def open_envelope(line: TextLine, endpoint: str) -> Envelope:
         refuse(None, _too_deep(), "invalid_json_line")
     if method is not None and str(method).strip().upper() != "POST":
         refuse("method", f"The method is {method!r:.40}, but only POST is allowed.")
-    if url is not None and url != endpoint and url != endpoint.removeprefix("/v1"):  # As at Azure.
+    if url is not None and url != endpoint and url != endpoint.removeprefix("/v1"):  # Azure's form.
         message = f"The url is {url!r:.80}, but the batch's endpoint is {endpoint}."
         refuse("url", message, "url_mismatch")
     if not isinstance(body, dict):
@@ -51,19 +57,18 @@ def _parse(line: TextLine) -> dict[str, Any]:
     try:
         fields = msgspec.json.decode(line.text)
     except (ValueError, msgspec.DecodeError, RecursionError):
-        fields = _parse_slowly(line)
+        fields = _parse_leniently(line)
     if not isinstance(fields, dict):
         kind = "a JSON array" if isinstance(fields, list) else "not a JSON object"
-        raise LineError(
-            "invalid_json_line", f"The line is {kind}. {JSONL_ADVICE}", line=line.number
-        )
+        message = f"The line is {kind}. {JSONL_ADVICE}"
+        raise LineError("invalid_json_line", message, line=line.number)
     return fields
 
 
-def _parse_slowly(line: TextLine) -> Any:
-    """The standard parser explains faults better, and takes raw control characters in strings.
+def _parse_leniently(line: TextLine) -> Any:
+    """Parse with `json`, which explains errors better and accepts raw control characters.
 
-    It also lets half a surrogate pair through, which the body's check then rejects under the
+    It also accepts a lone surrogate, so that the body's check can reject the request under the
     line's own `custom_id`.
     """
     try:
@@ -71,7 +76,7 @@ def _parse_slowly(line: TextLine) -> Any:
     except RecursionError:
         cause = _too_deep()
     except json.JSONDecodeError as error:
-        cause = _resemblance(line.text, error.pos) or (
+        cause = _guess_format(line.text, error.pos) or (
             f"The line is not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}."
         )
     except ValueError:
@@ -87,8 +92,9 @@ def _too_deep() -> str:
     return f"The line is nested more than {settings.MAX_JSON_DEPTH} levels deep."
 
 
-def _resemblance(text: str, fault_at: int) -> str | None:
-    if text[:fault_at].endswith("}") and text[fault_at:].lstrip("\ufeff").startswith("{"):
+def _guess_format(text: str, error_at: int) -> str | None:
+    """A message that names the format that an invalid line seems to be in, if any."""
+    if text[:error_at].endswith("}") and text[error_at:].lstrip("\ufeff").startswith("{"):
         return "The line seems to hold several JSON objects, as joined files do: give each a line."
     if text.startswith("[") or (text.startswith("{") and text.endswith("},")):
         return f"The line is not valid JSON, and seems to be part of a JSON array. {JSONL_ADVICE}"
@@ -104,9 +110,7 @@ def _resemblance(text: str, fault_at: int) -> str | None:
 def _custom_id(value: Any, line: int) -> str:
     if isinstance(value, int | float) and not isinstance(value, bool):
         value = str(value)
-    if not isinstance(value, str) or not 0 < len(value) <= MAX_CUSTOM_ID_LENGTH:
-        message = (
-            f"The line needs a `custom_id`: a string of 1 to {MAX_CUSTOM_ID_LENGTH} characters."
-        )
+    if not isinstance(value, str) or not 0 < len(value) <= MAX_ID_LENGTH:
+        message = f"The line needs a `custom_id`: a string of 1 to {MAX_ID_LENGTH} characters."
         raise LineError("invalid_request", message, line=line, param="custom_id")
     return value

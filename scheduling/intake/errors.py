@@ -7,7 +7,7 @@ from scheduling.bulk import OutcomeRow
 
 
 class LineError(Exception):
-    """A malformed line or file. It fails the batch, unless a line's fault may be skipped."""
+    """A malformed line or file. It fails the batch, unless the job skips invalid lines."""
 
     def __init__(
         self,
@@ -22,7 +22,7 @@ class LineError(Exception):
         self.code, self.line, self.param, self.custom_id = code, line, param, custom_id
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return LineError, (self.code, str(self)), self.__dict__  # It is passed between processes.
+        return LineError, (self.code, str(self)), self.__dict__  # Pickled between processes.
 
     def as_json(self) -> dict[str, Any]:
         # The message may quote the file, and PostgreSQL's JSON cannot hold every character.

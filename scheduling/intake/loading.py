@@ -1,4 +1,4 @@
-"""Storing measured lines as requests, with the token ids that the engine will start from."""
+"""Store counted lines as requests, with the token ids that the engine will start from."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,14 +13,14 @@ from scheduling.models import ModelRevision, PromptPrefix
 from scheduling.policy.prefixes import find_shared_prefixes, prefix_key
 from workers.messages import TokenIds
 
-_BYTES_A_TOKEN = 7  # At most, as base64 of MessagePack.
-_BYTES_A_DIMENSION = 24  # At most, as JSON.
+_BYTES_PER_TOKEN = 7  # At most, as base64 of MessagePack.
+_BYTES_PER_DIMENSION = 24  # At most, as JSON.
 
 
 class CountedLine(NamedTuple):
     number: int
     custom_id: str  # As JSON.
-    measured: CountedRequest
+    counted: CountedRequest
 
 
 class PackedRequests(NamedTuple):
@@ -32,56 +32,52 @@ def store_requests(job_id: int, packed: PackedRequests) -> None:
     stored = PromptPrefix.objects.bulk_create(
         PromptPrefix(job_id=job_id, token_ids=token_ids) for token_ids in packed.prefixes
     )
-    bulk.add_requests(
-        [
-            row
-            if (i := row.shared_prefix_id) is None
-            else row._replace(shared_prefix_id=stored[i].pk)
-            for row in packed.rows
-        ]
-    )
+    rows = [
+        row if (i := row.shared_prefix_id) is None else row._replace(shared_prefix_id=stored[i].pk)
+        for row in packed.rows
+    ]
+    bulk.add_requests(rows)
 
 
 def pack_requests(
     job_id: int, revision: ModelRevision, lines: Sequence[CountedLine]
 ) -> PackedRequests:
-    """One chunk of a file, ready to be stored. A prefix that its prompts share is there once."""
+    """The rows of one chunk of a file. A prefix that several prompts share is included once."""
     model = revision.served_model
     digests = [
-        repeats.digest_of(line.measured.body, embeds=bool(revision.embedding_size))
+        repeats.digest_of(line.counted.body, embeds=bool(revision.embedding_size))
         if model.runs_repeats_once
         else None
         for line in lines
     ]
     prefixes, token_ids = _pack_token_ids(_prompts_to_store(lines, digests))
     rows = []
-    for index, (number, custom_id, measured) in enumerate(lines):
-        is_ordered = model.reorders_requests and measured.prompts and not revision.embedding_size
-        rows.append(
-            RequestRow(
-                job_id,
-                number,
-                custom_id,
-                measured.body,
-                measured.worst.input,
-                measured.worst.output,
-                prefix_key(measured.prompts[0]) if is_ordered else b"",
-                _size_bytes(measured, revision),
-                digests[index],
-                *token_ids.get(index, (None, None)),
-            )
+    for index, (number, custom_id, counted) in enumerate(lines):
+        is_ordered = model.reorders_requests and counted.prompts and not revision.embedding_size
+        row = RequestRow(
+            job_id,
+            number,
+            custom_id,
+            counted.body,
+            counted.worst.input,
+            counted.worst.output,
+            prefix_key(counted.prompts[0]) if is_ordered else b"",
+            _size_bytes(counted, revision),
+            digests[index],
+            *token_ids.get(index, (None, None)),
         )
+        rows.append(row)
     return PackedRequests(prefixes, rows)
 
 
 def _prompts_to_store(
     lines: Sequence[CountedLine], digests: Sequence[bytes | None]
 ) -> dict[int, Sequence[list[int]]]:
-    """The lines' prompts by index, but for repeats, which will not run."""
+    """The lines' prompts by index, without those of repeats, which will not run."""
     firsts: dict[bytes | int, int] = {}
     for index, digest in enumerate(digests):
         firsts.setdefault(digest or index, index)
-    return {i: prompts for i in firsts.values() if (prompts := lines[i].measured.prompts)}
+    return {i: prompts for i in firsts.values() if (prompts := lines[i].counted.prompts)}
 
 
 def _pack_token_ids(
@@ -96,8 +92,8 @@ def _pack_token_ids(
     return [msgspec.msgpack.encode(ids) for ids in prefixes], packed
 
 
-def _size_bytes(measured: CountedRequest, revision: ModelRevision) -> int:
-    """The most that the request, or its vectors, can take in a message."""
-    request = len(measured.body.encode()) + _BYTES_A_TOKEN * measured.worst.input
-    vectors = _BYTES_A_DIMENSION * (revision.embedding_size or 0) * len(measured.prompts)
+def _size_bytes(counted: CountedRequest, revision: ModelRevision) -> int:
+    """An upper bound on the bytes that the request, or its embeddings, take in a message."""
+    request = len(counted.body.encode()) + _BYTES_PER_TOKEN * counted.worst.input
+    vectors = _BYTES_PER_DIMENSION * (revision.embedding_size or 0) * len(counted.prompts)
     return max(request, vectors)

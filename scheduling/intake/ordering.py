@@ -1,19 +1,19 @@
-"""Long requests first, so that a job does not end on one of them in an otherwise empty engine."""
+"""Longest-first (LPT) ordering, so a job does not end on one long request in an idle engine."""
 
 from django.db import connection
 
 from scheduling.models import Job
 from scheduling.policy.prefixes import group_bytes
 
-# In a larger job the tail is a small part of the run, and not worth writing every row again.
-MOST_RANKED = 50_000
+# In a larger job the tail is a small part of the run, and not worth rewriting every row.
+MAX_RANKED_REQUESTS = 50_000
 
-_OUTERMOST_KEYS = """
+_FIRST_AND_LAST_KEYS = """
     SELECT first_value(prefix) OVER (ORDER BY prefix),
         first_value(prefix) OVER (ORDER BY prefix DESC)
     FROM scheduling_request WHERE job_id = %s AND prefix <> '' LIMIT 1
 """
-# A group moves as a whole, or its prefix would be computed again for each part.
+# Requests that share a prefix get one rank. Apart, each would compute the prefix again.
 _RANK = """
     UPDATE scheduling_request AS request SET rank = -ranked.longest
     FROM (
@@ -28,9 +28,9 @@ _RANK = """
 
 
 def start_long_requests_first(job: Job, requests: int) -> None:
-    if requests > MOST_RANKED:
+    if requests > MAX_RANKED_REQUESTS:
         return
     with connection.cursor() as cursor:
-        cursor.execute(_OUTERMOST_KEYS, [job.pk])
+        cursor.execute(_FIRST_AND_LAST_KEYS, [job.pk])
         depth = group_bytes(map(bytes, cursor.fetchone() or ()))
         cursor.execute(_RANK, {"job": job.pk, "depth": depth})

@@ -1,7 +1,7 @@
-"""Work on a file's chunks, spread over processes that are forked for that file.
+"""A parallel `map` over a file's chunks, in processes that are forked for that file.
 
-Forked, they start in milliseconds and share the loaded tokenizer. Only a process with one thread
-may safely fork, so this is off until such a process turns it on.
+Forked processes start in milliseconds and share the loaded tokenizer. Only a single-threaded
+process can fork safely, so this is off until such a process calls `use_all_cores`.
 """
 
 import gc
@@ -20,23 +20,23 @@ from django.db import connection
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_MOST_PROCESSES = 16  # The parent, which reads and stores every chunk, cannot feed more.
+_MAX_PROCESSES = 16  # The parent, which reads and stores every chunk, cannot feed more.
 _processes = 1
-_function: Callable[[Any], Any]  # In a forked process, what it does with each item.
+_function: Callable[[Any], Any]  # What a forked process applies to each item.
 
 
 def use_all_cores() -> None:
-    """Those that this process may run on. Call it before anything is tokenized."""
+    """Use a process for each core in the CPU affinity mask. Call it before any tokenizing."""
     global _processes
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    _processes = min(cores or 1, _MOST_PROCESSES)
+    _processes = min(cores or 1, _MAX_PROCESSES)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # Its threads would not survive a fork.
 
 
 def map_in_order(
     function: Callable[[Item], Result], items: Iterator[Item]
 ) -> Generator[Result, None, None]:
-    """Like `map`, and only a few items ahead. `function` must not use the database."""
+    """Like `map`, reading only a few items ahead. `function` must not use the database."""
     first = list(islice(items, _processes))
     if (processes := len(first)) < 2:
         yield from map(function, chain(first, items))
@@ -56,11 +56,11 @@ def map_in_order(
 
 
 def _prepare_process(function: Callable[[Any], Any]) -> None:
-    """`function` is inherited with all that it refers to. Only items and results are pickled."""
+    """Set up a forked process. It inherits `function`, so only items and results are pickled."""
     global _function
     _function = function
     connection.execute_wrappers.append(_refuse_query)
-    set_pdeathsig("SIGKILL")  # Or it would keep its parent's connection, and so its locks.
+    set_pdeathsig("SIGKILL")  # An orphan would keep its parent's connection and locks.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     gc.freeze()  # A collection would copy every page that it shares with its parent.

@@ -1,4 +1,4 @@
-"""A file's cost and finish in each tier, before any commitment. Nothing is held or stored."""
+"""Quotes: a file's cost and predicted finish in each tier. Nothing is held or stored."""
 
 from dataclasses import asdict, dataclass
 
@@ -45,14 +45,12 @@ def quote(tenant: Tenant, input_file_id: str, endpoint: str) -> list[Quote]:
     )
     job.lengths = asdict(lengths_for(job))
     tiers = rates.tiers_of(snapshot.model.name)
-    return [_in_tier(job, tier, snapshot, estimate.rejections) for tier in tiers]
+    return [_tier_quote(job, tier, snapshot, estimate.rejections) for tier in tiers]
 
 
-def _in_tier(job: Job, tier: Rate, snapshot: Snapshot, rejections: list[RejectedLine]) -> Quote:
-    job.completion_window, job.deadline_at = (
-        format_duration(tier.window),
-        snapshot.now + tier.window,
-    )
+def _tier_quote(job: Job, tier: Rate, snapshot: Snapshot, rejections: list[RejectedLine]) -> Quote:
+    job.completion_window = format_duration(tier.window)
+    job.deadline_at = snapshot.now + tier.window
     likely = likely_usage(job.open_worst_case, job.open_requests, Lengths(**job.lengths))
     worst = tier.price.cost(job.open_worst_case)
     is_affordable = Wallet.objects.filter(pk=job.tenant_id, available_micro_usd__gte=worst).exists()

@@ -1,4 +1,4 @@
-"""A batch file's bytes as numbered lines of text, however the file was saved."""
+"""Read a batch file as numbered lines of text, whatever its encoding, line ends or gzip."""
 
 import gzip
 import io
@@ -12,8 +12,8 @@ from scheduling.intake.errors import LineError
 
 JSONL_ADVICE = "A batch file is JSON Lines: one whole JSON object on each line."
 
-_SURVEY_BYTES = 2**20
-_BLANKS_A_REQUEST = 4  # Far more would only keep the reader busy.
+_BLOCK_BYTES = 2**20
+_MAX_BLANKS_PER_REQUEST = 4  # Bounds the time spent on a file of blank lines.
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a ZIP archive or a spreadsheet",
     b"PAR1": "a Parquet file",
@@ -36,26 +36,33 @@ class TextLine(NamedTuple):
     text: str
 
 
+Line = TextLine | LineError
+
+
+def size_of(line: Line) -> int:
+    return len(line.text) if isinstance(line, TextLine) else 0
+
+
 def read_lines(
     stream: IO[bytes],
     limits: FileLimits,
     *,
-    survey: bool = True,
+    precheck: bool = True,
     on_progress: Callable[[], None] = lambda: None,
-) -> Iterator[TextLine | LineError]:
-    """Each line that is not blank, or its fault. A fault of the whole file is raised.
+) -> Iterator[Line]:
+    """Yield each non-blank line, or its error. An error of the whole file is raised.
 
-    With `survey`, a file that is over a limit is refused before any line is given. That may take
-    seconds, so it calls `on_progress` often, which may raise to stop it.
+    With `precheck`, a file over a limit is refused before any line is yielded. That may take
+    seconds, so `on_progress` is called often and may raise to stop it.
     """
     count = 0
     try:
         text = _decode(stream)
-        if survey:
-            _survey(text, limits, on_progress)
+        if precheck:
+            _precheck(text, limits, on_progress)
         for count, line in enumerate(_lines(text, limits), start=1):
             if count == 1 and isinstance(line, TextLine):
-                _refuse_whole_documents(line)
+                _refuse_multiline_json(line)
             yield line
     except (gzip.BadGzipFile, EOFError, zlib.error, UnicodeError) as error:
         message = "The file is damaged or cut short: save it and upload it again."
@@ -79,10 +86,10 @@ def _peek(stream: IO[bytes]) -> bytes:
     return start
 
 
-def _survey(text: io.TextIOWrapper, limits: FileLimits, on_progress: Callable[[], None]) -> None:
-    """Counting bytes is quick. Only a file that may be over a limit is then read as lines."""
+def _precheck(text: io.TextIOWrapper, limits: FileLimits, on_progress: Callable[[], None]) -> None:
+    """Raise if the file is over a limit. Lines are decoded only if a quick count is in doubt."""
     size = feeds = returns = 0
-    while block := cast(IO[bytes], text.buffer).read(_SURVEY_BYTES):
+    while block := cast(IO[bytes], text.buffer).read(_BLOCK_BYTES):
         on_progress()
         size += len(block)
         feeds, returns = feeds + block.count(b"\n"), returns + block.count(b"\r")
@@ -95,10 +102,10 @@ def _survey(text: io.TextIOWrapper, limits: FileLimits, on_progress: Callable[[]
         text.seek(0)
 
 
-def _lines(text: io.TextIOWrapper, limits: FileLimits) -> Iterator[TextLine | LineError]:
+def _lines(text: io.TextIOWrapper, limits: FileLimits) -> Iterator[Line]:
     requests = 0
-    for number, start, is_too_long in _starts_of_lines(text, limits):
-        content = start.strip("\ufeff\x1a \t\n\u00a0")  # Joined files keep their marks.
+    for number, start, is_too_long in _bounded_lines(text, limits):
+        content = start.strip("\ufeff\x1a \t\n\u00a0")  # Joined files keep their BOMs.
         if content or is_too_long:
             requests += 1
             if requests > limits.lines:
@@ -108,12 +115,12 @@ def _lines(text: io.TextIOWrapper, limits: FileLimits) -> Iterator[TextLine | Li
                 yield _too_long(number, content, limits)
             else:
                 yield _text_line(number, content, text.encoding)
-        elif number - requests > limits.lines * _BLANKS_A_REQUEST:
+        elif number - requests > limits.lines * _MAX_BLANKS_PER_REQUEST:
             raise LineError("too_many_tasks", "The file has too many blank lines: remove them.")
 
 
-def _starts_of_lines(text: IO[str], limits: FileLimits) -> Iterator[tuple[int, str, bool]]:
-    """Each line's number, as much of it as the limit allows, and whether it is over the limit."""
+def _bounded_lines(text: IO[str], limits: FileLimits) -> Iterator[tuple[int, str, bool]]:
+    """Yield each line's number, its text up to the limit, and whether it is over the limit."""
     number, total, within_line = 0, 0, False
     while piece := text.readline(limits.line_bytes + 1):
         size = len(piece) if piece.isascii() else len(piece.encode(errors="replace"))
@@ -126,11 +133,11 @@ def _starts_of_lines(text: IO[str], limits: FileLimits) -> Iterator[tuple[int, s
             yield number, piece, size - (not within_line) > limits.line_bytes
 
 
-def _text_line(number: int, content: str, encoding: str) -> TextLine | LineError:
+def _text_line(number: int, content: str, encoding: str) -> Line:
     if content.isascii() or not encoding.startswith("utf-8"):
         return TextLine(number, content)
     try:
-        # Half an emoji, as Java and JavaScript may write it, is no sign of another encoding.
+        # A lone surrogate, as Java and JavaScript may write, does not mean another encoding.
         raw = content.encode(errors="surrogateescape")
         return TextLine(number, raw.decode(errors="surrogatepass"))
     except UnicodeError:
@@ -152,8 +159,8 @@ def _too_long(number: int, start: str, limits: FileLimits) -> LineError:
     return LineError("line_too_long", message, line=number)
 
 
-def _refuse_whole_documents(first: TextLine) -> None:
-    """Every line of these would be a fault, and none of those would name the cause."""
+def _refuse_multiline_json(first: TextLine) -> None:
+    """Refuse a JSON array or pretty-printed JSON, whose line errors would not name the cause."""
     kind = {"[": "a JSON array", "[{": "a JSON array", "{": "pretty-printed JSON"}.get(first.text)
     if kind:
         command = "jq -c ." if first.text == "{" else "jq -c '.[]'"

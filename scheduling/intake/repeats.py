@@ -1,6 +1,6 @@
-"""Finding a job's repeats: lines whose body equals an earlier line's, and gives the same answer.
+"""Find a job's repeats: lines with the same body as an earlier one, and a deterministic answer.
 
-PostgreSQL finds them, in bounded memory. `execution.repeats` answers them.
+PostgreSQL finds them, in bounded memory. `scheduling.dispatcher.repeats` copies their answers.
 """
 
 import hashlib
@@ -37,7 +37,7 @@ _sampling_decoder = msgspec.json.Decoder(_Sampling)
 
 
 def digest_of(body: str, *, embeds: bool) -> bytes | None:
-    """A digest of the body, or None if its answer is drawn at random."""
+    """A digest of the body, or None if its answer is sampled without a seed."""
     if not embeds:
         sampling = _sampling_decoder.decode(body)
         # To vLLM a seed of -1 means no seed.
@@ -47,7 +47,7 @@ def digest_of(body: str, *, embeds: bool) -> bytes | None:
 
 
 def mark_repeats(job: Job) -> dict[str, int]:
-    """Takes the job's repeats out of its queue, and returns their totals as fields of it."""
+    """Take the job's repeats out of its queue, and return their totals as `Job` fields."""
     with connection.cursor() as cursor:
         cursor.execute(_MARK, {"job": job.pk, "rank": Request.REPEAT_RANK})
         count, inputs, limits = cursor.fetchone()

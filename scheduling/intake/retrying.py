@@ -1,6 +1,6 @@
-"""A new job of the lines that an ended one did not answer.
+"""Retry a finished job: submit its unanswered lines as a new job.
 
-A request's row goes when it ends, so its line is copied from the input file into a new one.
+A request's row is deleted when it ends, so the lines are copied from the input file.
 """
 
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from billing.models import ApiKey
 from scheduling.files import store
 from scheduling.files.results import in_index_order
 from scheduling.intake.errors import LineError
-from scheduling.intake.reader import TextLine, read_lines
+from scheduling.intake.reader import Line, TextLine, read_lines
 from scheduling.intake.submission import Submission, earlier_job, parse_window, submit_job
 from scheduling.intake.validation import file_limits
 from scheduling.locks import Lock, lock
@@ -34,30 +34,30 @@ def retry_job(
     idempotency_key: str = "",
     is_retry: bool = False,
 ) -> Job:
-    """`changes` are fields of a Submission; the others stay as they were for `job`."""
-    submission = replace(_again(job), **changes)
+    """Create the retry, or return an existing one. `changes` overrides `Submission` fields."""
+    submission = replace(_resubmission(job), **changes)
     parse_window(submission.completion_window)
 
-    def made_before() -> Job | None:
+    def existing_job() -> Job | None:
         repeated = earlier_job(api_key, submission, idempotency_key, is_retry)
-        return repeated or _standing_retry(job, submission)
+        return repeated or _existing_retry(job, submission)
 
-    if retry := made_before():
+    if retry := existing_job():
         return retry
     _check_retryable(job)
-    # One that was never admitted has no outcomes, so its whole file is what is left.
+    # A job that was never admitted has no outcomes, so its whole file is retried.
     file = _copy_unanswered(job) if job.total_requests else job.input_file
     try:
         with transaction.atomic():
             lock(Lock.SUBMISSION, job.tenant_id)
             with_file = replace(submission, input_file_id=file.public_id)
-            return made_before() or submit_job(api_key, with_file, idempotency_key=idempotency_key)
+            return existing_job() or submit_job(api_key, with_file, idempotency_key=idempotency_key)
     finally:
-        if not file.jobs.exists():  # It was refused, or another call came first.
+        if not file.jobs.exists():  # The retry was refused, or a concurrent call won.
             store.delete_file(job.tenant, file.public_id)
 
 
-def _again(job: Job) -> Submission:
+def _resubmission(job: Job) -> Submission:
     return Submission(
         input_file_id=job.input_file.public_id,
         endpoint=job.endpoint,
@@ -71,15 +71,17 @@ def _again(job: Job) -> Submission:
     )
 
 
-def _standing_retry(job: Job, submission: Submission) -> Job | None:
-    """One that may have been paid for. A second beside it would pay for the same lines again."""
+def _existing_retry(job: Job, submission: Submission) -> Job | None:
+    """The job's retry that may have been charged, if any. A second would charge again."""
     may_cost = Q(status__in=Job.ACTIVE) | Q(answered_requests__gt=0) | Q(retries__isnull=False)
     retry = job.retries.filter(may_cost).last()
     if retry and retry.submission_digest != submission.digest:
         raise _already_retried(retry)
-    # A retry that answered nothing made way for another of the same lines.
-    if job.retry_of and (rival := job.retry_of.retries.filter(may_cost).exclude(pk=job.pk).last()):
-        raise _already_retried(rival)
+    # If this job is a retry that answered nothing, its parent may have been retried again.
+    if job.retry_of and (
+        sibling := job.retry_of.retries.filter(may_cost).exclude(pk=job.pk).last()
+    ):
+        raise _already_retried(sibling)
     return retry
 
 
@@ -110,24 +112,22 @@ def _copy_unanswered(job: Job) -> StoredFile:
     with TemporaryFile() as copy:
         try:
             _write_unanswered(job, copy)
-        except LineError as fault:  # The limits have been lowered since.
-            raise ConflictError(str(fault), code=fault.code) from None
-        _check_outcomes_remain(job)  # Or some may have gone while they were read.
+        except LineError as error:  # The limits have been lowered since.
+            raise ConflictError(str(error), code=error.code) from None
+        _check_outcomes_remain(job)  # They may have been purged while they were read.
         if not copy.tell():
-            message = "Only malformed lines got no answer: mend them, and send a new file."
+            message = "Only malformed lines got no answer: fix them, and send a new file."
             raise ConflictError(message, code="nothing_to_retry")
         content = File(copy, f"{job.public_id}_retry.jsonl")
         content.size = copy.tell()
         original = job.input_file
-        life = original.expires_at - original.created_at if original.expires_at else None
-        return store.save_upload(
-            job.tenant, content, filename=str(content.name), expires_after=life
-        )
+        ttl = original.expires_at - original.created_at if original.expires_at else None
+        return store.save_upload(job.tenant, content, filename=str(content.name), expires_after=ttl)
 
 
 def _write_unanswered(job: Job, copy: IO[bytes]) -> None:
     with store.open_file(job.input_file) as stream:
-        lines = read_lines(stream, file_limits(), survey=False)
+        lines = read_lines(stream, file_limits(), precheck=False)
         for number in _unanswered(job):
             line = next(line for line in lines if _number_of(line) == number)
             if isinstance(line, LineError):
@@ -135,7 +135,7 @@ def _write_unanswered(job: Job, copy: IO[bytes]) -> None:
             copy.write(line.text.encode(errors="surrogatepass") + b"\n")
 
 
-def _number_of(line: TextLine | LineError) -> int | None:
+def _number_of(line: Line) -> int | None:
     return line.number if isinstance(line, TextLine) else line.line
 
 
@@ -148,7 +148,10 @@ def _unanswered(job: Job) -> Iterator[int]:
 
 @in_index_order()
 def _unanswered_after(job: Job, line: int) -> list[int]:
-    """Without the malformed lines: alone, a repeated custom_id or another model's would run."""
+    """A page of the numbers of unanswered lines after `line`, without the malformed ones.
+
+    In a new file, a line with a duplicate `custom_id` or another model could pass and run.
+    """
     well_formed = Q(status_code__isnull=False) | Q(error_code__in=Job.Stop.values)
     failures = job.outcomes.filter(well_formed, line__gt=line).exclude(error_code="")
     return list(failures.order_by("line").values_list("line", flat=True)[:_PAGE_ROWS])

@@ -1,4 +1,4 @@
-"""What a file asks for, judged from a sample of its lines, quickly whatever its size."""
+"""Estimate a file's requests and tokens from a sample of its lines, in bounded time."""
 
 import random
 from dataclasses import dataclass
@@ -8,18 +8,18 @@ from billing.errors import DomainError
 from billing.pricing import Tokens
 from scheduling.catalog.served_models import get_model
 from scheduling.files.store import open_file
-from scheduling.intake.envelope import Envelope, open_envelope
+from scheduling.intake.envelope import Envelope, parse_envelope
 from scheduling.intake.errors import LineError
-from scheduling.intake.reader import TextLine, read_lines
+from scheduling.intake.reader import Line, read_lines, size_of
 from scheduling.intake.token_counter import CountedRequest, TokenCounter
 from scheduling.intake.validation import file_limits
 from scheduling.models import ModelRevision, StoredFile
 from scheduling.prompts.errors import RequestError
 
-_READ_CHARACTERS = 32 * 2**20  # The rest of a larger file is taken to be like its start.
+_READ_CHARACTERS = 32 * 2**20  # The rest of a larger file is extrapolated from its start.
 _SAMPLE_LINES = 500
 _SAMPLE_CHARACTERS = 2**20
-_MOST_REJECTIONS = 10
+_MAX_REJECTIONS = 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,13 +47,13 @@ def estimate_file(file: StoredFile, endpoint: str) -> FileEstimate:
         envelopes = _envelopes(lines, endpoint)
         revision = get_model(envelopes[0].model).current_revision
         counter = TokenCounter(revision, endpoint)
-    except LineError as fault:
-        place = f"Line {fault.line}: " if fault.line else ""
-        raise DomainError(f"{place}{fault}", code=fault.code, param="input_file_id") from None
+    except LineError as error:
+        place = f"Line {error.line}: " if error.line else ""
+        raise DomainError(f"{place}{error}", code=error.code, param="input_file_id") from None
     envelopes = [envelope for envelope in envelopes if envelope.model == envelopes[0].model]
-    verdicts = counter.measure([envelope.body for envelope in envelopes])
-    rejections = _first_of_each_cause(envelopes, verdicts)
-    worst = [verdict.worst for verdict in verdicts if isinstance(verdict, CountedRequest)]
+    results = counter.measure([envelope.body for envelope in envelopes])
+    rejections = _first_of_each_cause(envelopes, results)
+    worst = [result.worst for result in results if isinstance(result, CountedRequest)]
     if not worst:
         causes = " ".join(f"Line {each.line}: {each.message}" for each in rejections)
         raise DomainError(f"No sampled request can run. {causes}", param="input_file_id")
@@ -64,55 +64,44 @@ def estimate_file(file: StoredFile, endpoint: str) -> FileEstimate:
         worst=Tokens(round(scale * total.input), round(scale * total.output)),
         highest_limit=max(each.output for each in worst),
         longest_input=max(each.input for each in worst),
-        forces_lengths=any(isinstance(v, CountedRequest) and v.forces_length for v in verdicts),
+        forces_lengths=any(isinstance(r, CountedRequest) and r.forces_length for r in results),
         rejections=rejections,
     )
 
 
 def _first_of_each_cause(
-    envelopes: list[Envelope], verdicts: list[CountedRequest | RequestError]
+    envelopes: list[Envelope], results: list[CountedRequest | RequestError]
 ) -> list[RejectedLine]:
     firsts: dict[tuple[str, str | None], RejectedLine] = {}
-    for envelope, verdict in zip(envelopes, verdicts, strict=True):
-        if isinstance(verdict, RequestError):
-            cause = (verdict.code, verdict.param)
-            firsts.setdefault(cause, RejectedLine(envelope.line, *cause, str(verdict)))
-    return list(firsts.values())[:_MOST_REJECTIONS]
+    for envelope, result in zip(envelopes, results, strict=True):
+        if isinstance(result, RequestError):
+            cause = (result.code, result.param)
+            firsts.setdefault(cause, RejectedLine(envelope.line, *cause, str(result)))
+    return list(firsts.values())[:_MAX_REJECTIONS]
 
 
-def _sample(file: StoredFile) -> tuple[list[TextLine | LineError], float]:
-    """Lines drawn evenly (a reservoir), in the file's order, and how many the file has."""
-    draw, characters, share_read = random.Random(0), 0, 1.0
-    kept: list[tuple[int, TextLine | LineError]] = []
+def _sample(file: StoredFile) -> tuple[list[Line], float]:
+    """A reservoir sample of the lines, in file order, and the file's estimated line count."""
+    rng, characters, share_read = random.Random(0), 0, 1.0
+    kept: list[tuple[int, Line]] = []
     with open_file(file) as stream:
-        for count, line in enumerate(read_lines(stream, file_limits(), survey=False), start=1):
+        for count, line in enumerate(read_lines(stream, file_limits(), precheck=False), start=1):
             if count <= _SAMPLE_LINES:
                 kept.append((count, line))
-            elif (place := draw.randrange(count)) < _SAMPLE_LINES:
+            elif (place := rng.randrange(count)) < _SAMPLE_LINES:
                 kept[place] = (count, line)
-            characters += _size(line)
+            characters += size_of(line)
             if characters > _READ_CHARACTERS:
                 share_read = stream.tell() / file.size_bytes
                 break
-    draw.shuffle(kept)
-    fitting = sum(size <= _SAMPLE_CHARACTERS for size in accumulate(_size(k[1]) for k in kept))
+    rng.shuffle(kept)
+    fitting = sum(size <= _SAMPLE_CHARACTERS for size in accumulate(size_of(k[1]) for k in kept))
     return [line for _, line in sorted(kept[: max(1, fitting)])], count / share_read
 
 
-def _size(line: TextLine | LineError) -> int:
-    return len(line.text) if isinstance(line, TextLine) else 0
-
-
-def _envelopes(lines: list[TextLine | LineError], endpoint: str) -> list[Envelope]:
-    """Of the lines that are well formed. If none is, the first one's fault is raised."""
-    envelopes, faults = [], []
-    for line in lines:
-        try:
-            if isinstance(line, LineError):
-                raise line
-            envelopes.append(open_envelope(line, endpoint))
-        except LineError as fault:
-            faults.append(fault)
-    if not envelopes:
-        raise faults[0]
-    return envelopes
+def _envelopes(lines: list[Line], endpoint: str) -> list[Envelope]:
+    """The envelopes of the well-formed lines. If there are none, raises the first error."""
+    parsed = [parse_envelope(line, endpoint) for line in lines]
+    if envelopes := [each for each in parsed if isinstance(each, Envelope)]:
+        return envelopes
+    raise next(each for each in parsed if isinstance(each, LineError))

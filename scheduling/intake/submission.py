@@ -1,4 +1,4 @@
-"""Creating a job, once however often the call is repeated."""
+"""Create a job idempotently: a repeated call returns the job that the first one made."""
 
 import hashlib
 import json
@@ -17,13 +17,15 @@ from scheduling.locks import Lock, lock
 from scheduling.models import Job, StoredFile
 from scheduling.policy.durations import LONGEST_WINDOW, SHORTEST_WINDOW, parse_duration
 
-SHORTEST_LIFE = timedelta(hours=24)
+MIN_JOB_LIFETIME = timedelta(hours=24)
 # The SDK waits ten minutes for a reply before it tries again, and tries three times.
-RETRY_MEMORY = timedelta(minutes=25)
+SDK_RETRY_PERIOD = timedelta(minutes=25)
 
 
 @dataclass(frozen=True, slots=True)
 class Submission:
+    """What a customer asks for. Each field but `input_file_id` is copied to the `Job` as is."""
+
     input_file_id: str
     endpoint: str
     completion_window: str
@@ -36,7 +38,7 @@ class Submission:
 
     @property
     def digest(self) -> str:
-        # Each try at a retry copies the same lines into a file of its own.
+        # Each call to retry a job copies its lines into a new file, so ignore the file's id.
         fields = asdict(self) | ({"input_file_id": None} if self.retry_of_id else {})
         canonical = json.dumps(fields, sort_keys=True, default=str)
         return hashlib.sha256(canonical.encode()).hexdigest()
@@ -46,30 +48,24 @@ class Submission:
 def submit_job(
     api_key: ApiKey, submission: Submission, *, idempotency_key: str = "", is_retry: bool = False
 ) -> Job:
-    """`is_retry` marks the SDK's own second or third try, which comes with no idempotency key."""
+    """Create a job. `is_retry` marks an SDK's automatic retry, which has no idempotency key."""
     window = parse_window(submission.completion_window)
     lock(Lock.SUBMISSION, api_key.tenant_id)
     if earlier := earlier_job(api_key, submission, idempotency_key, is_retry):
         return earlier
-    _require_room(api_key.tenant_id)
+    _check_active_job_limit(api_key.tenant_id)
     now = timezone.now()
+    fields = asdict(submission)
     job = Job.objects.create(
         tenant=api_key.tenant,
         api_key=api_key,
-        input_file=_input_file(api_key, submission.input_file_id),
-        endpoint=submission.endpoint,
-        completion_window=submission.completion_window,
-        metadata=submission.metadata,
-        strict=submission.strict,
-        max_cost_micro_usd=submission.max_cost_micro_usd,
-        skip_invalid_lines=submission.skip_invalid_lines,
-        output_expires_after=submission.output_expires_after,
-        retry_of_id=submission.retry_of_id,
+        input_file=_input_file(api_key, fields.pop("input_file_id")),
+        **fields,
         idempotency_key=idempotency_key,
         submission_digest=submission.digest,
         created_at=now,
         deadline_at=now + window,
-        expires_at=now + max(window, SHORTEST_LIFE),
+        expires_at=now + max(window, MIN_JOB_LIFETIME),
     )
     notify.request_task_for(job)
     return job
@@ -85,6 +81,7 @@ def parse_window(text: str) -> timedelta:
 def earlier_job(
     api_key: ApiKey, submission: Submission, idempotency_key: str, is_retry: bool
 ) -> Job | None:
+    """The job that this call already made, by idempotency key or, for an SDK retry, by body."""
     jobs = Job.objects.filter(tenant=api_key.tenant)
     if idempotency_key:
         job = jobs.filter(idempotency_key=idempotency_key).first()
@@ -96,11 +93,11 @@ def earlier_job(
         return job
     if not is_retry:
         return None
-    recent = jobs.filter(api_key=api_key, created_at__gte=timezone.now() - RETRY_MEMORY)
+    recent = jobs.filter(api_key=api_key, created_at__gte=timezone.now() - SDK_RETRY_PERIOD)
     return recent.filter(submission_digest=submission.digest).last()
 
 
-def _require_room(tenant_id: int) -> None:
+def _check_active_job_limit(tenant_id: int) -> None:
     limit = settings.MAX_ACTIVE_JOBS
     if Job.objects.filter(tenant=tenant_id, status__in=Job.ACTIVE).count() >= limit:
         raise LimitReachedError(

@@ -1,4 +1,4 @@
-"""From a request's body to what the engine will get, and its worst case in tokens."""
+"""Check and tokenize request bodies: what the engine will get, and its worst case in tokens."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -20,26 +20,26 @@ from scheduling.prompts.parsing import ParsedRequest
 from scheduling.prompts.tokenizer import Tokenizer
 from scheduling.prompts.translating import as_sent, translate
 
-# A text this many times the context is measured by its start first: tokenizing megabytes is slow.
-_SUSPICIOUS_CHARACTERS_A_TOKEN = 8
+# Tokenizing megabytes is slow, so a text far longer than the context is first checked by its start.
+_PRECHECK_CHARACTERS_PER_TOKEN = 8
 
 
 @dataclass(frozen=True, slots=True)
 class CountedRequest:
     body: str
     worst: Tokens
-    forces_length: bool
+    forces_length: bool  # By `ignore_eos` or `min_tokens`.
     # Exactly the ids that the engine must run, for each prompt. Empty if only a bound is known.
     prompts: Sequence[list[int]] = ()
 
 
 class TokenCounter:
-    """All of its queries are made when it is created, so a forked process may use it."""
+    """Counts requests for one model. Only `__init__` queries, so a forked process may use it."""
 
     def __init__(self, revision: ModelRevision, endpoint: str) -> None:
-        """Raises a Fault of the whole file if the model does not serve the endpoint."""
+        """Raises LineError if the model does not serve the endpoint."""
         _check_endpoint(revision, endpoint)
-        self._tokenizer, template = _load(revision.pk), chat_template_of(revision)
+        self._tokenizer, template = _load_tokenizer(revision.pk), chat_template_of(revision)
         self._vocabulary, self._traits = _vocabulary_size(revision.pk), template.traits
         self._parser, self._prompt_param = _parser(endpoint, template, revision)
         self._is_chat = endpoint in (Job.Endpoint.CHAT, Job.Endpoint.RESPONSES)
@@ -47,19 +47,15 @@ class TokenCounter:
         self._default_limit = revision.served_model.default_output_limit
 
     def measure(self, bodies: Sequence[dict[str, Any]]) -> list[CountedRequest | RequestError]:
-        parsed_requests = [self._parse(fields) for fields in bodies]
-        prompts = [
-            p
-            for parsed in parsed_requests
-            if isinstance(parsed, ParsedRequest)
-            for p in parsed.prompts
-        ]
+        """Each body's counted request, or its error. All texts are tokenized in one batch."""
+        results = [self._parse(fields) for fields in bodies]
+        prompts = [p for each in results if isinstance(each, ParsedRequest) for p in each.prompts]
         encoded = iter(self._encode([prompt for prompt in prompts if isinstance(prompt, str)]))
         return [
-            self._judge(d, [next(encoded) if isinstance(p, str) else p for p in d.prompts])
-            if isinstance(d, ParsedRequest)
-            else d
-            for d in parsed_requests
+            self._count(each, [next(encoded) if isinstance(p, str) else p for p in each.prompts])
+            if isinstance(each, ParsedRequest)
+            else each
+            for each in results
         ]
 
     def _encode(self, texts: Sequence[str]) -> list[list[int]]:
@@ -73,39 +69,40 @@ class TokenCounter:
             if not self._traits.has_exact_ids and isinstance(parsed.body, ChatBody):
                 engine_limits.check_renderer(parsed.body, self._traits.renderer)
             if parsed.body.truncate_prompt_tokens is None:
-                self._check_size(parsed)
-        except RequestError as rejection:
-            return as_sent(rejection, fields)
+                self._precheck_length(parsed)
+        except RequestError as error:
+            return as_sent(error, fields)
         return parsed
 
-    def _check_size(self, parsed: ParsedRequest) -> None:
-        enough = self._context * _SUSPICIOUS_CHARACTERS_A_TOKEN
+    def _precheck_length(self, parsed: ParsedRequest) -> None:
+        characters = self._context * _PRECHECK_CHARACTERS_PER_TOKEN
         for prompt in parsed.prompts:
-            if isinstance(prompt, str) and len(prompt) > 2 * enough:
-                (start,) = self._encode([prompt[:enough]])
+            if isinstance(prompt, str) and len(prompt) > 2 * characters:
+                (start,) = self._encode([prompt[:characters]])
                 if len(start) > self._context:
                     raise self._too_long(f"the prompt has more than {len(start):,}")
 
-    def _judge(
+    def _count(
         self, parsed: ParsedRequest, prompts: list[list[int]]
     ) -> CountedRequest | RequestError:
         try:
             if self._traits.has_exact_ids:
                 return self._fit(parsed, prompts)
-            # Where vLLM must make the ids itself, ours only stand for how many it may make.
+            # vLLM renders this model's prompts itself, so these ids are only an upper bound.
             margin = [0] * prompt_bounds.margin(parsed.body, self._traits.renderer)
             return replace(self._fit(parsed, [ids and ids + margin for ids in prompts]), prompts=())
-        except RequestError as rejection:
-            return rejection
+        except RequestError as error:
+            return error
 
     def _fit(self, parsed: ParsedRequest, prompts: list[list[int]]) -> CountedRequest:
+        """Truncate the prompts if asked, and set an output limit that fits the context."""
         body = parsed.body
         if not all(prompts):
             raise RequestError("The prompt is empty.", param=self._prompt_param)
         if body.truncate_prompt_tokens is not None:
             prompts = self._truncate(parsed, prompts, body.truncate_prompt_tokens)
         if isinstance(body, EmbeddingBody):
-            return self._fit_inputs(body, prompts)
+            return self._fit_embedding(body, prompts)
         longest, total = max(map(len, prompts)), sum(map(len, prompts))
         if longest >= self._context:
             raise self._too_long(f"the prompt has {longest:,}")
@@ -117,20 +114,19 @@ class TokenCounter:
         forces_length = bool(body.ignore_eos or body.min_tokens)
         return CountedRequest(msgspec.json.encode(body).decode(), worst, forces_length, prompts)
 
-    def _fit_inputs(self, body: EmbeddingBody, prompts: list[list[int]]) -> CountedRequest:
-        """With no output to leave room for, an input may fill the context."""
+    def _fit_embedding(self, body: EmbeddingBody, prompts: list[list[int]]) -> CountedRequest:
+        """Count an embedding request. It has no output, so an input may fill the context."""
         sizes = list(map(len, prompts))
         if (longest := max(sizes)) > self._context:
             which = f"input[{sizes.index(longest)}]" if len(sizes) > 1 else "the input"
             raise self._too_long(f"{which} has {longest:,}")
-        return CountedRequest(
-            msgspec.json.encode(body).decode(), Tokens(sum(sizes)), False, prompts
-        )
+        encoded = msgspec.json.encode(body).decode()
+        return CountedRequest(encoded, Tokens(sum(sizes)), False, prompts)
 
     def _truncate(
         self, parsed: ParsedRequest, prompts: list[list[int]], asked: int
     ) -> list[list[int]]:
-        """vLLM keeps the end of a prompt, but the start of a text that it embeds."""
+        """Truncate as vLLM does: keep the end of a prompt, but the start of an embedding input."""
         body = parsed.body
         limit = body.max_tokens or self._default_limit if isinstance(body, Body) else 0
         count = truncation.tokens_to_keep(asked, context=self._context, output_limit=limit)
@@ -158,7 +154,7 @@ def _check_endpoint(revision: ModelRevision, endpoint: str) -> None:
 def _parser(
     endpoint: str, template: ChatTemplate, revision: ModelRevision
 ) -> tuple[Callable[[dict[str, Any]], ParsedRequest], str]:
-    """And the parameter that holds the endpoint's prompts."""
+    """The endpoint's parse function, and the name of the parameter that holds its prompts."""
     match endpoint:
         case Job.Endpoint.CHAT:
             return partial(parsing.parse_chat, template=template), "messages"
@@ -171,7 +167,7 @@ def _parser(
 
 
 @lru_cache(maxsize=4)
-def _load(revision_id: int) -> Tokenizer:
+def _load_tokenizer(revision_id: int) -> Tokenizer:
     return Tokenizer(TokenizerFiles.objects.get(pk=revision_id).definition)
 
 

@@ -24,7 +24,7 @@ from scheduling.intake.loading import store_requests
 from scheduling.intake.reader import FileLimits, read_lines
 from scheduling.models import Job, ModelRevision
 
-MAX_FAULTS = 100
+MAX_ERRORS = 100
 _CANCEL_POLL_SECONDS = 0.1
 
 
@@ -33,7 +33,7 @@ class ValidationCancelledError(Exception):
 
 
 def validate_job(job: Job, *, stop_on_cancel: bool = False) -> list[LineError]:
-    """The faults that fail the job, or none once it is marked as validated."""
+    """Load the job's lines and mark it validated, or return the errors that fail it."""
     check_for_cancel: Callable[[], None] = _CancelPoll(job) if stop_on_cancel else lambda: None
     bulk.discard_lines(job)
     checker, loader = LineChecker(job), _Loader(job)
@@ -43,17 +43,17 @@ def validate_job(job: Job, *, stop_on_cancel: bool = False) -> list[LineError]:
             for chunk in chunks:
                 check_for_cancel()
                 loader.store(chunk)
-                if loader.has_enough_faults:
+                if loader.has_max_errors:
                     break
-    # Chunks are read ahead, so this fault may lie beyond the last that would be listed.
-    if checker.fault_of_the_file and not loader.has_enough_faults:
-        return [*loader.faults[: MAX_FAULTS - 1], checker.fault_of_the_file]
+    # Chunks are read ahead, so the file's error may come after the last one that is listed.
+    if checker.file_error and not loader.has_max_errors:
+        return [*loader.errors[: MAX_ERRORS - 1], checker.file_error]
     if checker.revision is None:
-        return loader.faults
+        return loader.errors
     if job.skip_invalid_lines:
         duplicates.skip(job)
-    elif faults := loader.faults + duplicates.find(job, MAX_FAULTS):
-        return sorted(faults, key=lambda fault: fault.line or 0)[:MAX_FAULTS]
+    elif errors := [*loader.errors, *duplicates.find(job, MAX_ERRORS)]:
+        return sorted(errors, key=lambda error: error.line or 0)[:MAX_ERRORS]
     check_for_cancel()
     _mark_validated(job, checker.revision, forces_lengths=loader.forces_lengths)
     return []
@@ -68,7 +68,7 @@ def file_limits() -> FileLimits:
 
 
 class _CancelPoll:
-    """Raises when it is called and the job has been cancelled. It is cheap to call often."""
+    """A callable that raises if the job was cancelled. Throttled, so it can be called often."""
 
     def __init__(self, job: Job) -> None:
         self._cancelled = Job.objects.filter(pk=job.pk, status=Job.Status.CANCELLING)
@@ -84,24 +84,25 @@ class _CancelPoll:
 class _Loader:
     def __init__(self, job: Job) -> None:
         self.job = job
-        self.faults: list[LineError] = []
+        self.errors: list[LineError] = []
         self.forces_lengths = False
 
     @property
-    def has_enough_faults(self) -> bool:
-        return len(self.faults) == MAX_FAULTS and not self.job.skip_invalid_lines
+    def has_max_errors(self) -> bool:
+        return len(self.errors) == MAX_ERRORS and not self.job.skip_invalid_lines
 
     def store(self, chunk: CheckedChunk) -> None:
-        self.faults += chunk.faults[: MAX_FAULTS - len(self.faults)]
+        self.errors += chunk.errors[: MAX_ERRORS - len(self.errors)]
         self.forces_lengths |= chunk.forces_lengths
         if chunk.requests:
             store_requests(self.job.pk, chunk.requests)
-        skipped = chunk.faults if self.job.skip_invalid_lines else []
-        bulk.add_outcomes([fault.as_outcome(self.job.pk) for fault in skipped] + chunk.rejections)
+        skipped = chunk.errors if self.job.skip_invalid_lines else []
+        bulk.add_outcomes([error.as_outcome(self.job.pk) for error in skipped] + chunk.rejections)
 
 
 def _mark_validated(job: Job, revision: ModelRevision, *, forces_lengths: bool) -> None:
-    errors = dict(job.outcomes.values_list("error_code").annotate(Count("pk")))
+    """Order the job's requests, mark its repeats and store its totals."""
+    by_code = dict(job.outcomes.values_list("error_code").annotate(Count("pk")))
     runnable = job.requests.aggregate(
         count=Count("*"),
         input=Sum("input_tokens", default=0),
@@ -110,16 +111,16 @@ def _mark_validated(job: Job, revision: ModelRevision, *, forces_lengths: bool) 
         longest_input=Max("input_tokens", default=0),
     )
     is_uneven = runnable["highest"] * runnable["count"] > runnable["output"]
-    # Under a cap, the dearest request could end the job before any had run.
+    # Under a cost cap, starting with the most expensive request could end the job with none run.
     if revision.served_model.reorders_requests and is_uneven and job.max_cost_micro_usd is None:
         ordering.start_long_requests_first(job, runnable["count"])
-    found = {
+    fields = {
         "validated_at": timezone.now(),
         "revision": revision,
         "forces_lengths": forces_lengths,
-        "total_requests": runnable["count"] + sum(errors.values()),
-        "failed_requests": sum(errors.values()),
-        "errors_by_code": errors,
+        "total_requests": runnable["count"] + sum(by_code.values()),
+        "failed_requests": sum(by_code.values()),
+        "errors_by_code": by_code,
         "open_input_tokens": runnable["input"],
         "open_output_limit": runnable["output"],
         **repeats.mark_repeats(job),
@@ -127,6 +128,6 @@ def _mark_validated(job: Job, revision: ModelRevision, *, forces_lengths: bool) 
         "longest_input": runnable["longest_input"],
     }
     if runnable["count"]:
-        measured = Job(tenant_id=job.tenant_id, endpoint=job.endpoint, **found)
-        found["lengths"] = asdict(lengths_for(measured))
-    Job.objects.filter(pk=job.pk).update(**found)
+        validated = Job(tenant_id=job.tenant_id, endpoint=job.endpoint, **fields)
+        fields["lengths"] = asdict(lengths_for(validated))
+    Job.objects.filter(pk=job.pk).update(**fields)

@@ -1,0 +1,1 @@
+"""Request bodies, chat templates and tokenizers. Nothing here uses the database."""

@@ -1,4 +1,4 @@
-"""The allow-list of body fields. What the engine gets is written anew from these types.
+"""The allow-list of body fields. The engine's request is rebuilt from these types.
 
 vLLM's own request types accept far more, such as `priority`, `cache_salt`, `chat_template` and
 media URLs, none of which a customer may set.
@@ -10,14 +10,14 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from workers.messages import MAX_STOP_STRINGS
 
-# On a GPU, vLLM's sampler has room for 1,024 tokens in a list, and for 128 stop tokens with the
-# model's own. It finds a longer list only inside the engine, which then dies.
-MOST_LISTED_TOKENS = 1024
-MOST_STOP_TOKENS = 100
+# On a GPU, vLLM's sampler has room for 1,024 tokens in a list, and for 128 stop tokens including
+# the model's own. A longer list is detected only inside the engine, and crashes it.
+MAX_LISTED_TOKENS = 1024
+MAX_STOP_TOKENS = 100
 
 Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 TokenId = Annotated[int, Meta(ge=0, le=2**31 - 1)]
-TokenList = Annotated[list[TokenId], Meta(min_length=1, max_length=MOST_LISTED_TOKENS)]
+TokenList = Annotated[list[TokenId], Meta(min_length=1, max_length=MAX_LISTED_TOKENS)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
 Probability = Annotated[float, Meta(ge=0, le=1)]
@@ -27,7 +27,7 @@ Truncation = Annotated[int, Meta(ge=-1, le=2**31 - 1)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Prompts = str | Annotated[list[str | TokenId | list[TokenId]], Meta(min_length=1)]
 
-# Fields that change nothing in a batch here. They are dropped, so that files move unchanged.
+# Fields with no effect here. They are dropped, so that files written for other services still run.
 IGNORED_FIELDS = frozenset(
     {
         "access_programs",
@@ -50,7 +50,7 @@ IGNORED_FIELDS = frozenset(
     }
 )
 # Validation writes these for the worker. A customer cannot.
-OWN_FIELDS = frozenset({"answer_shape", "given_schema", "tool_schemas"})
+INTERNAL_FIELDS = frozenset({"answer_shape", "given_schema", "tool_schemas"})
 
 
 class ContentPart(Struct):
@@ -122,7 +122,7 @@ class StructuredOutputs(Struct, omit_defaults=True, forbid_unknown_fields=True):
     json: str | dict[str, Any] | None = None
     json_object: bool = False
     grammar: str | None = None
-    disable_any_whitespace: bool = False  # It always is.
+    disable_any_whitespace: bool = False  # Accepted, but whitespace is always disabled.
 
 
 class TemplateOptions(Struct, omit_defaults=True, forbid_unknown_fields=True):
@@ -141,14 +141,14 @@ class Sampling(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=T
     presence_penalty: Penalty | None = None
     stop: StopText | Annotated[list[StopText], Meta(max_length=MAX_STOP_STRINGS)] | None = None
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
-    logit_bias: Annotated[dict[TokenId, Bias], Meta(max_length=MOST_LISTED_TOKENS)] | None = None
+    logit_bias: Annotated[dict[TokenId, Bias], Meta(max_length=MAX_LISTED_TOKENS)] | None = None
     # vLLM's additions.
     top_k: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
     min_p: Probability | None = None
     repetition_penalty: Annotated[float, Meta(gt=0, le=10)] | None = None
     min_tokens: TokenId | None = None
     ignore_eos: bool = False
-    stop_token_ids: Annotated[list[TokenId], Meta(max_length=MOST_STOP_TOKENS)] | None = None
+    stop_token_ids: Annotated[list[TokenId], Meta(max_length=MAX_STOP_TOKENS)] | None = None
     allowed_token_ids: TokenList | None = None
     structured_outputs: StructuredOutputs | None = None
     truncate_prompt_tokens: Truncation | None = None
@@ -174,11 +174,11 @@ class ChatBody(Body, kw_only=True):
     parallel_tool_calls: bool | None = None
     reasoning_effort: Effort | None = None
     chat_template_kwargs: TemplateOptions | None = None
-    # Other services' ways to ask for thinking. `thinking.settle` moves them to the field above.
+    # Other services' ways to ask for thinking. `thinking.resolve` moves them to the field above.
     enable_thinking: bool | None = None
     thinking: bool | ThinkingSwitch | None = None
     add_generation_prompt: bool = True
-    continue_final_message: bool = False  # The answer goes on from the last message's text.
+    continue_final_message: bool = False  # The answer continues the last message's text.
 
 
 class FunctionsChat(ChatBody, kw_only=True, tag_field="answer_shape", tag="function_call"):

@@ -1,4 +1,4 @@
-"""A chat's prompt, rendered as transformers and vLLM render it, without either."""
+"""Render a chat's prompt exactly as transformers and vLLM do, without importing either."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -6,15 +6,16 @@ from typing import Any
 
 import msgspec
 
-from scheduling.prompts import prompt_bounds, thinking
+from scheduling.prompts import thinking
 from scheduling.prompts.bodies import ChatBody, Function, Message
 from scheduling.prompts.errors import RequestError
 from scheduling.prompts.families import Renderer, Traits
 from scheduling.prompts.jinja import compile_template, takes_parts
+from scheduling.prompts.prompt_bounds import arguments_of, text_of
 
 Turn = dict[str, Any]
 
-# Marks the end of a message that the answer goes on from. The space shows if the template trims.
+# Marks the end of a message that the answer continues. The space shows whether the template trims.
 _END_MARK = "END_OF_THE_FINAL_MESSAGE "
 
 
@@ -26,27 +27,27 @@ class ChatTemplate:
     thinks_by_default: bool | None = None  # None leaves it to the template.
 
     def render(self, body: ChatBody, param: str = "messages") -> str:
-        """The prompt or, where vLLM uses no template, the text in it: see `prompt_bounds`.
+        """The chat's prompt or, if vLLM uses no template, its text: see `prompt_bounds`.
 
-        Also writes into the body what the engine needs to come to the same prompt.
+        Also updates the body, so that the engine renders the same prompt.
         """
         self._check_tool_choice(body)
-        thinking.settle(body, self.traits, default=self.thinks_by_default)
+        thinking.resolve(body, self.traits, default=self.thinks_by_default)
         if not self.traits.renderer.uses_template:
             if self.traits.renderer is not Renderer.HARMONY:
-                _instructions_first(body)
-            return prompt_bounds.text_of(body)
+                _developer_to_system(body)
+            return text_of(body)
         source = (body.tools and self.sources.get("tool_use")) or self.sources.get("default")
         if not source:
             message = "This model has no chat template: use the endpoint /v1/completions."
             raise RequestError(message, param=param, code="unsupported_endpoint")
         turns = _turns(body.messages, source)
         if body.continue_final_message:
-            return self._render_unfinished(source, turns, body, param)
+            return self._render_continuation(source, turns, body, param)
         return self._render(source, turns, body, param)
 
     def _check_tool_choice(self, body: ChatBody) -> None:
-        """A forced call is held to its form while it is written, so any model can make one."""
+        """Refuse `auto` if the model cannot choose. A forced call works on any, by its grammar."""
         if not body.tools or body.tool_choice not in (None, "auto") or self.traits.chooses_tools:
             return
         cause = "its chat template leaves the tools out of the prompt"
@@ -60,15 +61,16 @@ class ChatTemplate:
 
     def _render(self, source: str, turns: list[Turn], body: ChatBody, param: str) -> str:
         try:
-            return compile_template(source).render(
-                self.special_tokens, messages=turns, **_variables(body)
-            )
+            template = compile_template(source)
+            return template.render(self.special_tokens, messages=turns, **_variables(body))
         except Exception as error:  # A template is a program, and may fail in any way.
             message = f"The model's chat template refused these messages: {error!s:.200}"
             raise RequestError(message, param=param) from None
 
-    def _render_unfinished(self, source: str, turns: list[Turn], body: ChatBody, param: str) -> str:
-        """The prompt up to the end of the last message's text, without what would close it."""
+    def _render_continuation(
+        self, source: str, turns: list[Turn], body: ChatBody, param: str
+    ) -> str:
+        """The prompt up to the end of the last message's text, without its end-of-turn tokens."""
         last = turns[-1]
         is_text = isinstance(last["content"], str)
         holder, key = (last, "content") if is_text else (last["content"][-1], "text")
@@ -77,7 +79,7 @@ class ChatTemplate:
         prompt = self._render(source, turns, body, param)
         start, mark, rest = prompt.rpartition(_END_MARK.strip())
         if not mark or text.strip() not in prompt:
-            message = "The model's chat template changes the last message, so it cannot go on."
+            message = "The model's chat template changes the last message, so it cannot continue."
             raise RequestError(message, param="continue_final_message")
         return start if rest.startswith(" ") else start.rstrip()
 
@@ -97,7 +99,7 @@ def _variables(body: ChatBody) -> dict[str, Any]:
 
 
 def _turns(messages: list[Message], source: str) -> list[Turn]:
-    """If the template has no `developer` role, vLLM merges such messages with the system's."""
+    """The template's `messages`. Like vLLM, it maps an unknown `developer` role to `system`."""
     as_parts, merged = takes_parts(source), []
     has_developer = any(message.role == "developer" for message in messages)
     if has_developer and '"developer"' not in source and "'developer'" not in source:
@@ -111,7 +113,7 @@ def _turns(messages: list[Message], source: str) -> list[Turn]:
 
 
 def _turn(message: Message, *, as_parts: bool) -> Turn:
-    """The fields that vLLM passes on for the message's role, in its order."""
+    """The fields of a message that vLLM passes to the template, in vLLM's order."""
     turn: Turn = {"role": message.role, "content": message.content}
     if message.role == "tool":
         if message.tool_call_id is not None:
@@ -122,10 +124,7 @@ def _turn(message: Message, *, as_parts: bool) -> Turn:
         turn["tool_calls"] = [
             {
                 "id": call.id,
-                "function": {
-                    "arguments": prompt_bounds.arguments_of(call),
-                    "name": call.function.name,
-                },
+                "function": {"arguments": arguments_of(call), "name": call.function.name},
                 "type": call.type,
             }
             for call in message.tool_calls
@@ -148,8 +147,8 @@ def _is_instruction(message: Message) -> bool:
     return message.role in ("system", "developer")
 
 
-def _instructions_first(body: ChatBody) -> None:
-    """Mistral has no developer role, and DeepSeek's means something else."""
+def _developer_to_system(body: ChatBody) -> None:
+    """Make developer messages leading system ones: Mistral lacks the role, DeepSeek's differs."""
     if any(message.role == "developer" for message in body.messages):
         body.messages.sort(key=lambda message: not _is_instruction(message))
         for message in filter(_is_instruction, body.messages):

@@ -1,4 +1,4 @@
-"""What holds an answer to a form: a JSON Schema, a choice, a regular expression or a grammar."""
+"""Check structured output constraints: a JSON Schema, a choice, a regex or a grammar."""
 
 import functools
 import re
@@ -9,33 +9,31 @@ from django.conf import settings
 
 from scheduling.prompts import patterns, schemas
 from scheduling.prompts.bodies import Body, ChatBody, JsonSchema, ResponseFormat, StructuredOutputs
-from scheduling.prompts.errors import RequestError
+from scheduling.prompts.errors import RequestError, missing_parameter
 from scheduling.prompts.nesting import is_deeper
 from scheduling.prompts.schemas import Schema
 
 _ANY_OBJECT = {"type": "object"}
 _VLLM_SCHEMA_DEPTH = 64
 
-# In a regex: an escape, a class, a count, or else what xgrammar refuses or reads otherwise.
+# In a regex: an escape, a class, a count, or syntax that xgrammar refuses or reads differently.
 _REGEX_PART = re.compile(
     r"""(?P<unsupported>\\[AZzbBNU1-9] | \(\?(?!:|<\w) | \{(?!\d+(,\d*)?\}) | [*+?}]\+)
     | \\. | \[\^?(\\.|[^\]\\])*\]""",
     re.VERBOSE | re.DOTALL,
 )
-# In an EBNF grammar: what holds no rule's name.
+# In an EBNF grammar: strings, classes, comments and counts, none of which names a rule.
 _GRAMMAR_TEXT = re.compile(r'"(\\.|[^"\\])*+"?|\[(\\.|[^\]\\])*+\]?|#.*|\{[\d, -]*\}')
 
 
 def prepare(body: Body, format_param: str = "response_format") -> None:
-    """Checks the body's constraints, and writes its schemas as the engine must get them."""
+    """Check the body's constraints, and rewrite its schemas for the engine."""
     if body.structured_outputs:
         format_param = _prepare_structured(body, body.structured_outputs) or format_param
     wanted = body.response_format
     if wanted and wanted.type == "json_schema":
         if wanted.json_schema is None:
-            param = "response_format.json_schema"
-            message = f"The parameter `{param}` is required."
-            raise RequestError(message, param=param, code="missing_required_parameter")
+            raise missing_parameter("response_format.json_schema")
         if (rewritten := _for_engine(wanted.json_schema.schema, format_param)) is not None:
             body.given_schema, wanted.json_schema.schema = wanted.json_schema.schema, rewritten
     if body.allowed_token_ids and (body.structured_outputs or (wanted and wanted.type != "text")):
@@ -46,7 +44,7 @@ def prepare(body: Body, format_param: str = "response_format") -> None:
 
 
 def _prepare_structured(body: Body, wanted: StructuredOutputs) -> str | None:
-    """JSON becomes a `response_format`. If it does, returns the parameter that it came in."""
+    """Check `structured_outputs`. Move JSON to `response_format`, returning its old parameter."""
     wanted.disable_any_whitespace = False
     given = msgspec.to_builtins(wanted)
     if len(given) != 1:
@@ -63,8 +61,8 @@ def _prepare_structured(body: Body, wanted: StructuredOutputs) -> str | None:
         schema = JsonSchema("answer", _parsed(wanted.json, param))
         body.response_format = ResponseFormat("json_schema", schema)
     else:
-        if fault := _regex_fault(wanted.regex) or _grammar_fault(wanted.grammar):
-            raise RequestError(f"`{param}` {fault}.", param=param)
+        if problem := _regex_problem(wanted.regex) or _grammar_problem(wanted.grammar):
+            raise RequestError(f"`{param}` {problem}.", param=param)
         return None
     body.structured_outputs = None
     return param
@@ -78,7 +76,7 @@ def _parsed(schema: str | Schema, param: str) -> Schema:
 
 
 def _prepare_tools(body: ChatBody) -> None:
-    """The tools stay as they are, since the prompt shows them."""
+    """Set `tool_schemas` to the schemas to enforce. `tools` is kept, as the prompt shows it."""
     if body.tool_choice == "none":
         return
     rewritten: list[Schema | None] = []
@@ -89,26 +87,26 @@ def _prepare_tools(body: ChatBody) -> None:
         elif body.tool_choice in (None, "auto"):
             rewritten.append(None)
         else:  # Some of vLLM's parsers enforce the schema of a forced call, strict or not.
-            verdict = _rewrite(msgspec.json.encode(schema), settings.MAX_SCHEMA_BYTES)
-            rewritten.append(_ANY_OBJECT if isinstance(verdict, str) else verdict)
+            result = _rewrite(msgspec.json.encode(schema), settings.MAX_SCHEMA_BYTES)
+            rewritten.append(_ANY_OBJECT if isinstance(result, str) else result)
     if any(schema is not None for schema in rewritten):
         body.tool_schemas = rewritten
 
 
 def _for_engine(schema: Schema, param: str) -> Schema | None:
-    """None if the engine can take it as it is."""
-    verdict = _rewrite(msgspec.json.encode(schema), settings.MAX_SCHEMA_BYTES)
-    if isinstance(verdict, str):
-        raise RequestError(f"The schema in `{param}` cannot be used: {verdict}.", param=param)
-    return verdict
+    """The rewritten schema, or None if the engine can take it unchanged."""
+    result = _rewrite(msgspec.json.encode(schema), settings.MAX_SCHEMA_BYTES)
+    if isinstance(result, str):
+        raise RequestError(f"The schema in `{param}` cannot be used: {result}.", param=param)
+    return result
 
 
 @functools.lru_cache(maxsize=128)
-def _rewrite(encoded: bytes, most_added_bytes: int) -> Schema | str | None:
-    """The new schema, or why there is none. Most files repeat one schema on every line."""
+def _rewrite(encoded: bytes, max_added_bytes: int) -> Schema | str | None:
+    """The new schema, None if unchanged, or an error text. Cached, as files repeat schemas."""
     given = msgspec.json.decode(encoded)
     try:
-        rewritten = schemas.for_engine(given, most_added_bytes=most_added_bytes)
+        rewritten = schemas.for_engine(given, max_added_bytes=max_added_bytes)
     except schemas.SchemaError as error:
         return str(error)
     if is_deeper(rewritten, _VLLM_SCHEMA_DEPTH):
@@ -117,7 +115,7 @@ def _rewrite(encoded: bytes, most_added_bytes: int) -> Schema | str | None:
 
 
 @functools.lru_cache(maxsize=32)
-def _regex_fault(regex: str | None) -> str | None:
+def _regex_problem(regex: str | None) -> str | None:
     if regex is None:
         return None
     if not regex or "\0" in regex:
@@ -133,8 +131,8 @@ def _regex_fault(regex: str | None) -> str | None:
 
 
 @functools.lru_cache(maxsize=32)
-def _grammar_fault(grammar: str | None) -> str | None:
-    """The usual mistakes. Only the engine can find every one."""
+def _grammar_problem(grammar: str | None) -> str | None:
+    """Describe a common mistake in the grammar, if any. Only the engine can find them all."""
     if grammar is None:
         return None
     if "::=" not in grammar:
@@ -143,7 +141,7 @@ def _grammar_fault(grammar: str | None) -> str | None:
     rules = _GRAMMAR_TEXT.sub(" ", grammar)
     if rules.count("(") != rules.count(")"):
         return "has a parenthesis that is not closed"
-    if re.search(r"\b[A-Z]\w*\(", rules):  # xgrammar's macros have words of their own.
+    if re.search(r"\b[A-Z]\w*\(", rules):  # xgrammar's macros have their own keywords.
         return None
     names = re.findall(r"([A-Za-z_][\w.-]*+)\s*(::=)?", rules)
     defined = {name for name, mark in names if mark}
@@ -152,13 +150,13 @@ def _grammar_fault(grammar: str | None) -> str | None:
 
 
 def check_size(value: Any, param: str) -> None:
-    if fault := _size_fault(msgspec.json.encode(value), settings.MAX_SCHEMA_BYTES):
-        raise RequestError(f"`{param}` {fault}.", param=param)
+    if problem := _size_problem(msgspec.json.encode(value), settings.MAX_SCHEMA_BYTES):
+        raise RequestError(f"`{param}` {problem}.", param=param)
 
 
-def _size_fault(encoded: bytes, most_bytes: int) -> str | None:
-    if len(encoded) > most_bytes:
-        return f"is larger than {most_bytes:,} bytes"
+def _size_problem(encoded: bytes, max_bytes: int) -> str | None:
+    if len(encoded) > max_bytes:
+        return f"is larger than {max_bytes:,} bytes"
     # A quote inside a string is escaped, so this finds only keys.
     if b'"$ref"' in encoded and re.search(rb'[{,]"\$ref":"(?!#)', encoded):
         return "has a `$ref` that points outside the schema: it must start with #"

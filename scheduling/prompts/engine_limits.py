@@ -1,4 +1,4 @@
-"""What the engine would refuse, or could not deliver, found before anything is held or run."""
+"""Reject requests that the engine would refuse or could not deliver, before any credit is held."""
 
 from collections.abc import Iterable
 
@@ -18,7 +18,7 @@ _SHORT_LOGPROB_BYTES = 40
 
 
 def check_renderer(body: ChatBody, renderer: Renderer) -> None:
-    """vLLM would ignore these in silence, for the models that it renders in code."""
+    """Reject parameters that vLLM silently ignores for models that it renders without Jinja."""
     if renderer in (Renderer.HARMONY, Renderer.DEEPSEEK) and not body.add_generation_prompt:
         param = "continue_final_message" if body.continue_final_message else "add_generation_prompt"
     elif renderer is Renderer.HARMONY and body.truncate_prompt_tokens is not None:
@@ -35,12 +35,9 @@ def check_token_ids(parsed: ParsedRequest, vocabulary: int, prompt_param: str) -
             _check_ids(prompt, vocabulary, prompt_param)
     if isinstance(body := parsed.body, EmbeddingBody):
         return
-    if body.logit_bias:
-        _check_ids(body.logit_bias, vocabulary, "logit_bias")
-    if body.stop_token_ids:
-        _check_ids(body.stop_token_ids, vocabulary, "stop_token_ids")
-    if body.allowed_token_ids:
-        _check_ids(body.allowed_token_ids, vocabulary, "allowed_token_ids")
+    for param in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
+        if token_ids := getattr(body, param):
+            _check_ids(token_ids, vocabulary, param)
 
 
 def _check_ids(token_ids: Iterable[int], size: int, param: str) -> None:
@@ -70,10 +67,10 @@ def vocabulary_size(tokenizer_json: str) -> int:
 
 
 def fitting_output_limit(body: Body, limit: int, input_tokens: int, prompts: int) -> int:
-    """The output limit, for an answer that fits a worker's report. Only a default is lowered."""
-    for_input, for_output, param = _bytes_a_token(body)
-    room = MAX_REPORT_BYTES - for_input * input_tokens
-    if (fitting := room // (for_output * body.n * prompts)) < limit:
+    """An output limit whose answer fits in a worker's report. Only a default limit is lowered."""
+    per_input, per_output, param = _bytes_per_token(body)
+    room = MAX_REPORT_BYTES - per_input * input_tokens
+    if (fitting := room // (per_output * body.n * prompts)) < limit:
         if body.max_tokens or fitting < 1:
             message = (
                 f"The answer could pass {MAX_REPORT_BYTES // 2**20} MiB, the most for one line: "
@@ -87,20 +84,20 @@ def fitting_output_limit(body: Body, limit: int, input_tokens: int, prompts: int
     return limit
 
 
-def _bytes_a_token(body: Body) -> tuple[int, int, str]:
-    """For each token of the input, and of one choice's output; and the parameter most to blame."""
-    for_input, for_output, param = 0, _TOKEN_BYTES, "n"
+def _bytes_per_token(body: Body) -> tuple[int, int, str]:
+    """The answer's bytes per input token and per output token, and the parameter to blame."""
+    per_input, per_output, param = 0, _TOKEN_BYTES, "n"
     listed = body.prompt_logprobs
     if isinstance(body, ChatBody) and body.logprobs:
-        for_output += _LONG_LOGPROB_BYTES * (1 + (body.top_logprobs or 0))
+        per_output += _LONG_LOGPROB_BYTES * (1 + (body.top_logprobs or 0))
         param = "top_logprobs" if body.top_logprobs else "n"
     elif isinstance(body, CompletionBody):
         if body.logprobs is not None:
-            for_output += _SHORT_LOGPROB_BYTES * (2 + body.logprobs)
+            per_output += _SHORT_LOGPROB_BYTES * (2 + body.logprobs)
             param = "logprobs"
         if body.echo:
-            for_input, listed = for_output * body.n, body.logprobs if listed is None else listed
+            per_input, listed = per_output * body.n, body.logprobs if listed is None else listed
     if listed is not None:
         copies = body.n if isinstance(body, CompletionBody) else 1  # There, each choice has them.
-        for_input += _LONG_LOGPROB_BYTES * (1 + listed) * copies
-    return for_input, for_output, param if body.prompt_logprobs is None else "prompt_logprobs"
+        per_input += _LONG_LOGPROB_BYTES * (1 + listed) * copies
+    return per_input, per_output, param if body.prompt_logprobs is None else "prompt_logprobs"

@@ -9,3 +9,8 @@ class RequestError(Exception):
     ) -> None:
         super().__init__(message)
         self.param, self.code = param, code
+
+
+def missing_parameter(param: str) -> RequestError:
+    message = f"The parameter `{param}` is required."
+    return RequestError(message, param=param, code="missing_required_parameter")

@@ -1,8 +1,8 @@
-"""Model families: which of vLLM's parsers read a model's tool calls and its thinking.
+"""Model families: which of vLLM's parsers read a model's tool calls and its reasoning.
 
-A model is known first by its chat template, which spells out the format that it was trained to
+A model is identified first by its chat template, which shows the format that it was trained to
 write, and only then by its architecture: a Llama may have been tuned to call tools as Qwen does.
-It needs no Django.
+This module does not need Django.
 """
 
 import enum
@@ -15,10 +15,10 @@ from scheduling.prompts.jinja import compile_template, takes_parts
 
 
 class Renderer(enum.StrEnum):
-    """What turns a chat into a prompt in vLLM. Only Jinja's prompts can be made here too."""
+    """What turns a chat into a prompt in vLLM. Only Jinja's prompts can be reproduced here."""
 
     JINJA = "jinja"
-    OWN_CODE = "own_code"  # Jinja, but behind a tokenizer that is the repository's own program.
+    OWN_CODE = "own_code"  # Jinja, with a tokenizer that needs `trust_remote_code`.
     HARMONY = "harmony"
     TEKKEN = "tekken"  # Mistral's library.
     MISTRAL = "mistral"  # The same, with an older SentencePiece tokenizer.
@@ -39,23 +39,23 @@ class Thinking(enum.StrEnum):
 class Family:
     name: str
     tool_parser: str | None
-    switched_parser: str | None = "qwen3"  # Reads the thinking of a model that can switch it.
-    always_parser: str | None = "deepseek_r1"  # And that of a model that always thinks.
-    marks: tuple[str, ...] = ()  # The chat template holds all of these,
+    optional_parser: str | None = "qwen3"  # The reasoning parser if thinking is optional.
+    always_parser: str | None = "deepseek_r1"  # The reasoning parser if it always thinks.
+    markers: tuple[str, ...] = ()  # A model matches if its chat template has all of these,
     model_types: tuple[str, ...] = ()  # or else `model_type` starts with one of these
-    named: str = ""  # and the repository's name holds this.
-    token: str = ""  # The parser does not start unless the tokenizer has this one.
-    opens_thoughts: bool = False  # A model whose template knows `</think>` writes `<think>` itself.
+    name_part: str = ""  # and the repository's name contains this.
+    token: str = ""  # The tool parser does not start unless the tokenizer has this.
+    writes_think_tag: bool = False  # If its template has `</think>`, it writes `<think>`.
 
 
 _DEEPSEEK_CALLS = "<｜tool▁calls▁begin｜>"
 
-GPT_OSS = Family("gpt-oss", "openai", None, "openai_gptoss", marks=("<|channel|>", "<|message|>"))
+GPT_OSS = Family("gpt-oss", "openai", None, "openai_gptoss", markers=("<|channel|>", "<|message|>"))
 MISTRAL = Family(
     "Mistral",
     "mistral",
     "mistral",
-    marks=("[INST]",),
+    markers=("[INST]",),
     model_types=("mistral", "ministral", "mixtral"),
     token="[TOOL_CALLS]",
 )
@@ -67,36 +67,31 @@ FAMILIES = (
     Family(
         "Qwen3-Coder, Qwen3.5",
         "qwen3_coder",
-        marks=("<tool_call>", "<function=", "<parameter="),
+        markers=("<tool_call>", "<function=", "<parameter="),
         model_types=("qwen3",),
-        named="coder",
+        name_part="coder",
     ),
     Family(
         "GLM-4.5 and later",
         "glm47",
         "glm47",
         "glm47",
-        marks=("<arg_key>",),
+        markers=("<arg_key>",),
         model_types=("glm4_moe", "glm4v_moe", "glm_moe", "glm5"),
     ),
-    Family("Qwen", "hermes", marks=("<tool_call>", "arguments"), model_types=("qwen",)),
-    Family(
-        "Llama 4",
-        "llama4_pythonic",
-        marks=("<|header_start|>",),
-        model_types=("llama4",),
-    ),
+    Family("Qwen", "hermes", markers=("<tool_call>", "arguments"), model_types=("qwen",)),
+    Family("Llama 4", "llama4_pythonic", markers=("<|header_start|>",), model_types=("llama4",)),
     Family(
         "Llama 3",
         "llama3_json",
-        marks=("<|start_header_id|>",),
+        markers=("<|start_header_id|>",),
         model_types=("llama", "mllama"),
         token="<|python_tag|>",
     ),
     MISTRAL,
-    Family("Gemma 4", "gemma4", "gemma4", marks=("<|tool_call>",), model_types=("gemma4",)),
-    Family("FunctionGemma", "functiongemma", marks=("<start_function_call>",)),
-    Family("Gemma 2 and 3", None, marks=("<start_of_turn>",), model_types=("gemma",)),
+    Family("Gemma 4", "gemma4", "gemma4", markers=("<|tool_call>",), model_types=("gemma4",)),
+    Family("FunctionGemma", "functiongemma", markers=("<start_function_call>",)),
+    Family("Gemma 2 and 3", None, markers=("<start_of_turn>",), model_types=("gemma",)),
     Family("DeepSeek V4.1", "deepseek_v41", "deepseek_v41", model_types=("deepseek_v41",)),
     Family("DeepSeek V4", "deepseek_v4", "deepseek_v4", model_types=("deepseek_v4",)),
     Family("DeepSeek V3.2", "deepseek_v32", "deepseek_v3", model_types=("deepseek_v32",)),
@@ -104,14 +99,14 @@ FAMILIES = (
         "DeepSeek V3, R1",
         "deepseek_v3",
         "deepseek_v3",
-        marks=(_DEEPSEEK_CALLS, "```json"),
+        markers=(_DEEPSEEK_CALLS, "```json"),
         token=_DEEPSEEK_CALLS,
     ),
     Family(
         "DeepSeek V3.1",
         "deepseek_v31",
         "deepseek_v3",
-        marks=(_DEEPSEEK_CALLS,),
+        markers=(_DEEPSEEK_CALLS,),
         model_types=("deepseek_v3",),
         token=_DEEPSEEK_CALLS,
     ),
@@ -120,16 +115,16 @@ FAMILIES = (
         "kimi_k2",
         "kimi_k2",
         "kimi_k2",
-        marks=("<|tool_calls_section_begin|>",),
+        markers=("<|tool_calls_section_begin|>",),
         model_types=("kimi_k2",),
-        opens_thoughts=True,
+        writes_think_tag=True,
     ),
     Family(
         "Phi-4",
         "phi4_mini_json",
-        marks=("<|tool|>",),
+        markers=("<|tool|>",),
         model_types=("phi3", "phi4"),
-        opens_thoughts=True,
+        writes_think_tag=True,
     ),
 )
 
@@ -145,7 +140,7 @@ class Traits:
     reasoning_parser: str | None = None
     shows_tools: bool = False  # The prompt tells the model of a request's tools.
     thinking: Thinking = Thinking.NEVER
-    thinks_unasked: bool = False  # When its template is not told either way.
+    thinks_unasked: bool = False  # The template's default when a request does not say.
 
     @property
     def chooses_tools(self) -> bool:
@@ -167,11 +162,11 @@ class Traits:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ModelFiles:
-    """What `traits_of` needs of a model. A snapshot and the database each give it."""
+    """The input of `traits_of`, built from a `ModelSnapshot` or from the database."""
 
     repository: str
     model_type: str
-    renderer: Renderer | None  # None if not recorded: the template then tells what it can.
+    renderer: Renderer | None  # None if not recorded: it is then inferred from the template.
     templates: Mapping[str, str]
     special_tokens: Mapping[str, str]
     tokenizer: str  # The text of tokenizer.json.
@@ -190,7 +185,7 @@ def traits_of(files: ModelFiles) -> Traits:
         # With no recorded renderer, a Mistral model may be in its own format.
         has_exact_ids=renderer is Renderer.JINJA
         and (bool(files.renderer) or family is not MISTRAL),
-        # With no recorded type, nothing speaks against the parser that it has been served with.
+        # A model registered without a type keeps the parser that it has been served with.
         tool_parser=family.tool_parser or (None if files.model_type else "hermes"),
         reasoning_parser=_reasoning_parser(files, family, renderer, thinking),
         shows_tools=_shows_tools(files, renderer),
@@ -209,27 +204,28 @@ def _family_of(files: ModelFiles) -> Family:
     # Only gpt-oss itself is given Harmony's parser, whatever another model's template says.
     known = [each for each in FAMILIES if each is not GPT_OSS or files.renderer is None]
     usable = [each for each in known if not each.token or files.has_token(each.token)]
-    by_template = (f for f in usable if f.marks and all(mark in source for mark in f.marks))
-    by_type = (f for f in usable if files.model_type.startswith(f.model_types) and f.named in name)
+    by_template = (f for f in usable if f.markers and all(marker in source for marker in f.markers))
+    of_type = (f for f in usable if files.model_type.startswith(f.model_types))
+    by_type = (f for f in of_type if f.name_part in name)
     return next(by_template, None) or next(by_type, OTHER)
 
 
 def _thinking_of(files: ModelFiles, family: Family, renderer: Renderer) -> tuple[Thinking, bool]:
-    """And whether it thinks when it is not told either way."""
+    """The model's thinking mode, and whether it thinks when a request does not say."""
     if renderer is Renderer.HARMONY:
         return Thinking.ALWAYS, True
     if renderer is Renderer.DEEPSEEK:
         return Thinking.OPTIONAL, family.tool_parser != "deepseek_v32"
     if family is MISTRAL:
         return Thinking.OPTIONAL if files.has_token("[THINK]") else Thinking.NEVER, False
-    unasked = _sample_prompt(files)
+    default = _sample_prompt(files)
     on, off = (_sample_prompt(files, enable_thinking=b, thinking=b) for b in (True, False))
     if on != off:
-        return Thinking.OPTIONAL, unasked != off
-    # Some write `<think>` themselves, and their templates only cut the thoughts of earlier turns.
+        return Thinking.OPTIONAL, default != off
+    # Some models write `<think>` themselves, and their templates only strip earlier reasoning.
     # That proves nothing in other families: Qwen's templates do it for models that never think.
-    may_open_them = family.opens_thoughts or _DEEPSEEK_CALLS in files.templates.get("default", "")
-    if unasked.rstrip().endswith("<think>") or (may_open_them and _knows_think(files)):
+    may_write_tag = family.writes_think_tag or _DEEPSEEK_CALLS in files.templates.get("default", "")
+    if default.rstrip().endswith("<think>") or (may_write_tag and _has_think_tag(files)):
         return Thinking.ALWAYS, True
     return Thinking.NEVER, False
 
@@ -237,22 +233,22 @@ def _thinking_of(files: ModelFiles, family: Family, renderer: Renderer) -> tuple
 def _reasoning_parser(
     files: ModelFiles, family: Family, renderer: Renderer, thinking: Thinking
 ) -> str | None:
-    """None for a model that never thinks, since a parser would take its answer for thoughts."""
-    if family is MISTRAL:  # This parser takes only what is marked, as text or by a token.
+    """vLLM's reasoning parser. None if the model never thinks: one would swallow its answer."""
+    if family is MISTRAL:  # This parser takes only reasoning that is marked, by text or a token.
         is_needed = thinking is Thinking.OPTIONAL or renderer is Renderer.TEKKEN
-        return family.switched_parser if is_needed else None
+        return family.optional_parser if is_needed else None
     if thinking is Thinking.NEVER:
         return None
     if thinking is Thinking.ALWAYS:
-        # `deepseek_r1` does not start unless the marks are single tokens. `qwen3` reads text too.
+        # `deepseek_r1` does not start unless the tags are single tokens. `qwen3` reads text too.
         lacks_tokens = family.always_parser == "deepseek_r1" and not files.has_token("</think>")
         return "qwen3" if lacks_tokens else family.always_parser
-    if family.switched_parser == "qwen3" and not _knows_think(files):
+    if family.optional_parser == "qwen3" and not _has_think_tag(files):
         return None
-    return family.switched_parser
+    return family.optional_parser
 
 
-def _knows_think(files: ModelFiles) -> bool:
+def _has_think_tag(files: ModelFiles) -> bool:
     return any("</think>" in source for source in files.templates.values())
 
 
@@ -262,13 +258,12 @@ def _shows_tools(files: ModelFiles, renderer: Renderer) -> bool:
     text = {"type": "string", "description": "A text."}
     parameters = {"type": "object", "properties": {"text": text}, "required": ["text"]}
     function = {"name": "sample_tool", "description": "A tool.", "parameters": parameters}
-    return "sample_tool" in _sample_prompt(
-        files, tools=[{"type": "function", "function": function}]
-    )
+    tools = [{"type": "function", "function": function}]
+    return "sample_tool" in _sample_prompt(files, tools=tools)
 
 
 def _sample_prompt(files: ModelFiles, tools: Any = None, **switches: bool) -> str:
-    """The prompt of a one-line chat, or nothing if there is no template or it fails."""
+    """The prompt of a one-line chat, or "" if there is no template or it fails."""
     source = (tools and files.templates.get("tool_use")) or files.templates.get("default", "")
     try:
         content = [{"type": "text", "text": "Hi"}] if takes_parts(source) else "Hi"
@@ -278,7 +273,7 @@ def _sample_prompt(files: ModelFiles, tools: Any = None, **switches: bool) -> st
             tools=tools,
             documents=None,
             add_generation_prompt=True,
-            strftime_now=lambda _: "",  # Or two prompts could differ by the clock alone.
+            strftime_now=lambda _: "",  # Two prompts must not differ by the clock alone.
             **switches,
         )
     except Exception:  # A template is a program, and may fail in any way.

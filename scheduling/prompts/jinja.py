@@ -1,4 +1,4 @@
-"""Chat templates compiled as transformers compiles them. It needs no Django."""
+"""Compile and inspect chat templates as transformers and vLLM do. This does not need Django."""
 
 import functools
 import json
@@ -14,7 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 @functools.lru_cache(maxsize=32)
 def compile_template(source: str) -> jinja2.Template:
-    template = _environment().from_string(_without_training_marks(source))
+    template = _environment().from_string(_without_generation_tags(source))
     template.globals = dict(template.globals)  # Each rendering copies them, slowly from a ChainMap.
     return template
 
@@ -23,10 +23,10 @@ def compile_template(source: str) -> jinja2.Template:
 def takes_parts(source: str) -> bool:
     """Whether vLLM gives this template each message's content as a list of parts, not as text.
 
-    It does when the template loops over a message's content. Some such templates would print
-    nothing of a plain text.
+    It does when the template loops over a message's content. Some such templates would render
+    a plain string as nothing.
     """
-    tree = _environment().parse(_without_training_marks(source))
+    tree = _environment().parse(_without_generation_tags(source))
     loops = list(tree.find_all(nodes.For))
     lists = _aliases(tree, "messages")
     messages = {_name(loop.target) for loop in loops if _name(loop.iter) in lists} - {None}
@@ -49,7 +49,7 @@ def takes_parts(source: str) -> bool:
 
 
 def _aliases(tree: nodes.Template, name: str) -> set[str]:
-    """The variable, and those that are set to it or to some of its items."""
+    """The variable's name, and those of variables assigned from it or from a slice of it."""
     pairs = [(_name(each.target), _name(each.node)) for each in tree.find_all(nodes.Assign)]
     names = {name}
     while more := {target for target, source in pairs if target and source in names} - names:
@@ -84,7 +84,7 @@ def _is_variable(node: nodes.Node, names: set[str]) -> bool:
 
 
 def _owner_of_content(node: nodes.Node) -> str | None:
-    """The `message` of `message.content` or `message["content"]`."""
+    """The variable's name in `message.content` or `message["content"]`, else None."""
     match _unfiltered(node):
         case (
             nodes.Getattr(node=nodes.Name(name=owner), attr="content")
@@ -111,7 +111,7 @@ def _environment() -> jinja2.Environment:
     return environment
 
 
-def _without_training_marks(source: str) -> str:
-    """`generation` blocks mark tokens for training, and render as their content."""
+def _without_generation_tags(source: str) -> str:
+    """Make `generation` blocks render as their content. They only mark tokens for training."""
     source = re.sub(r"(\{%-?\s*)generation(\s*-?%\})", r"\1if true\2", source)
     return re.sub(r"(\{%-?\s*)endgeneration(\s*-?%\})", r"\1endif\2", source)

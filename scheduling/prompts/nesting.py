@@ -1,8 +1,8 @@
-"""How deeply JSON is nested, found without recursion."""
+"""Check the nesting depth of JSON without recursion."""
 
 
 def is_deeper(value: object, levels: int) -> bool:
-    """A flat object or array has one level."""
+    """Whether `value` is nested more than `levels` deep. A flat object or array has one level."""
     containers = [value] if isinstance(value, dict | list) else []
     for _ in range(levels):
         if not containers:

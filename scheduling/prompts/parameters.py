@@ -1,4 +1,4 @@
-"""Checks of one request's parameters. Each failure is a Rejection that names the parameter."""
+"""Check one request's parameters. Each failure is a RequestError that names the parameter."""
 
 import functools
 import re
@@ -8,17 +8,9 @@ from typing import Any, TypeVar
 import msgspec
 from django.conf import settings
 
-from scheduling.prompts import constraints, tools
-from scheduling.prompts.bodies import (
-    IGNORED_FIELDS,
-    OWN_FIELDS,
-    Body,
-    ChatBody,
-    CompletionBody,
-    ContentPart,
-    Message,
-)
-from scheduling.prompts.errors import RequestError
+from scheduling.prompts import bodies, constraints, tools
+from scheduling.prompts.bodies import Body, ChatBody, CompletionBody, ContentPart, Message
+from scheduling.prompts.errors import RequestError, missing_parameter
 from scheduling.prompts.nesting import is_deeper
 
 AnyBody = TypeVar("AnyBody", bound=msgspec.Struct)
@@ -30,11 +22,12 @@ _SCHEMA_PARAMS = frozenset(
 
 
 def check_body(fields: dict[str, Any], body_type: type[AnyBody]) -> AnyBody:
+    """Convert raw fields to `body_type`, then check and normalise them."""
     ignored = _ignored_by(body_type)
     given = {k: v for k, v in fields.items() if v is not None and k not in ignored}
     _check_json(fields, given)
-    if not OWN_FIELDS.isdisjoint(given):
-        raise _unsupported(min(OWN_FIELDS.intersection(given)))
+    if internal := bodies.INTERNAL_FIELDS.intersection(given):
+        raise _unsupported(min(internal))
     try:
         body = msgspec.convert(given, body_type, strict=False, str_keys=True)
     except msgspec.ValidationError as error:
@@ -66,7 +59,7 @@ def _check_json(fields: dict[str, Any], kept: dict[str, Any]) -> None:
 
 @functools.cache
 def _ignored_by(body_type: type[msgspec.Struct]) -> frozenset[str]:
-    return IGNORED_FIELDS.difference(body_type.__struct_fields__)
+    return bodies.IGNORED_FIELDS.difference(body_type.__struct_fields__)
 
 
 def _too_deep(fields: dict[str, Any]) -> RequestError:
@@ -75,16 +68,14 @@ def _too_deep(fields: dict[str, Any]) -> RequestError:
     return RequestError(f"The line is nested more than {limit} levels deep.", param=param)
 
 
-def _explain(complaint: str) -> RequestError:
-    cause, _, path = complaint.replace("at `key` in ", "at ").partition(" - at `$.")
+def _explain(message: str) -> RequestError:
+    """Turn msgspec's validation message into an error that names the parameter."""
+    cause, _, path = message.replace("at `key` in ", "at ").partition(" - at `$.")
     path = path.removesuffix("`")
-    if field := re.fullmatch(
-        r"Object (contains unknown|missing required) field `(.*)`", cause, re.S
-    ):
+    about_field = r"Object (contains unknown|missing required) field `(.*)`"
+    if field := re.fullmatch(about_field, cause, re.S):
         param = f"{path}.{field[2][:80]}".lstrip(".")
-        if field[1] == "missing required":
-            return _missing(param)
-        return _unsupported(param)
+        return missing_parameter(param) if field[1] == "missing required" else _unsupported(param)
     path = path.removesuffix("[...]")  # A value of `logit_bias`.
     return RequestError(f"The parameter `{path}` is not valid. {cause[:200]}.", param=path or None)
 
@@ -94,14 +85,9 @@ def _unsupported(param: str) -> RequestError:
     return RequestError(message, param=param, code="unsupported_parameter")
 
 
-def _missing(param: str) -> RequestError:
-    message = f"The parameter `{param}` is required."
-    return RequestError(message, param=param, code="missing_required_parameter")
-
-
 def required(value: Value | None, param: str) -> Value:
     if value is None:
-        raise _missing(param)
+        raise missing_parameter(param)
     return value
 
 
@@ -116,7 +102,7 @@ def _check_sampling(body: Body) -> None:
 
 
 def _normalise_chat(body: ChatBody, given: dict[str, Any]) -> None:
-    """Leave one way to say each thing, so that the engine renders just what was counted."""
+    """Reduce equivalent spellings to one, so that the engine renders what was counted."""
     body.max_tokens = body.max_completion_tokens or body.max_tokens
     body.max_completion_tokens = None
     if body.top_logprobs and not body.logprobs:
@@ -129,23 +115,23 @@ def _normalise_chat(body: ChatBody, given: dict[str, Any]) -> None:
     tools.normalise_tools(body)
     for index, message in enumerate(body.messages):
         if message.function_call or message.role == "function":
-            tools.replay_function_calls(body.messages)
+            tools.convert_function_messages(body.messages)
         if message.refusal is not None or not isinstance(message.content, str):
             _as_text(message, f"messages[{index}].content")
         message.tool_calls = message.tool_calls or None
 
 
 def _as_text(message: Message, param: str) -> None:
-    """An earlier refusal is what the assistant said."""
+    """Flatten the message's content to a string. An earlier refusal becomes part of it."""
     content = message.content or "" if message.role == "assistant" else message.content
     texts = (text_of(content, param, ("text",)), message.refusal)
     message.content, message.refusal = "\n".join(filter(None, texts)), None
 
 
 def text_of(content: str | list[ContentPart] | None, param: str, kinds: Container[str]) -> str:
-    """`kinds` are the endpoint's names for a part that is text."""
+    """Join the content's text parts. `kinds` are the endpoint's type names for a text part."""
     if content is None:
-        raise _missing(param)
+        raise missing_parameter(param)
     if isinstance(content, str):
         return content
     for part in content:

@@ -1,4 +1,4 @@
-"""A request of any endpoint as a checked body and its prompts, before they are counted."""
+"""Parse a request of any endpoint into a checked body and its prompts, not yet tokenized."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -21,8 +21,8 @@ from workers.messages import MAX_REPORT_BYTES
 
 Prompt = str | list[int]
 
-MAX_EMBEDDING_INPUTS = 2048  # As at OpenAI.
-_BYTES_A_NUMBER = {"float": 24, "base64": 6}  # At most, in an answer's JSON.
+MAX_EMBEDDING_INPUTS = 2048  # OpenAI's limit.
+_BYTES_PER_NUMBER = {"float": 24, "base64": 6}  # At most, in an answer's JSON.
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +33,7 @@ class ParsedRequest:
 
 def parse_chat(fields: dict[str, Any], template: ChatTemplate) -> ParsedRequest:
     chat = check_body(fields, FunctionsChat if "functions" in fields else ChatBody)
-    return _within_choices(chat, [template.render(chat)])
+    return _check_choices(chat, [template.render(chat)])
 
 
 def parse_response(fields: dict[str, Any], template: ChatTemplate) -> ParsedRequest:
@@ -43,32 +43,34 @@ def parse_response(fields: dict[str, Any], template: ChatTemplate) -> ParsedRequ
 
 def parse_completion(fields: dict[str, Any]) -> ParsedRequest:
     completion = check_body(fields, CompletionBody)
-    return _within_choices(completion, _each(completion.prompt, "prompt"))
+    return _check_choices(completion, _as_prompt_list(completion.prompt, "prompt"))
 
 
 def parse_embedding(fields: dict[str, Any], size: int) -> ParsedRequest:
     body = check_body(fields, EmbeddingBody)
-    prompts, dimensions = _each(body.input, "input"), body.dimensions or size
-    if not all(prompts):  # Its special tokens would make it look like text.
+    prompts, dimensions = _as_prompt_list(body.input, "input"), body.dimensions or size
+    if not all(prompts):  # Once tokenized, special tokens would hide an empty input.
         raise RequestError("An input is empty.", param="input")
     if dimensions > size:
         message = f"This model's vectors have {size:,} dimensions, and cannot be made longer."
         raise RequestError(message, param="dimensions")
-    fitting = MAX_REPORT_BYTES // (dimensions * _BYTES_A_NUMBER[body.encoding_format] + 64)
-    if len(prompts) > (most := min(MAX_EMBEDDING_INPUTS, fitting)):
-        raise RequestError(f"A request has {most:,} inputs at most: split this one.", param="input")
-    if dimensions == size:  # vLLM refuses even this of a model that cannot shorten its vectors.
+    fitting = MAX_REPORT_BYTES // (dimensions * _BYTES_PER_NUMBER[body.encoding_format] + 64)
+    if len(prompts) > (limit := min(MAX_EMBEDDING_INPUTS, fitting)):
+        raise RequestError(
+            f"A request has {limit:,} inputs at most: split this one.", param="input"
+        )
+    if dimensions == size:  # vLLM refuses any `dimensions` for a non-Matryoshka model.
         body.dimensions = None
     return ParsedRequest(body, prompts)
 
 
-def _within_choices(body: Body, prompts: list[Prompt]) -> ParsedRequest:
+def _check_choices(body: Body, prompts: list[Prompt]) -> ParsedRequest:
     if body.n * len(prompts) > settings.MAX_CHOICES:
         raise RequestError(f"A request gives {settings.MAX_CHOICES} choices at most.", param="n")
     return ParsedRequest(body, prompts)
 
 
-def _each(prompts: Prompts, param: str) -> list[Prompt]:
+def _as_prompt_list(prompts: Prompts, param: str) -> list[Prompt]:
     if isinstance(prompts, str):
         return [prompts]
     if len({type(item) for item in prompts}) > 1:

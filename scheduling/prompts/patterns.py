@@ -1,4 +1,4 @@
-r"""A JSON Schema `pattern` and string lengths, as a regular expression that xgrammar enforces.
+r"""Translate a JSON Schema `pattern` and string lengths into a regex that xgrammar enforces.
 
 JSON Schema looks for the pattern anywhere in a string's value. xgrammar matches it against all of
 the string's JSON text, so an unanchored pattern is padded, and a newline or a quote is written as
@@ -16,15 +16,15 @@ Item = tuple[Any, Any]  # An operation and its argument, as the parser gives the
 Ranges = list[tuple[int, int]]  # Of code points, both ends included.
 
 # A larger count is not enforced: each position costs the engine time to compile.
-LONGEST_COUNT = 300
+MAX_COUNT = 300
 ANY_TEXT = r"^[\s\S]*$"
 
-_LONGEST_PATTERN = 2**15  # Python's parser can take time with the square of this.
-_LONGEST_RESULT = 2**18
-# With printable ASCII alone, xgrammar takes a route that allows no escape, and fails to compile a
-# count above 128. This matches nothing, and makes it take the other route.
+_MAX_PATTERN_LENGTH = 2**15  # Python's parser can take time with the square of this.
+_MAX_RESULT_LENGTH = 2**18
+# With printable ASCII alone, xgrammar uses a code path that allows no escape, and cannot compile a
+# count above 128. This matches the empty string, and forces the other path.
 _NOT_ASCII = "é{0}"
-_LARGEST_ASCII_COUNT = 128
+_MAX_ASCII_COUNT = 128
 _SHORT_ESCAPES = {'"': '"', "\\": r"\\", "\n": "n", "\r": "r", "\t": "t"}
 _NEVER_PLAIN = [(0, 0x1F), (0x22, 0x22), (0x5C, 0x5C)]
 _LINE_ENDS = [(0x0A, 0x0A), (0x0D, 0x0D), (0x2028, 0x2029)]
@@ -41,15 +41,15 @@ _PADDING: Item = _parser.parse(r"[\s\S]*")[0]
 
 
 class PatternError(ValueError):
-    """The message completes "The pattern ..."."""
+    """A pattern that cannot be enforced. The message completes "The pattern ..."."""
 
 
 def parse(pattern: str) -> Any:
-    """Also takes JavaScript's named groups and Rust's end anchor, which Python spells otherwise."""
-    if len(pattern) > _LONGEST_PATTERN:
-        raise PatternError(f"is longer than {_LONGEST_PATTERN:,} characters")
-    respelt = {"(?<": "(?P<", r"\z": r"\Z"}
-    pattern = re.sub(r"\\.|\(\?<(?=\w)", lambda found: respelt.get(found[0], found[0]), pattern)
+    """Parse a regex, accepting JavaScript's named groups and Rust's end anchor too."""
+    if len(pattern) > _MAX_PATTERN_LENGTH:
+        raise PatternError(f"is longer than {_MAX_PATTERN_LENGTH:,} characters")
+    in_python = {"(?<": "(?P<", r"\z": r"\Z"}
+    pattern = re.sub(r"\\.|\(\?<(?=\w)", lambda found: in_python.get(found[0], found[0]), pattern)
     try:
         with warnings.catch_warnings(action="ignore"):
             return _parser.parse(pattern)
@@ -58,22 +58,22 @@ def parse(pattern: str) -> Any:
 
 
 def for_json_text(pattern: str, shortest: int = 0, longest: int | None = None) -> str:
-    """The lengths are enforced too, if only one repeated character varies the pattern's length."""
+    """The regex for JSON text. It enforces the lengths if one repeated character sets them."""
     parsed, writer = parse(pattern), _Writer()
     items = _with_lengths(_padded(parsed, start=True, end=True), shortest, longest)
     text = writer.sequence(items, parsed.state.flags)
-    return f"^{text}{_NOT_ASCII if writer.has_escapes or writer.has_large_count else ''}$"
+    return f"^{text}{_NOT_ASCII if writer.escapes or writer.has_large_count else ''}$"
 
 
 def _padded(sequence: Iterable[Item], *, start: bool, end: bool) -> list[Item]:
-    """With any text allowed at the ends that are open and have no anchor."""
+    """The items, with any text allowed at each chosen end that has no anchor."""
     items = [item for item in sequence if not _is_assertion(item)]
     start = start and not (items and _is_anchor(items[0], _STARTS))
     end = end and not (items and _is_anchor(items[-1], _ENDS))
     items = [item for item in items if item[0].name != "AT"]
-    if start and items and _holds_anchor(items[0]):
+    if start and items and _contains_anchor(items[0]):
         items[0], start = _pad_inside(items[0], start=True, end=False), False
-    if end and items and _holds_anchor(items[-1]):
+    if end and items and _contains_anchor(items[-1]):
         items[-1], end = _pad_inside(items[-1], start=False, end=True), False
     return [_PADDING] * start + items + [_PADDING] * end
 
@@ -99,9 +99,9 @@ def _branches(item: Item) -> list[list[Item]]:
     return []
 
 
-def _holds_anchor(item: Item) -> bool:
+def _contains_anchor(item: Item) -> bool:
     inside = (each for branch in _branches(item) for each in branch)
-    return any(_is_anchor(each, _STARTS + _ENDS) or _holds_anchor(each) for each in inside)
+    return any(_is_anchor(each, _STARTS + _ENDS) or _contains_anchor(each) for each in inside)
 
 
 def _is_anchor(item: Item, names: Sequence[str]) -> bool:
@@ -109,7 +109,7 @@ def _is_anchor(item: Item, names: Sequence[str]) -> bool:
 
 
 def _is_assertion(item: Item) -> bool:
-    """A lookaround or a word boundary. A grammar cannot enforce these, so they are left out."""
+    """Whether it is a lookaround or a word boundary, which a grammar cannot enforce."""
     return item[0].name.startswith("ASSERT") or (item[0].name == "AT" and "BOUND" in item[1].name)
 
 
@@ -123,8 +123,8 @@ def _with_lengths(items: list[Item], shortest: int, longest: int | None) -> list
         return items
     least, most, repeated = argument
     fixed = sum(filter(None, widths))
-    least = max(least, min(shortest - fixed, LONGEST_COUNT))
-    if longest is not None and longest <= LONGEST_COUNT:
+    least = max(least, min(shortest - fixed, MAX_COUNT))
+    if longest is not None and longest <= MAX_COUNT:
         most = min(most, longest - fixed)
     if least > most:
         raise PatternError("matches no string within `minLength` and `maxLength`")
@@ -132,7 +132,7 @@ def _with_lengths(items: list[Item], shortest: int, longest: int | None) -> list
 
 
 def _width(item: Item) -> int | None:
-    """The characters that the item matches, or None if their number may vary."""
+    """How many characters the item matches, or None if that varies."""
     if item[0].name in _CHARACTERS:
         return 1
     if item[0].name in _REPEATS and item[1][0] == item[1][1]:
@@ -142,12 +142,8 @@ def _width(item: Item) -> int | None:
 
 class _Writer:
     def __init__(self) -> None:
-        self._escapes = 0  # How many of the characters written so far allow a JSON escape.
+        self.escapes = 0  # How many of the characters written so far allow a JSON escape.
         self.has_large_count = False
-
-    @property
-    def has_escapes(self) -> bool:
-        return self._escapes > 0
 
     def sequence(self, items: Iterable[Item], flags: int) -> str:
         text = ""
@@ -172,20 +168,20 @@ class _Writer:
 
     def _repeat(self, repeat: tuple[int, int, Sequence[Item]], flags: int) -> str:
         least, most, items = repeat
-        escapes_before = self._escapes
+        escapes_before = self.escapes
         atom = self.sequence(items, flags)
         if len(items) != 1 or items[0][0].name in _REPEATS:
             atom = f"({atom})"
         if not atom.strip("()"):
             return ""
-        if self._escapes == escapes_before:
+        if self.escapes == escapes_before:
             count = most if most < _parser.MAXREPEAT else least
-            self.has_large_count |= count > _LARGEST_ASCII_COUNT
-            return atom + (f"{{{least},{most}}}" if most < _parser.MAXREPEAT else _from(least))
+            self.has_large_count |= count > _MAX_ASCII_COUNT
+            return atom + (f"{{{least},{most}}}" if most < _parser.MAXREPEAT else _at_least(least))
         # xgrammar is some fifty times slower for each token if it must count such a group itself.
-        least = min(least, LONGEST_COUNT)
-        _check_size(len(atom) * (most if most <= LONGEST_COUNT else least))
-        if most > LONGEST_COUNT:
+        least = min(least, MAX_COUNT)
+        _check_size(len(atom) * (most if most <= MAX_COUNT else least))
+        if most > MAX_COUNT:
             return f"{atom * least}{atom}*"
         return atom * least + f"({atom}" * (most - least) + ")?" * (most - least)
 
@@ -200,32 +196,32 @@ class _Writer:
             return options[0]
         else:
             raise PatternError("has a class without any character")
-        self._escapes += 1
+        self.escapes += 1
         return f"({'|'.join(options)})"
 
 
-def _from(least: int) -> str:
+def _at_least(least: int) -> str:
     return {0: "*", 1: "+"}.get(least, f"{{{least},}}")
 
 
 def _check_size(characters: int) -> None:
-    if characters > _LONGEST_RESULT:
+    if characters > _MAX_RESULT_LENGTH:
         raise PatternError("repeats too much: lower its counts")
 
 
 def _class(excluded: Ranges) -> str:
-    """A class of all characters but these, which start with the control characters."""
+    """A class of all characters but `excluded`, which starts with the control characters."""
     if excluded[-1][1] == sys.maxunicode:
         allowed = _complement(excluded)
         is_single = allowed[0][0] == allowed[-1][1] and chr(allowed[0][0]).isalnum()
-        return _spell(allowed) if is_single else f"[{_spell(allowed)}]"
+        return _escape(allowed) if is_single else f"[{_escape(allowed)}]"
     # The controls come last, where no digit can follow their short form.
     (_, last_control), *others = excluded
-    controls = r"\x00-\x1f" if last_control == 0x1F else _spell(excluded[:1])
-    return f"[^{_spell(others)}{controls}]"
+    controls = r"\x00-\x1f" if last_control == 0x1F else _escape(excluded[:1])
+    return f"[^{_escape(others)}{controls}]"
 
 
-def _spell(ranges: Ranges) -> str:
+def _escape(ranges: Ranges) -> str:
     def one(code: int) -> str:
         if code < 0x7F and (chr(code).isalnum() or chr(code) == '"'):
             return chr(code)
@@ -242,11 +238,11 @@ def _ranges(item: Item, flags: int) -> Ranges:
         case "ANY":
             return _complement([] if flags & re.DOTALL else _LINE_ENDS)
         case "LITERAL":
-            return _in_both_cases([(argument, argument)], flags)
+            return _fold_case([(argument, argument)], flags)
         case "NOT_LITERAL":
-            return _complement(_in_both_cases([(argument, argument)], flags))
+            return _complement(_fold_case([(argument, argument)], flags))
         case "RANGE":
-            return _in_both_cases([argument], flags)
+            return _fold_case([argument], flags)
         case "CATEGORY":
             ranges = _CATEGORIES[argument.name.rpartition("_")[2]]
             return _complement(ranges) if "_NOT_" in argument.name else ranges
@@ -255,7 +251,7 @@ def _ranges(item: Item, flags: int) -> Ranges:
     return ranges if len(members) == len(argument) else _complement(ranges)
 
 
-def _in_both_cases(ranges: Ranges, flags: int) -> Ranges:
+def _fold_case(ranges: Ranges, flags: int) -> Ranges:
     if not flags & re.IGNORECASE:
         return ranges
     swapped = [ord(chr(code).swapcase()) for code in range(0x80) if _has(ranges, code)]
@@ -277,7 +273,7 @@ def _merged(ranges: Iterable[tuple[int, int]]) -> Ranges:
 
 
 def _complement(ranges: Ranges) -> Ranges:
-    """`ranges` are merged."""
+    """The code points outside `ranges`, which must be sorted and merged."""
     lows = [0, *(high + 1 for _, high in ranges)]
     highs = [*(low - 1 for low, _ in ranges), sys.maxunicode]
     return [(low, high) for low, high in zip(lows, highs, strict=True) if low <= high]

@@ -1,7 +1,7 @@
-"""An upper bound on the tokens of a prompt that only vLLM can make.
+"""An upper bound on the tokens of a prompt that only vLLM can render.
 
-The bound is the tokens of the request's own text, plus a margin for what vLLM writes around it.
-It decides the hold and whether the request fits the context. The bill is the engine's count.
+The bound is the tokens of the request's own text, plus a margin for what vLLM writes around it. It
+decides the hold and whether the request fits the context. Billing uses the engine's count.
 """
 
 import json
@@ -17,7 +17,7 @@ from scheduling.prompts.families import Renderer
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class _Margins:
-    """The most tokens that a renderer adds for each of these."""
+    """The most tokens that a renderer adds for each part of a chat."""
 
     chat: int
     message: int
@@ -37,21 +37,21 @@ _MARGINS = {
     Renderer.DEEPSEEK: _Margins(
         chat=48, message=80, tools=1400, tool=64, call=160, argument=80, thinking=640
     ),
-    # The template is rendered here, but the repository's code may spell the tools its own way.
+    # The template is rendered here, but the repository's code may format the tools differently.
     Renderer.OWN_CODE: _Margins(chat=8, message=0, tools=64, call=0),
 }
-_OUTSIDE_CHATS = 2  # A first and a last control token.
+_NON_CHAT_MARGIN = 2  # A first and a last control token.
 # One token to a tokenizer.json, but plain text to Harmony and to Mistral's library.
 _CONTROL_TOKEN = re.compile(r"<\|\w+\|>|\[/?[A-Z_]+\]|</?s>")
 
 
 def text_of(body: ChatBody) -> str:
-    """Everything in the request that reaches the prompt."""
+    """All the text of the request that reaches the prompt."""
     texts = []
     for message in body.messages:
         texts += [str(message.content), message.name, message.tool_call_id]
         for call in message.tool_calls or ():
-            # The name comes again with the call's result, and the arguments may be written anew.
+            # The name recurs with the call's result, and the arguments may be re-serialised.
             name, arguments = call.function.name, _as_json(arguments_of(call))
             texts += [call.id, name, name, call.function.arguments, arguments]
     # Twice, since Harmony writes a schema as TypeScript, which can be the longer form.
@@ -61,24 +61,24 @@ def text_of(body: ChatBody) -> str:
 
 def margin(body: Body | EmbeddingBody, renderer: Renderer) -> int:
     """The tokens to add to those that were counted for each of the body's prompts."""
-    if (each := _MARGINS.get(renderer)) is None:
+    if (margins := _MARGINS.get(renderer)) is None:
         return 0
     if not isinstance(body, ChatBody):
-        return _OUTSIDE_CHATS
+        return _NON_CHAT_MARGIN
     calls = [call for message in body.messages for call in message.tool_calls or ()]
     may_think = not body.chat_template_kwargs or body.chat_template_kwargs.thinking
     return (
-        each.chat
-        + each.message * len(body.messages)
-        + (each.tools + each.tool * len(body.tools) if body.tools else 0)
-        + sum(each.call + each.argument * len(arguments_of(call)) for call in calls)
-        + (each.thinking if may_think else 0)
+        margins.chat
+        + margins.message * len(body.messages)
+        + (margins.tools + margins.tool * len(body.tools) if body.tools else 0)
+        + sum(margins.call + margins.argument * len(arguments_of(call)) for call in calls)
+        + (margins.thinking if may_think else 0)
         + sum(map(len, _CONTROL_TOKEN.findall(text_of(body))))
     )
 
 
 def arguments_of(call: ToolCall) -> dict[str, Any]:
-    """An earlier call's arguments as vLLM reads them: what is not a JSON object is empty."""
+    """A tool call's arguments as vLLM reads them: empty unless they are a JSON object."""
     try:
         arguments = json.loads(call.function.arguments)
     except (ValueError, RecursionError):
@@ -87,5 +87,5 @@ def arguments_of(call: ToolCall) -> dict[str, Any]:
 
 
 def _as_json(value: Any) -> str:
-    """Parsed arguments may hold half of a surrogate pair, which no tokenizer takes."""
+    """The value as JSON, with lone surrogates escaped, since no tokenizer accepts them."""
     return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()

@@ -1,4 +1,4 @@
-"""A /v1/responses body, checked and rewritten as the chat that the engine will run."""
+"""Check a /v1/responses body, and convert it to the chat request that the engine will run."""
 
 from typing import Annotated, Any, Literal
 
@@ -33,7 +33,7 @@ _TEXT_PARTS = ("input_text", "output_text")
 
 
 class Item(Struct):
-    """The fields of every kind of item that can be run."""
+    """An input item, with the fields of every supported type."""
 
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] | None = None
@@ -88,13 +88,13 @@ class ResponsesBody(Sampling, kw_only=True):
     chat_template_kwargs: TemplateOptions | None = None
     enable_thinking: bool | None = None
     thinking: bool | ThinkingSwitch | None = None
-    # These change nothing: input is never cut, and the limit is on OpenAI's built-in tools.
+    # These have no effect: input is never truncated, and the limit is on OpenAI's built-in tools.
     truncation: Literal["auto", "disabled"] = "disabled"
     max_tool_calls: int | None = None
 
 
 class ResponsesChat(ChatBody, kw_only=True):
-    """With what the worker needs to shape its answer; see `workers.engines.responses`."""
+    """A chat, plus what `workers.engines.responses` needs to shape its answer."""
 
     instructed: bool = False  # The first message is the request's `instructions`.
     metadata: dict[str, str] | None = None
@@ -159,7 +159,7 @@ def _add_item(messages: list[Message], item: Item, param: str) -> None:
             call_id = required(item.call_id, f"{param}.call_id")
             messages.append(Message("tool", text, tool_call_id=call_id))
         case "reasoning":
-            pass  # An earlier turn's thoughts, which chat templates leave out too.
+            pass  # An earlier turn's reasoning, which chat templates leave out too.
         case "item_reference":
             raise _stateful("an `item_reference`", param)
         case _:

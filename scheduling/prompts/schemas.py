@@ -1,7 +1,7 @@
-"""A customer's JSON Schema, rewritten so that vLLM and xgrammar enforce it as it is meant.
+"""Rewrite a customer's JSON Schema so that vLLM and xgrammar enforce what it means.
 
-As they stand, they refuse some keywords without naming them, and give others a meaning of their
-own. A keyword that they cannot enforce is left out here; docs/api.md lists which.
+They refuse some keywords without naming them, and misread others. A keyword that they cannot
+enforce is left out here; docs/api.md lists which.
 """
 
 import math
@@ -42,16 +42,16 @@ _TYPE_OF = {
     **{int: "integer", bool: "boolean", type(None): "null"},
 }
 
-# xgrammar's two for JSON pointers are not among them, since they allow text that is not JSON.
+# xgrammar's two JSON pointer formats are left out, since they allow text that is not JSON.
 _FORMATS = {
     *("date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6"),
     *("uri", "uri-reference", "uri-template", "uuid"),
 }
 _UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-%d[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
 _FORMAT_PATTERNS = {f"uuid{version}": _UUID % version for version in range(1, 9)}
-_LARGEST_BOUND = 2**62  # xgrammar holds a bound in 64 bits.
-_MOST_READINGS = 100  # Of each byte, on average: a part is read again with each part around it.
-_LONG_PATTERN = 200  # A longer one that recurs becomes a definition.
+_MAX_BOUND = 2**62  # xgrammar holds a bound in 64 bits.
+_MAX_VISITS_PER_BYTE = 100  # On average. A subschema is visited again for each parent.
+_LONG_PATTERN = 200  # Characters. A longer pattern that recurs becomes a definition.
 
 
 class SchemaError(ValueError):
@@ -69,26 +69,26 @@ class _TooLargeError(SchemaError):
         super().__init__("allOf", "or `anyOf` makes too many combinations")
 
 
-def for_engine(schema: Schema, *, most_added_bytes: int) -> Schema:
-    """Raises SchemaError, also if the work or the result would be out of proportion."""
-    rewriter = _Rewriter(schema, most_added_bytes)
+def for_engine(schema: Schema, *, max_added_bytes: int) -> Schema:
+    """The rewritten schema. Raises SchemaError if it is invalid, or too costly to rewrite."""
+    rewriter = _Rewriter(schema, max_added_bytes)
     try:
         rewritten = rewriter.rewrite(schema)
         definitions = rewriter.definitions()
     except RecursionError:
         raise SchemaError("$ref", "leads back to itself, or is nested too deeply") from None
     rewritten = rewritten | {"$defs": definitions} if definitions else rewritten
-    if _size(rewritten) > 2 * (_size(schema) + most_added_bytes):  # Escapes may double a text.
+    if _size(rewritten) > 2 * (_size(schema) + max_added_bytes):  # Escapes may double a text.
         raise _TooLargeError
     return rewritten
 
 
 class _Rewriter:
-    def __init__(self, root: Schema, most_added_bytes: int) -> None:
+    def __init__(self, root: Schema, max_added_bytes: int) -> None:
         self._root, size = root, _size(root)
         self._steps_left = 1000 + size
-        self._bytes_left = most_added_bytes + _MOST_READINGS * size
-        self._characters_left = most_added_bytes + size  # Of patterns, given and written.
+        self._bytes_left = max_added_bytes + _MAX_VISITS_PER_BYTE * size
+        self._characters_left = max_added_bytes + size  # Of patterns, given and written.
         self._targets: dict[str, Schema] = {}  # Flattened, by reference.
         self._long_strings: Schema = {}  # By the name that each gets if it recurs.
         self._shared_strings: Schema = {}
@@ -102,27 +102,26 @@ class _Rewriter:
             written[self._names[reference]] = self.rewrite(self._target(reference))
         return written | self._shared_strings
 
-    def _count_reading(self, *parts: Any) -> None:
-        """References and alternatives can make a small schema stand for a huge one."""
+    def _count_visit(self, *parts: Any) -> None:
+        """Limit the bytes visited: `$ref` and `anyOf` can expand a small schema to a huge one."""
         self._bytes_left -= _size(parts)
         if self._bytes_left < 0:
             raise _TooLargeError
 
     def rewrite(self, schema: _Subschema) -> Schema:
-        self._count_reading(schema)
+        self._count_visit(schema)
         rewritten = self._rewrite(_constraints(schema))
-        notes = schema.items() if isinstance(schema, dict) else ()
-        return {key: value for key, value in notes if key in _ANNOTATIONS} | rewritten
+        items = schema.items() if isinstance(schema, dict) else ()
+        return {key: value for key, value in items if key in _ANNOTATIONS} | rewritten
 
     def _rewrite(self, given: Schema) -> Schema:
         node = self._flattened(given)
-        # A reference to which nothing is added stays one, since its target may hold it again.
+        # A bare reference stays a reference, since its target may be recursive.
         for part in (given, *map(_constraints, _get(given, "allOf", _Subschemas) or ())):
-            if (reference := _get(part, "$ref", str)) and node == self._flattened(
-                {"$ref": reference}
-            ):
+            reference = _get(part, "$ref", str)
+            if reference and node == self._flattened({"$ref": reference}):
                 return {"$ref": self._reference(reference)}
-        self._count_reading(node)
+        self._count_visit(node)
         for keyword in ("anyOf", "oneOf"):
             if keyword in node:
                 return {keyword: self._alternatives(node, keyword)}
@@ -137,7 +136,7 @@ class _Rewriter:
         return rewritten
 
     def _shared_string(self, node: Schema, typed: Schema) -> Schema:
-        """A length is written out character by character, and many fields may have the same."""
+        """Rewrite a string schema. A length makes a long pattern, so one that recurs is shared."""
         name = f"_string_{zlib.crc32(msgspec.json.encode(node, order='sorted')):x}"
         if name in self._long_strings:
             self._shared_strings[name] = self._long_strings[name]
@@ -148,21 +147,21 @@ class _Rewriter:
         return rewritten
 
     def _flattened(self, node: Schema) -> Schema:
-        """With `$ref` and `allOf` merged in. xgrammar would ignore all that stands beside them."""
+        """The node with `$ref` and `allOf` merged in. xgrammar would ignore their siblings."""
         self._steps_left -= 1
         if self._steps_left < 0:
             raise _TooLargeError
         parts = [self._flattened(_constraints(p)) for p in _get(node, "allOf", _Subschemas) or ()]
         if (reference := _get(node, "$ref", str)) is not None:
             if reference not in self._targets:
-                self._count_reading(target := self._target(reference))
+                self._count_visit(target := self._target(reference))
                 self._targets[reference] = self._flattened(_constraints(target))
             parts.append(self._targets[reference])
         merged = {key: value for key, value in node.items() if key not in ("$ref", "allOf")}
         for part in parts:
             common = merged.keys() & part.keys()
-            self._count_reading(*(each[key] for key in common for each in (merged, part)))
-            merged = _both(merged, part)
+            self._count_visit(*(each[key] for key in common for each in (merged, part)))
+            merged = _intersect(merged, part)
         return merged
 
     def _alternatives(self, node: Schema, keyword: str) -> list[Schema]:
@@ -178,7 +177,7 @@ class _Rewriter:
         return alternatives
 
     def _reference(self, reference: str) -> str:
-        """xgrammar follows only plain paths, so every target becomes a definition."""
+        """A reference to the target as a definition, since xgrammar follows only plain paths."""
         if reference not in self._names:
             plain = re.fullmatch(r"#/\$defs/([A-Za-z0-9_-]+)", reference)
             self._names[reference] = plain[1] if plain else f"_{zlib.crc32(reference.encode()):x}"
@@ -228,15 +227,14 @@ class _Rewriter:
         if "required" in node:
             kept["required"] = required
         if others is not None:
-            kept["additionalProperties"] = (
-                others if isinstance(others, bool) else self.rewrite(others)
-            )
+            is_flag = isinstance(others, bool)
+            kept["additionalProperties"] = others if is_flag else self.rewrite(others)
         if node.get("patternProperties") or "propertyNames" in node:
-            return self._with_names(node, kept)
+            return self._with_name_rule(node, kept)
         return kept
 
-    def _with_names(self, node: Schema, kept: Schema) -> Schema:
-        """vLLM takes one rule for an object's names: a list, one pattern, or `propertyNames`."""
+    def _with_name_rule(self, node: Schema, kept: Schema) -> Schema:
+        """Keep one rule for property names, as vLLM requires: a list, a pattern or a schema."""
         if kept.get("properties"):
             return kept | {"additionalProperties": False}
         kept.pop("properties", None)
@@ -247,13 +245,10 @@ class _Rewriter:
         if len(by_pattern) > 1:
             raise SchemaError("patternProperties", "has more than one pattern")
         ((pattern, values),) = by_pattern.items()
-        written = self._pattern(
-            "patternProperties", pattern, _get(node, "propertyNames", _Subschema)
-        )
-        return kept | {
-            "patternProperties": {written: self.rewrite(values)},
-            "additionalProperties": False,
-        }
+        name_rule = _get(node, "propertyNames", _Subschema)
+        written = self._pattern("patternProperties", pattern, name_rule)
+        kept["patternProperties"] = {written: self.rewrite(values)}
+        return kept | {"additionalProperties": False}
 
     def _array(self, node: Schema) -> Schema:
         kept = _counts(node, "minItems", "maxItems")
@@ -276,7 +271,7 @@ class _Rewriter:
             return {"format": form}
         pattern = pattern or _FORMAT_PATTERNS.get(form)
         lengths = _counts(node, "minLength", "maxLength")
-        is_bounded = lengths.get("maxLength", math.inf) <= patterns.LONGEST_COUNT
+        is_bounded = lengths.get("maxLength", math.inf) <= patterns.MAX_COUNT
         if not (pattern or is_bounded or lengths.get("minLength")):
             return {}
         return {"pattern": self._pattern("pattern", pattern or patterns.ANY_TEXT, node)}
@@ -284,9 +279,8 @@ class _Rewriter:
     def _pattern(self, keyword: str, pattern: str, beside: _Subschema | None) -> str:
         lengths = _counts(_constraints(beside or True), "minLength", "maxLength")
         try:
-            written = patterns.for_json_text(
-                pattern, lengths.get("minLength", 0), lengths.get("maxLength")
-            )
+            shortest, longest = lengths.get("minLength", 0), lengths.get("maxLength")
+            written = patterns.for_json_text(pattern, shortest, longest)
         except patterns.PatternError as error:
             raise SchemaError(keyword, f"{pattern!r:.80} {error}") from None
         self._characters_left -= len(pattern) + len(written)
@@ -300,7 +294,7 @@ def _size(value: Any) -> int:
 
 
 def _constraints(schema: _Subschema) -> Schema:
-    """Without the annotations, and the keywords that are not enforced."""
+    """The schema without its annotations and the keywords that are not enforced."""
     if schema is False:
         raise _UnsatisfiableError("false")
     if schema is True:
@@ -325,7 +319,7 @@ def _get(node: Schema, keyword: str, value_type: Any) -> Any:
 
 
 def _types(node: Schema) -> list[str]:
-    """Without a `type`, the first that the keywords speak of: xgrammar would ignore them."""
+    """The node's types. If it states none, one is inferred, or xgrammar ignores its keywords."""
     if "type" not in node:
         return [name for name, keywords in _KEYWORDS_OF.items() if keywords & node.keys()][:1]
     given = _get(node, "type", str | list[str])
@@ -361,29 +355,29 @@ def _bounds(node: Schema, *, whole: bool) -> Schema:
         is_flag = isinstance(bounds.get(exclusive), bool)
         if is_flag and bounds.pop(exclusive) and inclusive in bounds:
             bounds[exclusive] = bounds.pop(inclusive)
-    bounds = {key: value for key, value in bounds.items() if abs(value) < _LARGEST_BOUND}
-    low, above = (bounds.get(key, -_LARGEST_BOUND) for key in _BOUNDS[:2])
-    high, below = (bounds.get(key, _LARGEST_BOUND) for key in _BOUNDS[2:])
+    bounds = {key: value for key, value in bounds.items() if abs(value) < _MAX_BOUND}
+    low, above = (bounds.get(key, -_MAX_BOUND) for key in _BOUNDS[:2])
+    high, below = (bounds.get(key, _MAX_BOUND) for key in _BOUNDS[2:])
     if whole:
         low = max(math.ceil(low), math.floor(above) + 1)
         high = min(math.floor(high), math.ceil(below) - 1)
         given = {"minimum": low, "maximum": high}
-        bounds = {key: value for key, value in given.items() if abs(value) < _LARGEST_BOUND - 1}
+        bounds = {key: value for key, value in given.items() if abs(value) < _MAX_BOUND - 1}
     if low > high or low >= below or above >= min(high, below):
         raise _UnsatisfiableError("minimum")
     return bounds
 
 
-def _both(first: Schema, second: Schema) -> Schema:
-    """One schema for what fits these two."""
+def _intersect(first: Schema, second: Schema) -> Schema:
+    """The intersection of two schemas."""
     merged = first | second
     for keyword in first.keys() & second.keys():
         if first[keyword] != second[keyword]:
-            merged[keyword] = _both_values(keyword, first, second)
+            merged[keyword] = _intersect_keyword(keyword, first, second)
     return merged
 
 
-def _both_values(keyword: str, first: Schema, second: Schema) -> Any:
+def _intersect_keyword(keyword: str, first: Schema, second: Schema) -> Any:
     def values(value_type: Any) -> list[Any]:
         return [_get(first, keyword, value_type), _get(second, keyword, value_type)]
 
@@ -397,17 +391,15 @@ def _both_values(keyword: str, first: Schema, second: Schema) -> Any:
             raise _UnsatisfiableError("const")
         case "enum":
             ones, others = values(list)
-            spelt = partial(msgspec.json.encode, order="sorted")
-            allowed = set(map(spelt, others))
-            return [value for value in ones if spelt(value) in allowed]
+            encode = partial(msgspec.json.encode, order="sorted")
+            allowed = set(map(encode, others))
+            return [value for value in ones if encode(value) in allowed]
         case "required":
             ones, others = values(list[str])
             return list(dict.fromkeys(ones + others))
         case "properties":
             ours, theirs = values(dict[str, _Subschema])
-            shared = {
-                name: {"allOf": [ours[name], theirs[name]]} for name in ours if name in theirs
-            }
+            shared = {key: {"allOf": [ours[key], theirs[key]]} for key in ours if key in theirs}
             return ours | theirs | shared
         case "items" | "additionalProperties" | "propertyNames":
             return False not in values(_Subschema) and {"allOf": values(_Subschema)}

@@ -1,6 +1,6 @@
-"""Splitting texts where the ids of the parts are exactly the ids of the whole.
+"""Split shared prefixes off texts, only where that leaves their token ids unchanged.
 
-The start that many prompts share then has to be tokenized only once. A tokenizer first cuts out
+A prefix that many prompts share then has to be tokenized only once. A tokenizer first cuts out
 its added tokens, normalizes what is between them, splits that into words, and encodes each word
 alone. So a text may be split before a special token, or before a space between two words, if the
 tokenizer is known to split it there as well. Where that cannot be shown, nothing is split.
@@ -14,7 +14,7 @@ from os.path import commonprefix
 from typing import Any
 
 _SHORTEST_SHARED = 200  # Characters. Fewer would save less than finding them costs.
-_MOST_LEVELS = 3  # Such as an instruction, a document within it, and a question about that.
+_MAX_LEVELS = 3  # Such as an instruction, a document within it, and a question about that.
 
 # The second letter keeps the first from joining a combining accent.
 _BETWEEN_WORDS = r"(?<=[A-Za-z])(?= [A-Za-z]{2})"
@@ -47,43 +47,43 @@ _WORD_PATTERN = re.compile(rf"(?:(?:{'|'.join(map(re.escape, _ALTERNATIVES))})\|
 
 class Splitter:
     def __init__(self, tokenizer: Any) -> None:
-        """`tokenizer` is one of `tokenizers` 0.23."""
+        """Find the safe split points of a tokenizer from `tokenizers` 0.23."""
         added = list(tokenizer.get_added_tokens_decoder().values())
-        places = [_before_special_tokens(added, bracket) for bracket in "<["]
-        if _splits_words(tokenizer) and not any(_may_take_a_space(t, tokenizer) for t in added):
-            places.append(_BETWEEN_WORDS)
-        self._up_to_last_place = re.compile(f".*(?:{'|'.join(places)})", re.DOTALL)
+        split_points = [_before_special_tokens(added, bracket) for bracket in "<["]
+        if _splits_words(tokenizer) and not any(_may_consume_space(t, tokenizer) for t in added):
+            split_points.append(_BETWEEN_WORDS)
+        self._up_to_last_split = re.compile(f".*(?:{'|'.join(split_points)})", re.DOTALL)
 
-    def split(self, texts: Sequence[str], levels: int = _MOST_LEVELS) -> list[list[str]]:
-        """Each text's parts: the starts that it shares with other texts, and then the rest."""
+    def split(self, texts: Sequence[str], levels: int = _MAX_LEVELS) -> list[list[str]]:
+        """Each text's parts: the prefixes that it shares with other texts, then the rest."""
         parts = [[text] for text in texts]
         groups = defaultdict(list)
         for index, text in enumerate(texts):
             if levels and len(text) >= _SHORTEST_SHARED:
                 groups[text[:_SHORTEST_SHARED]].append(index)
         for indexes in groups.values():
-            if len(indexes) > 1 and (start := self._shared_start([texts[i] for i in indexes])):
+            if len(indexes) > 1 and (start := self._shared_prefix([texts[i] for i in indexes])):
                 rests = self.split([texts[i][len(start) :] for i in indexes], levels - 1)
                 for index, rest in zip(indexes, rests, strict=True):
                     parts[index] = [start, *rest]
         return parts
 
-    def _shared_start(self, texts: list[str]) -> str:
-        match = self._up_to_last_place.match(commonprefix(texts))  # noqa: RUF071  # Not paths.
+    def _shared_prefix(self, texts: list[str]) -> str:
+        match = self._up_to_last_split.match(commonprefix(texts))  # noqa: RUF071  # Not paths.
         return match[0] if match else ""
 
 
 def _before_special_tokens(added: Sequence[Any], bracket: str) -> str:
-    """A pattern for the place before a token that is always cut out, with nothing before it."""
+    """A regex for the position before a special token that is always matched on its own."""
     raw = [token for token in added if not token.normalized]
-    own = [token for token in raw if token.content.startswith(bracket)]
+    matching = [token for token in raw if token.content.startswith(bracket)]
     may_overlap = any(bracket in token.content[1:] for token in raw)
-    if not own or may_overlap or any(token.lstrip or token.single_word for token in own):
+    if not matching or may_overlap or any(token.lstrip or token.single_word for token in matching):
         return "(?!)"
-    return f"(?={re.escape(bracket)}(?:{'|'.join(re.escape(t.content[1:]) for t in own)}))"
+    return f"(?={re.escape(bracket)}(?:{'|'.join(re.escape(t.content[1:]) for t in matching)}))"
 
 
-def _may_take_a_space(token: Any, tokenizer: Any) -> bool:
+def _may_consume_space(token: Any, tokenizer: Any) -> bool:
     """Whether the added token could match the space between two words, or strip it."""
     content = token.content
     if token.normalized and tokenizer.normalizer is not None:
@@ -96,7 +96,7 @@ def _splits_words(tokenizer: Any) -> bool:
     if any(step["type"] not in _LOCAL_NORMALIZERS for step in _steps(tokenizer.normalizer)):
         return False
     steps = [step for step in _steps(tokenizer.pre_tokenizer) if step["type"] != "Digits"]
-    # Later steps see one word at a time. Of those, only Metaspace may ask where it stood.
+    # Later steps see one word at a time. Of those, only Metaspace may depend on its position.
     is_positional = any(step.get("prepend_scheme") == "first" for step in steps[1:])
     return bool(steps) and _splits_at_spaces(steps[0]) and not is_positional
 

@@ -1,4 +1,4 @@
-"""Whether a request's model thinks before it answers."""
+"""Decide whether a request's model thinks (reasons) before it answers."""
 
 from scheduling.prompts.bodies import ChatBody, TemplateOptions, ThinkingSwitch
 from scheduling.prompts.errors import RequestError
@@ -7,13 +7,13 @@ from scheduling.prompts.families import MISTRAL, Renderer, Thinking, Traits
 _HARMONY_EFFORTS = ("low", "medium", "high")
 
 
-def settle(body: ChatBody, traits: Traits, *, default: bool | None) -> None:
-    """Write the choice into the body, in the one way that the template and the parser both read.
+def resolve(body: ChatBody, traits: Traits, *, default: bool | None) -> None:
+    """Write the thinking choice into the body, in the form that template and parser both read.
 
     `default` is the operator's choice for a request that makes none.
     """
-    asked = _asked(body)
-    wanted = default if asked is None else asked
+    requested = _requested(body)
+    wanted = default if requested is None else requested
     body.enable_thinking = body.thinking = body.chat_template_kwargs = None
     if traits.renderer is Renderer.HARMONY:
         _check_harmony_effort(body.reasoning_effort)
@@ -21,16 +21,16 @@ def settle(body: ChatBody, traits: Traits, *, default: bool | None) -> None:
         # Mistral's library refuses template options, and knows one level of effort.
         body.reasoning_effort = "high" if wanted and traits.thinking is Thinking.OPTIONAL else None
     elif traits.thinking is Thinking.ALWAYS:
-        # A parser that is told "off" would leave the thoughts in the answer.
+        # A parser that is told "off" would leave the reasoning in the answer.
         _switch(body, on=True)
     elif traits.thinking is Thinking.OPTIONAL and wanted is not None:
         _switch(body, on=wanted)
-    elif asked is not None:  # A worker may have a template of the operator's own.
-        _switch(body, on=asked)
+    elif requested is not None:  # A worker may have a template of the operator's own.
+        _switch(body, on=requested)
 
 
-def _asked(body: ChatBody) -> bool | None:
-    """A switch decides before `reasoning_effort` does, as in vLLM."""
+def _requested(body: ChatBody) -> bool | None:
+    """The request's own choice, if any. As in vLLM, a switch overrides `reasoning_effort`."""
     options, thinking = body.chat_template_kwargs or TemplateOptions(), body.thinking
     if isinstance(thinking, ThinkingSwitch):
         thinking = thinking.type == "enabled"

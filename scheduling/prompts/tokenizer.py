@@ -1,7 +1,7 @@
-"""Token ids from either API of the `tokenizers` library.
+"""Tokenize with either API of the `tokenizers` library.
 
 A control plane installed alone gets version 1, which is some thirty times faster. One that shares
-an environment with vLLM is held to 0.23, and there a start that texts share is tokenized once.
+an environment with vLLM is pinned to 0.23, where a prefix that texts share is tokenized once.
 """
 
 from collections.abc import Sequence
@@ -45,7 +45,7 @@ def _special_ids(tokenizer: Any) -> tuple[list[int], list[int]] | None:
     """The ids that the tokenizer adds before and after any text, if that is all that it does."""
     try:
         plain, marked = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
-    except Exception:  # The library's own kind, for a vocabulary that cannot spell the letter.
+    except Exception:  # `tokenizers` raises a bare one if the vocabulary lacks the letter.
         return None
     own = [index for index, is_added in enumerate(marked.special_tokens_mask) if not is_added]
     if not own or marked.ids[own[0] : own[-1] + 1] != plain.ids:

@@ -1,4 +1,4 @@
-"""A chat's tools: the older `functions`, `allowed_tools`, and choices that an engine refuses."""
+"""Normalise a chat's tools: the older `functions`, `allowed_tools` and `tool_choice`."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ from scheduling.prompts.errors import RequestError
 
 
 def normalise_tools(body: ChatBody) -> None:
-    """Leaves `tools` and `tool_choice` either unset, or as vLLM takes them."""
+    """Leave `tools` and `tool_choice` either unset, or in the form that vLLM accepts."""
     param = "tool_choice"
     if isinstance(body, FunctionsChat):
         param = "function_call"
@@ -30,14 +30,12 @@ def normalise_tools(body: ChatBody) -> None:
             _check_names([choice.function], body, param)
             body.tool_choice = ToolChoice(function=Function(choice.function.name))
         else:
-            raise RequestError(
-                f"`{param}.{choice.type}` is required.", param=f"{param}.{choice.type}"
-            )
+            missing = f"{param}.{choice.type}"
+            raise RequestError(f"`{missing}` is required.", param=missing)
     if not body.tools:
         if body.tool_choice == "required":
-            raise RequestError(
-                "`tool_choice` is 'required', but there are no `tools`.", param=param
-            )
+            message = "`tool_choice` is 'required', but there are no `tools`."
+            raise RequestError(message, param=param)
         body.tools = body.tool_choice = None
 
 
@@ -54,7 +52,7 @@ def _from_functions(body: FunctionsChat) -> None:
 
 
 def _allow_only(body: ChatBody, allowed: AllowedTools) -> None:
-    """The other tools are left out, of the prompt too."""
+    """Keep only the allowed tools. The others are left out of the prompt too."""
     functions = [tool.function for tool in allowed.tools]
     _check_names(functions, body, "tool_choice")
     names = {function.name for function in functions}
@@ -70,8 +68,8 @@ def _check_names(functions: Sequence[Function], body: ChatBody, param: str) -> N
             raise RequestError(message, param=param)
 
 
-def replay_function_calls(messages: Sequence[Message]) -> None:
-    """Turns the older `function_call` and `function` messages into tool calls and their results."""
+def convert_function_messages(messages: Sequence[Message]) -> None:
+    """Convert the older `function_call` and `function` messages to tool calls and results."""
     call_id = None
     for index, message in enumerate(messages):
         if message.function_call:

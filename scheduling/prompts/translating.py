@@ -1,4 +1,4 @@
-"""Other ways in which tools write a body, brought to the one that the allow-list has."""
+"""Translate other clients' spellings of body fields to those in the allow-list."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ _TRANSLATED = frozenset(
 
 
 def translate(fields: Fields) -> Fields:
-    """The fields that any endpoint may get. The result is checked like any other body."""
+    """The fields with `extra_body`, `guided_*` and other aliases resolved, not yet checked."""
     if _TRANSLATED.isdisjoint(fields):
         return fields
     fields = _with_extra_body(fields)
@@ -39,17 +39,17 @@ def translate(fields: Fields) -> Fields:
     return fields
 
 
-def as_sent(rejection: RequestError, fields: Fields) -> RequestError:
-    """A rejection of the translated body, naming the parameter as the customer wrote it."""
-    kind = (rejection.param or "").partition("structured_outputs.")[2]
+def as_sent(error: RequestError, fields: Fields) -> RequestError:
+    """The error of a translated body, naming the parameter as the customer wrote it."""
+    kind = (error.param or "").partition("structured_outputs.")[2]
     if kind and f"guided_{kind}" in _with_extra_body(fields):
-        message = str(rejection).replace(f"structured_outputs.{kind}", f"guided_{kind}")
-        return RequestError(message, param=f"guided_{kind}", code=rejection.code)
-    return rejection
+        message = str(error).replace(f"structured_outputs.{kind}", f"guided_{kind}")
+        return RequestError(message, param=f"guided_{kind}", code=error.code)
+    return error
 
 
 def _with_extra_body(fields: Fields) -> Fields:
-    """As in OpenAI's SDK, its fields replace those beside it."""
+    """The fields with `extra_body` merged in. As in OpenAI's SDK, it overrides the others."""
     merged = dict(fields)
     extra = merged.pop("extra_body", None)
     if not isinstance(extra, dict | None):

@@ -1,4 +1,4 @@
-"""`truncate_prompt_tokens`: the ids that vLLM would keep of a prompt."""
+"""`truncate_prompt_tokens`: the token ids of a prompt that vLLM would keep."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -24,7 +24,7 @@ class SpecialTokens:
 
 
 def tokens_to_keep(asked: int, *, context: int, output_limit: int) -> int:
-    """-1 asks for as many as fit beside the output."""
+    """How many prompt tokens to keep. -1 asks for as many as fit beside the output."""
     if asked == -1:
         return max(1, context - output_limit)
     if not 0 < asked <= context:

@@ -28,14 +28,14 @@ TOOLS = [{"type": "function", "function": each} for each in (WEIGH, {"name": "sh
 
 def measure(model, endpoint=CHAT, **fields):
     body = json.loads(json.dumps(LEAST[endpoint] | fields))
-    (verdict,) = TokenCounter(model.current_revision, endpoint).measure([body])
-    return verdict
+    (result,) = TokenCounter(model.current_revision, endpoint).measure([body])
+    return result
 
 
 def stored(model, endpoint=CHAT, **fields):
-    verdict = measure(model, endpoint, **fields)
-    assert not isinstance(verdict, Exception), verdict
-    return json.loads(verdict.body)
+    result = measure(model, endpoint, **fields)
+    assert not isinstance(result, Exception), result
+    return json.loads(result.body)
 
 
 def json_format(schema):
@@ -95,7 +95,7 @@ class Loose(BaseModel):
 INTEGER, TEXT = {"type": "integer"}, {"type": "string"}
 PAIR = {"type": "object", "properties": {"a": INTEGER, "b": {"type": "boolean"}}}
 # As people and other generators write them. Each has a value that fits it.
-BY_HAND = {
+PLAIN_SCHEMAS = {
     "allOf": (
         {"allOf": [PAIR, {"properties": {"a": {"minimum": 7}}, "required": ["a"]}]},
         {"a": 7},

@@ -1,4 +1,4 @@
-"""Stored bodies, held against what vLLM's renderer and xgrammar really make of them."""
+"""Stored bodies, checked against what vLLM's renderer and xgrammar really make of them."""
 
 import dataclasses
 import functools
@@ -10,7 +10,7 @@ import jsonschema
 import pytest
 
 from scheduling.prompts import patterns
-from tests.bodies.samples import BY_HAND, TEXT, Enforced, Loose, json_format, measure, stored
+from tests.bodies.samples import PLAIN_SCHEMAS, TEXT, Enforced, Loose, json_format, measure, stored
 from tests.factories import CHAT
 from tests.families.stand_ins import STAND_INS
 from workers.engines import COMPLETIONS
@@ -80,9 +80,9 @@ def test_a_schema_with_keywords_that_are_not_enforced_still_runs(model):
         assert json.loads(text).keys() == Loose.model_fields.keys()
 
 
-@pytest.mark.parametrize("name", BY_HAND)
-def test_a_schema_written_by_hand_allows_what_fits_and_nothing_else(model, name):
-    schema, fitting = BY_HAND[name]
+@pytest.mark.parametrize("name", PLAIN_SCHEMAS)
+def test_a_plain_schema_allows_what_fits_and_nothing_else(model, name):
+    schema, fitting = PLAIN_SCHEMAS[name]
     grammar = grammar_of(model, schema)
 
     assert accepts_value(grammar, fitting)
@@ -123,7 +123,7 @@ def test_a_pattern_and_lengths_allow_just_the_strings_that_json_schema_does(
 
 
 def test_a_length_is_enforced_up_to_its_limit_and_beyond_it_forbids_nothing(model):
-    longest = patterns.LONGEST_COUNT
+    longest = patterns.MAX_COUNT
     at, beyond = (grammar_of(model, TEXT | {"maxLength": n}) for n in (longest, longest + 1))
 
     assert [accepts_value(at, "\n" * n) for n in (longest, longest + 1)] == [True, False]

@@ -1,4 +1,4 @@
-"""The simulated engine's answers to requests that ask for a form."""
+"""The simulated engine's answers to requests that ask for structured output."""
 
 import json
 import re
@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 from openai.types.chat import ChatCompletion
 
-from tests.bodies.samples import BY_HAND, TOOLS, Enforced, Loose, json_format, stored
+from tests.bodies.samples import PLAIN_SCHEMAS, TOOLS, Enforced, Loose, json_format, stored
 from tests.factories import make_model
 from tests.workers.test_simulated import answer_all
 from workers.engines import RESPONSES, RejectedError
@@ -38,8 +38,8 @@ def test_pydantic_reads_the_answers_to_its_own_schemas(model, shape):
     assert len(set(texts)) == 20
 
 
-def test_answers_fit_schemas_that_were_written_by_hand(model):
-    for schema, _ in BY_HAND.values():
+def test_answers_fit_plain_schemas(model):
+    for schema, _ in PLAIN_SCHEMAS.values():
         for message in messages(model, guided_json=schema):
             jsonschema.validate(json.loads(message.content), schema)
 

@@ -158,9 +158,9 @@ SAME = [
 
 def test_another_spelling_is_counted_and_run_as_the_usual_one(model):
     for other, usual in SAME:
-        verdict = measure(model, **other)
-        assert not isinstance(verdict, RequestError), (other, verdict)
-        assert verdict == measure(model, **usual), other
+        result = measure(model, **other)
+        assert not isinstance(result, RequestError), (other, result)
+        assert result == measure(model, **usual), other
 
 
 def test_responses_take_a_refusal_and_allowed_tools(model):

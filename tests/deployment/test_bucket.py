@@ -75,7 +75,7 @@ def test_deleted_and_expired_files_leave_the_bucket(customer, bucket):
     StoredFile.objects.filter(pk=expired.pk).update(expires_at=timezone.now() - timedelta(1))
 
     store.delete_file(customer.tenant, deleted.public_id)
-    store.remove_dead_files()
+    store.purge_files()
 
     assert [path.name for path in bucket.files()] == [kept.public_id]
 

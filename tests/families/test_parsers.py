@@ -29,12 +29,12 @@ def test_every_family_has_a_stand_in_and_parsers_that_vllm_knows():
     for family in FAMILIES:
         assert family.name in {each.family for each in STAND_INS.values()}
         assert family.tool_parser in (None, *ToolParserManager.list_registered())
-        for parser in (family.switched_parser, family.always_parser):
+        for parser in (family.optional_parser, family.always_parser):
             assert parser in (None, *ReasoningParserManager.list_registered())
 
 
 @pytest.mark.parametrize("name", STAND_INS)
-def test_calls_and_thoughts_come_apart_from_the_content(serve, name):
+def test_calls_and_reasoning_are_separated_from_the_content(serve, name):
     model, served = STAND_INS[name], serve(name)
     assert served.revision.traits.family == model.family
     answer = f"<|channel|>final<|message|>{ANSWER}<|return|>" if name == "gpt-oss" else ANSWER
@@ -42,7 +42,7 @@ def test_calls_and_thoughts_come_apart_from_the_content(serve, name):
 
     message, usage = served.ask(model.thoughts + answer, reasoning_effort="high")
     assert (message["content"], message.get("reasoning")) == (ANSWER, thought)
-    # Parsers differ on whether the marks around the thoughts count.
+    # Parsers differ on whether the tags around the reasoning count.
     least, most = (len(served.core.encode(text or "")) for text in (thought, model.thoughts))
     assert least <= usage.reasoning_tokens <= most
 
@@ -55,7 +55,7 @@ def test_calls_and_thoughts_come_apart_from_the_content(serve, name):
         message, usage = served.ask(ANSWER)
         assert (message["content"], usage.reasoning_tokens) == (ANSWER, 0)
 
-    # A forced call is held to some form, which the engine's backend accepts, from the first token.
+    # A forced call has a constraint, which the engine's backend accepts, from the first token.
     served.ask(answer, **FORCED)
     assert served.core.sampling.structured_outputs is not None
     if served.revision.traits.thinking != "always":
@@ -64,7 +64,7 @@ def test_calls_and_thoughts_come_apart_from_the_content(serve, name):
 
 
 @pytest.mark.parametrize("name", ["gemma3", "gemma4", "mistral", "tekken", "unknown"])
-def test_a_call_can_be_forced_where_no_parser_would_hold_it(serve, name):
+def test_a_call_can_be_forced_where_no_parser_would_constrain_it(serve, name):
     served = serve(name)
     call = f'<tool_call>\n{{"name": "track", "arguments": {ARGUMENTS}}}\n</tool_call>'
 
@@ -78,7 +78,7 @@ def test_a_call_can_be_forced_where_no_parser_would_hold_it(serve, name):
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwq", "deepseek-v3.1", "kimi-thinking"])
-def test_thoughts_that_are_cut_off_or_cannot_be_switched_off_stay_out_of_the_content(serve, name):
+def test_reasoning_that_is_cut_off_or_cannot_be_switched_off_stays_out_of_the_content(serve, name):
     served = serve(name)
     unfinished = STAND_INS[name].thoughts.removesuffix("</think>")
 
@@ -89,7 +89,7 @@ def test_thoughts_that_are_cut_off_or_cannot_be_switched_off_stay_out_of_the_con
     assert usage.reasoning_tokens == len(THOUGHT)
 
 
-def test_a_prefilled_answer_is_not_taken_for_thoughts(serve):
+def test_a_prefilled_answer_is_not_taken_for_reasoning(serve):
     served = serve("qwq")
 
     def go_on(start, writes):

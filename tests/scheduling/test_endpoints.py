@@ -51,8 +51,8 @@ def run(harness, customer, model, endpoint, bodies):
 
 
 def measure(model, endpoint, body):
-    (verdict,) = TokenCounter(model.current_revision, endpoint).measure([body])
-    return verdict
+    (result,) = TokenCounter(model.current_revision, endpoint).measure([body])
+    return result
 
 
 def test_embeddings_of_every_form_of_input_are_billed_for_their_input_alone(

@@ -1,4 +1,4 @@
-"""Validation in several processes, and its cancel."""
+"""Validation in several processes, and cancelling it."""
 
 import os
 
@@ -64,7 +64,7 @@ def test_an_error_in_the_file_that_was_read_ahead_keeps_its_place(
     harness, customer, monkeypatch, settings, bad_lines, last
 ):
     monkeypatch.setattr(parallel, "_processes", 3)
-    monkeypatch.setattr(reader, "_survey", lambda *_: None)
+    monkeypatch.setattr(reader, "_precheck", lambda *_: None)
     settings.MAX_FILE_LINES = 110
 
     job = harness.submit(customer, ["oops"] * bad_lines + GOOD)
@@ -119,7 +119,7 @@ def test_a_cancel_stops_validation_at_the_next_chunk(harness, customer, monkeypa
     assert (job.requests.count(), PromptPrefix.objects.count()) == (0, 0)
 
 
-def test_the_tokenizer_of_a_running_model_is_loaded_beforehand(harness, customer, monkeypatch):
+def test_the_tokenizer_of_a_running_model_is_preloaded(harness, customer, monkeypatch):
     harness.start_worker()
     preloading.preload_tokenizers()
     monkeypatch.setattr(token_counter, "Tokenizer", None)

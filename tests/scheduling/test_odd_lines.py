@@ -1,4 +1,4 @@
-"""Lines that cannot run cost only themselves."""
+"""Lines that cannot run fail alone."""
 
 import json
 
@@ -13,7 +13,7 @@ HALF = "\ud83d"
 @pytest.mark.parametrize(
     ("encoding", "escaped"), [("utf-8", True), ("utf-8", False), ("utf-16", False)]
 )
-def test_half_an_emoji_costs_its_own_line_at_most(harness, customer, encoding, escaped):
+def test_half_an_emoji_fails_only_its_own_line(harness, customer, encoding, escaped):
     lines = [chat_line("text", HALF), chat_line(HALF), chat_line("key", **{HALF: 1})]
     text = "\n".join(json.dumps(line, ensure_ascii=escaped) for line in lines)
 

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from scheduling.intake.envelope import open_envelope
+from scheduling.intake.envelope import parse_envelope
 from scheduling.intake.errors import LineError
 from scheduling.intake.reader import FileLimits, read_lines
 from tests.factories import CHAT, chat_line
@@ -19,18 +19,15 @@ LINE = json.dumps(chat_line("a"))
 
 
 def read(data):
-    """Each line's (custom_id, body) or Fault, and last any Fault of the whole file."""
+    """Each line's (custom_id, body) or LineError, and last any error of the whole file."""
     found = []
     try:
         for line in read_lines(io.BytesIO(data), LIMITS):
-            try:
-                envelope = line if isinstance(line, LineError) else open_envelope(line, CHAT)
-            except LineError as fault:
-                envelope = fault
-            is_fault = isinstance(envelope, LineError)
-            found.append(envelope if is_fault else (envelope.custom_id, envelope.body))
-    except LineError as fault:
-        found.append(fault)
+            envelope = parse_envelope(line, CHAT)
+            is_error = isinstance(envelope, LineError)
+            found.append(envelope if is_error else (envelope.custom_id, envelope.body))
+    except LineError as error:
+        found.append(error)
     return found
 
 
@@ -56,11 +53,11 @@ def test_however_it_was_saved_a_file_reads_the_same(
 @given(
     st.sampled_from([b"", b"{", b"\x1f\x8b", codecs.BOM_UTF16_LE, codecs.BOM_UTF32_BE]), st.binary()
 )
-def test_any_other_bytes_give_faults_that_can_be_stored(start, rest):
-    faults = read(start + rest)
+def test_any_other_bytes_give_errors_that_can_be_stored(start, rest):
+    errors = read(start + rest)
 
-    assert faults
-    assert all(fault.as_json()["message"].isprintable() for fault in faults)
+    assert errors
+    assert all(error.as_json()["message"].isprintable() for error in errors)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +67,7 @@ def test_any_other_bytes_give_faults_that_can_be_stored(start, rest):
         {"custom_id": "7", "body": {"model": "tiny"}},
     ],
 )
-def test_what_has_one_meaning_is_understood(line):
+def test_unambiguous_variations_are_accepted(line):
     assert read(json.dumps(line).encode()) == [("7", {})]
 
 
@@ -108,9 +105,9 @@ def test_characters_written_raw_in_a_string_are_kept(text):
 
 
 def test_a_long_line_costs_only_itself_and_numbers_count_blank_lines():
-    first, fault, last = read(f"{LINE}\n\n{'x' * 7000}\n{LINE}".encode())
+    first, error, last = read(f"{LINE}\n\n{'x' * 7000}\n{LINE}".encode())
 
-    assert (first[0], fault.code, fault.line, last[0]) == ("a", "line_too_long", 3, "a")
+    assert (first[0], error.code, error.line, last[0]) == ("a", "line_too_long", 3, "a")
 
 
 @pytest.mark.parametrize(
@@ -123,7 +120,7 @@ def test_a_long_line_costs_only_itself_and_numbers_count_blank_lines():
     ],
 )
 def test_a_file_over_a_limit_is_refused_before_any_line_is_given(data, code):
-    assert [fault.code for fault in read(data)] == [code]
+    assert [error.code for error in read(data)] == [code]
 
 
 def test_a_file_at_the_limit_is_read_whole_despite_blank_lines():

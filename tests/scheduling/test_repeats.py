@@ -62,7 +62,7 @@ def test_a_repeat_has_its_own_id_and_its_input_is_cached(harness, customer):
     assert (job.cached_tokens, job.reasoning_tokens) == (11, 12)
 
 
-def test_repeats_count_neither_as_work_nor_as_evidence_of_lengths(harness, model, customer):
+def test_repeats_count_neither_as_work_nor_as_length_samples(harness, model, customer):
     distinct = [chat_line(n, f"{n}" * 94, max_tokens=1000) for n in range(9)]
     job, worker = harness.submit(customer, equal_lines(200) + distinct), harness.start_worker()
     worker.answer(min(worker.take(), key=lambda request: request.id), output_tokens=2)
@@ -143,7 +143,7 @@ def test_repeats_wait_for_credit(harness):
     assert (fresh(job).answered_requests, requests_run(worker)) == (10, 1)
 
 
-def test_a_skipped_line_is_nobodys_original(harness, customer):
+def test_a_skipped_line_is_never_the_source_of_a_repeat(harness, customer):
     lines = [chat_line("r0", "Howdy"), *equal_lines(3)]
     job = harness.submit(customer, lines, skip_invalid_lines=True)
     harness.run(harness.start_worker())

@@ -18,7 +18,7 @@ from tests.scheduling.harness import fresh, lines_of
 
 def clean_up(*, days_later=0):
     with mock.patch.object(timezone, "now", return_value=timezone.now() + timedelta(days_later)):
-        store.remove_dead_files()
+        store.purge_files()
         purge_jobs()
 
 

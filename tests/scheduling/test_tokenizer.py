@@ -1,4 +1,4 @@
-"""Tokenizing a shared start once gives exactly the ids that the library gives for whole texts."""
+"""Tokenizing a shared prefix once gives exactly the ids that the library gives for whole texts."""
 
 import functools
 import random
@@ -97,7 +97,7 @@ def test_the_ids_are_those_of_the_whole_text(kind, added, seed, special):
     library, draw = tokenizers.Tokenizer.from_str(trained(kind)), random.Random(seed)
     library.add_tokens(added)
     texts = [""]
-    for _ in range(4):  # A tree, whose branches share starts at several levels.
+    for _ in range(4):  # A tree, whose branches share prefixes at several levels.
         texts = [text + "".join(draw.choices(PIECES, k=5)) for text in texts for _ in range(3)]
 
     with pytest.MonkeyPatch.context() as patch:
@@ -108,7 +108,7 @@ def test_the_ids_are_those_of_the_whole_text(kind, added, seed, special):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_shared_start_is_split_off_as_far_as_is_safe(kind):
+def test_a_shared_prefix_is_split_off_as_far_as_is_safe(kind):
     system, user = "<s>" + "猫" * 300, "<s>the cat of the"
     splitter = Splitter(tokenizers.Tokenizer.from_str(trained(kind)))
 

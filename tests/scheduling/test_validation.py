@@ -16,7 +16,7 @@ MALFORMED = [
     {"custom_id": "e", "body": []},
     chat_line("f"),
 ]
-FAULTS = [
+ERRORS = [
     (2, "invalid_json_line"),
     (3, "duplicate_custom_id"),
     (4, "url_mismatch"),
@@ -35,14 +35,14 @@ def schema(value):
     return {"type": "json_schema", "json_schema": {"name": "s", "schema": value}}
 
 
-def test_a_malformed_file_fails_with_each_fault_and_costs_nothing(harness, customer):
+def test_a_malformed_file_fails_with_each_error_and_costs_nothing(harness, customer):
     job = harness.submit(customer, MALFORMED)
 
-    assert [(error["line"], error["code"]) for error in job.errors] == FAULTS
+    assert [(error["line"], error["code"]) for error in job.errors] == ERRORS
     assert (job.status, job.hold, job.requests.count()) == ("failed", None, 0)
 
 
-def test_only_the_first_hundred_faults_are_listed(harness, customer):
+def test_only_the_first_hundred_errors_are_listed(harness, customer):
     job = harness.submit(customer, [chat_line("a"), "oops"] * 150)
 
     assert [error["line"] for error in job.errors] == list(range(2, 102))
@@ -55,7 +55,7 @@ def test_skipped_lines_go_to_the_error_file_and_the_rest_run(harness, customer):
     job = fresh(job)
     assert [line["custom_id"] for line in lines_of(job.output_file)] == ["a", "f"]
     errors = [line["error"] for line in lines_of(job.error_file)]
-    assert [(error["line"], error["code"]) for error in errors] == FAULTS
+    assert [(error["line"], error["code"]) for error in errors] == ERRORS
     assert (job.total_requests, job.failed_requests) == (9, 7)
 
 
