@@ -142,7 +142,7 @@ def _tick_seconds(dispatcher: Dispatcher, needs_discovery: bool) -> float:
 def _wait(
     wakes: PubSub, stop: threading.Event, *, until: float, soonest: float, for_reports: float
 ) -> bool:
-    """Wait for `until` or a wake-up, but not before `soonest`. Returns whether there was news."""
+    """Wait for the time `until`, or less if woken. Returns whether a wake-up was `Wake.NEWS`."""
     has_news, until = False, max(until, time.monotonic())
     try:
         if not wakes.subscribed:

@@ -73,7 +73,7 @@ class HeartbeatRecorder:
 
 
 def reply(worker: Worker, heartbeat: Heartbeat, demand: RevisionDemand) -> Order | None:
-    """The order that a heartbeat calls for, if any: an assignment, or a restart on new weights."""
+    """The reply to a heartbeat, if any: an assignment, or a restart to load another revision."""
     if heartbeat.state in ENDED_STATES or worker.revision_id is None:
         return None
     is_assigned = (heartbeat.generation, heartbeat.slots) == (worker.generation, worker.slots)

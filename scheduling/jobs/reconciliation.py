@@ -6,7 +6,7 @@ from itertools import accumulate
 from django.db.models import QuerySet
 
 from billing import reconciliation
-from billing.reconciliation import snapshot, bad_totals
+from billing.reconciliation import bad_totals, snapshot
 from scheduling.models import Job, Outcome
 
 _PAGE_JOBS = 500

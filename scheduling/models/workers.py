@@ -44,7 +44,8 @@ class Worker(models.Model):
     features = models.JSONField(default=list)  # The `messages.Feature`s that it announces.
     recent_work = models.JSONField(null=True)  # A `policy.throughput.Throughput`.
     measured_at = models.DateTimeField(null=True)  # When its telemetry last changed.
-    counter_epoch = models.PositiveBigIntegerField(default=0, db_column="window")  # Of samples.
+    # Counts restarts and counter resets; see `WorkerSample`.
+    counter_epoch = models.PositiveBigIntegerField(default=0, db_column="window")
     sampled_counters = models.JSONField(default=dict)  # Where its next sample begins.
     started_at = models.DateTimeField(null=True)
     last_seen_at = models.DateTimeField(null=True)
