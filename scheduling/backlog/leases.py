@@ -1,4 +1,4 @@
-"""What is leased just now. It is counted from the rows, so that no counter can drift."""
+"""Reads what is leased now. It is counted from the rows, so that no counter can drift."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection
@@ -12,9 +12,9 @@ from billing.pricing import Tokens
 from scheduling.bulk import array_of
 from scheduling.models import ServedModel
 
-SIZE_BYTES = "greatest(size_bytes, octet_length(body))"  # Of a request, in SQL.
+SIZE_BYTES = "greatest(size_bytes, octet_length(body))"  # A request's size, in SQL.
 
-# LATERAL keeps to the index however stale the statistics are: the request table swings between
+# LATERAL forces the index however stale the statistics are: the request table swings between
 # empty and millions of rows within seconds.
 _TOTALS = f"""
     SELECT lease.id, lease.worker_id, lease.job_id, job.tenant_id, lease.priority,
@@ -51,12 +51,14 @@ class LeaseTotals(NamedTuple):
     input_tokens: int
     output_limit: int
     size_bytes: int
-    epoch: int  # The highest.
-    isolation_size: int | None  # The lowest.
+    epoch: int  # The highest among its requests.
+    isolation_size: int | None  # The lowest among its requests.
 
 
 @dataclass(slots=True)
 class InFlight:
+    """One served model's leased requests, totalled by worker, job and tenant."""
+
     leases: list[LeaseTotals] = field(default_factory=list)
     by_worker: Counter[int] = field(default_factory=Counter)
     by_job: Counter[int] = field(default_factory=Counter)

@@ -1,4 +1,4 @@
-"""The database's state, read into the frozen values that the policies take."""
+"""Reads jobs, tenants and workers from the database into the values that the policies take."""
 
 import math
 from collections import Counter
@@ -69,7 +69,7 @@ def waiting_suspects() -> QuerySet[Request]:
 
 
 def read_backlog(model: ServedModel, revision_id: int, flight: InFlight, now: datetime) -> Backlog:
-    """One revision's running jobs, but for those that wait for credit or have only repeats."""
+    """One revision's running jobs, except those that wait for credit or have only repeats left."""
     unanswered = F("total_requests") - F("answered_requests") - F("failed_requests")
     rows = Job.objects.filter(
         status=Job.Status.IN_PROGRESS,
@@ -88,7 +88,7 @@ def read_backlog(model: ServedModel, revision_id: int, flight: InFlight, now: da
 
 def _open_job(row: Mapping[str, Any], flight: InFlight, now: datetime) -> OpenJob:
     left, booked = row["left"], row["booked"]
-    leased = min(left, flight.by_job[row["id"]])  # Without the model's lock, the flight is older.
+    leased = min(left, flight.by_job[row["id"]])  # Without the model's lock, `flight` may be stale.
     return OpenJob(
         id=row["id"],
         tenant_id=row["tenant_id"],
@@ -105,17 +105,17 @@ def _open_job(row: Mapping[str, Any], flight: InFlight, now: datetime) -> OpenJo
 
 
 def split_off_suspects(backlog: Backlog) -> tuple[list[OpenJob], list[Suspects]]:
-    """The jobs without their suspects, and as many suspects as their tenants may have leased."""
-    asking = {job.id: job for job in backlog.jobs if job.queued}
-    waiting = waiting_suspects()
+    """The jobs without their suspects, and the suspects that their tenants' limits allow."""
+    queued_jobs = {job.id: job for job in backlog.jobs if job.queued}
+    groups = waiting_suspects().values_list("job", "isolation_size").annotate(n=Count("*"))
     suspects, suspected = [], Counter[int]()
-    for job_id, limit, count in waiting.values_list("job", "isolation_size").annotate(n=Count("*")):
-        if job := asking.get(job_id):
+    for job_id, size, count in groups:
+        if job := queued_jobs.get(job_id):
             suspected[job_id] += count
             tenant = backlog.tenants[job.tenant_id]
             allowed = count if tenant.limit is None else min(count, tenant.limit - tenant.leased)
             if allowed > 0:
-                suspects.append(Suspects(job_id=job_id, isolation_size=limit, count=allowed))
+                suspects.append(Suspects(job_id=job_id, isolation_size=size, count=allowed))
     jobs = [
         replace(job, queued=max(0, job.queued - suspected[job.id])) if job.id in suspected else job
         for job in backlog.jobs

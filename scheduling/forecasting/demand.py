@@ -1,4 +1,4 @@
-"""A served model's backlog in seconds of one worker, for the capacity planner."""
+"""Converts a served model's backlog to seconds of one worker, for the capacity planner."""
 
 import math
 from collections import defaultdict
@@ -16,8 +16,8 @@ from scheduling.policy.speed import Overhead
 
 
 def backlog(model: ServedModel, now: datetime) -> list[JobDemand] | None:
-    """None if there is work whose speed is not known. Workers that have stopped still tell it."""
-    flight, due = in_flight(model), list[JobDemand]()
+    """Each running job's demand, or None if a speed is unknown. Stopped workers' speeds count."""
+    flight, demands = in_flight(model), list[JobDemand]()
     for revision in model.revisions.all():
         waiting = read_backlog(model, revision.pk, flight, now)
         if not waiting.jobs:
@@ -25,26 +25,26 @@ def backlog(model: ServedModel, now: datetime) -> list[JobDemand] | None:
         speed_model = speed_model_of(list(revision.workers.all()), now)
         if speed_model is None:
             return None
-        due += _due(waiting, speed_model, model.virtual_time)
-    return due
+        demands += _demands(waiting, speed_model, model.virtual_time)
+    return demands
 
 
-def _due(waiting: Backlog, speed_model: SpeedModel, virtual_time: float) -> Iterator[JobDemand]:
+def _demands(waiting: Backlog, speed_model: SpeedModel, virtual_time: float) -> Iterator[JobDemand]:
     # More workers would not make the control plane quicker.
     capacity, rules = replace(speed_model.capacity, overhead=Overhead()), scheduling_rules()
-    # Dispatch puts a lost job last, but with enough workers it would have its plain turn.
-    turns = [
+    # Dispatch puts a late job last, but with enough workers it would get its plain fair share.
+    estimates = [
         DeadlineEstimator(capacity, each).work_by_ends(*waiting, virtual_time)
         for each in (rules, replace(rules, deadline_aware=False))
     ]
-    one_by_one = defaultdict[int, float](float)  # By tenant: the least that its requests take.
+    totals = defaultdict[int, float](float)  # By tenant: seconds if its requests ran singly.
     for job in sorted(waiting.jobs, key=lambda job: job.time_left):
         work = speed_model.workers * job.requests * job.request_seconds(capacity)
         steps = job.requests * job.lengths.mean * capacity.step
         round_trips = job.requests * speed_model.capacity.overhead.round_trip
-        one_by_one[job.tenant_id] += max(work, steps) + round_trips
-        limit, serial = waiting.tenants[job.tenant_id].limit, one_by_one[job.tenant_id]
-        shared = min(t[job.id] for t in turns)
+        totals[job.tenant_id] += max(work, steps) + round_trips
+        limit, serial = waiting.tenants[job.tenant_id].limit, totals[job.tenant_id]
+        shared = min(work_by_end[job.id] for work_by_end in estimates)
         yield JobDemand(
             due_in=job.time_left,
             worker_seconds=work,

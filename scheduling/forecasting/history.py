@@ -1,18 +1,13 @@
-"""What a tenant's answers say of a job's output lengths. Only jobs' totals are read."""
+"""Reads a tenant's earlier jobs, by their totals alone, to predict a job's output lengths."""
 
 from scheduling.models import Job
-from scheduling.policy.lengths import (
-    HISTORY_JOBS,
-    Lengths,
-    OpenRequests,
-    OutputStats,
-    expect_lengths,
-)
+from scheduling.policy import lengths
+from scheduling.policy.lengths import HISTORY_JOBS, Lengths, OpenRequests, OutputStats
 
 
 def lengths_for(job: Job, leased: int = 0) -> Lengths:
-    """The job needs its revision and a request to run. It need not be saved."""
-    # A running job has had only its short answers so far.
+    """The job's expected lengths. It needs a revision and a request to run, and may be unsaved."""
+    # Running jobs are left out: only their short answers are in so far.
     earlier = Job.objects.filter(
         tenant_id=job.tenant_id,
         revision_id=job.revision_id,
@@ -21,21 +16,20 @@ def lengths_for(job: Job, leased: int = 0) -> Lengths:
         forces_lengths=False,
         status__in=[Job.Status.FINALIZING, Job.Status.COMPLETED],
     )
-    if job.forces_lengths:  # Where the model would have stopped says nothing of it.
+    if job.forces_lengths:  # With ignore_eos or min_tokens, natural lengths do not apply.
         earlier = earlier.none()
-    history = [_answers(each) for each in earlier.order_by("-pk")[:HISTORY_JOBS]]
+    history = [_output_stats(each) for each in earlier.order_by("-pk")[:HISTORY_JOBS]]
     pending = OpenRequests(
         count=job.requests_to_run,
         limit=job.worst_case_to_run.output / job.requests_to_run,
         input=job.worst_case_to_run.input / job.requests_to_run,
         highest_limit=job.highest_limit,
     )
-    return expect_lengths(
-        pending, history, _answers(job) if job.answered_requests else None, leased
-    )
+    own = _output_stats(job) if job.answered_requests else None
+    return lengths.expect_lengths(pending, history, own, leased)
 
 
-def _answers(job: Job) -> OutputStats:
+def _output_stats(job: Job) -> OutputStats:
     return OutputStats.of_totals(
         count=job.answered_requests - job.copied_requests,
         inputs=job.input_tokens - job.copied_input_tokens,

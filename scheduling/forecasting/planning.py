@@ -1,4 +1,4 @@
-"""Gathers what the capacity planner needs, and stores its advice. It rents nothing."""
+"""Gathers the capacity planner's inputs, and stores its advice. It rents nothing."""
 
 import statistics
 from collections.abc import Iterable
@@ -24,7 +24,7 @@ from scheduling.policy.planner import (
 )
 from workers.messages import WorkerState
 
-# Until they have been measured: a model's loading, and a rented machine's start before that.
+# Used until measured: the time to load a model, and to start a rented machine before that.
 GUESSED_LOADING_SECONDS = 5 * 60
 GUESSED_RENTING_SECONDS = 10 * 60
 RECENT_STARTS = 10
@@ -33,7 +33,7 @@ RECENT_STARTS = 10
 @dataclass(frozen=True, slots=True)
 class _Startup:
     seconds: float
-    measured: int
+    measured: int  # How many starts this is the median of; 0 for a guess.
 
 
 def refresh_recommendations(now: datetime) -> list[Recommendation]:
@@ -85,7 +85,7 @@ def _advise(planner: CapacityPlanner, model: ServedModel, now: datetime) -> Advi
 
 
 def _last_active_at(model: ServedModel) -> datetime:
-    """When it last worked, or gained a worker: one that was just started is surely wanted."""
+    """When the model last worked or gained a worker, since a new worker is surely wanted."""
     moments = [model.created_at]
     moments += _starts(model).aggregate(Max("started_at"), Max("ready_at")).values()
     moments += Instance.objects.filter(model_name=model.name).aggregate(Max("created_at")).values()
@@ -96,6 +96,8 @@ def _last_active_at(model: ServedModel) -> datetime:
 
 
 def _fleet(model: ServedModel, now: datetime) -> list[PlannedWorker]:
+    """The model's workers and rented machines, whether ready or still starting."""
+
     def left(seconds: float, since: datetime | None) -> float:
         return max(0, seconds - (now - (since or now)).total_seconds())
 
@@ -110,9 +112,7 @@ def _fleet(model: ServedModel, now: datetime) -> list[PlannedWorker]:
         if worker.paused:
             del ready_in[worker.name]
 
-    fleet = [
-        PlannedWorker(ready_in=wait) for name, wait in ready_in.items() if name not in instances
-    ]
+    fleet = [PlannedWorker(ready_in=s) for name, s in ready_in.items() if name not in instances]
     for name, instance in instances.items():
         if name in ready_in and instance.state in (Instance.State.CREATING, Instance.State.ACTIVE):
             gone_in = (instance.ends_at - now).total_seconds()
@@ -134,12 +134,11 @@ def _starts(model: ServedModel) -> QuerySet[WorkerStart]:
 
 
 def _loading(model: ServedModel) -> _Startup:
-    """From a worker's first heartbeat until it is ready, on the engine that was started last."""
+    """The median time from a worker's first heartbeat to ready, on the latest engine."""
     starts = _starts(model).order_by("-started_at")
     engine = starts.values_list("engine", flat=True).first()
-    spans = (
-        starts.filter(engine=engine).exclude(ready_at=None).values_list("started_at", "ready_at")
-    )
+    finished = starts.filter(engine=engine).exclude(ready_at=None)
+    spans = finished.values_list("started_at", "ready_at")
     return _median(spans[:RECENT_STARTS]) or _Startup(GUESSED_LOADING_SECONDS, 0)
 
 

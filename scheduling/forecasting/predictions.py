@@ -1,4 +1,4 @@
-"""Making, keeping and refreshing jobs' predictions."""
+"""Makes, stores and refreshes the predictions of when jobs will finish."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -15,8 +15,8 @@ from scheduling.forecasting.speeds import SpeedModel
 from scheduling.models import Job, ModelRevision, Prediction
 from scheduling.policy.bounds import Bound, cap_at_deadline
 
-_FURTHEST_SECONDS = 10 * 365 * 86400  # A host may report any speed.
-_UPDATED = [
+_MAX_SECONDS = 10 * 365 * 86400  # A cap, since a host may report any speed.
+_FIELDS = [
     "made_at",
     "finish_at",
     "finish_by",
@@ -29,29 +29,29 @@ _UPDATED = [
 
 
 def predict_new(job: Job, snapshot: Snapshot) -> Prediction | None:
-    """For a job that is not in the backlog yet. Nothing is saved."""
+    """An unsaved prediction for a job that is not in the backlog yet, if one can be made."""
     speed_model = snapshot.speed_model
     if not settings.SCHEDULER_V2_ENABLED or speed_model is None:
         return None
     forecast = snapshot.forecast(speed_model, [job, *_arriving_with(job)]).get(job.pk or 0)
     if forecast is None:
         return None
-    unread = Job.objects.filter(
+    unvalidated = Job.objects.filter(
         tenant=job.tenant_id, status=Job.Status.VALIDATING, validated_at=None
     )
-    bound = PredictionErrors.read(speed_model.basis).bound_for(job.tenant_id, unread.count())
+    bound = PredictionErrors.read(speed_model.basis).bound_for(job.tenant_id, unvalidated.count())
     return _prediction(job, forecast, snapshot, speed_model, bound)
 
 
 def _arriving_with(job: Job) -> list[Job]:
-    """Jobs that are validated, and so about to share the engines with it."""
+    """The other validated jobs, which are about to share the engines with this one."""
     waiting = Job.objects.filter(status=Job.Status.VALIDATING, revision=job.revision_id)
     others = waiting.select_related("tenant").order_by("pk")
     return [other for other in others if other.lengths and other != job]
 
 
 def note_arrival(job: Job) -> None:
-    """Mark the running jobs whose first prediction could not count this one."""
+    """Marks as joined the running jobs whose first prediction could not count this one."""
     Prediction.objects.filter(
         is_first=True,
         joined=False,
@@ -62,9 +62,9 @@ def note_arrival(job: Job) -> None:
 
 
 def save_predictions(predictions: Sequence[Prediction]) -> None:
-    """Each becomes its job's latest, and its first if it has none."""
+    """Stores each prediction as its job's latest, and also as its first if it has none."""
     firsts = [
-        Prediction(job_id=p.job_id, is_first=True, **{name: getattr(p, name) for name in _UPDATED})
+        Prediction(job_id=p.job_id, is_first=True, **{name: getattr(p, name) for name in _FIELDS})
         for p in predictions
     ]
     Prediction.objects.bulk_create(firsts, ignore_conflicts=True)
@@ -72,12 +72,13 @@ def save_predictions(predictions: Sequence[Prediction]) -> None:
         predictions,
         update_conflicts=True,
         unique_fields=["job", "is_first"],
-        update_fields=_UPDATED,
+        update_fields=_FIELDS,
     )
 
 
 def refresh_forecasts() -> None:
-    """Lengths and speeds are learnt even with predictions off: promises outlive the switch."""
+    """Updates running jobs' predictions. Lengths and speeds are learnt even with predictions
+    switched off, since promises made before the switch still need them."""
     running = Job.objects.filter(status=Job.Status.IN_PROGRESS)
     for revision in ModelRevision.objects.filter(pk__in=running.values("revision")):
         jobs = running.filter(revision=revision).in_bulk()
@@ -86,16 +87,16 @@ def refresh_forecasts() -> None:
             snapshot = Snapshot.read(revision, timezone.now())
         made = _predict_running(jobs, snapshot)
         save_predictions(made)
-        baseless = jobs.keys() - {prediction.job_id for prediction in made}
-        Prediction.objects.filter(job__in=baseless, is_first=False).delete()
-        Prediction.objects.filter(job__in=baseless).exclude(basis="").update(basis="")
+        unpredicted = jobs.keys() - {prediction.job_id for prediction in made}
+        Prediction.objects.filter(job__in=unpredicted, is_first=False).delete()
+        Prediction.objects.filter(job__in=unpredicted).exclude(basis="").update(basis="")
 
 
 def _relearn_lengths(jobs: dict[int, Job], snapshot: Snapshot) -> bool:
     changed = False
-    for view in snapshot.backlog.jobs:
-        if (job := jobs.get(view.id)) and job.requests_to_run:
-            lengths = asdict(lengths_for(job, view.leased))
+    for open_job in snapshot.backlog.jobs:
+        if (job := jobs.get(open_job.id)) and job.requests_to_run:
+            lengths = asdict(lengths_for(job, open_job.leased))
             if lengths != job.lengths:
                 job.lengths, changed = lengths, True
                 Job.objects.filter(pk=job.pk).update(lengths=lengths)
@@ -108,11 +109,9 @@ def _predict_running(jobs: dict[int, Job], snapshot: Snapshot) -> list[Predictio
         return []
     bound_for = cache(PredictionErrors.read(speed_model.basis).bound_for)
     return [
-        _prediction(
-            jobs[job_id], forecast, snapshot, speed_model, bound_for(jobs[job_id].tenant_id)
-        )
+        _prediction(job, forecast, snapshot, speed_model, bound_for(job.tenant_id))
         for job_id, forecast in snapshot.forecast(speed_model).items()
-        if job_id in jobs
+        if (job := jobs.get(job_id))
     ]
 
 
@@ -129,8 +128,8 @@ def _prediction(
         job_id=job.pk,
         is_first=False,
         made_at=now,
-        finish_at=now + timedelta(seconds=min(forecast.median, _FURTHEST_SECONDS)),
-        finish_by=now + timedelta(seconds=min(latest, _FURTHEST_SECONDS)),
+        finish_at=now + timedelta(seconds=min(forecast.median, _MAX_SECONDS)),
+        finish_by=now + timedelta(seconds=min(latest, _MAX_SECONDS)),
         contention_delay=forecast.contention_delay,
         calibrated=speed_model.calibrated,
         source=f"speed of {kinds}; output lengths from {job.lengths['source']}",

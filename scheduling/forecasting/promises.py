@@ -1,4 +1,4 @@
-"""Whether a strict job can be promised, and if not, why and what could be."""
+"""Runs the admission test for a strict job, and words the refusal and its counter-offer."""
 
 import math
 from datetime import timedelta
@@ -10,7 +10,7 @@ from scheduling.forecasting.snapshot import Snapshot
 from scheduling.models import Job
 from scheduling.policy.durations import LONGEST_WINDOW, SHORTEST_WINDOW, format_duration
 
-# An offer is of no use if it lapses on its way back, or with the next sample of the workers' speed.
+# A counter-offer is padded, so that it outlasts the client's reply and the next speed sample.
 _OFFER_MARGIN = 1.03
 _OFFER_SPARE_SECONDS = 2
 
@@ -22,7 +22,8 @@ class PromiseRefusedError(DomainError):
 
 
 def check_promise(job: Job, snapshot: Snapshot) -> None:
-    """To act on the answer, hold the served model's lock from before the situation was read."""
+    """Raises PromiseRefusedError unless the job's deadline can be promised. To act on the result,
+    hold the served model's lock from before the snapshot was read."""
     speed_model = snapshot.speed_model
     if not settings.SCHEDULER_V2_ENABLED or not settings.ESTIMATOR_CALIBRATED:
         raise _uncalibrated("This service has promises switched off")
@@ -33,21 +34,20 @@ def check_promise(job: Job, snapshot: Snapshot) -> None:
             "Too little is known of this model's speed until the operator runs "
             "`inferenceflow calibrate`"
         )
-    book, view = snapshot.admission_test(speed_model, job), snapshot.as_open_job(job)
-    if book.can_promise(view):
+    test, open_job = snapshot.admission_test(speed_model, job), snapshot.as_open_job(job)
+    if test.can_promise(open_job):
         return
     refusal = f"A window of {job.completion_window} cannot be promised"
     longest = int(LONGEST_WINDOW.total_seconds())
-    seconds = book.shortest_window(view, range(1, longest + 1))
+    seconds = test.shortest_window(open_job, range(1, longest + 1))
     if seconds is None:
         raise _unachievable(
             f"{refusal}, nor any other: split the batch, or send it as best_effort."
         )
-    # A window starts at the create call, so it must hold the validation too.
+    # A completion window starts at the create call, so it must cover validation too.
     validating = (snapshot.now - job.created_at).total_seconds()
-    window = timedelta(
-        seconds=math.ceil(seconds * _OFFER_MARGIN + validating + _OFFER_SPARE_SECONDS)
-    )
+    padded = seconds * _OFFER_MARGIN + validating + _OFFER_SPARE_SECONDS
+    window = timedelta(seconds=math.ceil(padded))
     offer = format_duration(min(max(window, SHORTEST_WINDOW), LONGEST_WINDOW))
     raise _unachievable(f"{refusal}; {offer} could be, just now.", offer)
 

@@ -1,4 +1,4 @@
-"""One revision's workers and backlog at one moment, with the policies that judge them."""
+"""A snapshot of one revision's workers and backlog, on which predictions and admission run."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from scheduling.policy.lengths import Lengths
 
 class Forecast(NamedTuple):
     median: float  # Seconds from now.
-    contention_delay: float  # See `policy.bounds`.
+    contention_delay: float  # Seconds that later jobs could add; see `policy.bounds`.
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +38,7 @@ class Snapshot:
         return cls(now, model, backlog, bool(workers), speed_model_of(workers, now))
 
     def as_open_job(self, new: Job) -> OpenJob:
-        """A job that is not running yet, as the policies would see it."""
+        """A job that is not admitted yet, in the form that the policies take."""
         count, worst = new.requests_to_run, new.worst_case_to_run
         if new.strict:  # Copying an answer takes time too, so a promise books its repeats.
             count, worst = new.open_requests, new.open_worst_case
@@ -54,24 +54,24 @@ class Snapshot:
         )
 
     def forecast(self, speed_model: SpeedModel, new: Sequence[Job] = ()) -> dict[int, Forecast]:
-        """By job id. A job whose tenant may have nothing in flight gets none."""
+        """Forecasts by job id. A job whose tenant has a concurrency limit of 0 gets none."""
         tenants = self._tenants(new)
         jobs = [*self.backlog.jobs, *map(self.as_open_job, new)]
-        moving = [job for job in jobs if tenants[job.tenant_id].limit != 0]
+        runnable = [job for job in jobs if tenants[job.tenant_id].limit != 0]
         estimator = DeadlineEstimator(speed_model.capacity, scheduling_rules())
-        medians = estimator.medians(moving, tenants, self.model.virtual_time)
-        crowded = estimator.medians(moving, tenants, self.model.virtual_time, contended=True)
-        return {key: Forecast(end, max(0, crowded[key] - end)) for key, end in medians.items()}
+        medians = estimator.medians(runnable, tenants, self.model.virtual_time)
+        contended = estimator.medians(runnable, tenants, self.model.virtual_time, contended=True)
+        return {key: Forecast(end, max(0, contended[key] - end)) for key, end in medians.items()}
 
     def admission_test(self, speed_model: SpeedModel, new: Job) -> AdmissionTest:
         tenants = self._tenants([new])
         return AdmissionTest(self.backlog.jobs, tenants, speed_model.capacity, scheduling_rules())
 
     def _tenants(self, new: Sequence[Job]) -> dict[int, TenantUsage]:
-        newcomers = {
+        arriving = {
             job.tenant_id: TenantUsage(
                 weight=job.tenant.weight, limit=job.tenant.max_concurrent_requests
             )
             for job in new
         }
-        return newcomers | self.backlog.tenants
+        return arriving | self.backlog.tenants

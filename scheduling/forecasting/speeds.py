@@ -1,4 +1,4 @@
-"""What the workers' samples say of their speed."""
+"""Fits and stores a speed for each kind of worker: a revision, an engine and its hardware."""
 
 import hashlib
 from collections.abc import Sequence
@@ -11,8 +11,8 @@ from django.conf import settings
 from scheduling.models import SpeedFit, Worker, WorkerSample
 from scheduling.policy.speed import Capacity, Overhead, Sample, Speed, fit_speed
 
-_SAMPLES = 1000
-# Enough to calibrate on: this much time or, from a very quick engine, this much work.
+_MAX_SAMPLES = 1000
+# A fit is calibrated after this much busy time or, on a very fast engine, this many tokens.
 ENOUGH_BUSY_SECONDS = 10
 ENOUGH_OUTPUT_TOKENS = 100_000
 ENOUGH_EMBEDDED_TOKENS = 1_000_000
@@ -22,7 +22,7 @@ MAX_FIT_AGE = timedelta(days=7)
 
 @dataclass(frozen=True, slots=True)
 class SpeedModel:
-    """Of one revision's ready workers. One whose kind has never been measured is not counted."""
+    """The speed of one revision's ready workers. Those of an unmeasured kind are not counted."""
 
     capacity: Capacity
     workers: int
@@ -35,6 +35,7 @@ class SpeedModel:
 
     @property
     def basis(self) -> str:
+        """A digest of the fits used. Only predictions with the same basis share their errors."""
         ids = sorted(fit.pk for fit in self.fits)
         return hashlib.sha256(str(ids).encode()).hexdigest() if self.has_enough_samples else ""
 
@@ -53,26 +54,24 @@ class SpeedModel:
 
 
 def speed_model_of(workers: Sequence[Worker], now: datetime) -> SpeedModel | None:
-    """From the stored fits. The workers serve one revision."""
+    """The speed model of these workers of one revision, from stored fits. None without any."""
     stored = SpeedFit.objects.filter(revision__in={worker.revision_id for worker in workers})
     fits = {(fit.engine, fit.hardware): fit for fit in stored}
     measured = [(w, fit) for w in workers if (fit := fits.get((w.engine, w.hardware)))]
     # A new kind of worker must not take away the calibration of the others.
-    proven = [(worker, fit) for worker, fit in measured if _has_enough_samples(fit, now)]
-    if not (counted := proven or measured):
+    calibrated = [(worker, fit) for worker, fit in measured if _has_enough_samples(fit, now)]
+    if not (counted := calibrated or measured):
         return None
     # A pause for KV pressure ends by itself, so it does not count as having no slots.
     speeds = [(Speed(**fit.speed), w.slots or w.configured_slots or 1) for w, fit in counted]
     used = sorted({fit for _, fit in counted}, key=lambda fit: fit.pk)
-    capacity = Capacity.of(
-        speeds, kv_limited_concurrency=sum(worker.kv_limited_concurrency for worker, _ in counted)
-    )
+    capacity = Capacity.of(speeds, sum(worker.kv_limited_concurrency for worker, _ in counted))
     overhead = Overhead(1 / settings.CONTROL_REQUESTS_PER_SECOND, settings.ROUND_TRIP_SECONDS)
-    return SpeedModel(replace(capacity, overhead=overhead), len(counted), used, bool(proven))
+    return SpeedModel(replace(capacity, overhead=overhead), len(counted), used, bool(calibrated))
 
 
 def learn_speeds(workers: Sequence[Worker]) -> None:
-    """Fit each of their kinds again, if it has new samples."""
+    """Refits the speed of each kind among these workers that has new samples."""
     for revision_id, engine, hardware in {(w.revision_id, w.engine, w.hardware) for w in workers}:
         _learn({"revision_id": revision_id, "engine": engine, "hardware": hardware})
 
@@ -84,29 +83,21 @@ def _learn(kind: dict[str, Any]) -> None:
     newest = samples.values_list("ended_at", flat=True).first()
     if newest is None or SpeedFit.objects.filter(**kind, newest_sample_at=newest).exists():
         return
-    rows = [Sample(*row) for row in samples.values_list(*Sample._fields)[:_SAMPLES]]
+    rows = [Sample(*row) for row in samples.values_list(*Sample._fields)[:_MAX_SAMPLES]]
     if speed := fit_speed(rows):
-        fit = SpeedFit(
-            **kind,
-            speed=asdict(speed),
-            samples=len(rows),
-            busy_seconds=sum(row.busy_seconds for row in rows),
-            input_tokens=int(sum(row.input_tokens for row in rows)),
-            output_tokens=int(sum(row.output_tokens for row in rows)),
-            newest_sample_at=newest,
-        )
+        fields = {
+            "speed": asdict(speed),
+            "samples": len(rows),
+            "busy_seconds": sum(row.busy_seconds for row in rows),
+            "input_tokens": int(sum(row.input_tokens for row in rows)),
+            "output_tokens": int(sum(row.output_tokens for row in rows)),
+            "newest_sample_at": newest,
+        }
         SpeedFit.objects.bulk_create(
-            [fit],
+            [SpeedFit(**kind, **fields)],
             update_conflicts=True,
             unique_fields=["revision", "engine", "hardware"],
-            update_fields=[
-                "speed",
-                "samples",
-                "busy_seconds",
-                "input_tokens",
-                "output_tokens",
-                "newest_sample_at",
-            ],
+            update_fields=list(fields),
         )
 
 

@@ -1,4 +1,4 @@
-"""Durations as people write them: 90s, 37m, 1h30m, 7d."""
+"""Parses and formats durations such as 90s, 37m, 1h30m and 7d."""
 
 import re
 from datetime import timedelta
@@ -23,7 +23,7 @@ def parse_duration(text: str, *, param: str | None = None) -> timedelta:
 
 
 def format_duration(duration: timedelta) -> str:
-    """One day is written 24h, as OpenAI does."""
+    """The duration as text, such as 1h30m. One day is written 24h, as OpenAI does."""
     left = round(duration.total_seconds())
     units = [(unit, size) for unit, size in _UNIT_SECONDS.items() if unit != "d" or left > size]
     text = ""

@@ -1,4 +1,8 @@
-"""When jobs will finish, if dispatch goes on as it does and nothing else arrives."""
+"""Predicts when jobs will finish, if dispatch keeps its order and no other job arrives.
+
+A short backlog is replayed request by request (see `replay`). A long one keeps the engines full,
+and is treated as a fluid that the tenants share by weight. An *end* is in seconds from now.
+"""
 
 import math
 from collections import defaultdict
@@ -6,14 +10,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
-from scheduling.policy.backlog import OpenJob, Rules, TenantUsage, token_seconds
+from scheduling.policy.backlog import OpenJob, Rules, Tenants, token_seconds
 from scheduling.policy.priorities import JobOrder, prioritize
-from scheduling.policy.replay import later_arrivals, play, requests_of
+from scheduling.policy.replay import later_arrivals, replay, requests_of
 from scheduling.policy.speed import Capacity
 
-FINISHING_SECONDS = 0.3  # The first lease's way out, and the result files.
-_MOST_PLAYED = 4096  # Requests. A longer backlog keeps the engines full, and averages serve.
-_MOST_PLAYED_BATCHES = 8
+FINISHING_SECONDS = 0.3  # To deliver the first lease, and to write the result files.
+_MAX_REPLAYED = 4096  # Requests. A longer backlog is estimated from averages.
+_MAX_REPLAYED_BATCHES = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,81 +28,79 @@ class DeadlineEstimator:
     def medians(
         self,
         jobs: Sequence[OpenJob],
-        tenants: Mapping[int, TenantUsage],
+        tenants: Tenants,
         virtual_time: float,
         *,
         contended: bool = False,
     ) -> dict[int, float]:
-        """Seconds from now, by job id. If `followed`, more of the same work queues behind them
-        all, and takes each slot that they leave."""
+        """The median seconds until each job ends, by job id. With `contended`, more of the same
+        work queues behind the jobs, and takes each slot that they leave."""
         order = prioritize(jobs, tenants, self.capacity, self.rules)
         queue_ends = self._queue_ends(order, tenants, virtual_time)
-        longest_played = min(_MOST_PLAYED, _MOST_PLAYED_BATCHES * self.capacity.max_concurrency)
-        if sum(job.requests for job in jobs) <= longest_played:
-            ends = self._played_ends(order, queue_ends, contended)
+        max_replayed = min(_MAX_REPLAYED, _MAX_REPLAYED_BATCHES * self.capacity.max_concurrency)
+        if sum(job.requests for job in jobs) <= max_replayed:
+            ends = self._replayed_ends(order, queue_ends, contended)
         else:
             ends = self._averaged_ends(jobs, queue_ends, contended)
         for job_id, end in self._limited_ends(order, tenants, contended).items():
             ends[job_id] = max(ends[job_id], end)
-        return {job.id: max(ends[job.id], self._least(job)) + FINISHING_SECONDS for job in jobs}
+        return {j.id: max(ends[j.id], self._min_seconds(j)) + FINISHING_SECONDS for j in jobs}
 
     def work_by_ends(
-        self, jobs: Sequence[OpenJob], tenants: Mapping[int, TenantUsage], virtual_time: float
+        self, jobs: Sequence[OpenJob], tenants: Tenants, virtual_time: float
     ) -> dict[int, float]:
-        """The seconds of anyone's work that are done by the time each job ends."""
-        order, leased = (
-            prioritize(jobs, tenants, self.capacity, self.rules),
-            self._leased_seconds(jobs),
-        )
-        return {
-            key: leased + s for key, s in self._queue_ends(order, tenants, virtual_time).items()
-        }
+        """The fleet seconds of all tenants' work that are done when each job ends, by job id."""
+        order = prioritize(jobs, tenants, self.capacity, self.rules)
+        leased, ends = self._leased_seconds(jobs), self._queue_ends(order, tenants, virtual_time)
+        return {job_id: leased + seconds for job_id, seconds in ends.items()}
 
-    def _least(self, job: OpenJob) -> float:
-        """However many workers there are."""
+    def _min_seconds(self, job: OpenJob) -> float:
+        """The job's shortest possible duration in seconds, however many workers there are."""
         handling = job.requests * self.capacity.overhead.handling
         return max(job.longest_input * self.capacity.lone_input, handling)
 
-    def _played_ends(
+    def _replayed_ends(
         self, order: JobOrder, queue_ends: Mapping[int, float], contended: bool
     ) -> dict[int, float]:
-        leased, turns, oldest = [], [], 0.0
+        """The jobs' ends, from replaying their requests in the order of dispatch."""
+        leased, starts, oldest = [], [], 0.0
         for queue in (order.promises, *order.queues.values()):
             start = 0.0
             for job in queue:
                 requests, end = requests_of(job), queue_ends[job.id]
                 leased += requests[: job.leased]
                 for n, request in enumerate(requests[job.leased :], start=1):
-                    turns.append((start + (end - start) * n / job.queued, request))
+                    starts.append((start + (end - start) * n / job.queued, request))
                 start, oldest = end, max(oldest, job.age if job.leased else 0)
-        queued = [request for _, request in sorted(turns, key=lambda turn: turn[0])]
-        # Those in an engine are half done, on average, unless their jobs have only just come.
-        begun = play(leased[: round(self.capacity.max_concurrency)], self.capacity)
-        done = min(oldest, max(begun.values(), default=0) / 2)
+        queued = [request for _, request in sorted(starts, key=lambda pair: pair[0])]
+        # Running requests are half done, on average, unless their jobs have only just arrived.
+        running = replay(leased[: round(self.capacity.max_concurrency)], self.capacity)
+        done = min(oldest, max(running.values(), default=0) / 2)
         requests = leased + queued
         if contended:
             requests += later_arrivals(requests, self.capacity)
-        ends = play(requests, self.capacity)
+        ends = replay(requests, self.capacity)
         return {job_id: max(end - done, end / 2) for job_id, end in ends.items()}
 
     def _averaged_ends(
         self, jobs: Sequence[OpenJob], queue_ends: Mapping[int, float], contended: bool
     ) -> dict[int, float]:
+        """The jobs' ends, from mean request costs with the engines full."""
         leased = self._leased_seconds(jobs)
         idle_at = leased + sum(map(self._queued_seconds, jobs))
         pace = token_seconds(jobs, self.capacity)
         requests = sum(job.requests for job in jobs)
-        stay = pace * sum(job.requests * job.lengths.mean for job in jobs) / requests
+        latency = pace * sum(job.requests * job.lengths.mean for job in jobs) / requests
         ends = {}
         for job in jobs:
-            # When its last request starts, those beside it in the engine are half done.
+            # When its last request starts, the others in the engine are half done.
             if job.queued:
-                start = max(0, leased + queue_ends[job.id] - stay / 2)
+                start = max(0, leased + queue_ends[job.id] - latency / 2)
             else:
                 start = -job.lengths.mean * pace / 2
-            # That request runs among others' if there are any left, else in an emptying engine.
+            # That request runs among other jobs' if any are left, else in a draining engine.
             among_others = start + job.lengths.longest * pace
-            last_of_all = idle_at + self._steps_while_emptying(job) * self.capacity.step
+            last_of_all = idle_at + self._draining_steps(job) * self.capacity.step
             ends[job.id] = among_others if contended else min(among_others, last_of_all)
         return ends
 
@@ -106,15 +108,15 @@ class DeadlineEstimator:
         return job.queued * job.request_seconds(self.capacity)
 
     def _leased_seconds(self, jobs: Sequence[OpenJob]) -> float:
-        """Those in an engine are half done, on average."""
+        """The fleet seconds left in leased requests. Running ones are half done, on average."""
         count = sum(job.leased for job in jobs)
         left = 1 - min(1, self.capacity.max_concurrency / count) / 2 if count else 0
         return left * sum(job.leased * job.request_seconds(self.capacity) for job in jobs)
 
     def _queue_ends(
-        self, order: JobOrder, tenants: Mapping[int, TenantUsage], virtual_time: float
+        self, order: JobOrder, tenants: Tenants, virtual_time: float
     ) -> dict[int, float]:
-        """The work that is dispatched up to each job's last request."""
+        """The fleet seconds of queued work that are dispatched up to each job's last request."""
         share = self.rules.reserved_share
         fair = self._fair_ends(order, tenants, virtual_time)
         all_fair = max(fair.values(), default=0)
@@ -122,19 +124,19 @@ class DeadlineEstimator:
         for job in order.promises:
             promised += self._queued_seconds(job)
             at_risk = promised if job.id in order.at_risk else at_risk
-            ends[job.id] = min(
-                at_risk + (promised - at_risk) / max(share, 1e-9), promised + all_fair
-            )
+            shared = at_risk + (promised - at_risk) / max(share, 1e-9)
+            ends[job.id] = min(shared, promised + all_fair)
         for job_id, seconds in fair.items():
             shared = at_risk + seconds / (1 - share) if share < 1 else math.inf
             ends[job_id] = min(shared, seconds + promised)
         return ends
 
     def _fair_ends(
-        self, order: JobOrder, tenants: Mapping[int, TenantUsage], virtual_time: float
+        self, order: JobOrder, tenants: Tenants, virtual_time: float
     ) -> dict[int, float]:
-        """All tenants' counts rise together, so jobs end in the order of the count they end at."""
-        changes = []  # A count, the change in seconds for each unit of it, and the job that ends.
+        """`_queue_ends` for best-effort jobs alone. All tenants' VTC counters rise together, so
+        jobs end in the order of the counter values at which they end."""
+        changes = []  # (Counter value, change in seconds per counter unit, the job that ends.)
         for key, queue in order.queues.items():
             tenant = tenants[key]
             count = max(tenant.served, virtual_time) - order.head_starts.get(queue[0].id, 0)
@@ -151,16 +153,14 @@ class DeadlineEstimator:
                 ends[int(job_id)] = seconds
         return ends
 
-    def _steps_while_emptying(self, job: OpenJob) -> float:
-        """The steps beyond those of full batches. Answers of one length end in whole waves."""
+    def _draining_steps(self, job: OpenJob) -> float:
+        """Extra steps as the engine drains. Outputs of equal length end in whole waves."""
         lengths, waves = job.lengths, job.requests / self.capacity.batch
         evenness = math.exp(-2 * (math.ceil(waves) - 1) * lengths.spread / max(lengths.mean, 1))
         return lengths.longest - lengths.mean + evenness * (math.ceil(waves) - waves) * lengths.mean
 
-    def _limited_ends(
-        self, order: JobOrder, tenants: Mapping[int, TenantUsage], contended: bool
-    ) -> dict[int, float]:
-        """A tenant with a limit runs its jobs in turn, through the slots that it is allowed."""
+    def _limited_ends(self, order: JobOrder, tenants: Tenants, contended: bool) -> dict[int, float]:
+        """The ends of jobs under a tenant's concurrency limit, which runs them one by one."""
         capacity = self.capacity
         jobs = list(chain(order.promises, *order.queues.values()))
         work, done, tokens, requests = (defaultdict[int, float](float) for _ in range(4))
@@ -176,8 +176,7 @@ class DeadlineEstimator:
                 extra_steps = tokens[key] * max(0, 1 / limit - 1 / capacity.batch)
                 alone = done[key] + extra_steps * capacity.step
                 # Other tenants fill the remaining slots, for as long as they have work.
-                running = min(
-                    done[key] * capacity.max_concurrency / limit, alone + all_work - work[key]
-                )
+                when_full = done[key] * capacity.max_concurrency / limit
+                running = min(when_full, alone + all_work - work[key])
                 ends[job.id] = running + requests[key] * capacity.overhead.round_trip / limit
         return ends

@@ -1,4 +1,4 @@
-"""How much credit a job sets aside, and which of its requests that lets run."""
+"""Sizes a job's credit hold, and decides how many of its requests the hold can pay for."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from billing.pricing import Price, Tokens
 from scheduling.policy.lengths import Lengths
 
-# Until some answers are known. Holding every output limit would lock tens of times the real cost.
+# Used until some outputs are known. Holding every output limit would lock tens of times the cost.
 GUESSED_OUTPUT_TOKENS = 256
 
 
@@ -16,7 +16,7 @@ def likely_usage(worst: Tokens, requests: int, lengths: Lengths) -> Tokens:
 
 
 def opening_hold(price: Price, *, likely: Tokens, worst: Tokens, cap: int | None) -> int:
-    """The likely cost and a quarter more, within the worst case and the customer's cap."""
+    """The first hold in micro-USD: 125% of the likely cost, within the worst case and the cap."""
     amount = min(price.cost(likely) * 5 // 4, price.cost(worst))
     return amount if cap is None else min(amount, cap)
 
@@ -46,31 +46,31 @@ class Funding:
     next_cost: int | None  # The job's worst total with one more request; None if all fit.
 
 
-def affordable(budget: JobFunds, *, queued: int, leased: int) -> int:
-    """How many of the queued requests the budget covers, at their mean worst case.
+def affordable(funds: JobFunds, *, queued: int, leased: int) -> int:
+    """How many of the queued requests the funds cover, at their mean worst case.
 
-    A job with nothing in flight may always try one: `fund` then says what it must wait for.
+    A job with nothing in flight may always try one: `fund` then says how much credit it needs.
     """
-    committed = budget.price.cost(budget.committed)
-    if budget.worst_cost <= max(budget.ceiling, committed):
+    committed = funds.price.cost(funds.committed)
+    if funds.worst_cost <= max(funds.ceiling, committed):
         return queued
-    count = queued * (budget.ceiling - committed) // (budget.worst_cost - committed)
+    count = queued * (funds.ceiling - committed) // (funds.worst_cost - committed)
     return max(count, 0 if leased else 1)
 
 
-def fund(budget: JobFunds, worst_cases: Sequence[Tokens]) -> Funding:
-    """Lease requests in order for as long as their worst cases could be paid."""
-    ceiling = budget.ceiling
-    count, committed, needed, next_cost = 0, budget.committed, 0, None
+def fund(funds: JobFunds, worst_cases: Sequence[Tokens]) -> Funding:
+    """How many of these requests, in order, can be paid at worst, and the hold that this needs."""
+    ceiling = funds.ceiling
+    count, committed, needed, next_cost = 0, funds.committed, 0, None
     for worst in worst_cases:
         committed += worst
-        cost = budget.price.cost(committed)
+        cost = funds.price.cost(committed)
         if cost > ceiling:
             next_cost = cost
             break
         count, needed = count + 1, cost
-    if needed <= budget.funded:
+    if needed <= funds.funded:
         return Funding(count=count, growth=0, next_cost=next_cost)
-    # A tenth to spare, or every lease would write to the ledger.
-    target = min(needed + needed // 10, ceiling, max(needed, budget.worst_cost))
-    return Funding(count=count, growth=target - budget.funded, next_cost=next_cost)
+    # Grow by 10% extra, or every lease would write to the ledger.
+    target = min(needed + needed // 10, ceiling, max(needed, funds.worst_cost))
+    return Funding(count=count, growth=target - funds.funded, next_cost=next_cost)

@@ -1,7 +1,7 @@
-"""Finding a request that kills engines, without failing its neighbours.
+"""Isolates a poison request, one that crashes engines, without failing those that ran beside it.
 
-Whatever a lost worker had becomes a suspect, and reruns in a smaller crowd after each loss. One
-worker at a time is set aside for suspects, so that the others keep their full windows.
+Every request of a lost worker becomes a *suspect*, and reruns in a smaller batch after each loss.
+One worker at a time is set aside for suspects, so that the others keep their full lease budgets.
 """
 
 from collections.abc import Sequence
@@ -11,11 +11,11 @@ from scheduling.policy.dispatch import Grant
 from scheduling.policy.lease_budget import WorkerLoad
 
 MAX_LOSSES_ALONE = 3
-_SHRINK = 4  # Each loss costs an engine start, so the crowd shrinks fast.
+_SHRINK_FACTOR = 4  # Each loss costs an engine start, so the batch shrinks fast.
 
 
-def isolation_size_after_loss(crowd: int) -> int:
-    return max(1, crowd // _SHRINK)
+def isolation_size_after_loss(lost_together: int) -> int:
+    return max(1, lost_together // _SHRINK_FACTOR)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -28,16 +28,17 @@ class Suspects:
 @dataclass(frozen=True, slots=True)
 class Quarantine:
     grant: Grant | None
-    worker_ids: frozenset[int]  # These take nothing else for now.
+    worker_ids: frozenset[int]  # Workers that take only suspects for now.
 
 
 def quarantine(workers: Sequence[WorkerLoad], waiting: Sequence[Suspects]) -> Quarantine:
+    """Sets one worker aside for the waiting suspects, and grants it the next batch of them."""
     set_aside = frozenset(worker.id for worker in workers if worker.isolation_size is not None)
     if not waiting:
         return Quarantine(None, set_aside)
-    # The least suspected go first, and so finish before the next crash.
+    # The least suspected (largest batch) go first, and so finish before the next crash.
     group = max(waiting, key=lambda group: (group.isolation_size, -group.job_id))
-    # The emptiest stays the emptiest once it gets no other work, so the choice is stable.
+    # The emptiest worker stays so once it gets no other work, so the choice is stable.
     worker = min(workers, key=lambda w: (not w.budget, w.isolation_size is None, w.leased, w.id))
     limit = min(group.isolation_size, worker.isolation_size or worker.budget, worker.budget)
     count = min(group.count, limit - worker.leased)

@@ -1,4 +1,4 @@
-"""How much work a worker may hold: its window, which is sized by time and by bytes."""
+"""A worker's lease budget: its slots, plus spare requests (prefetch) sized by time and bytes."""
 
 import math
 from collections import Counter
@@ -14,7 +14,7 @@ SPARE_SECONDS = 1
 MAX_SPARE_PER_SLOT = 16  # A host reports its own speed, but the operator limits its slots.
 BUDGET_BYTES = 64 * 2**20
 LEASE_BYTES = 4 * 2**20
-_SMALLEST_LEASE_CAP = 64
+_MAX_BASE_LEASE_SIZE = 64
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -24,13 +24,13 @@ class WorkerLoad:
     leased: int
     running: int = 0  # At its last heartbeat. After its slots were lowered, it may be more.
     leased_bytes: int = 0
-    isolation_size: int | None = None  # The lowest among the requests that it has.
+    isolation_size: int | None = None  # The lowest among its leased requests.
     hardware: str = ""
     throughput: Throughput | None = None
 
     @property
     def budget(self) -> int:
-        """Its window in requests while its throughput is not known."""
+        """The lease budget in requests while the throughput is unknown: 1.5 times the slots."""
         return self.slots + (self.slots + 1) // 2
 
     @property
@@ -39,28 +39,28 @@ class WorkerLoad:
 
     @property
     def is_full(self) -> bool:
-        """Whether it has no room for a request of any job."""
-        most = self.slots + self._most_spare if self.throughput else self.budget
+        """Whether the worker has no room for a request of any job."""
+        most = self.slots + self._max_spare if self.throughput else self.budget
         return self.leased >= most or self.free_bytes <= 0
 
     def budget_for(self, job: OpenJob) -> int:
-        """Its slots and a second of such requests: the engine never waits, yet the order of work
-        is decided late."""
+        """The lease budget in requests of this job: the slots, and a second of spare work. The
+        engine then never waits, yet the order of work is decided late."""
         if self.throughput is None:
             return self.budget
         rate = self.throughput.requests_per_second(job.mean_input, job.lengths.mean)
         spare = max(rate * SPARE_SECONDS, self.slots / 4)
-        return self.slots + math.ceil(min(spare, self._most_spare))
+        return self.slots + math.ceil(min(spare, self._max_spare))
 
     def smallest_refill(self, job: OpenJob) -> int:
-        """How much room it must have to be leased more, so that its messages stay few."""
+        """The free room, in requests, needed for another lease. This keeps messages few."""
         return max(1, (self.budget_for(job) - self.slots) // 4) if self.throughput else 1
 
     def lease_size(self, job: OpenJob) -> int:
-        return max(2 * self.smallest_refill(job) - 1, min(self.slots // 4, _SMALLEST_LEASE_CAP))
+        return max(2 * self.smallest_refill(job) - 1, min(self.slots // 4, _MAX_BASE_LEASE_SIZE))
 
     @property
-    def _most_spare(self) -> int:
+    def _max_spare(self) -> int:
         return min(MAX_SPARE_PER_SLOT * self.slots, MAX_PREFETCH)
 
 
@@ -97,7 +97,7 @@ def fit_bytes(
 
 
 def split_by_bytes(sizes: Sequence[int]) -> list[slice]:
-    """Cuts a grant's requests into leases of at most LEASE_BYTES, or of one request."""
+    """Splits a grant's requests into leases of at most LEASE_BYTES, or of one request."""
     slices, start, total = [], 0, 0
     for index, size in enumerate(sizes):
         if total and total + size > LEASE_BYTES:

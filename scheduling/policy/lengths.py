@@ -1,4 +1,4 @@
-"""How long a job's answers will be: from its own, else its tenant's history, else its limits."""
+"""Predicts a job's output lengths: from its own answers, else its tenant's, else its limits."""
 
 import math
 from collections.abc import Sequence
@@ -8,21 +8,21 @@ from typing import Self
 HISTORY_JOBS = 20
 MIN_OWN_ANSWERS = 16
 MIN_ANSWERS_FOR_A_BOUND = 100
-SURPRISE_RATIO = 1.5  # Answers this much longer than expected are of another task.
-_LEAST_SURPRISING = 4  # Answers.
+SURPRISE_RATIO = 1.5  # Outputs this much longer than expected mean that the task has changed.
+_MIN_ANSWERS_FOR_SURPRISE = 4
 _Z = 1.645  # One-sided 95%.
-_LEAST_DRIFT = 0.03  # Between jobs, even where their means have agreed so far.
-_RECORD_MARGIN = 1.5  # Over the longest answer seen.
-_MOST_ANSWERS = 500  # What one job weighs at most, so that a huge one does not drown the others.
+_MIN_DRIFT = 0.03  # Assumed relative deviation between jobs' means, even if they have agreed.
+_LONGEST_MARGIN = 1.5  # Multiplies the longest output seen.
+_MAX_WEIGHT = 500  # Caps one job's weight, so that a huge job does not swamp the others.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class OutputStats:
-    """What one job has had answered. All but `count` are tokens for a request."""
+    """Statistics of one job's answered requests. All but `count` are tokens per request."""
 
     count: int
     mean: float
-    spread: float
+    spread: float  # The standard deviation.
     longest: float
     limit: float
     input: float
@@ -44,7 +44,7 @@ class OutputStats:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class OpenRequests:
-    """A job's unfinished requests."""
+    """A job's unfinished requests. `limit` and `input` are mean tokens per request."""
 
     count: int
     limit: float
@@ -54,13 +54,15 @@ class OpenRequests:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Lengths:
+    """Predicted output tokens per request. Jobs store this as JSON: keep the field names."""
+
     mean: float
-    spread: float
+    spread: float  # The standard deviation.
     longest: float
-    mean_bound: float  # What promises count on.
+    mean_bound: float  # The upper bounds are what promises count on.
     longest_bound: float
     source: str
-    evidence: int = 0  # Answers.
+    evidence: int = 0  # How many answers this rests on.
 
 
 def at_limits(pending: OpenRequests) -> Lengths:
@@ -80,17 +82,18 @@ def expect_lengths(
     own: OutputStats | None = None,
     leased: int = 0,
 ) -> Lengths:
-    """`history` is newest first."""
+    """The lengths to expect of the pending requests. `history` is earlier jobs, newest first."""
     if not pending.limit:  # Embeddings.
         return at_limits(pending)
     expected = _learn(pending, history, "tenant history") if history else at_limits(pending)
     if own is None:
         return expected
     seen = _learn(pending, [own], "own answers")
-    chance = _Z * expected.spread / math.sqrt(own.count)
-    if own.count >= _LEAST_SURPRISING and seen.mean > SURPRISE_RATIO * (expected.mean + chance):
+    noise = _Z * expected.spread / math.sqrt(own.count)
+    is_surprising = seen.mean > SURPRISE_RATIO * (expected.mean + noise)
+    if is_surprising and own.count >= _MIN_ANSWERS_FOR_SURPRISE:
         return seen
-    # Short answers finish first, so its own mislead until they outnumber those in flight.
+    # Short answers finish first, so the job's own are biased until they outnumber those leased.
     if own.count < max(MIN_OWN_ANSWERS, 2 * leased):
         return expected
     enough = own.count >= MIN_ANSWERS_FOR_A_BOUND
@@ -98,19 +101,20 @@ def expect_lengths(
 
 
 def _learn(pending: OpenRequests, jobs: Sequence[OutputStats], source: str) -> Lengths:
-    weights = [_likeness(pending, job) * 0.9**age for age, job in enumerate(jobs)]
+    """Lengths from a weighted average of these jobs, with 95% bounds given enough answers."""
+    weights = [_similarity(pending, job) * 0.9**age for age, job in enumerate(jobs)]
 
     def average(values: Sequence[float]) -> float:
         return sum(w * value for w, value in zip(weights, values, strict=True)) / sum(weights)
 
-    # Under another limit, answers that came near theirs scale with it; short ones stay as they are.
+    # Outputs near their old limit scale with the new limit; short ones stay as they are.
     ratios = [pending.limit / job.limit for job in jobs]
     scales = [r ** min(1, 2 * job.mean / job.limit) for r, job in zip(ratios, jobs, strict=True)]
     means = [min(pending.limit, job.mean * s) for job, s in zip(jobs, scales, strict=True)]
     mean = average(means)
-    spread = math.sqrt(
-        average([(job.spread * s) ** 2 for job, s in zip(jobs, scales, strict=True)])
-    )
+    variances = [(job.spread * s) ** 2 for job, s in zip(jobs, scales, strict=True)]
+    spread = math.sqrt(average(variances))
+    # The expected maximum of so many normal draws.
     longest = min(pending.highest_limit, mean + spread * math.sqrt(2 * math.log(pending.count)))
 
     evidence = sum(job.count for job in jobs)
@@ -118,11 +122,11 @@ def _learn(pending: OpenRequests, jobs: Sequence[OutputStats], source: str) -> L
     if evidence >= MIN_ANSWERS_FOR_A_BOUND:
         stretched = [(job, max(1, ratio)) for job, ratio in zip(jobs, ratios, strict=True)]
         high = average([job.mean * stretch for job, stretch in stretched])
-        drift = max(average([(m - mean) ** 2 for m in means]), (_LEAST_DRIFT * mean) ** 2)
-        chance = spread**2 * (1 / pending.count + 1 / evidence)
-        mean_bound = min(mean_bound, high + _Z * math.sqrt(drift + chance))
-        record = max(job.longest * stretch for job, stretch in stretched)
-        longest_bound = min(longest_bound, _RECORD_MARGIN * record)
+        drift = max(average([(m - mean) ** 2 for m in means]), (_MIN_DRIFT * mean) ** 2)
+        sampling = spread**2 * (1 / pending.count + 1 / evidence)
+        mean_bound = min(mean_bound, high + _Z * math.sqrt(drift + sampling))
+        longest_seen = max(job.longest * stretch for job, stretch in stretched)
+        longest_bound = min(longest_bound, _LONGEST_MARGIN * longest_seen)
     return Lengths(
         mean=mean,
         spread=spread,
@@ -134,7 +138,7 @@ def _learn(pending: OpenRequests, jobs: Sequence[OutputStats], source: str) -> L
     )
 
 
-def _likeness(pending: OpenRequests, job: OutputStats) -> float:
-    """Jobs with a like limit and like prompt lengths are most likely the same task."""
+def _similarity(pending: OpenRequests, job: OutputStats) -> float:
+    """An earlier job's weight. A similar output limit and prompt length suggest the same task."""
     distance = abs(math.log2(pending.limit / job.limit)) + abs(math.log2(pending.input / job.input))
-    return min(job.count, _MOST_ANSWERS) / (1 + distance) ** 3
+    return min(job.count, _MAX_WEIGHT) / (1 + distance) ** 3

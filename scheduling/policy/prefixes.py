@@ -1,7 +1,7 @@
-"""Keeping requests that share a prefix together, so that an engine computes it only once.
+"""Groups requests that share a prompt prefix, so that an engine's prefix cache computes it once.
 
 A prompt's *key* is the checksums of ever longer prefixes of its tokens. Sorted by key, prompts that
-share a prefix stand together at every depth, as in a trie, and PostgreSQL's index does the sorting.
+share a prefix are adjacent at every depth, as in a trie, and PostgreSQL's index does the sorting.
 """
 
 import zlib
@@ -10,14 +10,14 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import pairwise
 from os.path import commonprefix
 
-SHORTEST_PREFIX = 64  # Tokens. Less is not worth leaving the file's order for.
+SHORTEST_PREFIX = 64  # Tokens. A shorter one is not worth reordering the file for.
 _LEVEL_BYTES = 2
-_SHORTEST_STORED = 32  # Tokens. Less is not worth a row of its own.
+_SHORTEST_STORED = 32  # Tokens. A shorter prefix is not worth a row of its own.
 _ID_BYTES = array("I").itemsize
 
 
 def prefix_key(tokens: Sequence[int]) -> bytes:
-    """Each prefix is an eighth longer than the last, so a key stays short for any context."""
+    """A prompt's sort key. Each prefix is an eighth longer than the last, so keys stay short."""
     key, checksum, start, end = b"", 0, 0, SHORTEST_PREFIX
     while end <= len(tokens):
         checksum = zlib.crc32(array("Q", tokens[start:end]), checksum)
@@ -55,7 +55,7 @@ def _common_tokens(first: bytes, second: bytes) -> int:
 
 
 def group_bytes(keys: Iterable[bytes]) -> int:
-    """How much of a key names its group: one level more than they all share."""
+    """How many bytes of a key identify its group: one level more than all the keys share."""
     shared = len(commonprefix([key for key in keys if key]))  # noqa: RUF071  # Not paths.
     return shared - shared % _LEVEL_BYTES + _LEVEL_BYTES
 
@@ -63,21 +63,21 @@ def group_bytes(keys: Iterable[bytes]) -> int:
 def assign_by_prefix(
     queue: Sequence[bytes], rooms: Mapping[int, int], begun: Collection[tuple[int, bytes]]
 ) -> dict[int, list[int]]:
-    """The positions in the queue that each worker should take. `begun` is workers' latest keys.
+    """The queue positions that each worker should take. `begun` has the workers' latest keys.
 
-    A worker goes on with its own groups, then opens new ones, and joins another's only if it
-    would otherwise have room left.
+    A worker continues its own prefix groups, then opens new ones, and joins another worker's only
+    if it would otherwise have room left.
     """
     depth = group_bytes([*queue, *(key for _, key in begun)])
     owners = {key[:depth]: worker for worker, key in begun if len(key) >= depth}
     taken: dict[int, list[int]] = {worker: [] for worker in rooms}
     with_room = {worker: None for worker, room in rooms.items() if room}  # An ordered set.
     free = [(position, key[:depth]) for position, key in enumerate(queue)]
-    for turn in ("own", "new", "any"):
+    for phase in ("own", "new", "any"):
         offered, free = free, []
         for position, group in offered:
             worker = owners.get(group)
-            if turn == "any" or (worker is None and turn == "new"):
+            if phase == "any" or (worker is None and phase == "new"):
                 worker = next(iter(with_room), None)
             if worker is None or worker not in with_room:
                 free.append((position, group))

@@ -1,19 +1,19 @@
-"""A short backlog, played through the engines request by request.
+"""Replays a short backlog through a model of continuous batching, request by request.
 
-Averages mislead here: prompts that enter together are all read before any answer goes on, and
+Averages mislead here: prompts that enter together are all prefilled before decoding goes on, and
 each request that ends speeds up the others.
 """
 
 import heapq
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from scheduling.policy.backlog import OpenJob
 from scheduling.policy.speed import Capacity
 
-_GOLDEN = (math.sqrt(5) - 1) / 2  # Its multiples spread evenly, however few are taken.
-_FOLLOWING_BATCHES = 2
+_GOLDEN = (math.sqrt(5) - 1) / 2  # Its multiples modulo 1 spread evenly, however few are taken.
+_LATER_BATCHES = 2
 _NO_JOB = -1
 
 
@@ -24,30 +24,27 @@ class ReplayedRequest(NamedTuple):
 
 
 def requests_of(job: OpenJob) -> list[ReplayedRequest]:
-    """With lengths that have the expected mean, spread and longest."""
+    """Stand-ins for a job's requests, with the expected mean, spread and longest output."""
     lengths = job.lengths
-    reach = min(math.sqrt(3) * lengths.spread, lengths.longest - lengths.mean, lengths.mean)
-    outputs = [
-        lengths.mean + reach * (2 * ((0.5 + n * _GOLDEN) % 1) - 1) for n in range(job.requests)
-    ]
+    half_width = min(math.sqrt(3) * lengths.spread, lengths.longest - lengths.mean, lengths.mean)
+    offsets = (2 * ((0.5 + n * _GOLDEN) % 1) - 1 for n in range(job.requests))
+    outputs = [lengths.mean + half_width * offset for offset in offsets]
     outputs[outputs.index(max(outputs))] = lengths.longest
     return [ReplayedRequest(job.id, job.mean_input, output) for output in outputs]
 
 
-def later_arrivals(
-    requests: Sequence[ReplayedRequest], capacity: Capacity
-) -> list[ReplayedRequest]:
-    """An even sample of them, large enough to keep the engines full while the last ones run."""
-    count = round(_FOLLOWING_BATCHES * capacity.max_concurrency) if requests else 0
+def later_arrivals(requests: list[ReplayedRequest], capacity: Capacity) -> list[ReplayedRequest]:
+    """An even sample of the requests, large enough to keep the engines full behind them."""
+    count = round(_LATER_BATCHES * capacity.max_concurrency) if requests else 0
     sample = (requests[int(n * _GOLDEN % 1 * len(requests))] for n in range(count))
     return [request._replace(job_id=_NO_JOB) for request in sample]
 
 
-def play(requests: Iterable[ReplayedRequest], capacity: Capacity) -> dict[int, float]:
-    """The second at which each job's last request ends, if they start in this order."""
+def replay(requests: Iterable[ReplayedRequest], capacity: Capacity) -> dict[int, float]:
+    """The second at which each job's last request ends, if the requests start in this order."""
     token_cost = max(0, capacity.output - capacity.step / capacity.batch)
     running: list[tuple[float, int]] = []  # The step at which each ends, and its job.
-    ends, step, seconds = {}, 0.0, 0.0
+    ends, step, seconds, slots = {}, 0.0, 0.0, round(capacity.max_concurrency)
 
     def end_one() -> None:
         nonlocal step, seconds
@@ -57,9 +54,7 @@ def play(requests: Iterable[ReplayedRequest], capacity: Capacity) -> dict[int, f
         ends[job_id] = seconds
 
     for request in requests:
-        while running and (
-            len(running) >= round(capacity.max_concurrency) or running[0][0] <= step
-        ):
+        while running and (len(running) >= slots or running[0][0] <= step):
             end_one()
         seconds += request.input * capacity.input
         heapq.heappush(running, (step + request.output, request.job_id))

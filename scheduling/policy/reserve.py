@@ -1,51 +1,44 @@
-"""Slots that are kept for the promises of tenants with a limit on requests in flight.
+"""Reserves slots for the promises of tenants that have a concurrency limit.
 
-Such a tenant has nothing waiting in the worker when one of its requests ends. Were anyone else's
-waiting there, it would take the slot, for however long it runs.
+Such a tenant has no spare request waiting in the worker when one of its requests ends. Another
+tenant's spare request would take the slot, for however long it runs.
 """
 
 import math
 import sys
 from collections import Counter
-from collections.abc import Mapping, Set
+from collections.abc import Set
 from dataclasses import dataclass
 from itertools import chain, takewhile
 from typing import Self
 
-from scheduling.policy.backlog import Rules, TenantUsage
+from scheduling.policy.backlog import Rules, Tenants
 from scheduling.policy.priorities import JobOrder
 
 
 @dataclass(frozen=True, slots=True)
 class Reserve:
     unreserved: int  # How many more requests the jobs outside `job_ids` may be leased.
-    tenant_ids: Set[int] = frozenset()  # Their whole limit goes to their promises.
-    job_ids: Set[int] = frozenset()  # Those promises, and any that come before them all.
+    tenant_ids: Set[int] = frozenset()  # Tenants whose whole limit goes to their promises.
+    job_ids: Set[int] = frozenset()  # Those promises, and any that rank before them all.
 
     @classmethod
     def of(
-        cls,
-        order: JobOrder,
-        tenants: Mapping[int, TenantUsage],
-        rules: Rules,
-        *,
-        slots: int,
-        budget: int,
+        cls, order: JobOrder, tenants: Tenants, rules: Rules, *, slots: int, budget: int
     ) -> Self:
         if not (limits := _binding_limits(order, tenants, budget)):
             return cls(sys.maxsize)
         ahead = takewhile(lambda job: job.tenant_id not in limits, order.promises)
-        confined = (job for job in order.promises if job.tenant_id in limits)
-        job_ids = {job.id for job in chain(ahead, confined)}
+        limited = (job for job in order.promises if job.tenant_id in limits)
+        job_ids = {job.id for job in chain(ahead, limited)}
         jobs = chain(order.promises, *order.queues.values())
         others = sum(job.leased for job in jobs if job.id not in job_ids)
-        kept = min(sum(limits.values()), math.ceil(rules.reserved_share * slots))
-        return cls(max(0, slots - kept - others), set(limits), job_ids)
+        reserved = min(sum(limits.values()), math.ceil(rules.reserved_share * slots))
+        return cls(max(0, slots - reserved - others), set(limits), job_ids)
 
 
-def _binding_limits(
-    order: JobOrder, tenants: Mapping[int, TenantUsage], budget: int
-) -> dict[int, int]:
+def _binding_limits(order: JobOrder, tenants: Tenants, budget: int) -> dict[int, int]:
+    """The concurrency limits, by tenant id, that hold back queued promises."""
     queued = Counter[int]()
     for job in order.promises:
         queued[job.tenant_id] += job.queued

@@ -1,7 +1,7 @@
-"""Which leased requests are taken back: for an idle worker (work stealing), or for the queue.
+"""Decides which leased requests move to an idle worker (work stealing), or back to the queue.
 
-Requests that wait for a slot move once they have waited longer than a window is sized for. Running
-ones move only from a much slower worker, since they start again from nothing.
+Requests that wait for a slot move once they have waited longer than the lease budget intended.
+Running ones move only from a much slower worker (a straggler), since they restart from nothing.
 """
 
 from collections import defaultdict
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from scheduling.policy.lease_budget import SPARE_SECONDS, WorkerLoad, much_slower
 
 MAX_EPOCH = 3  # A request that was leased more often stays where it is.
-# On equal hardware, harder work may be what makes a worker slow. So little of it is put at stake.
+# On equal hardware a worker may be slow because its work is harder, so only young leases restart.
 MAX_REDONE_SECONDS = 30
 OVERDUE_SECONDS = 3 * SPARE_SECONDS
 
@@ -30,11 +30,12 @@ class HeldLease:
 @dataclass(frozen=True, slots=True)
 class Move:
     lease: HeldLease
-    count: int  # From the lease's end.
+    count: int  # Requests, taken from the end of the lease.
     worker_id: int
 
 
 def steal(workers: Sequence[WorkerLoad], leases: Collection[HeldLease]) -> list[Move]:
+    """Moves that fill free slots with other workers' requests, from the slowest workers first."""
     slow = much_slower(workers)
     fast_first = sorted(workers, key=lambda worker: worker.id in slow)
     free = {w: w.slots - w.leased for w in fast_first if w.leased < w.slots}
@@ -57,9 +58,9 @@ def steal(workers: Sequence[WorkerLoad], leases: Collection[HeldLease]) -> list[
 
 
 def overdue(workers: Sequence[WorkerLoad], leases: Collection[HeldLease]) -> list[Move]:
-    """The spare requests to queue again, where answers proved longer than a window was sized for.
+    """Spare requests to requeue, because outputs proved longer than the lease budget assumed.
 
-    They would keep promises and other tenants out of the worker for as long as they took.
+    Left in place, they would keep promises and other tenants out of the worker until they had run.
     """
     by_worker = _by_worker(leases)
     return [
@@ -99,6 +100,7 @@ def _waiting(
 
 
 def _movable(lease: HeldLease, waiting: int, source: WorkerLoad, target: WorkerLoad) -> int:
+    """How many of the lease's requests may move from `source` to `target`."""
     ours, theirs = source.throughput, target.throughput
     if ours and theirs and theirs.is_much_slower_than(ours):
         return 0

@@ -1,7 +1,7 @@
-"""A worker's recent throughput, as an exponentially weighted sum of its heartbeats' counters.
+"""A worker's recent throughput, as an EWMA of its heartbeats' counters.
 
-It follows a change within seconds, and is each worker's own. `speed` is the slower and finer model
-that predictions use, and is shared by all workers of one kind.
+Each worker has its own, which follows a change within seconds. `speed` is the slower and finer
+model that predictions use, and is shared by all workers of one kind.
 """
 
 from dataclasses import astuple, dataclass
@@ -10,30 +10,30 @@ from typing import Self
 HALF_LIFE_SECONDS = 4  # Of busy time, so that an idle worker keeps its figures.
 # A fuller batch gives more tokens in all, and fewer to each request. So a worker that is behind in
 # both is slower whatever the two workers' loads are.
-_SLOWER_IN_ALL = 3
-_SLOWER_FOR_EACH = 2
+_TOTAL_SLOWDOWN = 3
+_REQUEST_SLOWDOWN = 2
 
 
 @dataclass(frozen=True, slots=True)
 class Throughput:
     busy_seconds: float
     request_seconds: float
-    input_tokens: float  # With cache hits.
+    input_tokens: float  # Including prefix cache hits.
     output_tokens: float
 
     def then(self, later: Self) -> Self:
-        """The sums after a later interval."""
+        """The decayed sums, after adding a later interval."""
         kept = 0.5 ** (later.busy_seconds / HALF_LIFE_SECONDS)
         pairs = zip(astuple(self), astuple(later), strict=True)
         return type(self)(*(kept * old + new for old, new in pairs))
 
     @property
     def tokens_per_second(self) -> float:
-        """Output tokens, or input tokens for a model that has no output."""
+        """Output tokens per busy second, or input tokens for a model that has no output."""
         return (self.output_tokens or self.input_tokens) / self.busy_seconds
 
     def requests_per_second(self, input_tokens: float, output_tokens: float) -> float:
-        """The rate of such requests, if neither token rate can be higher than it has been."""
+        """The rate of requests of this size, if neither token rate exceeds its recent value."""
         requests = self.input_tokens / max(input_tokens, 1)
         if output_tokens:
             requests = min(requests, self.output_tokens / output_tokens)
@@ -41,13 +41,13 @@ class Throughput:
 
     def is_much_slower_than(self, other: Self) -> bool:
         if self.input_tokens * other.busy_seconds > other.input_tokens * self.busy_seconds:
-            return False  # Its time goes to reading prompts.
+            return False  # Its time goes to prefill.
         ours, theirs = (
             (self.output_tokens, other.output_tokens)
             if self.output_tokens or other.output_tokens
             else (self.input_tokens, other.input_tokens)
         )
         return (
-            _SLOWER_IN_ALL * ours * other.busy_seconds < theirs * self.busy_seconds
-            and _SLOWER_FOR_EACH * ours * other.request_seconds < theirs * self.request_seconds
+            _TOTAL_SLOWDOWN * ours * other.busy_seconds < theirs * self.busy_seconds
+            and _REQUEST_SLOWDOWN * ours * other.request_seconds < theirs * self.request_seconds
         )

@@ -1,6 +1,6 @@
 """Jobs and workers for tests of the policies, with no database.
 
-The workers here make 100 tokens a second in batches of 10, and read for free. A request has 10
+The workers here make 100 tokens a second in batches of 10, and prefill is free. A request has 10
 output tokens, so ten requests are one second of work.
 """
 

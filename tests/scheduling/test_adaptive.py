@@ -45,7 +45,7 @@ def drive(fitting, *, state=None, choices=1):
     return seen
 
 
-def test_with_a_roomy_cache_slots_rise_in_equal_steps_to_the_ceiling():
+def test_with_a_large_cache_slots_rise_in_equal_steps_to_the_ceiling():
     assert drive(1000)[:4] == [32, 48, 64, 64]
 
 

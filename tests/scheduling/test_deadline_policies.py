@@ -74,7 +74,7 @@ def test_the_share_holds_when_room_comes_one_request_at_a_time():
 
 
 @pytest.mark.parametrize(("time_left", "share"), [(120, 120), (90, 84)])
-def test_a_promise_at_risk_takes_everything_but_a_lost_one_does_not(time_left, share):
+def test_a_promise_at_risk_takes_everything_but_one_late_anyway_does_not(time_left, share):
     jobs = [job(1, 1, promised=True, time_left=time_left), job(2, 2)]
 
     assert granted(grants_of(jobs))[1] == share
@@ -90,7 +90,7 @@ def test_urgency_is_only_for_a_job_that_can_still_make_it(time_left, rules, shar
     assert granted(grants_of(jobs, rules=rules))[1] == share
 
 
-def test_urgency_never_shuts_a_newcomer_out():
+def test_urgency_never_starves_a_tenant_with_nothing_in_flight():
     jobs = [job(1, 1, 200, time_left=25, leased=5), job(2, 2, 10)]
     worker = WorkerLoad(id=0, slots=4, leased=5)
 
@@ -209,34 +209,34 @@ def test_a_prediction_of_work_with_no_output_counts_its_tenants_limit():
     assert limited_medians(own, other, capacity=capacity)[1] == pytest.approx(500, abs=1)
 
 
-def judged(*errors, contention_delay=0, joined=False):
+def past(*errors, contention_delay=0, joined=False):
     return [PastPrediction(99, contention_delay, 100 * error - 1, joined) for error in errors]
 
 
 def test_the_bound_comes_from_measured_errors():
-    assert Bound.learn(judged(*(1 + n / 100 for n in range(99)))).of(99, 0) == pytest.approx(193)
-    assert Bound.learn(judged(0.9, 2, 3)).of(99, 0) == pytest.approx(199)
-    # One miss may be an accident.
-    assert Bound.learn(judged(0.9, 1, 3)).factor == Bound.learn(judged(1, 1, 1)).factor
+    assert Bound.learn(past(*(1 + n / 100 for n in range(99)))).of(99, 0) == pytest.approx(193)
+    assert Bound.learn(past(0.9, 2, 3)).of(99, 0) == pytest.approx(199)
+    # One miss may be an outlier.
+    assert Bound.learn(past(0.9, 1, 3)).factor == Bound.learn(past(1, 1, 1)).factor
 
 
 @pytest.mark.parametrize(("exact", "factor"), [(0, 1.3), (13, 1.25), (39, 1.15), (99, 1.15)])
 def test_the_bound_tightens_as_predictions_prove_right(exact, factor):
-    assert Bound.learn(judged(*[1] * exact, contention_delay=400)).factor == pytest.approx(
+    assert Bound.learn(past(*[1] * exact, contention_delay=400)).factor == pytest.approx(
         factor, abs=1e-3
     )
 
 
-def test_crowded_jobs_widen_only_the_bounds_of_jobs_that_could_be_crowded():
-    bound = Bound.learn(judged(1, 2, 2) + judged(1, 4, 9, contention_delay=400, joined=True))
+def test_contended_jobs_widen_only_the_bounds_of_jobs_with_a_contention_delay():
+    bound = Bound.learn(past(1, 2, 2) + past(1, 4, 9, contention_delay=400, joined=True))
     bound = replace(bound, later_arrivals=0)
 
     assert bound.of(99, 0) == pytest.approx(199)
     assert bound.of(99, 400) == pytest.approx(399)
 
 
-def test_a_late_job_that_nobody_joined_is_no_sign_of_crowding():
-    bound = Bound.learn(judged(1, 2, 2, contention_delay=400))
+def test_a_late_job_that_nobody_joined_is_no_sign_of_contention():
+    bound = Bound.learn(past(1, 2, 2, contention_delay=400))
 
     assert (bound.factor, bound.contention_share) == (2, 0)
 
@@ -245,14 +245,14 @@ def test_a_late_job_that_nobody_joined_is_no_sign_of_crowding():
     ("alone", "joined", "joined_now", "seconds"),
     [
         (0, 0, 0, 0),
-        (0, 0, 1, 2.25 * 10),  # With no history, a follower is taken to be like the job itself.
+        (0, 0, 1, 2.25 * 10),  # With no history, a later job is taken to be like the job itself.
         (8, 1, 0, 0.09 * 199),
         (4, 1, 2, 9 * (3 / 8) ** 2 * 199),
-        (0, 1, 9, 400),  # No number of them can cost more than the contention_delay.
+        (0, 1, 9, 400),  # No number of them can cost more than the contention delay.
         (38, 1, 1, 0),
     ],
 )
-def test_until_crowding_is_measured_it_is_assumed_as_far_as_jobs_overlap(
+def test_until_contention_is_measured_it_is_assumed_as_far_as_jobs_overlap(
     alone, joined, joined_now, seconds
 ):
     history = [PastPrediction(199, 400, 199)] * alone + [
@@ -266,16 +266,16 @@ def test_until_crowding_is_measured_it_is_assumed_as_far_as_jobs_overlap(
 
 def test_later_jobs_are_allowed_for_less_as_they_prove_harmless():
     def allowed(*lateness):
-        return Bound.learn(judged(*lateness, contention_delay=400, joined=True)).later_arrivals
+        return Bound.learn(past(*lateness, contention_delay=400, joined=True)).later_arrivals
 
-    feared = 9 * (9 / 10) ** 2
-    assert allowed(*[1] * 9) == pytest.approx(feared / 100)
-    assert allowed(*[1] * 8, 1.7) == pytest.approx(feared * (1 / 4 + 1 / 100))
-    assert allowed(*[1] * 8, 3) == pytest.approx(feared)
+    assumed = 9 * (9 / 10) ** 2
+    assert allowed(*[1] * 9) == pytest.approx(assumed / 100)
+    assert allowed(*[1] * 8, 1.7) == pytest.approx(assumed * (1 / 4 + 1 / 100))
+    assert allowed(*[1] * 8, 3) == pytest.approx(assumed)
 
 
 @pytest.mark.parametrize(("time_left", "bound"), [(500, 300), (200, 200), (100, 114)])
-def test_a_promises_bound_is_its_deadline_at_most_unless_it_is_nearly_lost(time_left, bound):
+def test_a_promises_bound_is_its_deadline_at_most_unless_it_is_nearly_late(time_left, bound):
     assert cap_at_deadline(300, 99, time_left) == pytest.approx(bound)
 
 

@@ -8,12 +8,12 @@ from scheduling.policy.planner import CapacityPlanner, Ceilings, JobDemand, Plan
 
 HOUR = 3600
 OWN, RENTED = PlannedWorker(), PlannedWorker(rented=True)
-ROOMY = Ceilings(free_gpus=8, rental_seconds=4 * HOUR, rental_micro_usd=10_000_000)
+CEILINGS = Ceilings(free_gpus=8, rental_seconds=4 * HOUR, rental_micro_usd=10_000_000)
 OFFER = Rental(offer_id="runpod:secure:l4", gpus=1, hourly_micro_usd=500_000)
 
 
 def planner(*fleet, rental=OFFER, **ceilings):
-    limits = replace(ROOMY, **ceilings)
+    limits = replace(CEILINGS, **ceilings)
     return CapacityPlanner(fleet=fleet, startup_seconds=600, ceilings=limits, rental=rental)
 
 
@@ -59,7 +59,7 @@ def test_it_says_when_a_new_worker_would_come_too_late(job):
     assert "too late for 1 job" in advice.reason
 
 
-def test_a_lost_job_does_not_hide_one_that_can_be_saved():
+def test_a_job_late_anyway_does_not_hide_one_that_can_be_saved():
     advice = planner(OWN).advise([due(0.1, work=1), due(2, work=3)])
 
     assert (*verdict(advice), advice.too_late) == ("add", 1, True)
@@ -85,7 +85,7 @@ def test_the_ceilings_bound_the_advice(ceilings, expected, cause):
     assert cause in advice.reason
 
 
-def test_without_evidence_it_asks_only_for_a_first_worker():
+def test_with_no_known_speed_it_asks_only_for_a_first_worker():
     assert verdict(planner().advise(None)) == ("add", 1)
     assert verdict(planner(RENTED, RENTED).advise(None)) == ("keep", 0)
 
@@ -117,10 +117,10 @@ jobs = st.builds(
 def test_advice_that_was_followed_is_not_taken_back(backlog, fleet):
     advice = planner(*fleet).advise(backlog)
 
-    assert advice.action != "add" or 1 <= advice.count <= ROOMY.free_gpus
+    assert advice.action != "add" or 1 <= advice.count <= CEILINGS.free_gpus
     if advice.action == "add":
         new = [PlannedWorker(ready_in=600, gone_in=4 * HOUR, rented=True)] * advice.count
-        after = planner(*fleet, *new, free_gpus=ROOMY.free_gpus - advice.count)
+        after = planner(*fleet, *new, free_gpus=CEILINGS.free_gpus - advice.count)
         assert after.advise(backlog).action != "release"
     elif advice.action == "release":
         left = sorted(fleet, key=lambda worker: not worker.rented)[advice.count :]

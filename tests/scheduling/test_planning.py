@@ -1,4 +1,4 @@
-"""What the planner is told of the fleet, and where its advice shows."""
+"""The planner's inputs from the database, and where its advice is shown."""
 
 import json
 from datetime import timedelta
@@ -7,7 +7,6 @@ import msgspec
 import pytest
 from django.core.management import call_command
 from django.utils import timezone
-from scheduling.fleet.tasks import plan_capacity
 
 from billing.models import Tenant
 from providers import shopping
@@ -17,6 +16,7 @@ from providers.offers import Offer, Stock
 from scheduling.forecasting.planning import refresh_recommendations
 from scheduling.forecasting.speeds import learn_speeds
 from scheduling.models import Recommendation, Worker, WorkerSample, WorkerStart
+from scheduling.tasks import plan_capacity
 from tests.factories import chat_line, make_customer, make_model
 
 MINUTE = timedelta(minutes=1)
@@ -62,7 +62,11 @@ def offers(model, settings):
     common = {"provider": "runpod", "gpu_name": "L4", "gpu_count": 1, "stock": Stock.AVAILABLE}
     catalog = [
         Offer(id=name, vram_gb=vram, hourly_micro_usd=price, **common)
-        for name, vram, price in [("tiny", 1, 10), ("fitting", 24, 400_000), ("dear", 80, 900_000)]
+        for name, vram, price in [
+            ("tiny", 1, 10),
+            ("fitting", 24, 400_000),
+            ("costly", 80, 900_000),
+        ]
     ]
     CachedOffers.objects.create(
         provider="runpod", offers=msgspec.to_builtins(catalog), fetched_at=timezone.now()
@@ -91,7 +95,7 @@ def test_it_counts_the_measured_start_and_rents_nothing(harness, customer, capsy
     assert (advice().action, advice().too_late) == ("keep", True)
 
 
-def test_it_counts_the_turns_of_other_tenants(harness, customer):
+def test_it_counts_the_fair_shares_of_other_tenants(harness, customer):
     start_worker(harness, took=2 * MINUTE)
     submit_an_hours_work(harness, customer, "90m")
     assert advice().action == "keep"

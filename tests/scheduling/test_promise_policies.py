@@ -15,7 +15,7 @@ from scheduling.policy.speed import Capacity, Overhead, Sample, fit_speed
 from tests.scheduling.backlogs import CAPACITY, RULES, TENANTS, granted, job
 
 
-def book(*jobs, tenants=TENANTS, rules=RULES):
+def admission(*jobs, tenants=TENANTS, rules=RULES):
     return AdmissionTest(jobs, tenants, CAPACITY, rules)
 
 
@@ -24,12 +24,12 @@ def promise(job_id, seconds_of_work, time_left, tenant_id=1):
 
 
 def test_a_promise_fits_the_reserved_share_with_room_for_one_request():
-    assert book().can_promise(promise(1, 70, 101.1))
-    assert not book().can_promise(promise(1, 70, 100.9))
+    assert admission().can_promise(promise(1, 70, 101.1))
+    assert not admission().can_promise(promise(1, 70, 100.9))
 
 
 def test_a_new_promise_never_breaks_an_older_one():
-    older = book(promise(1, 60, 102, tenant_id=2))
+    older = admission(promise(1, 60, 102, tenant_id=2))
 
     assert older.can_promise(promise(2, 10, 50))
     assert not older.can_promise(promise(2, 12, 50))
@@ -38,14 +38,14 @@ def test_a_new_promise_never_breaks_an_older_one():
 def test_a_tenants_cap_and_concurrency_limit_bound_what_it_may_book():
     new = promise(1, 40, 102)
 
-    assert book().can_promise(new)
-    assert not book(rules=Rules(tenant_share=0.5)).can_promise(new)
-    assert not book(tenants={1: TenantUsage(limit=3)}).can_promise(new)
+    assert admission().can_promise(new)
+    assert not admission(rules=Rules(tenant_share=0.5)).can_promise(new)
+    assert not admission(tenants={1: TenantUsage(limit=3)}).can_promise(new)
 
 
 @given(st.lists(st.tuples(st.integers(1, 50), st.integers(1, 400)), max_size=6), st.integers(1, 99))
 def test_the_counter_offer_is_the_shortest_window_that_is_accepted(promises, work):
-    promised = book(*(promise(n, *each) for n, each in enumerate(promises, start=1)))
+    promised = admission(*(promise(n, *each) for n, each in enumerate(promises, start=1)))
     new = promise(0, work, 0)
 
     offer = promised.shortest_window(new, range(1, 1000))
@@ -81,7 +81,7 @@ def test_a_promise_of_work_with_no_output_counts_its_tenants_limit():
 def test_a_promise_must_outlast_the_leases_of_any_job_that_is_not_due_before_it(other):
     thirty_seconds_leased = job(1, 2, 100, tokens=200, leased=15, **other)
 
-    offer = book(thirty_seconds_leased).shortest_window(promise(2, 1, 0), range(100))
+    offer = admission(thirty_seconds_leased).shortest_window(promise(2, 1, 0), range(100))
 
     assert 31 < offer <= 33
 
@@ -103,7 +103,7 @@ def test_quick_engines_promise_no_more_than_the_control_plane_can_handle():
 @pytest.mark.parametrize(("tenant_id", "wait"), [(2, 4), (1, 20)])
 def test_a_tenant_with_few_slots_cannot_make_up_for_waiting(tenant_id, wait):
     def offer(*jobs):
-        limited = book(*jobs, tenants=TENANTS | {1: TenantUsage(limit=2)})
+        limited = admission(*jobs, tenants=TENANTS | {1: TenantUsage(limit=2)})
         return limited.shortest_window(promise(2, 10, 0), range(1000))
 
     assert offer(job(1, tenant_id, tokens=200, leased=2)) - offer() == pytest.approx(wait, abs=1)
@@ -154,8 +154,8 @@ def test_a_promise_that_overruns_its_booking_yields_to_one_that_it_would_make_la
     assert order_of(first, promise(2, 20, other_due_in, tenant_id=2)) == order
 
 
-def test_a_lost_promise_waits_only_for_those_that_it_would_put_at_risk():
-    lost, tight, easy = promise(1, 10, -5), promise(2, 30, 50), promise(3, 100, 3600)
+def test_a_late_promise_waits_only_for_those_that_it_would_put_at_risk():
+    late, tight, easy = promise(1, 10, -5), promise(2, 30, 50), promise(3, 100, 3600)
 
-    assert order_of(lost, easy) == [1, 3]
-    assert order_of(lost, tight, easy) == [2, 1, 3]
+    assert order_of(late, easy) == [1, 3]
+    assert order_of(late, tight, easy) == [2, 1, 3]

@@ -150,9 +150,7 @@ def test_a_job_that_can_wait_no_longer_is_admitted_with_room_for_the_rest(
     )
 
 
-def test_a_prediction_counts_on_the_slots_that_a_worker_will_reach(
-    harness, customer, worker, long_bursts
-):
+def test_a_prediction_counts_on_the_kv_limited_concurrency(harness, customer, worker, long_bursts):
     report_speed()
     Worker.objects.update(kv_limited_concurrency=32)
     short = harness.submit(customer, [chat_line("short", max_tokens=10)], admit=False)
@@ -288,7 +286,7 @@ def test_a_refusal_costs_nothing_and_its_counter_offer_is_accepted(harness, cust
 
 
 @pytest.mark.parametrize(
-    "evidence",
+    "samples",
     [
         {"samples": 0},
         {"samples": 2},
@@ -297,10 +295,10 @@ def test_a_refusal_costs_nothing_and_its_counter_offer_is_accepted(harness, cust
         {"ended_at": timezone.now() - timedelta(days=8)},
     ],
 )
-def test_a_promise_needs_enough_recent_evidence_of_the_same_kind(
-    harness, customer, worker, evidence
+def test_a_promise_needs_enough_recent_samples_from_the_same_kind_of_worker(
+    harness, customer, worker, samples
 ):
-    report_speed(**evidence)
+    report_speed(**samples)
 
     assert refusal(harness.submit(customer, 1, strict=True)) == "estimator_uncalibrated"
 
