@@ -13,7 +13,7 @@ from billing.pricing import MILLION, Price, Tokens
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Work:
-    """All that was measured on a machine during the time that it was paid for."""
+    """The tokens and working time measured on a machine during its paid time."""
 
     tokens: Tokens
     working_seconds: float
@@ -38,7 +38,7 @@ class Fees:
 
     @property
     def known_total(self) -> int | None:
-        """A lower bound, unless every part is known."""
+        """The sum of the known fees in micro-USD: a lower bound, unless every fee is known."""
         if self.compute is None:
             return None
         return self.compute + (self.storage or 0) + (self.ancillary or 0)
@@ -81,7 +81,7 @@ class Saving:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Economics:
-    """All that follows from one cost: an estimate or an invoice, never parts of both."""
+    """Unit costs and margins from one cost: an estimate or an invoice, never a mix."""
 
     cost_micro_usd: int
     micro_usd_per_million_tokens: int

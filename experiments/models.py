@@ -32,37 +32,37 @@ class Approval(models.Model):
 
 
 class Run(models.Model):
-    """One corpus under one policy. Its served model's experiment lock guards it."""
+    """One corpus run under one slot policy, guarded by its served model's experiment lock."""
 
     class Policy(models.TextChoices):
         SEQUENTIAL = "sequential"
         FIXED = "fixed"
         ADAPTIVE = "adaptive"
 
-    # The intent: all of it is stored before anything is changed or submitted.
+    # The plan: all of it is stored before anything is changed or submitted.
     name = models.CharField(max_length=100, unique=True)
     policy = models.CharField(max_length=20, choices=Policy)
     slots = models.PositiveIntegerField(null=True)  # Of each worker. Null if adaptive.
     corpus_fields = models.JSONField()
     corpus_digest = models.CharField(max_length=64)
-    # Its own, for the sake of the cache salt: no run finds another's prompts in the cache.
+    # Each run has its own tenant, and so cache salt: none finds another's prompts in the cache.
     tenant = models.OneToOneField(Tenant, models.PROTECT, related_name="+")
     input_file = models.ForeignKey(StoredFile, models.PROTECT, related_name="+")
     idempotency_key = models.CharField(max_length=64, default=new_idempotency_key)
     revision = models.ForeignKey(ModelRevision, models.PROTECT, related_name="+")
     engine = models.CharField(max_length=200)
     hardware = models.CharField(max_length=200)
-    workers = models.JSONField()  # Their names.
+    workers = models.JSONField()  # Worker names.
     instance = models.ForeignKey(Instance, models.PROTECT, null=True, related_name="+")
     created_at = models.DateTimeField(default=timezone.now)
 
     # The served model's settings from before. Null unless they are still to be restored.
     settings_before = models.JSONField(null=True)
-    sittings = models.JSONField(default=list)  # The Unix time of its start, and of each resumption.
+    sittings = models.JSONField(default=list)  # The Unix time at which each session began.
     policy_faults = models.JSONField(default=list)
 
     finished_at = models.DateTimeField(null=True)
-    # A copy, since traces and samples are pruned.
+    # A copy of the run's traces and samples, since the originals are pruned.
     recording_json = models.TextField(blank=True)
 
     def __str__(self) -> str:
@@ -70,12 +70,12 @@ class Run(models.Model):
 
     @property
     def served_model(self) -> ServedModel:
-        """As it is now."""
+        """The run's served model, read afresh from the database."""
         return ServedModel.objects.get(revisions=self.revision_id)
 
     @property
     def job(self) -> Job | None:
-        """As it is now. Found by the intent, so no crash can come between the two."""
+        """The run's job, read afresh by idempotency key, so that no crash can lose the link."""
         jobs = Job.objects.filter(tenant=self.tenant_id, idempotency_key=self.idempotency_key)
         return jobs.select_related("hold").first()
 
@@ -107,7 +107,7 @@ class Run(models.Model):
 
 
 class Invoice(models.Model):
-    """The whole bill of a run's machine, on an operator's word. The latest one counts."""
+    """The whole bill for a run's machine, as an operator attests it. The latest one counts."""
 
     run = models.ForeignKey(Run, models.PROTECT, related_name="invoices")
     total_micro_usd = models.PositiveBigIntegerField()

@@ -1,7 +1,7 @@
 """What `inferenceflow experiment` prints. With --json, standard output holds only JSON."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from django.core.management.base import OutputWrapper
@@ -9,13 +9,15 @@ from django.core.management.base import OutputWrapper
 from billing.errors import DomainError
 from inferenceflow.output.formats import table
 
+Say = Callable[[str], None]  # Prints a line of progress.
+
 
 class Output:
     def __init__(self, stdout: OutputWrapper, stderr: OutputWrapper, *, as_json: bool) -> None:
         self._stdout, self._stderr, self._as_json = stdout, stderr, as_json
 
     def say(self, line: str) -> None:
-        """Progress, which is no result."""
+        """Print a progress line to standard error."""
         self._stderr.write(line, str)
         self._stderr.flush()
 

@@ -2,9 +2,9 @@
 
 from celery import shared_task
 
-from experiments.runs.sessions import tidy_abandoned_runs
+from experiments.runs.sessions import clean_up_abandoned_runs
 
 
 @shared_task(name="experiments.tidy")
 def tidy() -> None:
-    tidy_abandoned_runs()
+    clean_up_abandoned_runs()

@@ -1,1 +1,1 @@
-"""Speed, measured as ratios side by side on a scratch stack."""
+"""Benchmarks, each on a temporary stack. Speeds are compared side by side in one run."""

@@ -1,4 +1,4 @@
-"""vLLM's own ways to run a file, each in a process beside the stack."""
+"""The baselines: vLLM's `run-batch` and `LLM` class, each in a process beside the stack."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,8 +7,8 @@ from typing import NamedTuple
 import msgspec
 
 from billing.errors import DomainError
-from experiments.benchmarks.bench import wait_while_running
 from experiments.benchmarks.cpu import cpu_seconds
+from experiments.benchmarks.harness import wait_while_running
 from inferenceflow.stack.process import Process
 from inferenceflow.stack.services import PYTHON
 from inferenceflow.stack.stack import Stack
@@ -18,7 +18,7 @@ RUN_BATCH = "run-batch"
 LLM_CLASS = "LLM"
 
 
-class Run(NamedTuple):
+class TimedRun(NamedTuple):
     seconds: float
     input_tokens: int
     output_tokens: int
@@ -44,18 +44,18 @@ class Baseline(Process):
     def wait_until_loaded(self) -> None:
         wait_while_running([self], (self._folder / "ready").exists)
 
-    def run(self, lines: Iterable[bytes]) -> Run:
-        parsed, waiting = self._folder / "draft", self._folder / "input.jsonl"
-        with parsed.open("wb") as file:
+    def run(self, lines: Iterable[bytes]) -> TimedRun:
+        staged, waiting = self._folder / "draft", self._folder / "input.jsonl"
+        with staged.open("wb") as file:
             file.writelines(lines)
         with cpu_seconds([], front_end=self) as cpu:
-            parsed.rename(waiting)
+            staged.rename(waiting)
             wait_while_running([self], lambda: not waiting.exists())
         with (self._folder / "output.jsonl").open() as output:
             usages = [self._usage(line) for line in output]
         input_tokens, output_tokens, cached_tokens = map(sum, zip(*usages, strict=True))
         seconds = float((self._folder / "seconds").read_text())
-        return Run(seconds, input_tokens, output_tokens, cached_tokens, cpu)
+        return TimedRun(seconds, input_tokens, output_tokens, cached_tokens, cpu)
 
     def _usage(self, text: str) -> tuple[int, int, int]:
         line = json.loads(text)

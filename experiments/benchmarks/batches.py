@@ -1,4 +1,4 @@
-"""Batches for the benchmarks, sent as a customer sends them."""
+"""Builds the benchmarks' batches, and submits them through the public API."""
 
 import tempfile
 import uuid
@@ -12,7 +12,7 @@ from billing import tenants
 from billing.errors import DomainError
 from billing.models import Tenant
 from billing.money import MICRO_PER_USD
-from experiments.benchmarks.bench import Bench
+from experiments.benchmarks.harness import Harness
 from inferenceflow.stack.stack import Stack
 from scheduling.models import Job
 
@@ -22,7 +22,7 @@ def new_customer(stack: Stack) -> openai.OpenAI:
 
 
 def new_tenant() -> Tenant:
-    """With no history, and a prefix cache of its own."""
+    """Create a tenant with no history and its own prefix-cache salt."""
     return tenants.create_tenant(f"t-{uuid.uuid4().hex}", credit_micro_usd=1000 * MICRO_PER_USD)
 
 
@@ -58,21 +58,21 @@ def submit(
     return Job.objects.get(public_id=batch.id)
 
 
-def when_ended(bench: Bench, jobs: Sequence[Job]) -> list[Job]:
+def wait_for_end(harness: Harness, jobs: Sequence[Job]) -> list[Job]:
     rows = Job.objects.filter(pk__in=[job.pk for job in jobs])
-    bench.wait_for(lambda: not rows.filter(status__in=Job.ACTIVE).exists())
+    harness.wait_for(lambda: not rows.filter(status__in=Job.ACTIVE).exists())
     return list(rows.order_by("pk"))
 
 
-def when_answered(bench: Bench, job: Job) -> Job:
-    (job,) = when_ended(bench, [job])
+def wait_for_answers(harness: Harness, job: Job) -> Job:
+    (job,) = wait_for_end(harness, [job])
     if job.errors or job.answered_requests != job.total_requests:
         raise DomainError(f"Not every request was answered: {job.errors or job.errors_by_code}.")
     return job
 
 
 def seconds_taken(job: Job) -> float:
-    """From the create call to the output file."""
+    """Seconds from the create call until the output file was ready."""
     if job.completed_at is None:
         raise RuntimeError(f"{job} is {job.status}: {job.errors}")
     return (job.completed_at - job.created_at).total_seconds()

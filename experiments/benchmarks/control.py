@@ -1,12 +1,13 @@
-"""What the control plane can carry, billing included, on simulated engines."""
+"""The control benchmark: the control plane's capacity, billing included, on simulated engines."""
 
 from collections.abc import Callable, Collection
 from typing import Any
 
 from experiments.benchmarks import embeddings, fleet, generated, growth, throughput
-from experiments.benchmarks.bench import connected_stack
-from experiments.benchmarks.load import SIMULATED, Design, Setup
+from experiments.benchmarks.harness import connected_stack
+from experiments.benchmarks.load import SIMULATED, ControlConfig, Setup
 from experiments.benchmarks.passes import time_passes
+from experiments.output import Say
 from inferenceflow.output.formats import table
 from inferenceflow.stack.options import default_model
 
@@ -20,7 +21,7 @@ def _files(setup: Setup) -> Figures:
 
 def _passes(setup: Setup) -> Figures:
     model = setup.chat_model("passes")
-    queue, tenants = time_passes(setup.stack, model, SIMULATED, setup.design.scale, setup.say)
+    queue, tenants = time_passes(setup.stack, model, SIMULATED, setup.config.scale, setup.say)
     return {"queue_pass_seconds": queue, "tenants_pass_seconds": tenants}
 
 
@@ -39,13 +40,13 @@ PARTS: dict[str, Callable[[Setup], Figures]] = {
 
 
 def measure(
-    model_name: str | None, parts: Collection[str], design: Design, say: Callable[[str], None]
+    model_name: str | None, parts: Collection[str], config: ControlConfig, say: Say
 ) -> Figures:
     figures: Figures = {}
     with connected_stack(SIMULATED) as stack:
         if generated.is_generated(model_name):
             model_name = generated.write_chat_model(stack.home.path)
-        setup = Setup(stack, model_name or default_model(), design, say)
+        setup = Setup(stack, model_name or default_model(), config, say)
         for name, part in PARTS.items():
             if name in parts:
                 figures |= part(setup)

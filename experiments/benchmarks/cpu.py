@@ -15,9 +15,9 @@ ENGINE = "engine"
 def cpu_seconds(
     processes: Sequence[Process], front_end: Process | None = None
 ) -> Iterator[dict[str, float]]:
-    """Filled in when the block ends: the CPU seconds of each process, with its child processes.
+    """Yield a dict that, when the block ends, holds each process's CPU seconds, children included.
 
-    `front_end` is a process that runs vLLM. Its children are counted apart from it, as the engine.
+    `front_end` is a process that runs vLLM. Its children are counted separately, as the engine.
     """
     before = _read(processes, front_end)
     used: dict[str, float] = {}
@@ -26,7 +26,7 @@ def cpu_seconds(
 
 
 def milliseconds_each(runs: Sequence[Mapping[str, float]], requests: int) -> dict[str, float]:
-    """Each process's CPU time for one request: the median of the runs, the largest first."""
+    """Each process's CPU milliseconds per request: the median of the runs, largest first."""
     medians = {name: statistics.median(run[name] for run in runs) for name in runs[0]}
     ordered = sorted(medians.items(), key=lambda item: -item[1])
     return {name: 1000 * seconds / requests for name, seconds in ordered}
@@ -52,7 +52,7 @@ def _psutil_process(process: Process) -> psutil.Process:
 
 
 def _with_children(parent: psutil.Process) -> float:
-    """The time of a child that has ended is in its parent's third and fourth fields."""
+    """CPU seconds of a process tree. Fields three and four hold the time of exited children."""
     total = 0.0
     for process in (parent, *parent.children(recursive=True)):
         with contextlib.suppress(psutil.NoSuchProcess):

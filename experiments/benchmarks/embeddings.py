@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from billing.errors import DomainError
 from experiments.benchmarks import batches
 from experiments.benchmarks.cpu import cpu_seconds, describe_cpu, milliseconds_each
-from experiments.benchmarks.load import Setup, every_process, requests_per_second, run_job
+from experiments.benchmarks.load import Setup, requests_per_second, run_job
 from experiments.benchmarks.memory import peak_megabytes
-from experiments.benchmarks.prose import cyrillic_words
+from experiments.benchmarks.text import cyrillic_words
 from experiments.benchmarks.workloads import WORKLOADS
 from experiments.tiny_model import write_tiny_model
 from scheduling.catalog.served_models import register_model
@@ -50,7 +50,7 @@ class LargeLines:
     line_bytes: int
     answered: int
     status: str
-    seconds: float  # From the create call, until the job ended or was given up.
+    seconds: float  # From the create call, until the job ended or timed out.
     peak_megabytes: dict[str, float]
 
     def __str__(self) -> str:
@@ -63,14 +63,14 @@ class LargeLines:
 
 
 def large_vectors(setup: Setup) -> Embeddings:
-    model, requests = _register(setup, "vectors", DIMENSIONS), setup.design.job_size(REQUESTS)
+    model, requests = _register(setup, "vectors", DIMENSIONS), setup.config.job_size(REQUESTS)
     lines = WORKLOADS["embed"].lines(model.current_revision.spec, requests, seed=0)
     rates, cpu = [], []
-    with setup.workers(model, [None]) as bench, peak_megabytes(every_process(bench)) as peaks:
-        run_job(bench, lines[: max(1, requests // 10)], Job.Endpoint.EMBEDDINGS)  # A warm-up.
-        for _ in range(setup.design.rounds):
-            with cpu_seconds(every_process(bench)) as used:
-                rates.append(requests_per_second(run_job(bench, lines, Job.Endpoint.EMBEDDINGS)))
+    with setup.workers(model, [None]) as harness, peak_megabytes(harness.all_processes) as peaks:
+        run_job(harness, lines[: max(1, requests // 10)], Job.Endpoint.EMBEDDINGS)  # A warm-up.
+        for _ in range(setup.config.rounds):
+            with cpu_seconds(harness.all_processes) as used:
+                rates.append(requests_per_second(run_job(harness, lines, Job.Endpoint.EMBEDDINGS)))
             cpu.append(used)
             setup.say(f"{rates[-1]:,.0f} billed embeddings a second")
     return Embeddings(
@@ -83,21 +83,21 @@ def large_vectors(setup: Setup) -> Embeddings:
 
 
 def large_lines(setup: Setup) -> LargeLines:
-    """A job that does not end is a result too, so it is given up rather than raised."""
-    model, count = _register(setup, "large-lines", 64), setup.design.scaled(LARGE_LINES)
+    """Run a job of very large lines. A timeout is reported as a result, not raised."""
+    model, count = _register(setup, "large-lines", 64), setup.config.scaled(LARGE_LINES)
     setup.say(f"Running {count} large lines")
     dispatcher = setup.stack.processes["dispatcher"]
     first_pid = dispatcher.pid
     with (
-        setup.workers(model, [None]) as bench,
+        setup.workers(model, [None]) as harness,
         batches.new_customer(setup.stack) as customer,
-        peak_megabytes(every_process(bench)) as peaks,
+        peak_megabytes(harness.all_processes) as peaks,
     ):
         lines = cyrillic_lines(model.name, count)
         job = batches.submit(customer, lines, endpoint=Job.Endpoint.EMBEDDINGS)
         began, active = time.monotonic(), Job.objects.filter(pk=job.pk, status__in=Job.ACTIVE)
-        give_up_at = began + setup.design.give_up_seconds
-        bench.wait_for(lambda: not active.exists() or time.monotonic() > give_up_at)
+        deadline = began + setup.config.give_up_seconds
+        harness.wait_for(lambda: not active.exists() or time.monotonic() > deadline)
         seconds = time.monotonic() - began
         job.refresh_from_db()
     if dispatcher.pid != first_pid:
@@ -113,17 +113,16 @@ def large_lines(setup: Setup) -> LargeLines:
 
 
 def cyrillic_lines(model: str, count: int) -> Iterator[bytes]:
-    """Escaped for JSON, this text takes three times its bytes."""
-    draw, texts = random.Random(0), range(TEXTS_IN_A_LARGE_LINE)
+    """Embedding lines of Cyrillic text, which triples in size when it is escaped for JSON."""
+    rng, texts = random.Random(0), range(TEXTS_IN_A_LARGE_LINE)
     bodies = (
-        {"input": [cyrillic_words(draw, WORDS_IN_A_LARGE_TEXT) for _ in texts]}
-        for _ in range(count)
+        {"input": [cyrillic_words(rng, WORDS_IN_A_LARGE_TEXT) for _ in texts]} for _ in range(count)
     )
     return batches.batch_lines(model, Job.Endpoint.EMBEDDINGS, bodies)
 
 
 def _register(setup: Setup, name: str, dimensions: int) -> ServedModel:
-    """Its tokenizer gives a token for each byte, the most that any does."""
+    """Register an embedding model with one token per byte, the most that any tokenizer gives."""
     folder = write_tiny_model(
         setup.stack.home.path / name,
         "",

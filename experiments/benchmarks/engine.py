@@ -10,11 +10,12 @@ from typing import Self
 
 from billing.errors import DomainError
 from experiments.benchmarks import batches, generated, workloads
-from experiments.benchmarks.baseline import LLM_CLASS, RUN_BATCH, Baseline, Run
-from experiments.benchmarks.bench import Bench, bench_of, connected_stack
+from experiments.benchmarks.baseline import LLM_CLASS, RUN_BATCH, Baseline, TimedRun
 from experiments.benchmarks.cpu import cpu_seconds, describe_cpu, milliseconds_each
+from experiments.benchmarks.harness import Harness, connected_stack, start_workers
 from experiments.benchmarks.ratios import Spread
 from experiments.benchmarks.workloads import WORKLOADS, Workload
+from experiments.output import Say
 from inferenceflow.stack.gpus import visible_gpus
 from inferenceflow.stack.options import StackOptions, default_model
 from inferenceflow.stack.stack import Stack
@@ -23,19 +24,19 @@ from scheduling.models import ServedModel
 
 CONTEXT_TOKENS = 2048
 OURS = "InferenceFlow"
-_SIZING_SHARE = 0.2  # Of a run's length, that a trial must last to size it.
-_WARM_UP_SHARE = 0.1  # Of a file whose size is given.
-# A schema's answer ends by itself, and rounding can tip a greedy choice in another batch.
+_SIZING_SHARE = 0.2  # A sizing trial must last this share of a run's length.
+_WARM_UP_SHARE = 0.1  # The share of a file of given size that warms an engine up.
+# A schema's answer ends by itself, and batching can change a greedy choice through rounding.
 _OUTPUT_TOLERANCE = 0.01
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Design:
-    workloads: Sequence[str]  # With none, those that suit the model.
+class EngineConfig:
+    workloads: Sequence[str]  # If empty, the workloads that suit the model.
     rounds: int
-    seconds: float  # That the quicker side should take at least, unless `requests` has the size.
+    seconds: float  # The faster side's minimum time, unless `requests` gives the size.
     seed: int
-    requests: Callable[[str], int | None] = lambda _: None  # Of a workload.
+    requests: Callable[[str], int | None] = lambda _: None  # By workload name.
     with_llm: bool = True
 
 
@@ -59,9 +60,9 @@ class Comparison:
 
     @classmethod
     def of(
-        cls, runs: Mapping[str, Sequence[Run]], requests: int, model: str, hardware: str
+        cls, runs: Mapping[str, Sequence[TimedRun]], requests: int, model: str, hardware: str
     ) -> Self:
-        """Each of ours is held against run-batch's runs before and after, so drift cancels."""
+        """Compare each of our runs with run-batch's runs before and after it, so drift cancels."""
         theirs, ours, llm = runs[RUN_BATCH], runs[OURS], runs.get(LLM_CLASS, ())
         _check_equal_work([*theirs, *ours, *llm])
         around = list(itertools.pairwise(run.seconds for run in theirs))
@@ -104,25 +105,23 @@ class Comparison:
         ]
 
 
-def _check_equal_work(runs: Sequence[Run]) -> None:
+def _check_equal_work(runs: Sequence[TimedRun]) -> None:
     counts = {(run.input_tokens, run.output_tokens) for run in runs}
     inputs, outputs = zip(*counts, strict=True)
     if len(set(inputs)) > 1 or max(outputs) > (1 + _OUTPUT_TOLERANCE) * min(outputs):
         raise DomainError(f"The runs differ in their input and output tokens: {counts}.")
 
 
-def measure(
-    design: Design, options: StackOptions, say: Callable[[str], None]
-) -> dict[str, Comparison]:
+def measure(config: EngineConfig, options: StackOptions, say: Say) -> dict[str, Comparison]:
     comparisons = {}
     with connected_stack(options) as stack:
         models = _Models(stack, options.model)
-        chosen = design.workloads or models.usual_workloads()
+        chosen = config.workloads or models.usual_workloads()
         # Workloads with the same model and cache share their engines, which are slow to start.
         groups = defaultdict(list)
         for name in chosen:
             groups[models.for_workload(name), WORKLOADS[name].small_cache].append(name)
-        sides = [RUN_BATCH, LLM_CLASS] if design.with_llm else [RUN_BATCH]
+        sides = [RUN_BATCH, LLM_CLASS] if config.with_llm else [RUN_BATCH]
         for (model, small), names in groups.items():
             engines, cache = len(sides) + 1, "small" if small else "roomy"
             say(f"Starting {engines} engines of {model.name} with a {cache} cache")
@@ -132,9 +131,9 @@ def measure(
                 *options.engine_args,
             )
             given = replace(options, engine_args=arguments)
-            with _engines(stack, model, given, sides) as (bench, baselines):
+            with _engines(stack, model, given, sides) as (harness, baselines):
                 for name in names:
-                    comparisons[name] = _Race(bench, baselines, name, design, say).run()
+                    comparisons[name] = _Rounds(harness, baselines, name, config, say).run()
     return {name: comparisons[name] for name in chosen}
 
 
@@ -182,18 +181,18 @@ class _Models:
 @contextlib.contextmanager
 def _engines(
     stack: Stack, model: ServedModel, options: StackOptions, sides: Sequence[str]
-) -> Iterator[tuple[Bench, list[Baseline]]]:
-    """Our worker and the baselines, all loaded with the same arguments."""
+) -> Iterator[tuple[Harness, list[Baseline]]]:
+    """Start our worker and the baselines, all with the same engine arguments."""
     baselines = [Baseline(name, stack, model, options.engine_args) for name in sides]
     with contextlib.ExitStack() as running:
         for baseline in baselines:
             running.enter_context(baseline)
             if visible_gpus():  # Each engine measures the free memory as it starts.
                 baseline.wait_until_loaded()
-        bench = running.enter_context(bench_of(stack, model, options))
+        harness = running.enter_context(start_workers(stack, model, options))
         for baseline in baselines:
             baseline.wait_until_loaded()
-        yield bench, baselines
+        yield harness, baselines
 
 
 def _small_cache_tokens() -> int:
@@ -211,25 +210,25 @@ def _engine_arguments(engines: int, *, small_cache: bool) -> list[str]:
 
 
 @dataclass(frozen=True, slots=True)
-class _Race:
-    bench: Bench
+class _Rounds:
+    harness: Harness
     baselines: Sequence[Baseline]  # run-batch first.
     name: str
-    design: Design
-    say: Callable[[str], None]
+    config: EngineConfig
+    say: Say
 
     @property
     def workload(self) -> Workload:
         return WORKLOADS[self.name]
 
     @property
-    def sides(self) -> Mapping[str, Callable[[Sequence[bytes]], Run]]:
-        """In the order of a round."""
+    def sides(self) -> Mapping[str, Callable[[Sequence[bytes]], TimedRun]]:
+        """The function that runs a file on each side, in the order of a round."""
         run_batch, *others = self.baselines
         return {RUN_BATCH: run_batch.run, OURS: self._run_ours} | {b.name: b.run for b in others}
 
     def run(self) -> Comparison:
-        requests = self.design.requests(self.name)
+        requests = self.config.requests(self.name)
         documents = math.ceil((requests or 1) / self.workload.lines_per_document)
         for warm_up in self.sides.values():  # An engine's first steps are slow.
             warm_up(self._lines(max(1, int(_WARM_UP_SHARE * documents))))
@@ -238,47 +237,48 @@ class _Race:
             lines = self._lines(documents)
             runs = {side: [self._timed(side, lines)] for side in self.sides}
             quicker = min(runs[side][0].seconds for side in (RUN_BATCH, OURS))
-            if requests or quicker >= self.design.seconds:
+            if requests or quicker >= self.config.seconds:
                 break
             self.say(f"{self.name}: that was too short, so it starts again with more")
             documents = self._fitting(documents, quicker, margin=1.25)
-        for side in [*self.sides] * (self.design.rounds - 1) + [RUN_BATCH]:
+        for side in [*self.sides] * (self.config.rounds - 1) + [RUN_BATCH]:
             runs[side].append(self._timed(side, lines))
-        return Comparison.of(runs, len(lines), self.bench.model.name, self.bench.worker.hardware)
+        model, worker = self.harness.model, self.harness.worker
+        return Comparison.of(runs, len(lines), model.name, worker.hardware)
 
     def _documents(self) -> int:
-        """Sized by trials in the best order, since engines differ in speed a thousandfold."""
+        """How many documents fill a run, by trials: engines differ in speed a thousandfold."""
         documents, seconds = 2, 0.0
-        while seconds < _SIZING_SHARE * self.design.seconds:
+        while seconds < _SIZING_SHARE * self.config.seconds:
             documents *= 2
             seconds = self.baselines[0].run(self._lines(documents, shuffled=False)).seconds
         return self._fitting(documents, seconds, self.workload.margin)
 
     def _fitting(self, documents: int, seconds: float, margin: float) -> int:
-        fitting = math.ceil(documents * margin * self.design.seconds / seconds)
+        fitting = math.ceil(documents * margin * self.config.seconds / seconds)
         if self.workload.questions == 1:
             return fitting
         return max(fitting, math.ceil(2 * _small_cache_tokens() / self.workload.document_tokens))
 
     def _lines(self, documents: int, *, shuffled: bool = True) -> list[bytes]:
-        model = self.bench.model.current_revision.spec
-        return self.workload.lines(model, documents, self.design.seed, shuffled=shuffled)
+        model = self.harness.model.current_revision.spec
+        return self.workload.lines(model, documents, self.config.seed, shuffled=shuffled)
 
-    def _run_ours(self, lines: Sequence[bytes]) -> Run:
-        """As a new tenant, whose salt finds nothing in the prefix cache."""
-        stack, (worker,) = self.bench.stack, self.bench.processes
+    def _run_ours(self, lines: Sequence[bytes]) -> TimedRun:
+        """Run the file as a new tenant, whose cache salt makes the prefix cache cold."""
+        stack, (worker,) = self.harness.stack, self.harness.processes
         with (
             batches.new_customer(stack) as customer,
             cpu_seconds(list(stack.processes.values()), front_end=worker) as cpu,
         ):
             job = batches.submit(customer, lines, endpoint=self.workload.endpoint)
-            job = batches.when_answered(self.bench, job)
+            job = batches.wait_for_answers(self.harness, job)
         cpu["worker"] = cpu.pop(worker.name)
         batches.check_billed(job)
         seconds = batches.seconds_taken(job)
-        return Run(seconds, job.input_tokens, job.output_tokens, job.cached_tokens, cpu)
+        return TimedRun(seconds, job.input_tokens, job.output_tokens, job.cached_tokens, cpu)
 
-    def _timed(self, side: str, lines: Sequence[bytes]) -> Run:
+    def _timed(self, side: str, lines: Sequence[bytes]) -> TimedRun:
         run = self.sides[side](lines)
         cached = run.cached_tokens / run.input_tokens
         self.say(f"{self.name}: {side} took {run.seconds:.1f} s, with {cached:.0%} of input cached")

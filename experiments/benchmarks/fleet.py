@@ -1,26 +1,20 @@
-"""Simulated workers of limited speed: a large fleet of them, and one that is much slower."""
+"""Benchmarks on rate-limited simulated workers: a large fleet, and one very slow worker."""
 
 import statistics
 import time
 from dataclasses import dataclass
 
 from experiments.benchmarks import batches
-from experiments.benchmarks.bench import Bench
 from experiments.benchmarks.cpu import cpu_seconds, describe_cpu, milliseconds_each
-from experiments.benchmarks.load import (
-    Setup,
-    every_process,
-    requests_per_second,
-    run_job,
-    short_chats,
-)
+from experiments.benchmarks.harness import Harness
+from experiments.benchmarks.load import Setup, requests_per_second, run_job, short_chats
 from experiments.benchmarks.ratios import Spread
 from scheduling.models import Job
 
 WORKERS = 64
 WORKER_RATE = 25  # A GPU that makes 5,000 tokens a second, in answers of 200.
 ANSWER_TOKENS = 200
-JOB_SECONDS = 20  # That a job would take with every worker at its limit.
+JOB_SECONDS = 20  # A job's duration with every worker at its limit.
 WARM_UP_SECONDS = 3
 IDLE_SECONDS = 10
 _SETTLING_SECONDS = 1
@@ -44,7 +38,7 @@ class Fleet:
         idle = ", ".join(f"{name} {cores:.1%}" for name, cores in self.idle_cores.items())
         return (
             f"{self.workers} simulated workers, limited to {self.limit_requests_per_second:,} "
-            f"requests a second in all, ended {running:,.0f} while a job ran "
+            f"requests a second in all, finished {running:,.0f} while a job ran "
             f"({running / self.limit_requests_per_second:.0%}), and "
             f"{statistics.median(self.requests_per_second):,.0f} from its create call to its "
             f"output file.\n  CPU ms a request: {describe_cpu(self.cpu_ms_per_request)}\n"
@@ -68,22 +62,22 @@ class SlowWorker:
 
 
 def large_fleet(setup: Setup) -> Fleet:
-    design, model = setup.design, setup.chat_model("fleet")
-    workers = design.scaled(design.workers)
-    limit = workers * design.worker_rate
-    requests = design.job_size(JOB_SECONDS * limit)
-    setup.say(f"Starting {workers} workers of {design.worker_rate} requests a second")
+    config, model = setup.config, setup.chat_model("fleet")
+    workers = config.scaled(config.workers)
+    limit = workers * config.worker_rate
+    requests = config.job_size(JOB_SECONDS * limit)
+    setup.say(f"Starting {workers} workers of {config.worker_rate} requests a second")
     jobs, cpu = [], []
-    with setup.workers(model, [design.worker_rate * ANSWER_TOKENS] * workers) as bench:
-        _run_fixed_length(bench, design.scaled(WARM_UP_SECONDS * limit))
+    with setup.workers(model, [config.worker_rate * ANSWER_TOKENS] * workers) as harness:
+        _run_fixed_length(harness, config.scaled(WARM_UP_SECONDS * limit))
         time.sleep(_SETTLING_SECONDS)
         began = time.perf_counter()
-        with cpu_seconds(every_process(bench)) as idle:
-            time.sleep(design.scaled(IDLE_SECONDS))
+        with cpu_seconds(harness.all_processes) as idle:
+            time.sleep(config.scaled(IDLE_SECONDS))
         idle_seconds = time.perf_counter() - began
-        for _ in range(design.rounds):
-            with cpu_seconds(every_process(bench)) as used:
-                jobs.append(_run_fixed_length(bench, requests))
+        for _ in range(config.rounds):
+            with cpu_seconds(harness.all_processes) as used:
+                jobs.append(_run_fixed_length(harness, requests))
             cpu.append(used)
             setup.say(f"{requests_per_second(jobs[-1]):,.0f} billed requests a second")
     return Fleet(
@@ -98,20 +92,20 @@ def large_fleet(setup: Setup) -> Fleet:
 
 
 def slow_worker(setup: Setup) -> SlowWorker:
-    """Two served models keep both sets of workers running, so that their jobs can alternate.
+    """Time a job on two workers, and on the same two plus a slow one, in alternation.
 
-    The warm-up is too small to measure a worker by, so the first round meets the slow one unknown.
+    The warm-up is too small to measure a worker, so the first round starts with speeds unknown.
     """
-    design = setup.design
-    speed, requests = design.worker_rate * ANSWER_TOKENS, design.job_size(SLOW_JOB_REQUESTS)
+    config = setup.config
+    speed, requests = config.worker_rate * ANSWER_TOKENS, config.job_size(SLOW_JOB_REQUESTS)
     without, with_slow = [], []
     with (
         setup.workers(setup.chat_model("pair"), [speed, speed]) as pair,
         setup.workers(setup.chat_model("trio"), [speed, speed, speed / SLOWDOWN]) as trio,
     ):
-        for bench in (pair, trio):
-            run_job(bench, short_chats(bench.model, 1, max_tokens=1))
-        for _ in range(design.rounds):
+        for harness in (pair, trio):
+            run_job(harness, short_chats(harness.model, 1, max_tokens=1))
+        for _ in range(config.rounds):
             without.append(batches.seconds_taken(_run_fixed_length(pair, requests)))
             with_slow.append(batches.seconds_taken(_run_fixed_length(trio, requests)))
             setup.say(f"Two workers took {without[-1]:.1f} s; with a slow one, {with_slow[-1]:.1f}")
@@ -125,9 +119,9 @@ def slow_worker(setup: Setup) -> SlowWorker:
     )
 
 
-def _run_fixed_length(bench: Bench, requests: int) -> Job:
-    lines = short_chats(bench.model, requests, max_tokens=ANSWER_TOKENS, ignore_eos=True)
-    return run_job(bench, lines)
+def _run_fixed_length(harness: Harness, requests: int) -> Job:
+    lines = short_chats(harness.model, requests, max_tokens=ANSWER_TOKENS, ignore_eos=True)
+    return run_job(harness, lines)
 
 
 def _seconds_in_progress(job: Job) -> float:

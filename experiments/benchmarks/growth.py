@@ -8,14 +8,8 @@ from typing import Any
 import httpx
 
 from experiments.benchmarks import batches
-from experiments.benchmarks.bench import Bench
-from experiments.benchmarks.load import (
-    Setup,
-    every_process,
-    requests_per_second,
-    run_job,
-    short_chats,
-)
+from experiments.benchmarks.harness import Harness
+from experiments.benchmarks.load import Setup, requests_per_second, run_job, short_chats
 from experiments.benchmarks.memory import peak_megabytes
 from experiments.benchmarks.ratios import Growth
 from experiments.benchmarks.throughput import REQUESTS
@@ -38,14 +32,11 @@ _ROWS = {
 
 
 def table_rows(figures: Mapping[str, Any]) -> list[list[str]]:
-    """Of the figures that were measured."""
+    """A table row for each figure that was measured."""
     rows = {title: (figures[key], unit) for key, (title, unit) in _ROWS.items() if key in figures}
     if peaks := figures.get("file_peak_megabytes"):
-        process = max(peaks, key=lambda name: peaks[name].large - peaks[name].small)
-        rows[f"The peak memory that grew most with the file, of {process} (MB)"] = (
-            peaks[process],
-            1,
-        )
+        name = max(peaks, key=lambda each: peaks[each].large - peaks[each].small)
+        rows[f"The peak memory that grew most with the file, of {name} (MB)"] = (peaks[name], 1)
     return [
         [title, f"{row.small * unit:,.1f}", f"{row.large * unit:,.1f}", f"{row.ratio:.2f}"]
         for title, (row, unit) in rows.items()
@@ -55,26 +46,26 @@ def table_rows(figures: Mapping[str, Any]) -> list[list[str]]:
 def by_workers(setup: Setup) -> Growth:
     """Requests a second, on one instant worker and on many."""
     model, rates = setup.chat_model("instant"), []
-    for workers in (1, setup.design.scaled(WORKERS)):
+    for workers in (1, setup.config.scaled(WORKERS)):
         setup.say(f"Running a job on {workers} instant worker(s)")
-        with setup.workers(model, [None] * workers) as bench:
-            _warm_up(setup, bench)
-            lines = short_chats(model, setup.design.job_size(REQUESTS))
-            rates.append(requests_per_second(run_job(bench, lines)))
+        with setup.workers(model, [None] * workers) as harness:
+            _warm_up(setup, harness)
+            lines = short_chats(model, setup.config.job_size(REQUESTS))
+            rates.append(requests_per_second(run_job(harness, lines)))
     return Growth.of(*rates)
 
 
 def status_reads(setup: Setup) -> Growth:
-    """Of a running batch, for as long as it runs; and of the same batch once all is quiet."""
+    """The p95 seconds of a batch's status read: after the batch has ended, and while it runs."""
     setup.say("Reading a batch's status, idle and under load")
     model = setup.chat_model("status")
     with (
-        setup.workers(model, [None]) as bench,
+        setup.workers(model, [None]) as harness,
         batches.new_customer(setup.stack) as customer,
         httpx.Client(base_url=setup.stack.base_url, headers=customer.auth_headers) as http,
     ):
-        job = batches.submit(customer, short_chats(model, setup.design.job_size(2 * REQUESTS)))
-        bench.wait_for(Job.objects.filter(pk=job.pk, in_progress_at__isnull=False).exists)
+        job = batches.submit(customer, short_chats(model, setup.config.job_size(2 * REQUESTS)))
+        harness.wait_for(Job.objects.filter(pk=job.pk, in_progress_at__isnull=False).exists)
 
         def read() -> tuple[float, bool]:
             time.sleep(_STATUS_PAUSE_SECONDS)
@@ -84,8 +75,8 @@ def status_reads(setup: Setup) -> Growth:
         loaded = [read()]
         while len(loaded) < 2 or loaded[-1][1]:
             loaded.append(read())
-        batches.when_answered(bench, job)
-        idle = [read() for _ in range(setup.design.scaled(STATUS_READS))]
+        batches.wait_for_answers(harness, job)
+        idle = [read() for _ in range(setup.config.scaled(STATUS_READS))]
     return Growth.of(*(_p95([seconds for seconds, _ in reads]) for reads in (idle, loaded)))
 
 
@@ -94,25 +85,25 @@ def _p95(values: list[float]) -> float:
 
 
 def by_file_size(setup: Setup) -> tuple[Growth, dict[str, Growth]]:
-    """The seconds for a file, and the peak memory of each service's largest process."""
+    """A small and a large file's seconds, and each process's peak memory in MB."""
     setup.say("Running a small and a large file")
-    with setup.workers(setup.chat_model("files"), [None]) as bench:
-        _warm_up(setup, bench)
-        (small, before), (large, after) = (_file(setup, bench, size) for size in FILE_MEGABYTES)
+    with setup.workers(setup.chat_model("files"), [None]) as harness:
+        _warm_up(setup, harness)
+        (small, before), (large, after) = (_file(setup, harness, size) for size in FILE_MEGABYTES)
     return Growth.of(small, large), {name: Growth.of(before[name], after[name]) for name in before}
 
 
-def _file(setup: Setup, bench: Bench, megabytes: int) -> tuple[float, dict[str, float]]:
-    """From the upload to the end of the download, and each process's peak memory meanwhile."""
-    line_bytes = statistics.mean(map(len, short_chats(bench.model, 100, FILE_PROMPT_WORDS)))
-    count = setup.design.scaled(round(megabytes * 10**6 / line_bytes))
-    lines = short_chats(bench.model, count, FILE_PROMPT_WORDS)
+def _file(setup: Setup, harness: Harness, megabytes: int) -> tuple[float, dict[str, float]]:
+    """Seconds from upload to the end of the download, and each process's peak memory in MB."""
+    line_bytes = statistics.mean(map(len, short_chats(harness.model, 100, FILE_PROMPT_WORDS)))
+    count = setup.config.scaled(round(megabytes * 10**6 / line_bytes))
+    lines = short_chats(harness.model, count, FILE_PROMPT_WORDS)
     with (
-        batches.new_customer(bench.stack) as customer,
-        peak_megabytes(every_process(bench)) as peaks,
+        batches.new_customer(harness.stack) as customer,
+        peak_megabytes(harness.all_processes) as peaks,
     ):
         began = time.perf_counter()
-        job = batches.when_answered(bench, batches.submit(customer, lines))
+        job = batches.wait_for_answers(harness, batches.submit(customer, lines))
         output = job.output_file.public_id if job.output_file else ""
         with customer.files.with_streaming_response.content(output) as download:
             for _ in download.iter_bytes():
@@ -121,5 +112,5 @@ def _file(setup: Setup, bench: Bench, megabytes: int) -> tuple[float, dict[str, 
     return seconds, peaks
 
 
-def _warm_up(setup: Setup, bench: Bench) -> None:
-    run_job(bench, short_chats(bench.model, setup.design.scaled(1000)))
+def _warm_up(setup: Setup, harness: Harness) -> None:
+    run_job(harness, short_chats(harness.model, setup.config.scaled(1000)))

@@ -12,18 +12,14 @@ from inferenceflow.stack.process import Process
 
 @contextlib.contextmanager
 def peak_megabytes(processes: Sequence[Process]) -> Iterator[dict[str, float]]:
-    """Yields a dict, filled in at exit, of the peak MB of each process or its largest child."""
+    """Yield a dict that, when the block ends, holds the largest peak MB in each process tree."""
     for process in processes:
         for folder in _proc_folders(process):
             with contextlib.suppress(OSError):
-                (folder / "clear_refs").write_text("5")  # Starts its record anew.
+                (folder / "clear_refs").write_text("5")  # Resets the recorded peak.
     peaks: dict[str, float] = {}
     yield peaks
-    peaks |= {
-        process.name: max(map(_peak, _proc_folders(process)))
-        for process in processes
-        if process.pid
-    }
+    peaks |= {p.name: max(map(_peak, _proc_folders(p))) for p in processes if p.pid}
 
 
 def _proc_folders(process: Process) -> list[Path]:
@@ -34,7 +30,7 @@ def _proc_folders(process: Process) -> list[Path]:
 
 
 def _peak(folder: Path) -> float:
-    """Without shared memory: PostgreSQL's buffers have a fixed size, however much of it is used."""
+    """A process's peak MB, less shared memory, since PostgreSQL's buffers have a fixed size."""
     try:
         sizes = dict(re.findall(r"(\w+):\s+(\d+) kB", (folder / "status").read_text()))
     except OSError:

@@ -1,4 +1,4 @@
-"""Stock Celery, and a task that does nothing. It is the yardstick of the control plane."""
+"""A stock Celery app with a task that does nothing: the control plane's baseline."""
 
 from celery import Celery
 

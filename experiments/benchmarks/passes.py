@@ -1,13 +1,12 @@
-"""How long one pass of the dispatcher takes, as the queue and the tenants grow.
+"""How long one pass of the dispatcher takes, as the queue and the number of tenants grow.
 
-This process stands in for the dispatcher. Each timed pass settles one whole window of a real
+This process stands in for the dispatcher. Each timed pass settles a full lease budget of a real
 worker's results, and leases the next.
 """
 
 import contextlib
 import statistics
 import time
-from collections.abc import Callable
 from functools import partial
 
 from django.core.files.base import ContentFile
@@ -16,8 +15,9 @@ from django.db.models import F
 
 from billing.tenants import issue_key
 from experiments.benchmarks import batches
-from experiments.benchmarks.bench import Bench, bench_of
+from experiments.benchmarks.harness import Harness, start_workers
 from experiments.benchmarks.ratios import Growth
+from experiments.output import Say
 from inferenceflow.stack.options import StackOptions
 from inferenceflow.stack.stack import Stack
 from scheduling import background
@@ -43,14 +43,10 @@ _COPY_REQUEST = """
 
 
 def time_passes(
-    stack: Stack,
-    model: ServedModel,
-    options: StackOptions,
-    scale: float,
-    say: Callable[[str], None],
+    stack: Stack, model: ServedModel, options: StackOptions, scale: float, say: Say
 ) -> tuple[Growth, Growth]:
-    """By the queue's length, and by the number of tenants."""
-    with bench_of(stack, model, options) as bench, contextlib.ExitStack() as paused:
+    """Median seconds of a pass, by the queue's length and by the number of tenants."""
+    with start_workers(stack, model, options) as harness, contextlib.ExitStack() as paused:
         for name in ("beat", "control", "dispatcher"):
             paused.enter_context(stack.outage(name))
 
@@ -59,7 +55,7 @@ def time_passes(
             jobs = max(1, round(tenants * scale))
             for _ in range(jobs):
                 _queue_job(model, max(2, round(requests * scale / jobs)))
-            seconds = _median_pass(bench)
+            seconds = _median_pass(harness)
             _empty_queue()
             return seconds
 
@@ -68,7 +64,7 @@ def time_passes(
 
 
 def _queue_job(model: ServedModel, requests: int) -> None:
-    """One line is admitted and then copied, since only the queue is being measured."""
+    """Queue a job by admitting one line and copying it, since only the queue is measured."""
     tenant = batches.new_tenant()
     issue_key(tenant)
     (line,) = batches.chat_lines(model.name, ["Hello"], max_tokens=32)
@@ -84,24 +80,19 @@ def _queue_job(model: ServedModel, requests: int) -> None:
     )
 
 
-def _median_pass(bench: Bench) -> float:
-    dispatcher, broker, reports = (
-        Dispatcher(get_broker()),
-        get_broker(),
-        bench.worker.address.reports,
-    )
+def _median_pass(harness: Harness) -> float:
+    broker, key = get_broker(), harness.worker.address.reports
+    dispatcher = Dispatcher(get_broker())
 
     def has_answered(leased: int) -> bool:
-        return (
-            sum(b'"result"' in report for report in broker.redis.lrange(reports, 0, -1)) >= leased
-        )
+        return sum(b'"result"' in report for report in broker.redis.lrange(key, 0, -1)) >= leased
 
     seconds: list[float] = []
     with one_session():
         dispatcher.discover()
         dispatcher.run_passes(expire=False)
-        while len(seconds) < _PASSES and (leased := in_flight(bench.model).by_worker.total()):
-            bench.wait_for(partial(has_answered, leased), poll_seconds=0.05)
+        while len(seconds) < _PASSES and (leased := in_flight(harness.model).by_worker.total()):
+            harness.wait_for(partial(has_answered, leased), poll_seconds=0.05)
             began = time.perf_counter()
             dispatcher.run_passes(expire=False)
             seconds.append(time.perf_counter() - began)

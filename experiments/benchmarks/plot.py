@@ -1,4 +1,4 @@
-"""Every run of the engine benchmark, in the order in which it ran."""
+"""Plots every run of the engine benchmark, in the order in which it ran."""
 
 from collections.abc import Mapping
 from pathlib import Path

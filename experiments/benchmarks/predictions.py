@@ -1,19 +1,13 @@
-"""First predictions against real finishes, on a new deployment just after `calibrate`."""
+"""Compares first predictions with real finish times, on a new deployment after `calibrate`."""
 
 import random
 import statistics
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 
-from experiments.benchmarks.batches import (
-    chat_lines,
-    new_customer,
-    seconds_taken,
-    submit,
-    when_ended,
-)
-from experiments.benchmarks.bench import Bench, bench_of, connected_stack
+from experiments.benchmarks import batches
+from experiments.benchmarks.harness import Harness, connected_stack, start_workers
+from experiments.output import Say
 from inferenceflow.operations.calibration import Calibration
 from inferenceflow.stack.options import StackOptions, default_model
 from scheduling.catalog.served_models import register_model
@@ -26,30 +20,30 @@ _SIZES = (2, 4, 8, 16, 32)
 
 
 @dataclass(frozen=True, slots=True)
-class Task:
+class PromptKind:
     instruction: str
     sentences: int
     max_tokens: int
 
 
 # The model ends its answers where it likes, so their lengths are not known in advance.
-TASKS = (
-    Task("Is this about business? Answer yes or no.", 2, 8),
-    Task("How many things are there in all?", 2, 48),
-    Task("Sum this up in one sentence.", 10, 32),
-    Task("Go on with the story.", 1, 80),
+PROMPT_KINDS = (
+    PromptKind("Is this about business? Answer yes or no.", 2, 8),
+    PromptKind("How many things are there in all?", 2, 48),
+    PromptKind("Sum this up in one sentence.", 10, 32),
+    PromptKind("Go on with the story.", 1, 80),
 )
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Sending:
+class Arrivals:
     gap: float = 0  # Seconds between a wave's jobs.
-    wave: int | None = None  # Their number, if not one to three.
+    wave: int | None = None  # Jobs in a wave. None draws one to three.
     largest_first: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Verdict:
+class JobResult:
     requests: int
     max_tokens: int
     other_jobs: int
@@ -67,25 +61,19 @@ class Accuracy:
     median_error: float
     within_bound: float
     median_bound_over_real: float
-    verdicts: list[Verdict]
+    verdicts: list[JobResult]
 
 
 def measure(
-    options: StackOptions,
-    *,
-    jobs: int,
-    seed: int,
-    calibrate_for: int,
-    say: Callable[[str], None],
-    sending: Sending,
+    options: StackOptions, *, jobs: int, seed: int, calibrate_for: int, say: Say, arrivals: Arrivals
 ) -> Accuracy:
     with connected_stack(options) as stack:
         model = register_model(options.model or default_model())
         say("Starting an engine")
-        with bench_of(stack, model, options) as bench:
+        with start_workers(stack, model, options) as harness:
             Calibration(model, seconds=calibrate_for, say=say).run()
-            verdicts = _run_waves(bench, jobs, sending, random.Random(seed), say)
-            worker = bench.worker
+            verdicts = _run_waves(harness, jobs, arrivals, random.Random(seed), say)
+            worker = harness.worker
     return Accuracy(
         engine=worker.engine,
         hardware=worker.hardware,
@@ -103,33 +91,29 @@ def measure(
 
 
 def _run_waves(
-    bench: Bench,
-    jobs: int,
-    sending: Sending,
-    draw: random.Random,
-    say: Callable[[str], None],
-) -> list[Verdict]:
-    customer = new_customer(bench.stack)
-    verdicts: list[Verdict] = []
+    harness: Harness, jobs: int, arrivals: Arrivals, rng: random.Random, say: Say
+) -> list[JobResult]:
+    customer = batches.new_customer(harness.stack)
+    verdicts: list[JobResult] = []
     while len(verdicts) < jobs:
-        size = draw.choice((sending.wave,) if sending.wave else _WAVES)
+        size = rng.choice((arrivals.wave,) if arrivals.wave else _WAVES)
         drawn = [
-            ([_prompt(task, draw) for _ in range(draw.choice(_SIZES))], task.max_tokens)
-            for task in draw.choices(TASKS, k=min(size, jobs - len(verdicts)))
+            ([_prompt(kind, rng) for _ in range(rng.choice(_SIZES))], kind.max_tokens)
+            for kind in rng.choices(PROMPT_KINDS, k=min(size, jobs - len(verdicts)))
         ]
-        if sending.largest_first:
+        if arrivals.largest_first:
             drawn.sort(key=lambda job: _rough_tokens(*job), reverse=True)
         wave: list[Job] = []
         for prompts, max_tokens in drawn:
-            lines = chat_lines(bench.model.name, prompts, max_tokens=max_tokens)
-            time.sleep(sending.gap if wave else 0)
-            wave.append(submit(customer, lines))
-        for verdict in map(_judge, when_ended(bench, wave)):
+            lines = batches.chat_lines(harness.model.name, prompts, max_tokens=max_tokens)
+            time.sleep(arrivals.gap if wave else 0)
+            wave.append(batches.submit(customer, lines))
+        for result in map(_result_of, batches.wait_for_end(harness, wave)):
             say(
-                f"Predicted {verdict.predicted_seconds:.1f} s and at most "
-                f"{verdict.bound_seconds:.1f} s; took {verdict.real_seconds:.1f} s"
+                f"Predicted {result.predicted_seconds:.1f} s and at most "
+                f"{result.bound_seconds:.1f} s; took {result.real_seconds:.1f} s"
             )
-            verdicts.append(verdict)
+            verdicts.append(result)
     return verdicts
 
 
@@ -137,21 +121,21 @@ def _rough_tokens(prompts: list[str], max_tokens: int) -> int:
     return sum(len(prompt.split()) + max_tokens for prompt in prompts)
 
 
-def _prompt(task: Task, draw: random.Random) -> str:
+def _prompt(kind: PromptKind, rng: random.Random) -> str:
     sentences = (
-        f"The {draw.choice(_PLACES)} has {draw.randrange(2, 500)} {draw.choice(_THINGS)} today."
-        for _ in range(draw.randint(task.sentences, 2 * task.sentences))
+        f"The {rng.choice(_PLACES)} has {rng.randrange(2, 500)} {rng.choice(_THINGS)} today."
+        for _ in range(rng.randint(kind.sentences, 2 * kind.sentences))
     )
-    return f"{' '.join(sentences)} {task.instruction}"
+    return f"{' '.join(sentences)} {kind.instruction}"
 
 
-def _judge(job: Job) -> Verdict:
+def _result_of(job: Job) -> JobResult:
     first = job.predictions.get(is_first=True)
-    return Verdict(
+    return JobResult(
         requests=job.total_requests,
         max_tokens=job.highest_limit,
         other_jobs=first.provenance["other_jobs"],
-        real_seconds=seconds_taken(job),
+        real_seconds=batches.seconds_taken(job),
         predicted_seconds=(first.finish_at - job.created_at).total_seconds(),
         bound_seconds=(first.finish_by - job.created_at).total_seconds(),
     )

@@ -1,7 +1,7 @@
 """Promises under overload, and a newcomer behind a large backlog, on the simulated engine."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,14 +9,9 @@ import openai
 from django.conf import settings
 
 from billing.models import Posting
-from experiments.benchmarks.batches import (
-    chat_lines,
-    new_customer,
-    seconds_taken,
-    submit,
-    when_ended,
-)
-from experiments.benchmarks.bench import Bench, bench_of, connected_stack
+from experiments.benchmarks import batches
+from experiments.benchmarks.harness import Harness, connected_stack, start_workers
+from experiments.output import Say
 from inferenceflow.operations.calibration import Calibration
 from inferenceflow.stack.options import StackOptions, default_model
 from scheduling.catalog.served_models import register_model
@@ -37,64 +32,61 @@ class Overload:
     offered_jobs: int
     accepted_jobs: int
     late_jobs: int
-    capacity_promised: float  # Their real output, over what the worker can make in the window.
+    capacity_promised: float  # Accepted output over the worker's capacity until the deadline.
     postings_of_refused_jobs: int
     newcomer_seconds: float
 
 
-def measure(model_name: str | None, say: Callable[[str], None]) -> Overload:
+def measure(model_name: str | None, say: Say) -> Overload:
     options = StackOptions(engine="simulated", simulated_speed=SPEED)
     prompts = (f"Prompt {number}" for number in itertools.count())
     with connected_stack(options) as stack:
         model = register_model(model_name or default_model())
-        with bench_of(stack, model, options) as bench:
+        with start_workers(stack, model, options) as harness:
             Calibration(model, seconds=20, say=say).run()
             say("Giving each tenant a history")
-            customers = [new_customer(stack) for _ in range(TENANTS)]
-            when_ended(
-                bench, [_send(bench, customer, prompts, HISTORY_LINES) for customer in customers]
-            )
+            customers = [batches.new_customer(stack) for _ in range(TENANTS)]
+            history = [_send(harness, customer, prompts, HISTORY_LINES) for customer in customers]
+            batches.wait_for_end(harness, history)
             say("Offering twice the strict work that fits")
-            jobs = _overload(bench, customers, prompts)
+            jobs = _overload(harness, customers, prompts)
             say("Sending ten lines behind twenty large jobs")
-            newcomer = _newcomer(bench, customers[0], prompts)
+            newcomer = _newcomer(harness, customers[0], prompts)
             accepted = [job for job in jobs if job.hold_id]
             refused = [job.public_id for job in jobs if not job.hold_id]
+            postings = Posting.objects.filter(hold__reference__in=refused)
             return Overload(
                 offered_jobs=len(jobs),
                 accepted_jobs=len(accepted),
-                late_jobs=sum(seconds_taken(job) > WINDOW_SECONDS for job in accepted),
+                late_jobs=sum(batches.seconds_taken(job) > WINDOW_SECONDS for job in accepted),
                 capacity_promised=sum(j.output_tokens for j in accepted) / (SPEED * WINDOW_SECONDS),
-                postings_of_refused_jobs=Posting.objects.filter(
-                    hold__reference__in=refused
-                ).count(),
-                newcomer_seconds=seconds_taken(newcomer),
+                postings_of_refused_jobs=postings.count(),
+                newcomer_seconds=batches.seconds_taken(newcomer),
             )
 
 
 def _overload(
-    bench: Bench, customers: Sequence[openai.OpenAI], prompts: Iterator[str]
+    harness: Harness, customers: Sequence[openai.OpenAI], prompts: Iterator[str]
 ) -> list[Job]:
     fits = settings.PROMISE_SHARE * SPEED * WINDOW_SECONDS / _MEAN_OUTPUT
     lines = round(2 * fits / OFFERED_JOBS)
     strict = {"strict": True, "window": f"{WINDOW_SECONDS}s"}
     senders = itertools.islice(itertools.cycle(customers), OFFERED_JOBS)
-    return when_ended(
-        bench, [_send(bench, customer, prompts, lines, **strict) for customer in senders]
-    )
+    jobs = [_send(harness, customer, prompts, lines, **strict) for customer in senders]
+    return batches.wait_for_end(harness, jobs)
 
 
-def _newcomer(bench: Bench, regular: openai.OpenAI, prompts: Iterator[str]) -> Job:
+def _newcomer(harness: Harness, regular: openai.OpenAI, prompts: Iterator[str]) -> Job:
     for _ in range(20):
-        _send(bench, regular, prompts, 2000)
-    bench.wait_for(lambda: not Job.objects.filter(status=Job.Status.VALIDATING).exists())
-    return when_ended(bench, [_send(bench, new_customer(bench.stack), prompts, 10)])[0]
+        _send(harness, regular, prompts, 2000)
+    harness.wait_for(lambda: not Job.objects.filter(status=Job.Status.VALIDATING).exists())
+    job = _send(harness, batches.new_customer(harness.stack), prompts, 10)
+    return batches.wait_for_end(harness, [job])[0]
 
 
 def _send(
-    bench: Bench, customer: openai.OpenAI, prompts: Iterator[str], lines: int, **options: Any
+    harness: Harness, customer: openai.OpenAI, prompts: Iterator[str], lines: int, **options: Any
 ) -> Job:
-    prompted = itertools.islice(prompts, lines)
-    return submit(
-        customer, chat_lines(bench.model.name, prompted, max_tokens=MAX_TOKENS), **options
-    )
+    taken = itertools.islice(prompts, lines)
+    content = batches.chat_lines(harness.model.name, taken, max_tokens=MAX_TOKENS)
+    return batches.submit(customer, content, **options)

@@ -2,16 +2,17 @@
 
 import random
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from django.db.models import Max, Min, Sum
 from django.utils import timezone
 
-from experiments.benchmarks.batches import batch_lines, new_customer, submit, when_answered
-from experiments.benchmarks.bench import Bench, bench_of, connected_stack
-from experiments.benchmarks.prose import words
+from experiments.benchmarks.batches import batch_lines, new_customer, submit, wait_for_answers
+from experiments.benchmarks.harness import Harness, connected_stack, start_workers
+from experiments.benchmarks.text import words
+from experiments.output import Say
 from inferenceflow.stack.options import StackOptions, default_model
 from scheduling.catalog.served_models import register_model
 from scheduling.fleet.slots import set_slot_policy
@@ -24,7 +25,7 @@ OUTPUT_TOKENS = (8, 48)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Design:
+class SlotsConfig:
     requests: int
     pairs: int
     seed: int
@@ -33,28 +34,28 @@ class Design:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Run:
+class SlotsRun:
     fixed_slots: int | None  # None for adaptive slots.
     seconds: float  # From the first lease to the last settlement.
     output_tokens_per_second: float
-    steps: int | None  # Of the engine. Unlike seconds, they do not vary with the machine.
+    steps: int | None  # Engine steps. Unlike seconds, they do not vary with the machine.
     preemptions: int | None
     slots_seen: list[int]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Pair:
-    adaptive: Run
-    fixed: Run
+    adaptive: SlotsRun
+    fixed: SlotsRun
     ratio: float
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Comparison:
+class CacheResult:
     cache: str
     engine: str
     hardware: str
-    sweep: list[Run]
+    sweep: list[SlotsRun]
     best_fixed_slots: int | None
     pairs: list[Pair]
     median_ratio: float
@@ -62,25 +63,25 @@ class Comparison:
     highest_ratio: float
 
 
-def measure(design: Design, options: StackOptions, say: Callable[[str], None]) -> list[Comparison]:
+def measure(config: SlotsConfig, options: StackOptions, say: Say) -> list[CacheResult]:
     comparisons = []
     with connected_stack(replace(options, env={"TRACE_REQUESTS": "true"})) as stack:
         model = register_model(options.model or default_model(), context_length=CONTEXT_TOKENS)
-        for cache, sweep in design.sweeps.items():
+        for cache, sweep in config.sweeps.items():
             say(f"Starting an engine with a {cache} cache")
-            with bench_of(stack, model, _with_cache(options, design, cache)) as bench:
-                comparisons.append(_compare(bench, design, cache, sweep, say))
+            with start_workers(stack, model, _with_cache(options, config, cache)) as harness:
+                comparisons.append(_compare(harness, config, cache, sweep, say))
     return comparisons
 
 
 def workloads(requests: int, seed: int) -> Iterator[list[dict[str, Any]]]:
-    """All have the same lengths in the same order, and other words, so the prefix cache is cold."""
-    draw = random.Random(seed)
-    lengths = [(draw.randint(*PROMPT_WORDS), draw.randint(*OUTPUT_TOKENS)) for _ in range(requests)]
+    """Batches with the same lengths in the same order but new words, for a cold prefix cache."""
+    rng = random.Random(seed)
+    lengths = [(rng.randint(*PROMPT_WORDS), rng.randint(*OUTPUT_TOKENS)) for _ in range(requests)]
     while True:
         yield [
             {
-                "prompt": words(draw, length),
+                "prompt": words(rng, length),
                 "max_tokens": tokens,
                 "ignore_eos": True,
                 "temperature": 0,
@@ -89,40 +90,41 @@ def workloads(requests: int, seed: int) -> Iterator[list[dict[str, Any]]]:
         ]
 
 
-def _with_cache(options: StackOptions, design: Design, cache: str) -> StackOptions:
+def _with_cache(options: StackOptions, config: SlotsConfig, cache: str) -> StackOptions:
     if options.engine == "simulated":  # It has no cache: this only rehearses the method.
         return options
     arguments = [f"--block-size={BLOCK_TOKENS}", *options.engine_args]
     if cache == "small":
-        arguments.append(f"--num-gpu-blocks-override={design.small_cache_tokens // BLOCK_TOKENS}")
+        arguments.append(f"--num-gpu-blocks-override={config.small_cache_tokens // BLOCK_TOKENS}")
     return replace(options, engine_args=tuple(arguments))
 
 
 def _compare(
-    bench: Bench, design: Design, cache: str, numbers: Sequence[int], say: Callable[[str], None]
-) -> Comparison:
-    batches = workloads(design.requests, design.seed)
+    harness: Harness, config: SlotsConfig, cache: str, numbers: Sequence[int], say: Say
+) -> CacheResult:
+    batches = workloads(config.requests, config.seed)
 
-    def run(fixed_slots: int | None) -> Run:
-        result = _run(bench, next(batches), fixed_slots)
+    def run(fixed_slots: int | None) -> SlotsRun:
+        result = _run(harness, next(batches), fixed_slots)
         say(f"{fixed_slots or 'adaptive':>8}: {result.output_tokens_per_second:,.1f} tokens/s")
         return result
 
-    _complete(bench, [body | {"max_tokens": 2} for body in next(batches)[:8]])  # Warms the engine.
+    warm_up = [body | {"max_tokens": 2} for body in next(batches)[:8]]
+    _complete(harness, warm_up)
     sweep = [run(number) for number in numbers]
     best = max(sweep, key=lambda each: each.output_tokens_per_second).fixed_slots
     pairs = []
-    # The best is run again, or its luck in the sweep would count. The order alternates, so that
-    # a machine that drifts favours neither.
-    for index in range(design.pairs):
+    # The best is measured again, since picking the sweep's maximum also picks its luck. The order
+    # alternates, so that drift in the machine's speed favours neither.
+    for index in range(config.pairs):
         runs = {slots: run(slots) for slots in ((best, None) if index % 2 else (None, best))}
         ratio = runs[None].output_tokens_per_second / runs[best].output_tokens_per_second
         pairs.append(Pair(adaptive=runs[None], fixed=runs[best], ratio=ratio))
     ratios = [pair.ratio for pair in pairs]
-    return Comparison(
+    return CacheResult(
         cache=cache,
-        engine=bench.worker.engine,
-        hardware=bench.worker.hardware,
+        engine=harness.worker.engine,
+        hardware=harness.worker.hardware,
         sweep=sweep,
         best_fixed_slots=best,
         pairs=pairs,
@@ -132,21 +134,21 @@ def _compare(
     )
 
 
-def _run(bench: Bench, bodies: Sequence[dict[str, Any]], fixed_slots: int | None) -> Run:
+def _run(harness: Harness, bodies: Sequence[dict[str, Any]], fixed_slots: int | None) -> SlotsRun:
     if fixed_slots is None:
-        _enforce(bench, "configured", adaptive=False)  # Forgets what an earlier run has learnt.
-        _enforce(bench, "adaptive", adaptive=True)
+        _enforce(harness, "configured", adaptive=False)  # Forgets what an earlier run has learnt.
+        _enforce(harness, "adaptive", adaptive=True)
     else:
-        _enforce(bench, "fixed", fixed=fixed_slots)
+        _enforce(harness, "fixed", fixed=fixed_slots)
     began = timezone.now()
-    job = _complete(bench, bodies)
+    job = _complete(harness, bodies)
     span = job.traces.aggregate(
         first=Min("leased_at"), last=Max("settled_at"), tokens=Sum("output_tokens")
     )
-    samples = bench.worker.samples.filter(ended_at__gt=began, busy_seconds__gt=0)
-    bench.wait_for(samples.filter(in_flight=0, ended_at__gte=span["last"]).exists)
+    samples = harness.worker.samples.filter(ended_at__gt=began, busy_seconds__gt=0)
+    harness.wait_for(samples.filter(in_flight=0, ended_at__gte=span["last"]).exists)
     seconds = (span["last"] - span["first"]).total_seconds()
-    return Run(
+    return SlotsRun(
         fixed_slots=fixed_slots,
         seconds=seconds,
         output_tokens_per_second=span["tokens"] / seconds,
@@ -155,18 +157,18 @@ def _run(bench: Bench, bodies: Sequence[dict[str, Any]], fixed_slots: int | None
     )
 
 
-def _complete(bench: Bench, bodies: Sequence[dict[str, Any]]) -> Job:
+def _complete(harness: Harness, bodies: Sequence[dict[str, Any]]) -> Job:
     endpoint = Job.Endpoint.COMPLETIONS
-    with new_customer(bench.stack) as customer:
-        job = submit(customer, batch_lines(bench.model.name, endpoint, bodies), endpoint=endpoint)
-    return when_answered(bench, job)
+    with new_customer(harness.stack) as customer:
+        job = submit(customer, batch_lines(harness.model.name, endpoint, bodies), endpoint=endpoint)
+    return wait_for_answers(harness, job)
 
 
-def _enforce(bench: Bench, policy: str, **override: Any) -> None:
+def _enforce(harness: Harness, policy: str, **override: Any) -> None:
     def in_force() -> bool:
-        worker = bench.worker
+        worker = harness.worker
         wanted = override.get("fixed", worker.configured_slots)
         return (worker.slot_policy, worker.reported_slots) == (policy, wanted)
 
-    set_slot_policy(bench.model, **override)
-    bench.wait_for(in_force)
+    set_slot_policy(harness.model, **override)
+    harness.wait_for(in_force)

@@ -7,15 +7,9 @@ from dataclasses import dataclass
 from redis import Redis
 
 from experiments.benchmarks import no_op
-from experiments.benchmarks.bench import wait_while_running
 from experiments.benchmarks.cpu import cpu_seconds, describe_cpu, milliseconds_each
-from experiments.benchmarks.load import (
-    Setup,
-    every_process,
-    requests_per_second,
-    run_job,
-    short_chats,
-)
+from experiments.benchmarks.harness import wait_while_running
+from experiments.benchmarks.load import Setup, requests_per_second, run_job, short_chats
 from experiments.benchmarks.ratios import Spread
 from inferenceflow.stack.process import Process
 from inferenceflow.stack.services import PYTHON
@@ -45,12 +39,12 @@ def against_celery(setup: Setup) -> Throughput:
     no_op.app.conf.update(broker_url=url)
     command = [*PYTHON, "celery", f"--app={no_op.__name__}", f"--broker={url}", "worker"]
     command += ["--pool=prefork", "--concurrency=2", "--hostname=no-op@%h"]
-    requests = setup.design.job_size(REQUESTS)
+    requests = setup.config.job_size(REQUESTS)
     ours, theirs, cpu = [], [], []
     with (
         Process("no-op", command, logs=setup.stack.home.logs) as celery,
         Redis.from_url(url) as redis,
-        setup.workers(model, [None]) as bench,
+        setup.workers(model, [None]) as harness,
     ):
 
         def tasks_per_second(count: int) -> float:
@@ -61,11 +55,11 @@ def against_celery(setup: Setup) -> Throughput:
             return count / (time.perf_counter() - began)
 
         tasks_per_second(100)  # Both warm up.
-        run_job(bench, short_chats(model, setup.design.scaled(1000)))
-        for _ in range(setup.design.rounds):
+        run_job(harness, short_chats(model, setup.config.scaled(1000)))
+        for _ in range(setup.config.rounds):
             theirs.append(tasks_per_second(max(2, round(TASKS_PER_REQUEST * requests))))
-            with cpu_seconds(every_process(bench)) as used:
-                ours.append(requests_per_second(run_job(bench, short_chats(model, requests))))
+            with cpu_seconds(harness.all_processes) as used:
+                ours.append(requests_per_second(run_job(harness, short_chats(model, requests))))
             cpu.append(used)
             setup.say(f"{ours[-1]:,.0f} billed requests a second; Celery ran {theirs[-1]:,.0f}")
     spread = Spread.of(a / b for a, b in zip(ours, theirs, strict=True))

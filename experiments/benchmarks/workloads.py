@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from experiments.benchmarks import batches
-from experiments.benchmarks.prose import words
+from experiments.benchmarks.text import words
 from scheduling.models import Job
 from workers.messages import ModelSpec
 
@@ -26,17 +26,17 @@ _SCHEMA = {
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Workload:
-    """Every request has the same output limit, so nothing is gained by starting long ones first."""
+    """The shape of a file. Output limits are equal, so starting long ones first gains nothing."""
 
     document_tokens: int
-    output_tokens: int = 0  # With none, the documents are embedded.
+    output_tokens: int = 0  # If 0, the documents are embedded.
     instruction_tokens: int = 0  # Before every document.
     questions: int = 1  # About each document.
     copies: int = 1  # Of each line.
     texts: int = 1  # In each embedding line.
     has_schema: bool = False
     small_cache: bool = False
-    margin: float = 1.25  # Over what a trial suggests: a short one runs in smaller, slower batches.
+    margin: float = 1.25  # Enlarges a trial's estimate: a short trial runs in slower batches.
 
     @property
     def embeds(self) -> bool:
@@ -51,12 +51,12 @@ class Workload:
         return self.questions * self.copies
 
     def prompts(self, documents: int, seed: int) -> list[str]:
-        """Document by document."""
-        draw = random.Random(seed)
-        instruction = f"{words(draw, self.instruction_tokens)}\n".lstrip()
-        texts = [instruction + words(draw, self.document_tokens) for _ in range(documents)]
+        """The prompts, grouped by document."""
+        rng = random.Random(seed)
+        instruction = f"{words(rng, self.instruction_tokens)}\n".lstrip()
+        texts = [instruction + words(rng, self.document_tokens) for _ in range(documents)]
         asked = [
-            f"{text}\n{words(draw, _QUESTION_TOKENS)}?"
+            f"{text}\n{words(rng, _QUESTION_TOKENS)}?"
             for text in texts
             for _ in range(self.questions)
         ]
@@ -66,19 +66,19 @@ class Workload:
         self, model: ModelSpec, documents: int, seed: int, *, shuffled: bool = True
     ) -> list[bytes]:
         if self.embeds:
-            draw = random.Random(seed)
-            bodies = ({"input": self._input(draw)} for _ in range(documents))
+            rng = random.Random(seed)
+            bodies = ({"input": self._input(rng)} for _ in range(documents))
             return list(batches.batch_lines(model.name, self.endpoint, bodies))
         prompts = self.prompts(documents, seed)
         if shuffled:
             random.Random(seed).shuffle(prompts)
         parameters = self._parameters()
-        if model.thinks_unasked is not None:  # Left unsaid, it is off here and often on in vLLM.
+        if model.thinks_unasked is not None:  # Thinking defaults to off here, often on in vLLM.
             parameters["chat_template_kwargs"] = {"enable_thinking": False, "thinking": False}
         return list(batches.chat_lines(model.name, prompts, **parameters))
 
-    def _input(self, draw: random.Random) -> str | list[str]:
-        texts = [words(draw, self.document_tokens) for _ in range(self.texts)]
+    def _input(self, rng: random.Random) -> str | list[str]:
+        texts = [words(rng, self.document_tokens) for _ in range(self.texts)]
         return texts if self.texts > 1 else texts[0]
 
     def _parameters(self) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""The fault drill: break a scratch stack in mid-batch, and audit what comes out."""
+"""The fault drill: inject faults into a temporary stack in mid-batch, and audit the results."""

@@ -12,7 +12,7 @@ import httpx
 
 from experiments import tiny_model
 from experiments.drill.errors import DrillError
-from experiments.drill.site import Site
+from experiments.drill.target import Target
 
 CHAT = "/v1/chat/completions"
 FINAL = ("completed", "failed", "expired", "cancelled")
@@ -35,13 +35,13 @@ class Line:
 Lines = tuple[Line, ...]
 
 
-def make_lines(chance: random.Random, count: int) -> Lines:
+def make_lines(rng: random.Random, count: int) -> Lines:
     return tuple(
         Line(
             f"line-{number}",
-            f"Question {chance.getrandbits(64):x}" + " and more" * chance.randrange(10),
-            max_tokens=chance.randint(16, 48),
-            choices=chance.choice([1, 1, 1, 2]),
+            f"Question {rng.getrandbits(64):x}" + " and more" * rng.randrange(10),
+            max_tokens=rng.randint(16, 48),
+            choices=rng.choice([1, 1, 1, 2]),
         )
         for number in range(1, count + 1)
     )
@@ -57,8 +57,8 @@ class Batch:
 
 
 @dataclass(frozen=True, slots=True)
-class Delivery:
-    """All that a customer is given for a batch that has ended."""
+class BatchResults:
+    """What a customer receives for a batch that has ended."""
 
     batch: dict[str, Any]
     answers: list[dict[str, Any]]
@@ -67,7 +67,7 @@ class Delivery:
 
 @dataclass
 class Customer:
-    site: Site
+    target: Target
     name: str
     key: str
     batches: list[Batch] = field(default_factory=list)
@@ -76,7 +76,7 @@ class Customer:
         # No connection is kept open: the server would wait for it whenever it stops.
         headers = {"Authorization": f"Bearer {self.key}", "Connection": "close"}
         self._http = httpx.Client(
-            base_url=self.site.stack.base_url, headers=headers, timeout=60, trust_env=False
+            base_url=self.target.stack.base_url, headers=headers, timeout=60, trust_env=False
         )
         self.opening_micro_usd: int = self.wallet()["available_micro_usd"]
 
@@ -90,14 +90,15 @@ class Customer:
         return self.batches[-1]
 
     def cancel(self, batch: Batch) -> None:
-        """It may lose the race, to the batch's last answer."""
+        """Cancel a batch. A 409 is allowed, since the batch's last answer may come first."""
         response = self._call("POST", f"batches/{batch.id}/cancel", allowed=[409])
         if response.is_success:
             batch.answered_when_cancelled = response.json()["request_counts"]["completed"]
 
-    def collect(self, batch: Batch) -> Delivery:
+    def collect(self, batch: Batch) -> BatchResults:
         found = self._call("GET", f"batches/{batch.id}").json()
-        return Delivery(found, *(self._lines(found[f"{k}_file_id"]) for k in ("output", "error")))
+        answers, errors = (self._lines(found[f"{k}_file_id"]) for k in ("output", "error"))
+        return BatchResults(found, answers, errors)
 
     def wallet(self) -> dict[str, int]:
         return dict(self._call("GET", "wallet").json())
@@ -109,7 +110,7 @@ class Customer:
     def _call(
         self, method: str, path: str, *, allowed: Sequence[int] = (), **content: Any
     ) -> httpx.Response:
-        """Tries again where the OpenAI SDK would, but for longer."""
+        """Call the API, retrying where the OpenAI SDK would, but for longer."""
 
         def attempt() -> httpx.Response | None:
             with contextlib.suppress(httpx.TransportError):
@@ -118,20 +119,20 @@ class Customer:
                     return response
             return None
 
-        response = self.site.wait(f"the API to answer {method} {path}", attempt)
+        response = self.target.wait(f"the API to answer {method} {path}", attempt)
         if response.is_error and response.status_code not in allowed:
             raise DrillError(f"{method} {path} gave {response.status_code}: {response.text}")
         return response
 
 
-def create_customer(site: Site, name: str) -> Customer:
-    created = site.manage("create_tenant", name, "--credit", "1")
+def create_customer(target: Target, name: str) -> Customer:
+    created = target.manage("create_tenant", name, "--credit", "1")
     if created.returncode:
         raise DrillError(f"The tenant {name} could not be created: {created.stderr.strip()}")
-    return Customer(site, name, created.stdout.split()[-1])
+    return Customer(target, name, created.stdout.split()[-1])
 
 
-def wait_for_end(site: Site, batches: Sequence[Batch]) -> None:
+def wait_for_end(target: Target, batches: Sequence[Batch]) -> None:
     sql = "SELECT 1 FROM scheduling_job WHERE public_id = ANY(%s) AND status <> ALL(%s)"
     ids = [batch.id for batch in batches]
-    site.wait(f"{len(ids)} batches to end", lambda: not site.query(sql, ids, list(FINAL)))
+    target.wait(f"{len(ids)} batches to end", lambda: not target.query(sql, ids, list(FINAL)))

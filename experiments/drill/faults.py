@@ -1,4 +1,4 @@
-"""Every fault. Each waits for proof that it has bitten, and returns once it is lifted."""
+"""The injected faults. Each waits for proof that it took effect, and returns once it is over."""
 
 import contextlib
 import signal
@@ -13,15 +13,15 @@ import psutil
 from experiments.drill import message_faults
 from experiments.drill.customers import wait_for_end
 from experiments.drill.scenario import Scenario
-from experiments.drill.site import HANGS_THE_ENGINE, KILLS_THE_ENGINE, TIMERS, Site
+from experiments.drill.target import HANGS_THE_ENGINE, KILLS_THE_ENGINE, TIMERS, Target
 from inferenceflow.stack.process import Process, wait_until
 from scheduling.locks import Lock
 
-_ROOM_ON_A_FULL_DISK = 100  # Bytes, so that a write fails half done.
+_FILE_SIZE_LIMIT = 100  # Bytes, so that a write fails half done.
 
 
 def kill(name: str, scenario: Scenario) -> None:
-    scenario.site.stack.kill(name)
+    scenario.target.stack.kill(name)
 
 
 def kill_worker(scenario: Scenario) -> None:
@@ -30,75 +30,75 @@ def kill_worker(scenario: Scenario) -> None:
 
 def kill_beat(scenario: Scenario) -> None:
     kill("beat", scenario)
-    _wait_for_sweeps(scenario.site, 1)
+    _wait_for_sweeps(scenario.target, 1)
 
 
 def kill_everything(scenario: Scenario) -> None:
-    scenario.site.stack.crash()
-    scenario.site.up()
+    scenario.target.stack.crash()
+    scenario.target.up()
 
 
 def freeze_worker(scenario: Scenario) -> None:
-    site, name, lease = scenario.site, _busy_worker(scenario), TIMERS["LEASE_SECONDS"]
+    target, name, lease = scenario.target, _busy_worker(scenario), TIMERS["LEASE_SECONDS"]
     sql = """SELECT 1 FROM scheduling_worker AS worker WHERE name = %s
         AND last_seen_at < now() - make_interval(secs => %s)
         AND NOT EXISTS (SELECT FROM scheduling_lease WHERE worker_id = worker.id)"""
-    with _frozen(site.stack.processes[name]):
-        site.wait("a frozen worker to lose its leases", lambda: site.query(sql, name, lease))
+    with _frozen(target.stack.processes[name]):
+        target.wait("a frozen worker to lose its leases", lambda: target.query(sql, name, lease))
 
 
 def freeze_dispatcher(scenario: Scenario) -> None:
-    """While it holds the model's lock. A second one must take over, and the first then thaws."""
-    site, dispatcher = scenario.site, scenario.site.stack.processes["dispatcher"]
+    """Stop the dispatcher while it holds the model's lock, until a second one has taken over."""
+    target, dispatcher = scenario.target, scenario.target.stack.processes["dispatcher"]
     sql = """SELECT pid FROM pg_locks JOIN pg_stat_activity USING (pid)
         WHERE locktype = 'advisory' AND classid = %s AND granted AND state LIKE 'idle%%'
         AND state_change < clock_timestamp() - interval '0.2 s'"""
 
     def freeze_if_it_has_the_lock() -> bool:
         dispatcher.send(signal.SIGSTOP)
-        if not (caught := wait_until(lambda: site.query(sql, Lock.MODEL.value), 0.3)):
+        if not (caught := wait_until(lambda: target.query(sql, Lock.MODEL.value), 0.3)):
             dispatcher.send(signal.SIGCONT)
             scenario.reach_mid_run()
         return caught
 
-    site.wait("the dispatcher to hold the lock", freeze_if_it_has_the_lock)
-    with _frozen(dispatcher), site.extra("dispatcher-2", dispatcher.command):
-        wait_for_end(site, [scenario.submit_probe()])
+    target.wait("the dispatcher to hold the lock", freeze_if_it_has_the_lock)
+    with _frozen(dispatcher), target.extra("dispatcher-2", dispatcher.command):
+        wait_for_end(target, [scenario.submit_probe()])
 
 
 def flush_redis(scenario: Scenario) -> None:
-    with scenario.site.connect_to_redis() as client:
+    with scenario.target.connect_to_redis() as client:
         client.flushall()
 
 
 def restart(name: str, scenario: Scenario) -> None:
-    """An orderly stop, and some seconds in which the other processes find it missing."""
-    with scenario.site.stack.outage(name, orderly=True):
-        time.sleep(scenario.chance.uniform(1, 5))
+    """Stop a process cleanly, and keep it down for some seconds so that the others notice."""
+    with scenario.target.stack.outage(name, orderly=True):
+        time.sleep(scenario.rng.uniform(1, 5))
 
 
 def poison(marker: str, scenario: Scenario) -> None:
     lines = list(scenario.files[0][:6])
-    number = scenario.chance.randrange(len(lines))
+    number = scenario.rng.randrange(len(lines))
     lines[number] = replace(lines[number], prompt=f"{lines[number].prompt} {marker}")
     batch = scenario.submit(scenario.customers[0], tuple(lines), poison=lines[number].custom_id)
-    wait_for_end(scenario.site, [batch])
+    wait_for_end(scenario.target, [batch])
 
 
 def double_dispatcher_and_beat(scenario: Scenario) -> None:
-    site, processes = scenario.site, scenario.site.stack.processes
+    target, processes = scenario.target, scenario.target.stack.processes
     with (
-        site.extra("dispatcher-2", processes["dispatcher"].command),
-        site.extra("beat-2", processes["beat"].command),
+        target.extra("dispatcher-2", processes["dispatcher"].command),
+        target.extra("beat-2", processes["beat"].command),
     ):
-        site.wait("two dispatchers", lambda: site.count_dispatchers() == 2)
+        target.wait("two dispatchers", lambda: target.count_dispatchers() == 2)
         scenario.reach_mid_run()
-        _wait_for_sweeps(site, 2)
+        _wait_for_sweeps(target, 2)
 
 
 def race_cancel_and_settlement(scenario: Scenario) -> None:
-    """Both queue for the job's lock, which the drill holds, and are let go together."""
-    site = scenario.site
+    """Make a cancel and a settlement queue for a job's row lock, then release it to both."""
+    target = scenario.target
     waiting = "SELECT 1 FROM pg_locks WHERE NOT granted AND locktype IN ('tuple', 'transactionid')"
 
     def race() -> bool:
@@ -106,37 +106,35 @@ def race_cancel_and_settlement(scenario: Scenario) -> None:
         batch = next(iter(scenario.batches_in_mid_run()), None)
         if batch is None:
             return False
-        with ThreadPoolExecutor() as pool, site.connect() as database, database.transaction():
+        with ThreadPoolExecutor() as pool, target.connect() as database, database.transaction():
             lock = "SELECT FROM scheduling_job WHERE public_id = %s FOR NO KEY UPDATE"
             database.execute(lock, [batch.id])
-            if (
-                scenario.chance.random() < 0.5
-            ):  # Otherwise the cancel is usually first in the queue.
-                wait_until(lambda: site.query(waiting), 5)
+            if scenario.rng.random() < 0.5:  # Or the cancel would usually queue first.
+                wait_until(lambda: target.query(waiting), 5)
             cancelling = pool.submit(batch.customer.cancel, batch)
-            raced = wait_until(lambda: len(site.query(waiting)) > 1, 5)
+            raced = wait_until(lambda: len(target.query(waiting)) > 1, 5)
         cancelling.result()
         return raced
 
-    site.wait("a cancel to race the dispatcher", race)
+    target.wait("a cancel to race the dispatcher", race)
 
 
 def fill_disk(scenario: Scenario) -> None:
-    """The kernel refuses the control worker's writes, by its limit on the size of a file."""
-    site = scenario.site
-    control = psutil.Process(site.stack.processes["control"].pid)
+    """Make the control worker's writes fail, through the kernel's limit on file size."""
+    target = scenario.target
+    control = psutil.Process(target.stack.processes["control"].pid)
     soft, hard = control.rlimit(psutil.RLIMIT_FSIZE)
     sql = "SELECT 1 FROM scheduling_job WHERE status = 'finalizing' AND setbacks > 1"
     for process in [control, *control.children(recursive=True)]:
-        process.rlimit(psutil.RLIMIT_FSIZE, (_ROOM_ON_A_FULL_DISK, hard))
+        process.rlimit(psutil.RLIMIT_FSIZE, (_FILE_SIZE_LIMIT, hard))
     scenario.submit_probe()
-    site.wait("the writing of a result file to fail", lambda: site.query(sql))
+    target.wait("the writing of a result file to fail", lambda: target.query(sql))
     for process in [control, *control.children(recursive=True)]:
         process.rlimit(psutil.RLIMIT_FSIZE, (soft, hard))
 
 
 def _busy_worker(scenario: Scenario) -> str:
-    return scenario.chance.choice(scenario.site.wait("a busy worker", scenario.site.busy_workers))
+    return scenario.rng.choice(scenario.target.wait("a busy worker", scenario.target.busy_workers))
 
 
 @contextlib.contextmanager
@@ -148,22 +146,22 @@ def _frozen(process: Process) -> Iterator[None]:
         process.send(signal.SIGCONT)
 
 
-def _wait_for_sweeps(site: Site, beats: int) -> None:
-    """Until that many beats, told apart by their connections, have each asked for a sweep."""
+def _wait_for_sweeps(target: Target, beats: int) -> None:
+    """Wait until that many beats, told apart by their connections, have each sent a sweep."""
     senders = set()
-    with site.connect_to_redis() as client, client.monitor() as monitor:
+    with target.connect_to_redis() as client, client.monitor() as monitor:
 
-        def heard_them_all() -> bool:
+        def all_have_sent() -> bool:
             while monitor.connection.can_read():
                 seen = monitor.next_command()
                 if seen["command"].startswith("LPUSH") and "scheduling.sweep" in seen["command"]:
                     senders.add(seen["client_port"])
             return len(senders) >= beats
 
-        site.wait(f"a sweep from each of {beats} beats", heard_them_all)
+        target.wait(f"a sweep from each of {beats} beats", all_have_sent)
 
 
-# Slow and quick ones alternate, since each seed takes a run of them.
+# Slow and quick ones alternate, since each seed takes consecutive ones.
 FAULTS: dict[str, Callable[[Scenario], None]] = {
     "kill-everything": kill_everything,
     "kill-web": partial(kill, "web"),

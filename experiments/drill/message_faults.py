@@ -17,47 +17,49 @@ Reports = dict[bytes, list[bytes]]  # By list, oldest first.
 
 
 def lose_reports(scenario: Scenario) -> None:
-    with scenario.site.connect_to_redis() as client:
+    with scenario.target.connect_to_redis() as client:
         _intercept(scenario, client)
 
 
 def double_reports(scenario: Scenario) -> None:
-    """Twice within one pass, and once more after they have been settled."""
-    with scenario.site.connect_to_redis() as client:
+    """Deliver reports twice within one pass, and once more after they have been settled."""
+    with scenario.target.connect_to_redis() as client:
         taken = _intercept(scenario, client)
         _deliver(client, {key: reports * 2 for key, reports in taken.items()})
         ids = [result.request_id for _, result in _results(taken)]
-        scenario.site.wait("doubled results to be settled", lambda: scenario.site.have_ended(ids))
+        scenario.target.wait("doubled results to settle", lambda: scenario.target.have_ended(ids))
         _deliver(client, taken)
 
 
 def delay_reports(scenario: Scenario) -> None:
-    """Each result comes just after its request was taken back, and before it has run again.
+    """Deliver each result just after its request was requeued, and before it has run again.
 
-    The simulated engine always gives the same answer, which would hide a stale one that got in. A
-    real engine samples another, and so the late copy is changed.
+    The late copy is altered, as a real engine's new sample would be. The simulated engine always
+    gives the same answer, which would hide a stale result that got through.
     """
     current = "SELECT id, epoch FROM scheduling_request WHERE lease_id IS NOT NULL"
-    with scenario.site.connect_to_redis() as client:
+    with scenario.target.connect_to_redis() as client:
         taken = _intercept(scenario, client)
         waiting = _results(taken)
 
         def deliver_the_stale() -> bool:
             nonlocal waiting
-            leased = set(scenario.site.query(current))
+            leased = set(scenario.target.query(current))
             for key, result in waiting:
                 if (result.request_id, result.epoch) not in leased:
-                    _deliver(client, {key: [_sampled_anew(result)]})
+                    _deliver(client, {key: [_altered(result)]})
             waiting = [(key, r) for key, r in waiting if (r.request_id, r.epoch) in leased]
             return not waiting
 
-        scenario.site.wait("withheld results to go stale", deliver_the_stale)
+        scenario.target.wait("withheld results to go stale", deliver_the_stale)
         _deliver(client, taken)  # The old heartbeats too.
 
 
 def _intercept(scenario: Scenario, client: redis.Redis) -> Reports:
-    """Redis serves a blocked reader at the push itself, before the dispatcher can look."""
-    keys = [Address(worker.name, tiny_model.NAME).reports for worker in scenario.site.stack.workers]
+    """Take reports before the dispatcher can: Redis serves a blocked reader at the push itself."""
+    keys = [
+        Address(worker.name, tiny_model.NAME).reports for worker in scenario.target.stack.workers
+    ]
     taken: Reports = defaultdict(list)
 
     def take_more() -> bool:
@@ -71,7 +73,7 @@ def _intercept(scenario: Scenario, client: redis.Redis) -> Reports:
         scenario.reach_mid_run()
         return any(take_more() for _ in range(2 * _RESULTS_TAKEN))
 
-    scenario.site.wait("results to intercept", take_enough)
+    scenario.target.wait("results to intercept", take_enough)
     return taken
 
 
@@ -80,7 +82,7 @@ def _results(taken: Reports) -> list[tuple[bytes, Result]]:
     return [(key, report) for key, report in decoded if isinstance(report, Result)]
 
 
-def _sampled_anew(result: Result) -> bytes:
+def _altered(result: Result) -> bytes:
     body = msgspec.json.decode(result.body)
     body["choices"][0]["message"]["content"] = "stale"
     body["usage"]["completion_tokens"] = 1

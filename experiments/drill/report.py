@@ -6,14 +6,14 @@ from dataclasses import asdict, dataclass, field
 from statistics import median
 from typing import Any
 
-from experiments.drill.site import HANG_SECONDS, TIMERS
+from experiments.drill.target import HANG_SECONDS, TIMERS
 
 
 @dataclass(frozen=True, slots=True)
 class Injection:
     kind: str
     requests_in_flight: int
-    recovery_seconds: float  # From the fault's start, so with the time for which it was kept up.
+    recovery_seconds: float  # From the fault's start, so it includes the fault's own duration.
     load: float  # The machine's one-minute load average.
 
     def __str__(self) -> str:
@@ -66,7 +66,7 @@ class Report:
         }
 
     def as_lines(self) -> Iterator[str]:
-        yield f"{'LineError':<27}{'Count':>6}{'Median recovery':>17}{'Slowest':>10}"
+        yield f"{'Fault':<27}{'Count':>6}{'Median recovery':>17}{'Slowest':>10}"
         for kind, row in self.recoveries().items():
             yield f"{kind:<27}{row['count']:>6}{row['median']:>15.1f} s{row['slowest']:>8.1f} s"
         audited = [seed for seed in self.seeds if seed.batches]
@@ -79,5 +79,5 @@ class Report:
         yield f"The engine was simulated, and the timers short: {timers}."
         yield from self.findings or [
             "Every line has one outcome, answers and bills are those of an undisturbed run,"
-            " no hold is left, and the books balance."
+            " no hold is left, and the ledger reconciles."
         ]

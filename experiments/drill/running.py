@@ -7,7 +7,7 @@ import shutil
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -16,12 +16,13 @@ from threading import Event
 
 from experiments import tiny_model
 from experiments.drill import audit
-from experiments.drill.customers import Batch, Customer, Delivery, create_customer, wait_for_end
+from experiments.drill.customers import Batch, BatchResults, Customer, create_customer, wait_for_end
 from experiments.drill.errors import DrillError
 from experiments.drill.faults import FAULTS
 from experiments.drill.report import Injection, Report, SeedReport
 from experiments.drill.scenario import Scenario
-from experiments.drill.site import Site
+from experiments.drill.target import Target
+from experiments.output import Say
 from inferenceflow.stack.errors import StackError
 from inferenceflow.stack.services import PYTHON
 
@@ -29,7 +30,7 @@ TENANTS = ("alder", "birch", "cedar")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class DrillPlan:
     seeds: Sequence[int]
     faults: int  # For each seed.
     kinds: Sequence[str] = tuple(FAULTS)
@@ -37,14 +38,14 @@ class Plan:
     fenced: bool = True
 
     def faults_of(self, seed: int) -> list[str]:
-        """Each seed takes the next run of kinds, so that a few in a row cover them all."""
+        """A seed's fault kinds: consecutive ones, so that a few seeds in a row cover them all."""
         numbers = range(seed * self.faults, (seed + 1) * self.faults)
         kinds = [self.kinds[number % len(self.kinds)] for number in numbers]
         random.Random(seed).shuffle(kinds)
         return kinds
 
 
-def run_drill(plan: Plan, say: Callable[[str], None]) -> Report:
+def run_drill(plan: DrillPlan, say: Say) -> Report:
     began, stop = time.monotonic(), Event()
     shares = [plan.seeds[n :: plan.stacks] for n in range(min(plan.stacks, len(plan.seeds)))]
     with ThreadPoolExecutor(len(shares)) as pool:
@@ -57,14 +58,14 @@ def run_drill(plan: Plan, say: Callable[[str], None]) -> Report:
 
 
 def _run_on_one_stack(
-    plan: Plan, seeds: Sequence[int], *, say: Callable[[str], None], stop: Event
+    plan: DrillPlan, seeds: Sequence[int], *, say: Say, stop: Event
 ) -> list[SeedReport]:
     reports = [SeedReport(seed) for seed in seeds]
     folder = Path(tempfile.mkdtemp(prefix="inferenceflow-drill-"))
     try:
-        with contextlib.closing(Site(folder, fenced=plan.fenced, stop=stop)) as site:
+        with contextlib.closing(Target(folder, fenced=plan.fenced, stop=stop)) as target:
             say(f"Starting a scratch stack in {folder}")
-            _Drill(plan, site, say).run(reports)
+            _Drill(plan, target, say).run(reports)
     finally:
         if any(report.findings for report in reports) and not stop.is_set():
             say(f"The stack's data and logs are kept in {folder}")
@@ -74,14 +75,14 @@ def _run_on_one_stack(
 
 
 class _Drill:
-    def __init__(self, plan: Plan, site: Site, say: Callable[[str], None]) -> None:
-        self._plan, self._site, self._say = plan, site, say
+    def __init__(self, plan: DrillPlan, target: Target, say: Say) -> None:
+        self._plan, self._site, self._say = plan, target, say
         self._reference = audit.Reference()
         self._spent = Counter[str]()
         self._customers: list[Customer] = []
 
     def run(self, reports: Sequence[SeedReport]) -> None:
-        """After a finding, the seeds that are left do not run: the stack is evidence."""
+        """Run each seed. A finding stops the rest, so that the stack is kept as evidence."""
         self._site.up()
         with ThreadPoolExecutor() as pool:
             others = pool.map(partial(create_customer, self._site), TENANTS)
@@ -101,7 +102,7 @@ class _Drill:
                 return
 
     def _run_undisturbed(self, scenarios: Sequence[Scenario]) -> None:
-        """With one more worker, whose answers are instant."""
+        """Record the reference answers and bills, using an extra worker that answers instantly."""
         instant = [*PYTHON, "workers", f"--model={tiny_model.NAME}", "--engine=simulated"]
         files = [lines for scenario in scenarios for lines in (*scenario.files, scenario.probe)]
         with self._site.extra("instant-worker", instant):
@@ -127,14 +128,14 @@ class _Drill:
     def _audit(self, scenario: Scenario, report: SeedReport) -> None:
         wait_for_end(self._site, scenario.batches)
         for batch in scenario.batches:
-            delivery = self._collect(batch)
-            report.findings += audit.audit_batch(batch, delivery, self._reference)
+            results = self._collect(batch)
+            report.findings += audit.audit_batch(batch, results, self._reference)
             report.batches += 1
             report.lines += len(batch.lines)
-            report.billed_micro_usd += delivery.batch["inferenceflow"]["cost_micro_usd"]
+            report.billed_micro_usd += results.batch["inferenceflow"]["cost_micro_usd"]
         report.findings += audit.audit_ledger(self._site, self._customers, self._spent)
 
-    def _collect(self, batch: Batch) -> Delivery:
-        delivery = batch.customer.collect(batch)
-        self._spent[batch.customer.name] += delivery.batch["inferenceflow"]["cost_micro_usd"]
-        return delivery
+    def _collect(self, batch: Batch) -> BatchResults:
+        results = batch.customer.collect(batch)
+        self._spent[batch.customer.name] += results.batch["inferenceflow"]["cost_micro_usd"]
+        return results

@@ -1,4 +1,4 @@
-"""A dispatcher with its fence cut out, to prove that the audit can fail. Never run it elsewhere."""
+"""A dispatcher without fencing, to prove that the audit can fail. Never run it elsewhere."""
 
 import os
 import re
@@ -7,7 +7,7 @@ import threading
 
 import django
 
-CUT = "The fence is cut."
+READY = "Fencing is off."
 _FENCE = (
     r"AND request\.epoch = report\.epoch",
     r"AND \(report\.worker_id, report\.generation\) = \([^)]*\)",
@@ -24,7 +24,7 @@ def main() -> None:
         settlement._ACCEPT, count = re.subn(condition, "", settlement._ACCEPT)
         if count != 1:
             sys.exit(f"Settlement no longer has the condition {condition}")
-    print(CUT, flush=True)
+    print(READY, flush=True)
     loop.run_forever(threading.Event())
 
 

@@ -23,14 +23,8 @@ from providers.offers import Offer
 
 def propose_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "file",
-        nargs="?",
-        type=Path,
-        default=SHIPPED,
-        metavar="FILE",
-        help="default: the shipped one",
-    )
+    about = "default: the shipped one"
+    add("file", nargs="?", type=Path, default=SHIPPED, metavar="FILE", help=about)
     add("--image", metavar="NAME@sha256:DIGEST", help="the worker's image, to fill in")
     add("-o", "--output", type=Path, metavar="FILE", help="write the proposal here")
     add("--check", action="store_true", help="exit 0 only if nothing blocks it")

@@ -1,4 +1,4 @@
-"""One approval covers one rental of exactly what its proposal says."""
+"""Approvals of proposals. Each covers one rental of exactly what its proposal says."""
 
 import msgspec
 from django.conf import settings
@@ -13,7 +13,7 @@ from workers.messages import machine_of
 
 
 def approve(proposal: Proposal, *, reviewed_digest: str, by: str) -> Approval:
-    """`reviewed_digest` proves that the file is still the one that was read."""
+    """Record an approval. `reviewed_digest` proves that the file is the one that was reviewed."""
     proposal.pinned_image  # noqa: B018 - it raises if there is none.
     if len(reviewed_digest) < SHORT_DIGEST or not proposal.digest.startswith(reviewed_digest):
         raise DomainError(
@@ -28,13 +28,13 @@ def approve(proposal: Proposal, *, reviewed_digest: str, by: str) -> Approval:
 
 
 def usable_approval(proposal: Proposal) -> Approval | None:
-    """An approval is spent once its instance has ended."""
+    """The proposal's unspent approval, if any. One is spent once its instance has ended."""
     approvals = Approval.objects.filter(digest=proposal.digest)
     return approvals.exclude(instance__state__in=Instance.CLOSED).last()
 
 
 def authorise(instance: Instance, worker: Worker) -> Approval:
-    """The approval under which an experiment may use this instance, however it was rented."""
+    """Find or claim the approval that covers this instance, however it was rented, or raise."""
     if not settings.REVIEWED_GPU_EXPERIMENT_ENABLED:
         raise DomainError(
             f"The worker {worker} runs on a rented instance, and "

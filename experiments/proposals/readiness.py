@@ -1,4 +1,4 @@
-"""What stands between a proposal and its rental. It only reads."""
+"""Read-only checks for what blocks a proposal's rental."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -44,10 +44,10 @@ def check_readiness(proposal: Proposal) -> Readiness:
     offer, market_blockers = _quote(proposal)
     model = _served_model(proposal)
     blockers = [
-        *_paperwork(proposal, model),
+        *_proposal_blockers(proposal, model),
         *market_blockers,
-        *_ceilings(proposal),
-        *_deployment(),
+        *_ceiling_blockers(proposal),
+        *_deployment_blockers(),
     ]
     return Readiness(offer, model, blockers)
 
@@ -61,7 +61,7 @@ def _served_model(proposal: Proposal) -> ServedModel | None:
     ).first()
 
 
-def _paperwork(proposal: Proposal, model: ServedModel | None) -> Iterator[Blocker]:
+def _proposal_blockers(proposal: Proposal, model: ServedModel | None) -> Iterator[Blocker]:
     try:
         proposal.pinned_image  # noqa: B018 - it raises if there is none.
     except DomainError as error:
@@ -99,7 +99,7 @@ def _quote(proposal: Proposal) -> tuple[Offer | None, list[Blocker]]:
     return offer, blockers
 
 
-def _ceilings(proposal: Proposal) -> Iterator[Blocker]:
+def _ceiling_blockers(proposal: Proposal) -> Iterator[Blocker]:
     if proposal.budget_micro_usd > settings.MAX_RENTAL_SPEND_MICRO_USD:
         most = format_usd(settings.MAX_RENTAL_SPEND_MICRO_USD)
         yield Blocker("over_ceiling", f"The budget is over MAX_RENTAL_SPEND_USD ({most}).")
@@ -108,7 +108,7 @@ def _ceilings(proposal: Proposal) -> Iterator[Blocker]:
         yield Blocker("over_ceiling", f"The duration is over MAX_RENTAL_HOURS ({hours:g}).")
 
 
-def _deployment() -> Iterator[Blocker]:
+def _deployment_blockers() -> Iterator[Blocker]:
     if message := redis_blocker():
         yield Blocker("redis_not_usable", message, waived=is_rehearsal())
     if message := watchdog_blocker():

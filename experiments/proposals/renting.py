@@ -9,7 +9,7 @@ from providers.models import Instance
 
 
 def rent_proposal(proposal: Proposal) -> Instance:
-    """Safe to repeat: an approval rents once."""
+    """Rent the proposal's instance. Safe to repeat, since an approval rents only once."""
     approval = usable_approval(proposal)
     if approval and approval.instance and approval.instance.is_open:
         return approval.instance

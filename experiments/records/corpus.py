@@ -21,7 +21,7 @@ _WORDS = _VOCABULARY.split()
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Corpus:
-    """Lengths are means: each line has from a half to one and a half times as much."""
+    """A corpus's parameters. Lengths are means: a line has 0.5 to 1.5 times as much."""
 
     requests: int
     input_words: int = 32
@@ -35,7 +35,7 @@ class Corpus:
         )
 
     def digest(self) -> str:
-        """Of the lines themselves, so that a change to this module shows too."""
+        """The SHA-256 of the generated lines, so that a change to this module changes it too."""
         digest = hashlib.sha256()
         for line in self.lines(model=""):
             digest.update(line)

@@ -1,4 +1,4 @@
-"""A proposal is a small JSON file that does nothing. Its digest is what an operator approves."""
+"""A rental proposal: a small JSON file, whose digest an operator approves."""
 
 import hashlib
 import re
@@ -17,7 +17,7 @@ SHORT_DIGEST = 12
 _MAX_BYTES = 2**16
 _PINNED_IMAGE = re.compile(r"[a-z0-9][\w./:-]*@sha256:[0-9a-f]{64}", re.ASCII)
 
-# Nothing that could hide a field from a reviewer at a terminal.
+# No control characters, which could hide a field from a reviewer at a terminal.
 Text = Annotated[str, msgspec.Meta(min_length=1, max_length=1000, pattern=r"\A[^\x00-\x1f\x7f]*\Z")]
 Count = Annotated[int, msgspec.Meta(ge=1, le=2**24)]
 
@@ -50,7 +50,7 @@ class Proposal(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
     @property
     def digest(self) -> str:
-        """Of its values, so that a file's layout does not matter."""
+        """The SHA-256 of the proposal's values, so that a file's layout does not matter."""
         return hashlib.sha256(msgspec.json.encode(self, order="sorted")).hexdigest()
 
     @property

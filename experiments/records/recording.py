@@ -1,10 +1,10 @@
-"""What is kept of a run. New fields need defaults, so that stored runs still open."""
+"""A run's stored measurements. New fields need defaults, so that stored runs still open."""
 
 import msgspec
 
 
 class Timing(msgspec.Struct, frozen=True, array_like=True):
-    """One request. The control plane's clock and a worker's are never compared."""
+    """One request's timestamps. The control plane's clock and a worker's are never compared."""
 
     line: int
     worker: str
@@ -23,7 +23,7 @@ class Sample(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     worker: str
     generation: int
-    window: int
+    window: int  # The sample's counter epoch.
     ended: float  # Unix time, at the control plane.
     seconds: float
     slots: int
@@ -37,7 +37,7 @@ class Sample(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Recording(msgspec.Struct, frozen=True, kw_only=True):
-    sittings: list[float]
+    sittings: list[float]  # The Unix time at which each session began.
     timings: list[Timing]
     samples: list[Sample] = []
     foreign_requests: int = 0  # Other jobs' requests that shared its workers.

@@ -17,14 +17,14 @@ from experiments.output import Output, aligned, write_file
 from experiments.records.corpus import Corpus
 from experiments.runs import comparison, statement
 from experiments.runs.audit import audit, caveats
-from experiments.runs.intents import Plan, get_run
+from experiments.runs.plans import RunPlan, get_run
 from experiments.runs.runner import InterruptedRunError, Runner
 from inferenceflow.stack.options import IntRange
 from scheduling.policy.durations import parse_duration
 from workers.messages import MAX_SLOTS
 
 INTERRUPTED = 130
-_MOST_FAULTS_SHOWN = 20
+_MOST_PROBLEMS_SHOWN = 20
 
 
 def run_arguments(parser: ArgumentParser) -> None:
@@ -32,24 +32,12 @@ def run_arguments(parser: ArgumentParser) -> None:
     add("name", metavar="NAME")
     add("--policy", choices=Run.Policy.values, required=True)
     add("--requests", type=IntRange(1, 10**9), required=True, metavar="N")
-    add(
-        "--slots",
-        type=IntRange(1, MAX_SLOTS),
-        metavar="N",
-        help="of each worker, for the fixed policy (default: what it was started with)",
-    )
+    about = "of each worker, for the fixed policy (default: what it was started with)"
+    add("--slots", type=IntRange(1, MAX_SLOTS), metavar="N", help=about)
     add("--model", help="a served model (default: the one that has ready workers)")
-    for option, default in (
-        ("--input-words", usual.input_words),
-        ("--output-tokens", usual.output_tokens),
-    ):
-        add(
-            option,
-            type=IntRange(1, 10**6),
-            default=default,
-            metavar="N",
-            help=f"a request's mean (default: {default})",
-        )
+    length, about = IntRange(1, 10**6), "a request's mean (default: %(default)s)"
+    add("--input-words", type=length, default=usual.input_words, metavar="N", help=about)
+    add("--output-tokens", type=length, default=usual.output_tokens, metavar="N", help=about)
     add("--seed", type=IntRange(0, 2**32), default=usual.seed, metavar="N")
     add("--allow-traffic", action="store_true", help="start even if other jobs are running")
 
@@ -62,7 +50,7 @@ def run(options: Namespace, output: Output) -> None:
         output_tokens=options.output_tokens,
         seed=options.seed,
     )
-    plan = Plan(
+    plan = RunPlan(
         name=options.name,
         policy=options.policy,
         corpus=corpus,
@@ -103,7 +91,7 @@ def list_runs(options: Namespace, output: Output) -> None:
 def audit_run(options: Namespace, output: Output) -> None:
     """Check a run's timings, usage, charges and ledger. Exits 0 only if they agree."""
     run = get_run(options.name)
-    faults, notes = audit(run), caveats(run) if run.finished_at else []
+    problems, notes = audit(run), caveats(run) if run.finished_at else []
     verdict = (
         f"{run} is clean: {run.corpus.requests:,} requests on {run.engine_label}. Every timing is "
         "in order, the policy held, and usage, charges and ledger agree."
@@ -112,27 +100,21 @@ def audit_run(options: Namespace, output: Output) -> None:
         {
             "name": run.name,
             "engine": run.engine,
-            "clean": not faults,
-            "faults": faults,
+            "clean": not problems,
+            "faults": problems,
             "caveats": notes,
         },
-        [*(faults[:_MOST_FAULTS_SHOWN] or [verdict]), *notes],
+        [*(problems[:_MOST_PROBLEMS_SHOWN] or [verdict]), *notes],
     )
-    if faults:
-        raise CommandError(f"{run} fails its audit, with {len(faults):,} fault(s).")
+    if problems:
+        raise CommandError(f"{run} fails its audit, with {len(problems):,} problem(s).")
 
 
 def compare_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("names", nargs="+", metavar="NAME")
-    add(
-        "-o",
-        "--output",
-        type=Path,
-        default=Path("comparison.html"),
-        metavar="FILE",
-        help="the HTML report (default: %(default)s)",
-    )
+    about = "the HTML report (default: %(default)s)"
+    add("-o", "--output", type=Path, default=Path("comparison.html"), metavar="FILE", help=about)
     add("--hourly-usd", metavar="USD", help="of all the workers (default: an instance's quote)")
 
 
@@ -149,11 +131,8 @@ def compare(options: Namespace, output: Output) -> None:
 
 def economics_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("name", metavar="NAME")
-    parser.add_argument(
-        "--reference-price",
-        metavar="INPUT,OUTPUT",
-        help="USD for a million tokens elsewhere, such as 0.15,0.60",
-    )
+    about = "USD for a million tokens elsewhere, such as 0.15,0.60"
+    parser.add_argument("--reference-price", metavar="INPUT,OUTPUT", help=about)
     add = parser.add_argument_group("a machine that InferenceFlow did not rent").add_argument
     add("--hourly-usd", metavar="USD", help="of all the workers")
     add("--storage-usd", metavar="USD", help="over the whole uptime")
@@ -177,17 +156,17 @@ def economics(options: Namespace, output: Output) -> None:
         statement.attest(run, own, total_micro_usd=total, by=options.attested_by or "")
     elif options.attested_by:
         raise DomainError("--attested-by goes with --invoice-usd.")
-    drawn = statement.draw_up(run, own, reference)
-    tokens, names = drawn.work.tokens, ", ".join(each.name for each in drawn.counted)
+    report = statement.build(run, own, reference)
+    tokens, names = report.work.tokens, ", ".join(each.name for each in report.counted)
     lines = [
         run.setting_label,
         f"{tokens.input:,} input and {tokens.output:,} output tokens in "
-        f"{drawn.work.working_seconds:,.1f} s, from {names}",
-        *drawn.notes,
+        f"{report.work.working_seconds:,.1f} s, from {names}",
+        *report.notes,
     ]
-    for table in drawn.tables():
+    for table in report.tables():
         lines += ["", *aligned(table)]
-    output.result(drawn.as_json(), lines)
+    output.result(report.as_json(), lines)
 
 
 def _comparison_lines(columns: list[comparison.Column]) -> list[str]:
@@ -219,7 +198,7 @@ def _price(text: str | None) -> Price | None:
 
 @contextlib.contextmanager
 def _stop_signals() -> Iterator[threading.Event]:
-    """The first asks for an orderly stop. A second ends the process, and beat does the rest."""
+    """Yield an event that the first signal sets. A second kills the process; beat cleans up."""
     stop, signums = threading.Event(), (signal.SIGINT, signal.SIGTERM)
 
     def ask(*_: object) -> None:

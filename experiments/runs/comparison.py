@@ -1,4 +1,4 @@
-"""Runs side by side, where that is fair."""
+"""Sets runs side by side, and refuses runs that are not comparable."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from experiments.runs.figures import Figures, measure
 
 SIMULATED = "Simulated engine: these figures measure the control plane, and no model or GPU."
 
-# In this order, since another size is also another corpus.
+# Size is checked first, since a different size also makes a different corpus.
 _MUST_MATCH: dict[str, Callable[[Run], object]] = {
     "size": lambda run: f"{run.corpus.requests:,} requests",
     "corpus": lambda run: f"{run.corpus} ({run.corpus_digest[:12]})",
@@ -78,7 +78,7 @@ def notes(columns: Sequence[Column]) -> list[str]:
 
 
 def table(columns: Sequence[Column]) -> list[list[str]]:
-    """Its first row names the runs. A row that no run has measured is left out."""
+    """The comparison's rows, headed by the runs' names. Rows that no run measured are left out."""
     cells = [_cells(column, columns[0] if len(columns) > 1 else None) for column in columns]
     return [
         [label, *(each[label] or "unknown" for each in cells)]

@@ -1,7 +1,7 @@
-"""From a recording to throughput, latency, idle time and overlap. No I/O.
+"""Computes throughput, latency, idle time and overlap from a recording. No I/O.
 
-Time counts only inside windows. A window is one start of one worker in one sitting, from its first
-lease to its last settlement, so no figure spans a restart or an interruption.
+Time counts only inside segments. A segment is one generation of one worker in one session, from
+its first lease to its last settlement, so no figure spans a restart or an interruption.
 """
 
 import bisect
@@ -17,8 +17,8 @@ Span = tuple[float, float]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Window:
-    sitting: int
+class Segment:
+    session: int
     worker: str
     generation: int
     timings: list[Timing]
@@ -36,11 +36,11 @@ class Window:
 
 
 class Timeline:
-    """The control plane's clock, with the time between windows cut out."""
+    """The control plane's clock, with the time between segments cut out."""
 
-    def __init__(self, windows: Iterable[Window]) -> None:
+    def __init__(self, segments: Iterable[Segment]) -> None:
         self.spans: list[Span] = []
-        for start, end in sorted(window.span for window in windows):
+        for start, end in sorted(segment.span for segment in segments):
             if self.spans and start <= self.spans[-1][1]:
                 start, earlier_end = self.spans.pop()
                 end = max(end, earlier_end)
@@ -52,8 +52,8 @@ class Timeline:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class WindowFigures:
-    sitting: int
+class SegmentFigures:
+    sitting: int  # The session's number, under its JSON key.
     worker: str
     generation: int
     requests: int
@@ -87,29 +87,29 @@ class Figures:
     most_kv_usage: float | None
     gpu_utilization: float | None
     gpu_power_watts: float | None
-    windows: list[WindowFigures]
+    windows: list[SegmentFigures]  # The segments, under their JSON key.
 
 
-def windows_of(recording: Recording) -> list[Window]:
+def segments_of(recording: Recording) -> list[Segment]:
     groups: dict[tuple[int, str, int], list[Timing]] = defaultdict(list)
     for timing in recording.timings:
-        sitting = bisect.bisect_right(recording.sittings, timing.leased)
-        groups[sitting, timing.worker, timing.generation].append(timing)
+        session = bisect.bisect_right(recording.sittings, timing.leased)
+        groups[session, timing.worker, timing.generation].append(timing)
     return [
-        Window(sitting=sitting, worker=worker, generation=generation, timings=timings)
-        for (sitting, worker, generation), timings in sorted(groups.items())
+        Segment(session=session, worker=worker, generation=generation, timings=timings)
+        for (session, worker, generation), timings in sorted(groups.items())
     ]
 
 
-def measure_window(window: Window) -> WindowFigures:
-    steps = window.in_engine()
+def measure_segment(segment: Segment) -> SegmentFigures:
+    steps = segment.in_engine()
     stretches = [(count, end - start) for (start, count), (end, _) in itertools.pairwise(steps)]
-    first, last = window.span
-    return WindowFigures(
-        sitting=window.sitting,
-        worker=window.worker,
-        generation=window.generation,
-        requests=len(window.timings),
+    first, last = segment.span
+    return SegmentFigures(
+        sitting=segment.session,
+        worker=segment.worker,
+        generation=segment.generation,
+        requests=len(segment.timings),
         seconds=last - first,
         busy_seconds=sum(seconds for count, seconds in stretches if count >= 1),
         overlap_seconds=sum(seconds for count, seconds in stretches if count >= 2),
@@ -119,9 +119,9 @@ def measure_window(window: Window) -> WindowFigures:
 
 
 def measure(recording: Recording, *, workers: int) -> Figures:
-    """The recording has at least one timing."""
-    timings, samples, windows = recording.timings, recording.samples, windows_of(recording)
-    timeline, parts = Timeline(windows), [measure_window(window) for window in windows]
+    """Compute the figures of a recording, which must have at least one timing."""
+    timings, samples, segments = recording.timings, recording.samples, segments_of(recording)
+    timeline, parts = Timeline(segments), [measure_segment(segment) for segment in segments]
     seconds = timeline.seconds
     inputs, outputs = sum(t.input_tokens for t in timings), sum(t.output_tokens for t in timings)
     in_engine, answered = engine_seconds(timings), sorted(timeline.at(t.settled) for t in timings)
@@ -163,7 +163,7 @@ def _engine_spans(timings: Iterable[Timing]) -> list[Span]:
 
 
 def _percentile(ordered: Sequence[float], percent: int) -> float | None:
-    """By nearest rank, so it is always a value that was measured."""
+    """The nearest-rank percentile, which is always a value that was measured."""
     return ordered[-(-len(ordered) * percent // 100) - 1] if ordered else None
 
 

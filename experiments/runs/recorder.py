@@ -11,7 +11,7 @@ from django.utils import timezone
 
 from experiments.models import Run
 from experiments.records.recording import Recording, Sample, Timing
-from experiments.runs.figures import Timeline, Window, windows_of
+from experiments.runs.figures import Segment, Timeline, segments_of
 from providers.shopping import record_throughput
 from scheduling.models import Job, Lease, Request, RequestTrace, WorkerSample
 from workers.messages import machine_of
@@ -25,15 +25,15 @@ _GAUGES = Sample.__struct_fields__[Sample.__struct_fields__.index("seconds") :]
 @transaction.atomic
 def record(run: Run, job: Job) -> None:
     recording = Recording(sittings=run.sittings, timings=read_timings(job))
-    windows = windows_of(recording)
+    segments = segments_of(recording)
     recording = msgspec.structs.replace(
         recording,
-        samples=[sample for window in windows for sample in _samples(run, window)],
-        foreign_requests=_foreign_requests(run, job, Timeline(windows)),
+        samples=[sample for segment in segments for sample in _samples(run, segment)],
+        foreign_requests=_foreign_requests(run, job, Timeline(segments)),
     )
     run.recording_json, run.finished_at = msgspec.json.encode(recording).decode(), timezone.now()
     run.save(update_fields=["recording_json", "finished_at"])
-    _publish_throughput(run, job, windows)
+    _publish_throughput(run, job, segments)
 
 
 def read_timings(job: Job) -> list[Timing]:
@@ -54,20 +54,20 @@ def read_timings(job: Job) -> list[Timing]:
     ]
 
 
-def _samples(run: Run, window: Window) -> Iterator[Sample]:
-    first, last = map(_moment, window.span)
+def _samples(run: Run, segment: Segment) -> Iterator[Sample]:
+    first, last = map(_moment, segment.span)
     samples = WorkerSample.objects.filter(
         revision=run.revision,
-        worker__name=window.worker,
-        generation=window.generation,
+        worker__name=segment.worker,
+        generation=segment.generation,
         ended_at__gt=first,
         ended_at__lte=last + _LAST_SAMPLE_DELAY,
         busy_seconds__gt=0,
     )
     for sample in samples.order_by("ended_at"):
         yield Sample(
-            worker=window.worker,
-            generation=window.generation,
+            worker=segment.worker,
+            generation=segment.generation,
             window=sample.counter_epoch,
             ended=sample.ended_at.timestamp(),
             **{gauge: getattr(sample, gauge) for gauge in _GAUGES},
@@ -77,7 +77,7 @@ def _samples(run: Run, window: Window) -> Iterator[Sample]:
 
 
 def _foreign_requests(run: Run, job: Job, timeline: Timeline) -> int:
-    """Those that were traced meanwhile, and those that were leased meanwhile and still run."""
+    """Count other jobs' requests during the run: those traced, and those still running."""
     traced = leased = Q(pk__in=[])
     for first, last in timeline.spans:
         traced |= Q(settled_at__gt=_moment(first), leased_at__lt=_moment(last))
@@ -88,10 +88,10 @@ def _foreign_requests(run: Run, job: Job, timeline: Timeline) -> int:
     return traces.count() + running.count()
 
 
-def _publish_throughput(run: Run, job: Job, windows: list[Window]) -> None:
-    """For `compare_costs`, which should see only what an undisturbed GPU really does."""
+def _publish_throughput(run: Run, job: Job, segments: list[Segment]) -> None:
+    """Record the run's throughput for `compare_costs`, if it is that of an undisturbed GPU."""
     gpus = re.fullmatch(r"(\d+) x ([^,]+)", machine_of(run.hardware))
-    undisturbed = len(windows) == len(run.workers) and not (
+    undisturbed = len(segments) == len(run.workers) and not (
         run.recording.foreign_requests or run.policy_faults
     )
     whole = job.answered_requests == run.corpus.requests >= ENOUGH_FOR_THROUGHPUT
@@ -103,7 +103,7 @@ def _publish_throughput(run: Run, job: Job, windows: list[Window]) -> None:
             revision=run.revision.revision,
             input_tokens=job.input_tokens,
             output_tokens=job.output_tokens,
-            seconds=Timeline(windows).seconds * len(run.workers),
+            seconds=Timeline(segments).seconds * len(run.workers),
             source=run.name,
         )
 

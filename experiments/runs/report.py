@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from experiments.runs import comparison
 from experiments.runs.comparison import Column
-from experiments.runs.figures import Timeline, engine_seconds, windows_of
+from experiments.runs.figures import Timeline, engine_seconds, segments_of
 
 _MOST_POINTS = 2000
 
@@ -41,9 +41,8 @@ def _svg(plot: Callable[[Axes, Sequence[Column]], str], columns: Sequence[Column
     if axes.get_legend_handles_labels()[0]:
         figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize=9)
     text = io.StringIO()
-    figure.savefig(
-        text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
-    )
+    no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    figure.savefig(text, format="svg", metadata=no_metadata)
     return "<svg" + text.getvalue().partition("<svg")[2]
 
 
@@ -59,7 +58,7 @@ def _throughput(axes: Axes, columns: Sequence[Column]) -> str:
 
 def _progress(axes: Axes, columns: Sequence[Column]) -> str:
     for column in columns:
-        timeline = Timeline(windows_of(column.run.recording))
+        timeline = Timeline(segments_of(column.run.recording))
         moments = [0.0, *sorted(timeline.at(t.settled) for t in column.run.recording.timings)]
         _steps(axes, list(zip(moments, range(len(moments)), strict=True)), label=column.run.name)
     axes.set(xlabel="Seconds", ylabel="Requests answered", xlim=(0, None), ylim=(0, None))
@@ -77,22 +76,22 @@ def _latency(axes: Axes, columns: Sequence[Column]) -> str:
 
 def _concurrency(axes: Axes, columns: Sequence[Column]) -> str:
     for index, column in enumerate(columns):
-        windows = windows_of(column.run.recording)
-        timeline = Timeline(windows)
-        for window in windows:
-            steps = window.in_engine()
-            shift = timeline.at(window.span[0]) - steps[0][0]
+        segments = segments_of(column.run.recording)
+        timeline = Timeline(segments)
+        for segment in segments:
+            steps = segment.in_engine()
+            shift = timeline.at(segment.span[0]) - steps[0][0]
             # A slot is empty for an instant between two requests, which would only blur the line.
             width = timeline.seconds / 500
             points = _plateaus([(moment + shift, count) for moment, count in steps], width)
-            label = column.run.name if window is windows[0] else None
+            label = column.run.name if segment is segments[0] else None
             _steps(axes, points, label=label, colour=f"C{index}")
     axes.set(xlabel="Seconds", ylabel="Requests", xlim=(0, None), ylim=(0, None))
     return "Requests in each engine"
 
 
 def _plateaus(steps: Sequence[tuple[float, int]], width: float) -> list[tuple[float, int]]:
-    """The highest count in each stretch of that width."""
+    """Downsample a step plot to the highest count in each interval of that width."""
     points = [(steps[0][0], 0), steps[0]]
     for moment, count in steps[1:]:
         if moment - points[-1][0] < width:

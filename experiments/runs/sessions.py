@@ -1,8 +1,8 @@
-"""A sitting is the time in which a run has its served model's settings.
+"""Sessions: the periods in which a run overrides its served model's slot settings.
 
-What the settings were is stored in the transaction that changes them, so any process can restore
-them: the command itself, the next one, or beat. Between sittings the run's job is parked, since a
-request that ran under another policy would spoil the figures.
+The earlier settings are stored in the transaction that changes them, so any process can restore
+them: the command itself, the next one, or beat. Between sessions the run's job is paused, since a
+request that ran under another policy would skew the figures.
 """
 
 from contextlib import AbstractContextManager
@@ -28,7 +28,7 @@ class Settings(TypedDict):
 
 
 def try_model(model_id: int) -> AbstractContextManager[bool]:
-    """Held by the process that may change a model's runs. PostgreSQL frees it if that one dies."""
+    """Try the model's experiment lock, which PostgreSQL frees if its holder dies."""
     return try_lock(Lock.EXPERIMENT, model_id)
 
 
@@ -49,17 +49,17 @@ def is_in_force(run: Run, model: ServedModel) -> bool:
     return (model.fixed_slots, model.adaptive_slots) == (run.slots, run.slots is None)
 
 
-def unpark(run: Run) -> None:
+def resume_job(run: Run) -> None:
     Tenant.objects.filter(pk=run.tenant_id).update(max_concurrent_requests=None)
     notify.wake_dispatcher()
 
 
 @transaction.atomic
 def try_end(run: Run) -> bool:
-    """Parks the job, and restores the settings once nothing of it is in flight."""
+    """Pause the job and restore the settings. False while any of its requests is in flight."""
     if run.settings_before is None:
         return True
-    lock(Lock.MODEL, run.revision.served_model_id)  # So that no pass is just leasing.
+    lock(Lock.MODEL, run.revision.served_model_id)  # Waits for any dispatcher pass.
     Tenant.objects.filter(pk=run.tenant_id).update(max_concurrent_requests=0)
     job, model = run.job, run.served_model
     if job and job.status == Job.Status.IN_PROGRESS and job.requests.exclude(lease=None).exists():
@@ -74,9 +74,9 @@ def try_end(run: Run) -> bool:
     return True
 
 
-def tidy(model_id: int) -> bool:
-    """Ends what dead commands left of a model's runs. False if some of it must wait."""
-    for run in _untidy_runs().filter(revision__served_model=model_id):
+def clean_up(model_id: int) -> bool:
+    """End and record the runs that dead commands left on a model. False if one must wait."""
+    for run in _unrecorded_runs().filter(revision__served_model=model_id):
         if not try_end(run):
             return False
         if (job := run.job) and job.status not in Job.ACTIVE:
@@ -84,13 +84,13 @@ def tidy(model_id: int) -> bool:
     return True
 
 
-def tidy_abandoned_runs() -> None:
-    for model_id in set(_untidy_runs().values_list("revision__served_model", flat=True)):
+def clean_up_abandoned_runs() -> None:
+    for model_id in set(_unrecorded_runs().values_list("revision__served_model", flat=True)):
         with try_model(model_id) as ours:
             if ours:
-                tidy(model_id)
+                clean_up(model_id)
 
 
-def _untidy_runs() -> QuerySet[Run]:
+def _unrecorded_runs() -> QuerySet[Run]:
     ended = Job.objects.filter(tenant=OuterRef("tenant")).exclude(status__in=Job.ACTIVE)
     return Run.objects.filter(Q(settings_before__isnull=False) | Exists(ended), finished_at=None)

@@ -21,7 +21,7 @@ from scheduling.policy.durations import format_duration
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
 class OwnMachine:
-    """What an operator says of a machine that InferenceFlow did not rent."""
+    """The costs that an operator gives for a machine that InferenceFlow did not rent."""
 
     hourly_micro_usd: int | None = None
     storage_micro_usd: int | None = None
@@ -70,7 +70,7 @@ class Statement:
         }
 
     def tables(self) -> Iterator[list[list[str]]]:
-        """One for the estimate and one for the invoice, so that no figure draws on both."""
+        """A table for the estimate and one for the invoice, so that no figure mixes them."""
         if self.estimate:
             parts = [
                 [f"  {part}", "unknown" if fee is None else format_usd(fee)]
@@ -84,7 +84,7 @@ class Statement:
             yield _table(title, work, self.attested, [])
 
 
-def draw_up(run: Run, own: OwnMachine, reference: Price | None) -> Statement:
+def build(run: Run, own: OwnMachine, reference: Price | None) -> Statement:
     counted, work = _work(run, own)
     fees, invoice = _fees(run, own, work), _invoice_of(run)
     tiers = {format_duration(t.window): t.price for t in rates.tiers_of(run.served_model.name)}

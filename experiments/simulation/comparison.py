@@ -1,28 +1,28 @@
-"""The simulator's questions, and their answers as figures."""
+"""The simulator's scenarios: policies compared, a lost worker, and fairness."""
 
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from experiments.simulation.service import Policy, Run, Service
+from experiments.simulation.service import JobState, Policy, Service
 from experiments.simulation.traces import TracedRequest
 from experiments.simulation.workload import offer, two_backlogs
 
-LOSS_AT = 0.5  # Of the time in which jobs arrive.
+LOSS_AT = 0.5  # As a share of the period in which jobs arrive.
 
 
 @dataclass(frozen=True, slots=True)
-class Comparison:
+class PolicyResults:
     """The scored jobs of all seeds together, under each policy."""
 
-    runs: dict[Policy, list[Run]]
+    runs: dict[Policy, list[JobState]]
 
-    def promised(self, policy: Policy = Policy.INFERENCEFLOW) -> list[Run]:
+    def promised(self, policy: Policy = Policy.INFERENCEFLOW) -> list[JobState]:
         return [run for run in self.runs[policy] if run.promised]
 
     def figures(self) -> dict[str, Any]:
-        """A share of nothing is None."""
+        """The summary figures, by JSON key. A share with a denominator of zero is None."""
         ours, best = (
             sum(run.job.tokens for run in self.promised(policy))
             for policy in (Policy.INFERENCEFLOW, Policy.CLAIRVOYANT)
@@ -47,21 +47,21 @@ class Comparison:
         }
 
 
-def on_time(runs: Sequence[Run]) -> float | None:
+def on_time(runs: Sequence[JobState]) -> float | None:
     return sum(run.on_time for run in runs) / len(runs) if runs else None
 
 
-def compare(trace: Sequence[TracedRequest], *, load: float, seeds: range) -> Comparison:
-    runs: dict[Policy, list[Run]] = {policy: [] for policy in Policy}
+def compare(trace: Sequence[TracedRequest], *, load: float, seeds: range) -> PolicyResults:
+    runs: dict[Policy, list[JobState]] = {policy: [] for policy in Policy}
     for seed in seeds:
         workload = offer(trace, load=load, seed=seed)
         for policy in Policy:
             runs[policy] += [r for r in Service(workload, policy, seed=seed).run() if r.job.scored]
-    return Comparison(runs)
+    return PolicyResults(runs)
 
 
 def lose_a_worker(trace: Sequence[TracedRequest], *, load: float, seeds: range) -> dict[str, int]:
-    """What becomes of promises when one of the four workers dies for good."""
+    """Count the promises that are late when one of the four workers dies for good."""
     open_then, made_later = [], []
     for seed in seeds:
         workload = offer(trace, load=load, seed=seed)
@@ -78,7 +78,7 @@ def lose_a_worker(trace: Sequence[TracedRequest], *, load: float, seeds: range) 
 
 
 def fairness(trace: Sequence[TracedRequest], *, seeds: range) -> dict[str, int]:
-    """The widest gap between two backlogged tenants in each quarter of a run, over all seeds."""
+    """The widest gap in weighted tokens between two backlogged tenants, by quarter of a run."""
     gaps, least_served = [0] * 4, []
     for seed in seeds:
         service = Service(two_backlogs(trace, seed=seed), Policy.INFERENCEFLOW, seed=seed)

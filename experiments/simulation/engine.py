@@ -16,25 +16,25 @@ NOISE = 0.1  # The spread of a worker's speed, which is drawn anew for each samp
 SAMPLE_SECONDS = 3
 
 
-class Task(NamedTuple):
+class SimRequest(NamedTuple):
     job_id: int
     input: int
     output: int
 
 
 class Engine:
-    """All running requests get a token each step, and a new prompt holds them all up."""
+    """Continuous batching: each step gives every running request a token; prefill stalls them."""
 
     def __init__(
         self,
         env: simpy.Environment,
         noise: random.Random | None,
-        on_end: Callable[[Task], None],
+        on_end: Callable[[SimRequest], None],
         on_sample: Callable[[Sample], None],
     ) -> None:
         self._env, self._noise, self._on_end, self._on_sample = env, noise, on_end, on_sample
-        self._waiting: list[tuple[int, int, Task]] = []  # By priority.
-        self._running: list[tuple[float, int, Task]] = []  # By the step that each ends at.
+        self._waiting: list[tuple[int, int, SimRequest]] = []  # By priority.
+        self._running: list[tuple[float, int, SimRequest]] = []  # By the step that each ends at.
         self._order = itertools.count()
         self._step = 0.0
         self._slowness = 1.0
@@ -46,37 +46,37 @@ class Engine:
     def leased(self) -> int:
         return len(self._waiting) + len(self._running)
 
-    def take(self, task: Task, priority: int) -> None:
-        heapq.heappush(self._waiting, (priority, next(self._order), task))
+    def take(self, request: SimRequest, priority: int) -> None:
+        heapq.heappush(self._waiting, (priority, next(self._order), request))
         if len(self._running) < SLOTS and not self._wake.triggered:
             self._wake.succeed()
 
-    def lose(self) -> list[Task]:
-        tasks = [task for *_, task in (*self._waiting, *self._running)]
+    def lose(self) -> list[SimRequest]:
+        requests = [request for *_, request in (*self._waiting, *self._running)]
         self._waiting, self._running = [], []
-        return tasks
+        return requests
 
     def _run(self) -> Generator[simpy.Event, Any, None]:
         while True:
             self._wake = self._env.event()
             if self._waiting and len(self._running) < SLOTS:
-                yield from self._read_prompts()
+                yield from self._prefill()
             elif self._running:
-                yield from self._generate()
+                yield from self._decode()
             else:
                 yield self._wake
 
-    def _read_prompts(self) -> Generator[simpy.Event, Any, None]:
+    def _prefill(self) -> Generator[simpy.Event, Any, None]:
         tokens = 0
         while self._waiting and len(self._running) < SLOTS:
-            _, order, task = heapq.heappop(self._waiting)
-            heapq.heappush(self._running, (self._step + task.output, order, task))
-            tokens += task.input
+            _, order, request = heapq.heappop(self._waiting)
+            heapq.heappush(self._running, (self._step + request.output, order, request))
+            tokens += request.input
         seconds = tokens * TRUE_SPEED.input * self._slowness
         yield self._env.timeout(seconds)
         self._record(Sample(seconds, 0, tokens, 0))
 
-    def _generate(self) -> Generator[simpy.Event, Any, None]:
+    def _decode(self) -> Generator[simpy.Event, Any, None]:
         batch, began = len(self._running), self._env.now
         step_seconds = (TRUE_SPEED.step + batch * TRUE_SPEED.output) * self._slowness
         timeout = self._env.timeout((self._running[0][0] - self._step) * step_seconds)

@@ -1,3 +1,5 @@
+"""Plots each policy's share of jobs on time, and the promises kept, at each load."""
+
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -5,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from experiments.simulation.comparison import Comparison, on_time
+from experiments.simulation.comparison import PolicyResults, on_time
 from experiments.simulation.service import Policy
 
 _LOOKS = {
@@ -16,7 +18,7 @@ _LOOKS = {
 }
 
 
-def draw(by_load: Mapping[float, Comparison], path: Path, *, title: str) -> None:
+def draw(by_load: Mapping[float, PolicyResults], path: Path, *, title: str) -> None:
     figure = Figure(figsize=(10, 4), layout="constrained")
     jobs, promises = figure.subplots(1, 2, width_ratios=[3, 2])
     figure.suptitle(title)

@@ -1,4 +1,4 @@
-"""The control plane in SimPy: it keeps the books in memory, and asks the same policies."""
+"""The control plane in SimPy: its state is in memory, and it calls the real policies."""
 
 import enum
 import math
@@ -12,8 +12,8 @@ from typing import Any
 import simpy
 
 from billing.pricing import Tokens
-from experiments.simulation.engine import SLOTS, Engine, Task
-from experiments.simulation.workload import TRUE_CAPACITY, WORKERS, OfferedJob, Workload
+from experiments.simulation.engine import SLOTS, Engine, SimRequest
+from experiments.simulation.workload import TRUE_CAPACITY, WORKERS, OfferedJob, OfferedLoad
 from scheduling.policy import dispatch
 from scheduling.policy.admission import AdmissionTest
 from scheduling.policy.backlog import OpenJob, Rules, TenantUsage, weighted_tokens
@@ -28,7 +28,7 @@ from scheduling.policy.lengths import (
 )
 from scheduling.policy.speed import Capacity, Sample, Speed, fit_speed
 
-Process = Generator[simpy.Event, Any, None]
+SimProcess = Generator[simpy.Event, Any, None]
 
 BEAT_SECONDS = 5
 LEASE_SECONDS = 30  # Until a lost worker's requests are given to others.
@@ -44,19 +44,19 @@ class Policy(enum.StrEnum):
 
 
 @dataclass(slots=True)
-class Run:
+class JobState:
     """One job's progress."""
 
     job: OfferedJob
-    queue: deque[Task]
+    queue: deque[SimRequest]
     open_input: int
-    open_output: int  # The truth, which only the clairvoyant may see.
+    open_output: int  # The true total, which only the clairvoyant policy may use.
     longest_input: int
     lengths: Lengths
     booked_output: float = math.inf
     promised: bool = False
     leased: int = 0
-    answers: list[Task] = field(default_factory=list)
+    answers: list[SimRequest] = field(default_factory=list)
     predicted_seconds: float | None = None
     finished_at: float = float("inf")
 
@@ -66,30 +66,27 @@ class Run:
 
 
 class Service:
-    def __init__(self, workload: Workload, policy: Policy, *, seed: int) -> None:
+    def __init__(self, workload: OfferedLoad, policy: Policy, *, seed: int) -> None:
         self.env = simpy.Environment()
-        self.runs: list[Run] = []
+        self.runs: list[JobState] = []
         self.served_log: list[tuple[int, int]] = []  # A tenant and weighted tokens, as settled.
         self.settled_when_a_tenant_ran_out: int | None = None
         self._workload, self._policy = workload, policy
         self._rules = Rules(deadline_aware=policy in (Policy.INFERENCEFLOW, Policy.CLAIRVOYANT))
-        self._open: dict[int, Run] = {}
-        self._history: dict[int, deque[OutputStats]] = defaultdict(
-            partial(deque, maxlen=HISTORY_JOBS)
-        )
+        self._open: dict[int, JobState] = {}
+        self._history = defaultdict[int, deque[OutputStats]](partial(deque, maxlen=HISTORY_JOBS))
         self._served: dict[int, float] = defaultdict(float)
-        self._turns = dispatch.SchedulerState()
+        self._state = dispatch.SchedulerState()
         self._samples: deque[Sample] = deque(maxlen=_SAMPLES)
         self._speed: Speed | None = None
         self._wake = self.env.event()
+        on_sample = self._samples.appendleft
         self._engines = {
-            n: Engine(
-                self.env, random.Random(f"{seed}/{n}"), self._settle, self._samples.appendleft
-            )
+            n: Engine(self.env, random.Random(f"{seed}/{n}"), self._settle, on_sample)
             for n in range(WORKERS)
         }
 
-    def run(self, *, lose_worker_at: float | None = None) -> list[Run]:
+    def run(self, *, lose_worker_at: float | None = None) -> list[JobState]:
         for process in (self._arrive(), self._dispatch(), self._beat()):
             self.env.process(process)
         if lose_worker_at is not None:
@@ -97,28 +94,27 @@ class Service:
         self.env.run()
         return self.runs
 
-    def _arrive(self) -> Process:
+    def _arrive(self) -> SimProcess:
         for job in self._workload.jobs:
             yield self.env.timeout(max(0, job.arrival - self.env.now))
-            totals = sum(task.input for task in job.tasks), sum(task.output for task in job.tasks)
-            asked = self._asked(len(job.tasks), totals[0])
+            inputs = [request.input for request in job.requests]
+            totals = sum(inputs), sum(request.output for request in job.requests)
+            asked = self._open_requests(len(inputs), sum(inputs))
             lengths = expect_lengths(asked, self._history[job.tenant_id])
-            run = Run(
-                job, deque(job.tasks), *totals, max(task.input for task in job.tasks), lengths
-            )
+            run = JobState(job, deque(job.requests), *totals, max(inputs), lengths)
             self._learn_lengths(run)
             if self._speed is None:  # A short trace may be over before the first beat.
                 self._learn_speed()
-            # A job that is refused comes straight back as best-effort.
+            # A refused job is resubmitted at once as best-effort.
             run.promised = job.strict and self._can_promise(run)
             if run.promised and self._policy == Policy.INFERENCEFLOW:
-                run.booked_output = len(job.tasks) * run.lengths.mean_bound
+                run.booked_output = len(job.requests) * run.lengths.mean_bound
             self._open[job.id] = run
             self.runs.append(run)
             run.predicted_seconds = self._predict(run)
-            self._nudge()
+            self._wake_dispatcher()
 
-    def _can_promise(self, run: Run) -> bool:
+    def _can_promise(self, run: JobState) -> bool:
         if not self._rules.deadline_aware or not (capacity := self._capacity()):
             return False
         jobs, tenants = self._backlog()
@@ -127,13 +123,13 @@ class Service:
             jobs = [replace(j, queued=j.requests, leased=0) for j in jobs]
         return AdmissionTest(jobs, tenants, capacity, self._rules).can_promise(self._view(run))
 
-    def _predict(self, run: Run) -> float | None:
+    def _predict(self, run: JobState) -> float | None:
         if self._policy != Policy.INFERENCEFLOW or not (capacity := self._capacity()):
             return None
         estimator = DeadlineEstimator(capacity, self._rules)
-        return estimator.medians(*self._backlog(), self._turns.virtual_time)[run.job.id]
+        return estimator.medians(*self._backlog(), self._state.virtual_time)[run.job.id]
 
-    def _beat(self) -> Process:
+    def _beat(self) -> SimProcess:
         while self._rules.deadline_aware and self._is_work_to_come():
             yield self.env.timeout(BEAT_SECONDS)
             if any(engine.leased for engine in self._engines.values()):
@@ -142,18 +138,19 @@ class Service:
                 if run.leased:
                     self._learn_lengths(run)
 
-    def _dispatch(self) -> Process:
-        tasks = [task for job in self._workload.jobs for task in job.tasks]
-        mean_seconds = sum(TRUE_CAPACITY.seconds(t.input, t.output) for t in tasks) / len(tasks)
+    def _dispatch(self) -> SimProcess:
+        requests = [request for job in self._workload.jobs for request in job.requests]
+        seconds = sum(TRUE_CAPACITY.seconds(r.input, r.output) for r in requests)
+        mean_seconds = seconds / len(requests)
         while self._is_work_to_come():
             yield self._wake
             self._wake = self.env.event()
             if any(run.queue for run in self._open.values()):
-                self._hand_out()
+                self._lease()
                 if all(engine.leased > SLOTS for engine in self._engines.values()):
                     yield self.env.timeout(_REPORTS_A_PASS * mean_seconds)
 
-    def _hand_out(self) -> None:
+    def _lease(self) -> None:
         workers = [
             WorkerLoad(id=n, slots=SLOTS, leased=engine.leased)
             for n, engine in self._engines.items()
@@ -162,8 +159,8 @@ class Service:
         if self._policy == Policy.FIFO:
             jobs = [replace(job, tenant_id=0, time_left=job.id) for job in jobs]
             tenants = {0: TenantUsage()}
-        plan = dispatch.plan(workers, jobs, tenants, self._turns, self._capacity(), self._rules)
-        self._turns = plan.state
+        plan = dispatch.plan(workers, jobs, tenants, self._state, self._capacity(), self._rules)
+        self._state = plan.state
         for grant in plan.grants:
             run = self._open[grant.job_id]
             run.leased += grant.count
@@ -177,36 +174,36 @@ class Service:
         if not has_more and self.settled_when_a_tenant_ran_out is None:
             self.settled_when_a_tenant_ran_out = len(self.served_log)
 
-    def _settle(self, task: Task) -> None:
-        run = self._open[task.job_id]
+    def _settle(self, request: SimRequest) -> None:
+        run = self._open[request.job_id]
         run.leased -= 1
-        run.open_input -= task.input
-        run.open_output -= task.output
-        run.booked_output -= task.output
-        run.answers.append(task)
-        tenant, tokens = run.job.tenant_id, weighted_tokens(Tokens(task.input, task.output))
+        run.open_input -= request.input
+        run.open_output -= request.output
+        run.booked_output -= request.output
+        run.answers.append(request)
+        tenant, tokens = run.job.tenant_id, weighted_tokens(Tokens(request.input, request.output))
         if not run.promised:
-            self._served[tenant] = max(self._served[tenant], self._turns.virtual_time) + tokens
+            self._served[tenant] = max(self._served[tenant], self._state.virtual_time) + tokens
             self.served_log.append((tenant, tokens))
         if not run.queue and not run.leased:
             run.finished_at = self.env.now
-            self._history[tenant].appendleft(self._answers(run))
-            del self._open[task.job_id]
-        self._nudge()
+            self._history[tenant].appendleft(self._output_stats(run))
+            del self._open[request.job_id]
+        self._wake_dispatcher()
 
-    def _lose_worker(self, at: float) -> Process:
+    def _lose_worker(self, at: float) -> SimProcess:
         yield self.env.timeout(at)
-        tasks = self._engines.pop(0).lose()
+        requests = self._engines.pop(0).lose()
         yield self.env.timeout(LEASE_SECONDS)
-        for task in tasks:
-            self._open[task.job_id].queue.appendleft(task)
-            self._open[task.job_id].leased -= 1
-        self._nudge()
+        for request in requests:
+            self._open[request.job_id].queue.appendleft(request)
+            self._open[request.job_id].leased -= 1
+        self._wake_dispatcher()
 
     def _is_work_to_come(self) -> bool:
         return bool(self._open) or len(self.runs) < len(self._workload.jobs)
 
-    def _nudge(self) -> None:
+    def _wake_dispatcher(self) -> None:
         if not self._wake.triggered:
             self._wake.succeed()
 
@@ -221,7 +218,7 @@ class Service:
             leased[job.tenant_id] += job.leased
         return jobs, {k: TenantUsage(served=self._served[k], leased=n) for k, n in leased.items()}
 
-    def _view(self, run: Run) -> OpenJob:
+    def _view(self, run: JobState) -> OpenJob:
         return OpenJob(
             id=run.job.id,
             tenant_id=run.job.tenant_id,
@@ -240,29 +237,27 @@ class Service:
         if self._policy == Policy.INFERENCEFLOW:
             self._speed = fit_speed(self._samples)
 
-    def _learn_lengths(self, run: Run) -> None:
+    def _learn_lengths(self, run: JobState) -> None:
         count = len(run.queue) + run.leased
         if self._policy == Policy.CLAIRVOYANT:
-            mean, longest = run.open_output / count, max(task.output for task in run.job.tasks)
+            mean, longest = run.open_output / count, max(r.output for r in run.job.requests)
             run.lengths = replace(
                 run.lengths, mean=mean, mean_bound=mean, longest=longest, longest_bound=longest
             )
             return
-        own = self._answers(run) if run.answers else None
-        asked = self._asked(count, run.open_input)
+        own = self._output_stats(run) if run.answers else None
+        asked = self._open_requests(count, run.open_input)
         run.lengths = expect_lengths(asked, self._history[run.job.tenant_id], own, run.leased)
 
-    def _asked(self, count: int, input_tokens: int) -> OpenRequests:
-        limit = self._workload.output_limit
-        return OpenRequests(
-            count=count, limit=limit, highest_limit=limit, input=input_tokens / count
-        )
+    def _open_requests(self, count: int, input_tokens: int) -> OpenRequests:
+        limit, mean_input = self._workload.output_limit, input_tokens / count
+        return OpenRequests(count=count, limit=limit, highest_limit=limit, input=mean_input)
 
-    def _answers(self, run: Run) -> OutputStats:
-        outputs = [task.output for task in run.answers]
+    def _output_stats(self, run: JobState) -> OutputStats:
+        outputs = [request.output for request in run.answers]
         return OutputStats.of_totals(
             count=len(outputs),
-            inputs=sum(task.input for task in run.answers),
+            inputs=sum(request.input for request in run.answers),
             outputs=sum(outputs),
             squares=sum(output**2 for output in outputs),
             limits=len(outputs) * self._workload.output_limit,

@@ -8,7 +8,7 @@ import pytest
 
 from billing.errors import DomainError
 from experiments.benchmarks import plot
-from experiments.benchmarks.baseline import LLM_CLASS, RUN_BATCH, Run
+from experiments.benchmarks.baseline import LLM_CLASS, RUN_BATCH, TimedRun
 from experiments.benchmarks.cpu import cpu_seconds
 from experiments.benchmarks.engine import OURS, Comparison
 from experiments.benchmarks.workloads import WORKLOADS
@@ -18,11 +18,11 @@ from tests.workers.control_plane import MODEL
 
 def compare(theirs, ours, llm=(), our_output=50):
     runs = {
-        RUN_BATCH: [Run(seconds, 100, 50, 0) for seconds in theirs],
-        OURS: [Run(seconds, 100, our_output, 0, {"worker": seconds / 10}) for seconds in ours],
+        RUN_BATCH: [TimedRun(seconds, 100, 50, 0) for seconds in theirs],
+        OURS: [TimedRun(seconds, 100, our_output, 0, {"worker": seconds / 10}) for seconds in ours],
     }
     if llm:
-        runs[LLM_CLASS] = [Run(seconds, 100, 50, 0) for seconds in llm]
+        runs[LLM_CLASS] = [TimedRun(seconds, 100, 50, 0) for seconds in llm]
     return Comparison.of(runs, 5, "tiny", "a CPU")
 
 

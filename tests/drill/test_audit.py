@@ -5,7 +5,7 @@ import copy
 import pytest
 
 from experiments.drill.audit import Reference, audit_batch
-from experiments.drill.customers import Batch, Delivery, Line
+from experiments.drill.customers import Batch, BatchResults, Line
 
 LINES = (Line("a", "One", 8), Line("b", "Two", 8))
 
@@ -15,7 +15,7 @@ def answer(custom_id):
     return {"custom_id": custom_id, "response": {"body": {"choices": ["yes"], "usage": usage}}}
 
 
-CLEAN = Delivery(
+CLEAN = BatchResults(
     {
         "status": "completed",
         "request_counts": {"total": 2, "completed": 2, "failed": 0},
@@ -27,10 +27,10 @@ CLEAN = Delivery(
 CRASHED = {"custom_id": "b", "error": {"code": "engine_crashed"}}
 
 
-def findings(delivery):
+def findings(results):
     reference = Reference()
     reference.learn(LINES, CLEAN)
-    return " ".join(audit_batch(Batch("batch_1", None, LINES), delivery, reference))
+    return " ".join(audit_batch(Batch("batch_1", None, LINES), results, reference))
 
 
 @pytest.mark.parametrize(
@@ -49,9 +49,9 @@ def findings(delivery):
     ],
 )
 def test_it_finds(spoil, finding):
-    delivery = copy.deepcopy(CLEAN)
-    assert findings(delivery) == ""
+    results = copy.deepcopy(CLEAN)
+    assert findings(results) == ""
 
-    spoil(delivery)
+    spoil(results)
 
-    assert finding in findings(delivery)
+    assert finding in findings(results)

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from experiments.drill.faults import FAULTS
-from experiments.drill.running import Plan
+from experiments.drill.running import DrillPlan
 from inferenceflow.stack.ports import free_port
 
 
@@ -33,6 +33,9 @@ def test_the_audit_fails_without_fencing(cli, tmp_path):
 
 
 def test_a_seed_alone_decides_its_faults():
-    alone, among_others = Plan(seeds=[5], faults=10), Plan(seeds=range(20), faults=10, stacks=3)
+    alone, among_others = (
+        DrillPlan(seeds=[5], faults=10),
+        DrillPlan(seeds=range(20), faults=10, stacks=3),
+    )
 
     assert alone.faults_of(5) == among_others.faults_of(5) != among_others.faults_of(6)

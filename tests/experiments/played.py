@@ -8,7 +8,7 @@ import msgspec
 from django.core.management import call_command
 
 from experiments.records.corpus import Corpus
-from experiments.runs import bench, intents, sessions
+from experiments.runs import plans, sessions, worker_set
 from workers.messages import Timing
 
 
@@ -28,10 +28,10 @@ class Lab:
         self.clock = itertools.count()
 
     def begin(self, name, policy="fixed", **corpus):
-        plan = intents.Plan(name=name, policy=policy, corpus=Corpus(**{"requests": 4} | corpus))
-        run = intents.store_run(plan, bench.find_bench(self.model.current_revision))
+        plan = plans.RunPlan(name=name, policy=policy, corpus=Corpus(**{"requests": 4} | corpus))
+        run = plans.store_run(plan, worker_set.find_workers(self.model.current_revision))
         sessions.begin(run)
-        intents.submit(run)
+        plans.submit(run)
         self.harness.run_background_tasks()
         return run
 
@@ -57,8 +57,8 @@ class Lab:
         while self.answer(worker, **options):
             pass
         self.harness.run_background_tasks()
-        sessions.tidy_abandoned_runs()
-        return intents.get_run(run.name)
+        sessions.clean_up_abandoned_runs()
+        return plans.get_run(run.name)
 
     def run(self, name, worker, policy="fixed", **corpus):
         return self.finish(self.begin(name, policy, **corpus), worker)

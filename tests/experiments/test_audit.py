@@ -9,7 +9,7 @@ from django.utils import timezone
 from billing.models import Hold, Wallet
 from experiments.models import Run
 from experiments.runs.audit import audit
-from experiments.runs.intents import get_run
+from experiments.runs.plans import get_run
 from scheduling.models import Job, Outcome, RequestTrace
 from tests.experiments.played import experiment
 

@@ -2,7 +2,7 @@ import pytest
 from django.core.management import CommandError
 
 from experiments.models import Run
-from experiments.runs import intents, runner, sessions
+from experiments.runs import plans, runner, sessions
 from experiments.runs.audit import audit, caveats
 from providers.models import Throughput
 from scheduling.fleet.slots import set_slot_policy
@@ -38,16 +38,16 @@ def test_an_abandoned_run_is_parked_and_the_settings_return_after_its_last_lease
     run = lab.begin("left", "sequential", requests=20)
     lab.harness.dispatch()
 
-    sessions.tidy_abandoned_runs()
+    sessions.clean_up_abandoned_runs()
     assert settings_of(lab.model) == (1, False, True)
 
     answered = lab.answer(worker)
-    sessions.tidy_abandoned_runs()
+    sessions.clean_up_abandoned_runs()
     lab.harness.dispatch()
     assert settings_of(lab.model) == (2, None, False)
     assert (run.job.answered_requests, worker.take()) == (answered, [])
     assert experiment_json("list")[0]["state"] == "interrupted"
-    assert "not finished" in audit(intents.get_run("left"))[0]
+    assert "not finished" in audit(plans.get_run("left"))[0]
 
     experiment("cancel", "left")
     assert "is cancelled" in audit(lab.finish(run, worker))[0]
@@ -62,7 +62,7 @@ def test_slots_that_an_operator_chose_meanwhile_are_not_undone(lab, worker):
 
 def test_an_intent_is_submitted_once(lab, worker):
     run = lab.begin("a")
-    assert intents.submit(run) == intents.submit(intents.get_run("a")) == Job.objects.get()
+    assert plans.submit(run) == plans.submit(plans.get_run("a")) == Job.objects.get()
 
 
 def test_a_finished_run_is_shown_again_and_its_name_fits_no_other(lab, worker):
@@ -91,7 +91,7 @@ def test_a_change_of_policy_in_mid_run_spoils_it(lab, worker, monkeypatch):
 
     monkeypatch.setattr(runner.time, "sleep", meanwhile)
     for _ in range(2):
-        with pytest.raises(CommandError, match=r"a is spoilt .*slots were changed"):
+        with pytest.raises(CommandError, match=r"a is invalid .*slots were changed"):
             experiment("run", "a", *FOUR_FIXED)
 
 

@@ -100,7 +100,7 @@ def test_every_request_runs_once_though_a_worker_is_lost():
 
     runs = Service(workload, Policy.INFERENCEFLOW, seed=0).run(lose_worker_at=10)
 
-    assert all(sorted(run.answers) == sorted(run.job.tasks) for run in runs)
+    assert all(sorted(run.answers) == sorted(run.job.requests) for run in runs)
     assert sum(len(run.answers) for run in runs) == 1000
 
 
@@ -109,6 +109,6 @@ def test_the_gap_between_backlogged_tenants_stays_within_their_bounded_urgency()
 
     figures = comparison.fairness(trace, seeds=range(1))
 
-    bound = URGENCY_SECONDS / TRUE_CAPACITY.input + 2 * WORKERS * SLOTS * 10_000  # And two windows.
+    bound = URGENCY_SECONDS / TRUE_CAPACITY.input + 2 * WORKERS * SLOTS * 10_000  # And two budgets.
     assert figures.pop("weighted_tokens_each") > 3 * bound
     assert max(figures.values()) < bound

@@ -41,9 +41,8 @@ class Command(OperatorCommand):
         for name, (about, add_own_arguments) in _BENCHMARKS.items():
             each = benchmarks.add_parser(name, help=about, description=about)
             tiny = ", or tiny for a generated model" * (name in ("engine", "control"))
-            each.add_argument(
-                "--model", metavar="NAME", help=f"a Hugging Face name or a folder{tiny}"
-            )
+            source = f"a Hugging Face name or a folder{tiny}"
+            each.add_argument("--model", metavar="NAME", help=source)
             each.add_argument("--json", action="store_true", help="print every figure, as JSON")
             add_own_arguments(each)
 
@@ -58,7 +57,7 @@ class Command(OperatorCommand):
     def _engine(self, options: dict[str, Any]) -> tuple[object, list[str]]:
         names = list(dict.fromkeys(options["workload"] or ()))
         usual_seconds = _TINY_SECONDS if generated.is_generated(options["model"]) else _SECONDS
-        design = engine.Design(
+        config = engine.EngineConfig(
             workloads=names,
             rounds=options["rounds"],
             seconds=options["seconds"] or usual_seconds,
@@ -71,18 +70,18 @@ class Command(OperatorCommand):
             slots=options["slots"],
             engine_args=tuple(options["engine_args"]),
         )
-        found = engine.measure(design, stack, self._say)
+        found = engine.measure(config, stack, self._say)
         if path := options["plot"]:
             try:
                 plot.draw(found, path)
-            except (OSError, ValueError) as error:  # The figures took too long to lose.
+            except (OSError, ValueError) as error:  # Still print the figures.
                 self._say(f"The plot could not be written to {path}: {error}")
         sentences = [line for name, each in found.items() for line in each.describe(name)]
         note = ["With a roomy cache the gain should vanish."] * ("shared_prefix_roomy" in found)
         return found, sentences + note
 
     def _control(self, options: dict[str, Any]) -> tuple[object, list[str]]:
-        design = load.Design(
+        config = load.ControlConfig(
             rounds=options["rounds"],
             scale=options["percent"] / 100,
             requests=options["requests"],
@@ -91,7 +90,7 @@ class Command(OperatorCommand):
             give_up_seconds=options["give_up_after"],
         )
         parts = options["part"] or control.PARTS
-        found = control.measure(options["model"], parts, design, self._say)
+        found = control.measure(options["model"], parts, config, self._say)
         return found, control.describe(found)
 
     def _predictions(self, options: dict[str, Any]) -> tuple[object, list[str]]:
@@ -100,7 +99,7 @@ class Command(OperatorCommand):
             jobs=options["jobs"],
             seed=options["seed"],
             calibrate_for=options["calibrate_for"],
-            sending=predictions.Sending(
+            arrivals=predictions.Arrivals(
                 gap=options["gap"], wave=options["wave"], largest_first=options["largest_first"]
             ),
             say=self._say,
@@ -123,15 +122,15 @@ class Command(OperatorCommand):
 
     def _slots(self, options: dict[str, Any]) -> tuple[object, list[str]]:
         caches = [options["cache"]] if options["cache"] else list(_SWEEPS)
-        design = slots.Design(
+        config = slots.SlotsConfig(
             requests=options["requests"],
             pairs=options["pairs"],
             seed=options["seed"],
             sweeps={cache: options["sweep"] or _SWEEPS[cache] for cache in caches},
             small_cache_tokens=options["small_cache_tokens"],
         )
-        comparisons = slots.measure(design, _stack(options), self._say)
-        return {"design": design, "caches": comparisons}, [
+        comparisons = slots.measure(config, _stack(options), self._say)
+        return {"design": config, "caches": comparisons}, [
             f"With a {each.cache} cache, adaptive slots reached {each.median_ratio:.1%} of the "
             f"best fixed number, {each.best_fixed_slots} (median of {len(each.pairs)} pairs, "
             f"{each.lowest_ratio:.1%} to {each.highest_ratio:.1%}; {each.engine} engine on "
@@ -167,25 +166,15 @@ def _add_seed(parser: CommandParser) -> None:
     _number(parser, "--seed", 0, 2**32, "of the requests' lengths and words", default=0)
 
 
-def _add_race_arguments(parser: CommandParser) -> None:
-    parser.add_argument(
-        "--workload",
-        choices=list(WORKLOADS),
-        action="append",
-        help="(default: those that suit the model)",
-    )
+def _add_engine_arguments(parser: CommandParser) -> None:
+    about = "(default: those that suit the model)"
+    parser.add_argument("--workload", choices=list(WORKLOADS), action="append", help=about)
     _number(parser, "--rounds", 1, 100, "of each workload", default=3)
     size = parser.add_mutually_exclusive_group()
     about = f"that a run should last at least (default: {_SECONDS}, or {_TINY_SECONDS} on tiny)"
     _number(size, "--seconds", 1, 3000, about)
-    _number(
-        size,
-        "--requests",
-        1,
-        10**6,
-        "lines in a run: one number, or one for each --workload",
-        nargs="+",
-    )
+    about = "lines in a run: one number, or one for each --workload"
+    _number(size, "--requests", 1, 10**6, about, nargs="+")
     parser.add_argument("--without-llm", action="store_true", help="leave out vLLM's LLM class")
     _number(parser, "--slots", 1, MAX_SLOTS, "the most that our worker may have")
     parser.add_argument(
@@ -201,14 +190,14 @@ def _add_control_arguments(parser: CommandParser) -> None:
     _number(parser, "--rounds", 1, 100, f"of {', '.join(parts[:4])}", default=3)
     _number(parser, "--requests", 1, 10**6, "in each timed job (default: each part's own)")
     _number(parser, "--workers", 2, 1000, "in the fleet", default=fleet.WORKERS)
-    about = "requests a second that a worker of fleet or slow_worker can end"
+    about = "requests a second that a worker of fleet or slow_worker can finish"
     _number(parser, "--worker-rate", 1, 10**5, about, default=fleet.WORKER_RATE)
     about = "seconds, on the large lines"
     _number(parser, "--give-up-after", 1, 3000, about, default=embeddings.GIVE_UP_SECONDS)
     _number(parser, "--percent", 1, 100, "of the work, to rehearse", default=100)
 
 
-def _add_engine_arguments(parser: CommandParser) -> None:
+def _add_shared_arguments(parser: CommandParser) -> None:
     _add_seed(parser)
     _number(parser, "--simulated-speed", 1, 10**6, "rehearse on the simulated engine, this fast")
 
@@ -218,10 +207,9 @@ def _add_slots_arguments(parser: CommandParser) -> None:
     _number(parser, "--requests", 1, 50_000, "in each run", default=48)
     _number(parser, "--pairs", 1, 100, "of an adaptive and a fixed run", default=3)
     _number(parser, "--sweep", 1, MAX_SLOTS, "the fixed numbers to try", nargs="+")
-    _number(
-        parser, "--small-cache-tokens", 2 * slots.CONTEXT_TOKENS, 10**8, "its size", default=768
-    )
-    _add_engine_arguments(parser)
+    least = 2 * slots.CONTEXT_TOKENS
+    _number(parser, "--small-cache-tokens", least, 10**8, "the small cache's size", default=768)
+    _add_shared_arguments(parser)
 
 
 def _add_predictions_arguments(parser: CommandParser) -> None:
@@ -232,11 +220,11 @@ def _add_predictions_arguments(parser: CommandParser) -> None:
         "--largest-first", action="store_true", help="send each wave's jobs by falling size"
     )
     _number(parser, "--calibrate-for", 4, 3600, "seconds", default=DEFAULT_SECONDS)
-    _add_engine_arguments(parser)
+    _add_shared_arguments(parser)
 
 
 _BENCHMARKS: dict[str, tuple[str, Callable[[CommandParser], None]]] = {
-    "engine": ("The whole stack against vLLM's run-batch and LLM class.", _add_race_arguments),
+    "engine": ("The whole stack against vLLM's run-batch and LLM class.", _add_engine_arguments),
     "control": (
         "The control plane's speed, CPU time and memory, on simulated engines.",
         _add_control_arguments,

@@ -6,7 +6,7 @@ from django.core.management.base import BaseCommand, CommandError, CommandParser
 
 from experiments.drill.errors import DrillError
 from experiments.drill.faults import FAULTS
-from experiments.drill.running import Plan, run_drill
+from experiments.drill.running import DrillPlan, run_drill
 from inferenceflow.output.terminal import say
 from inferenceflow.stack.options import IntRange
 
@@ -17,25 +17,19 @@ class Command(BaseCommand):
 
     def add_arguments(self, parser: CommandParser) -> None:
         add, some = parser.add_argument, IntRange(1, 10**4)
-        add(
-            "--seed", type=IntRange(0, 2**63), default=0, metavar="N", help="the first (default: 0)"
-        )
+        any_seed = IntRange(0, 2**63)
+        add("--seed", type=any_seed, default=0, metavar="N", help="the first (default: 0)")
         add("--seeds", type=some, default=1, metavar="N", help="how many (default: 1)")
         add("--faults", type=some, metavar="N", help="for each seed (default: one of each kind)")
         add("--stacks", type=IntRange(1, 16), default=1, metavar="N", help="at once (default: 1)")
-        add(
-            "--only",
-            nargs="+",
-            choices=sorted(FAULTS),
-            metavar="KIND",
-            help=f"any of: {', '.join(sorted(FAULTS))}",
-        )
+        kinds = sorted(FAULTS)
+        add("--only", nargs="+", choices=kinds, metavar="KIND", help=f"any of: {', '.join(kinds)}")
         add("--without-fencing", action="store_true", help="show that the audit can fail")
         add("--json", action="store_true", help="print the report as JSON")
 
     def handle(self, *, seed: int, seeds: int, only: list[str] | None, **options: Any) -> None:
         kinds = only or list(FAULTS)
-        plan = Plan(
+        plan = DrillPlan(
             seeds=range(seed, seed + seeds),
             faults=options["faults"] or len(kinds),
             kinds=kinds,

@@ -12,6 +12,7 @@ from inferenceflow.output.formats import table
 from inferenceflow.stack.options import IntRange
 
 _LOADS = (0.01, 10)
+_SCENARIOS = ["deadlines", "worker-loss", "fairness"]
 
 
 class Command(OperatorCommand):
@@ -19,27 +20,16 @@ class Command(OperatorCommand):
     requires_system_checks = []
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        parser.add_argument("trace", type=Path, help="in Azure's or Mooncake's format")
-        parser.add_argument(
-            "--load",
-            type=float,
-            action="append",
-            help="offered work over capacity; may be repeated (default: 1)",
-        )
-        parser.add_argument("--seed", type=int, default=0, help="the first seed (default: 0)")
-        parser.add_argument(
-            "--seeds", type=IntRange(1, 1000), default=1, help="how many to pool (default: 1)"
-        )
-        parser.add_argument(
-            "--scenario",
-            choices=["deadlines", "worker-loss", "fairness"],
-            default="deadlines",
-            help="compare policies (the default), lose one of four workers, or race two tenants",
-        )
-        parser.add_argument(
-            "--plot", type=Path, default=Path("simulation.png"), help="default: simulation.png"
-        )
-        parser.add_argument("--json", action="store_true", help="an object, or a list for loads")
+        add = parser.add_argument
+        add("trace", type=Path, help="in Azure's or Mooncake's format")
+        about = "offered work over capacity; may be repeated (default: 1)"
+        add("--load", type=float, action="append", help=about)
+        add("--seed", type=int, default=0, help="the first seed (default: 0)")
+        add("--seeds", type=IntRange(1, 1000), default=1, help="how many to pool (default: 1)")
+        about = "compare policies (the default), lose one of four workers, or race two tenants"
+        add("--scenario", choices=_SCENARIOS, default="deadlines", help=about)
+        add("--plot", type=Path, default=Path("simulation.png"), help="default: simulation.png")
+        add("--json", action="store_true", help="an object, or a list for loads")
 
     def handle(self, *args: Any, **options: Any) -> None:
         loads = options["load"] or [1.0]
@@ -70,7 +60,7 @@ class Command(OperatorCommand):
         try:
             plot.draw(by_load, path, title=f"Simulated: {name}, {which}, synthetic deadlines")
             note = f"The plot is in {path}"
-        except (OSError, ValueError) as error:  # The figures took minutes: they are still given.
+        except (OSError, ValueError) as error:  # Still print the figures, which took minutes.
             note = f"The plot could not be written to {path}: {error}"
         self.stderr.write(note, style_func=str)
         return [{"load": load, **each.figures()} for load, each in by_load.items()]

@@ -1,4 +1,4 @@
-"""The workers that a run measures, and the checks that they are what it says."""
+"""The workers that a run measures, and the checks that they stay the same throughout."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ from scheduling.models import Job, ModelRevision, ServedModel, Worker
 
 
 @dataclass(frozen=True, slots=True)
-class Bench:
+class WorkerSet:
     revision: ModelRevision
     workers: list[Worker]
     instance: Instance | None
@@ -46,8 +46,8 @@ def workers_of(revision: ModelRevision) -> QuerySet[Worker]:
     return ready_workers().filter(revision=revision).order_by("name")
 
 
-def find_bench(revision: ModelRevision) -> Bench:
-    """Every worker that would get the run's requests. A rented one needs its approval."""
+def find_workers(revision: ModelRevision) -> WorkerSet:
+    """Find every worker that would get the run's requests. A rented one needs its approval."""
     workers = list(workers_of(revision))
     if not workers:
         raise DomainError(
@@ -63,11 +63,11 @@ def find_bench(revision: ModelRevision) -> Bench:
         )
     if instance:
         authorise(instance, workers[0])
-    return Bench(revision, workers, instance)
+    return WorkerSet(revision, workers, instance)
 
 
-def require_same(run: Run, bench: Bench) -> None:
-    for field, value in bench.identity.items():
+def require_same(run: Run, measured: WorkerSet) -> None:
+    for field, value in measured.identity.items():
         if getattr(run, field) != value:
             raise ConflictError(
                 f"{run} began with the {field} {getattr(run, field)}, and would now have {value}: "

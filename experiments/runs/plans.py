@@ -1,4 +1,4 @@
-"""A run's intent, and the one job that follows from it however often it is resumed."""
+"""Stores a run's plan, and submits its one job, however often the run is resumed."""
 
 import dataclasses
 import itertools
@@ -16,7 +16,7 @@ from billing.money import MICRO_PER_USD
 from billing.pricing import Tokens
 from experiments.models import Run
 from experiments.records.corpus import ENDPOINT, Corpus
-from experiments.runs.bench import Bench
+from experiments.runs.worker_set import WorkerSet
 from inferenceflow.operations.internal_tenants import EXPERIMENT_PREFIX
 from scheduling.files.store import save_upload
 from scheduling.intake.errors import LineError
@@ -25,13 +25,13 @@ from scheduling.intake.token_counter import TokenCounter
 from scheduling.models import Job, ModelRevision, StoredFile
 from scheduling.prompts.errors import RequestError
 
-WINDOW = "24h"
+COMPLETION_WINDOW = "24h"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
 _SPARE_MICRO_USD = MICRO_PER_USD // 100  # Holds are rounded up.
 
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
-class Plan:
+class RunPlan:
     """What the operator asked for."""
 
     name: str
@@ -57,7 +57,7 @@ def get_run(name: str) -> Run:
     return run
 
 
-def stored_run(plan: Plan) -> Run | None:
+def stored_run(plan: RunPlan) -> Run | None:
     run = Run.objects.filter(name=plan.name).first()
     if run is None:
         return None
@@ -72,45 +72,46 @@ def stored_run(plan: Plan) -> Run | None:
 
 
 @transaction.atomic
-def store_run(plan: Plan, bench: Bench) -> Run:
-    worst = _worst_case(plan.corpus, bench.revision)
-    model_name = bench.revision.served_model.name
-    dearest = max(tier.price.cost(worst) for tier in rates.tiers_of(model_name))
+def store_run(plan: RunPlan, workers: WorkerSet) -> Run:
+    worst = _worst_case(plan.corpus, workers.revision)
+    model_name = workers.revision.served_model.name
+    worst_cost = max(tier.price.cost(worst) for tier in rates.tiers_of(model_name))
     tenant = tenants.create_tenant(
-        f"{EXPERIMENT_PREFIX}{plan.name}", credit_micro_usd=dearest + _SPARE_MICRO_USD
+        f"{EXPERIMENT_PREFIX}{plan.name}", credit_micro_usd=worst_cost + _SPARE_MICRO_USD
     )
     tenants.issue_key(tenant, name="experiment")  # Its secret is kept nowhere.
     return Run.objects.create(
         name=plan.name,
         policy=plan.policy,
-        slots=_slots(plan, bench),
+        slots=_slots(plan, workers),
         corpus_fields=dataclasses.asdict(plan.corpus),
         corpus_digest=plan.corpus.digest(),
         tenant=tenant,
         input_file=_upload(plan, tenant, model_name),
-        revision=bench.revision,
-        **bench.identity,
+        revision=workers.revision,
+        **workers.identity,
     )
 
 
 def submit(run: Run) -> Job:
-    submission = Submission(run.input_file.public_id, ENDPOINT, WINDOW, {"experiment": run.name})
+    metadata = {"experiment": run.name}
+    submission = Submission(run.input_file.public_id, ENDPOINT, COMPLETION_WINDOW, metadata)
     key = run.tenant.keys.earliest("pk")
     return run.job or submit_job(key, submission, idempotency_key=run.idempotency_key)
 
 
-def _slots(plan: Plan, bench: Bench) -> int | None:
+def _slots(plan: RunPlan, found: WorkerSet) -> int | None:
     if plan.policy == Run.Policy.FIXED:
-        return plan.slots or min(worker.configured_slots for worker in bench.workers)
+        return plan.slots or min(worker.configured_slots for worker in found.workers)
     return 1 if plan.policy == Run.Policy.SEQUENTIAL else None
 
 
 def _worst_case(corpus: Corpus, revision: ModelRevision) -> Tokens:
-    """Also refuses a corpus that validation would, before it takes a name."""
+    """The corpus's worst-case tokens. A corpus that validation would refuse is refused here."""
     try:
         counter = TokenCounter(revision, ENDPOINT)
-    except LineError as fault:
-        raise DomainError(f"A run needs a chat model. {fault}") from None
+    except LineError as error:
+        raise DomainError(f"A run needs a chat model. {error}") from None
     bodies, total = corpus.bodies(), Tokens()
     while chunk := list(itertools.islice(bodies, 256)):
         for measured in counter.measure(chunk):
@@ -120,7 +121,7 @@ def _worst_case(corpus: Corpus, revision: ModelRevision) -> Tokens:
     return total
 
 
-def _upload(plan: Plan, tenant: Tenant, model_name: str) -> StoredFile:
+def _upload(plan: RunPlan, tenant: Tenant, model_name: str) -> StoredFile:
     with TemporaryFile() as spool:
         spool.writelines(plan.corpus.lines(model_name))
         content = File(spool, f"{plan.name}.jsonl")

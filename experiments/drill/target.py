@@ -1,4 +1,4 @@
-"""The scratch stack under drill, as its operator sees it."""
+"""The drill's target: a temporary stack, with an operator's access to it."""
 
 import contextlib
 import subprocess
@@ -27,13 +27,13 @@ T = TypeVar("T")
 KILLS_THE_ENGINE = "[poison]"
 HANGS_THE_ENGINE = "[tar]"
 WORKERS = 3
-PATIENCE_SECONDS = 150
+TIMEOUT_SECONDS = 150
 # Far shorter than the defaults, so that a drill does not spend its time waiting for timers.
 TIMERS = {"LEASE_SECONDS": 4, "WORKER_SILENT_SECONDS": 3, "DISPATCHER_STALL_SECONDS": 4}
 HANG_SECONDS = 2
 
 
-class Site:
+class Target:
     def __init__(self, folder: Path, *, fenced: bool, stop: Event) -> None:
         self._home = folder / "home"
         self._fenced = fenced
@@ -57,14 +57,14 @@ class Site:
         self.stack = Stack(self._home, scratch_options(options))
 
     def up(self) -> None:
-        """What `inferenceflow up` does, in the same home each time."""
+        """Start the stack as `inferenceflow up` does, in the same home each time."""
         self.stack = Stack(self._home, self.stack.options)
         self.stack.start()
         if not self._fenced:
             dispatcher = self.stack.processes["dispatcher"]
             dispatcher.command = [*PYTHON, unfenced.__name__]
             self.stack.kill(dispatcher.name)
-            self.wait("the fence to be cut", lambda: unfenced.CUT in dispatcher.log.read_text())
+            self.wait("fencing to be off", lambda: unfenced.READY in dispatcher.log.read_text())
 
     def close(self) -> None:
         if self._database:
@@ -72,28 +72,28 @@ class Site:
         self.stack.stop()
 
     def wait(self, what: str, condition: Callable[[], T | None]) -> T:
-        """The condition's first true value. A server that is down counts as false."""
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        """Poll for the condition's first true value. A server that is down counts as false."""
+        deadline = time.monotonic() + TIMEOUT_SECONDS
         while time.monotonic() < deadline:
             with contextlib.suppress(psycopg.OperationalError, redis.ConnectionError):
                 if value := condition():
                     return value
             if self._stop.wait(0.1):
                 raise DrillError("The drill was stopped.")
-        raise DrillError(f"Waited {PATIENCE_SECONDS} s in vain for {what}.")
+        raise DrillError(f"Timed out after {TIMEOUT_SECONDS} s waiting for {what}.")
 
     def connect(self) -> psycopg.Connection[Any]:
         return psycopg.connect(self.stack.env["DATABASE_URL"], autocommit=True, connect_timeout=5)
 
     def query(self, sql: str, *values: object) -> list[Any]:
-        """Rows; or values, if there is one column."""
+        """Run SQL and return its rows, or plain values if there is one column."""
         if self._database is None or self._database.closed:
             self._database = self.connect()
         rows = self._database.execute(sql, values).fetchall()
         return [row[0] if len(row) == 1 else row for row in rows]
 
     def connect_to_redis(self) -> redis.Redis:
-        return redis.Redis.from_url(self.stack.env["REDIS_URL"], socket_timeout=PATIENCE_SECONDS)
+        return redis.Redis.from_url(self.stack.env["REDIS_URL"], socket_timeout=TIMEOUT_SECONDS)
 
     def manage(self, *arguments: str) -> subprocess.CompletedProcess[str]:
         command = [*PYTHON, "inferenceflow", *arguments]
@@ -101,7 +101,7 @@ class Site:
 
     @contextlib.contextmanager
     def extra(self, name: str, command: Sequence[str | Path]) -> Iterator[Process]:
-        """One more program beside the stack's own, for the length of the block."""
+        """Run one more process beside the stack's own, for the length of the block."""
         folder = self._home / name
         folder.mkdir(exist_ok=True)
         with Process(
@@ -124,7 +124,7 @@ class Site:
         return self.query(sql)
 
     def wait_for_workers(self) -> None:
-        """Until each has been heard anew, and is ready."""
+        """Wait until every worker has sent a new heartbeat and is ready."""
         since = self.now()
         sql = "SELECT 1 FROM scheduling_worker WHERE state = 'ready' AND last_seen_at > %s"
         self.wait("every worker", lambda: len(self.query(sql, since)) >= WORKERS)

@@ -7,10 +7,10 @@ _WORDS = ("time", "year", "people", "way", "day", "thing", "life", "world", "sch
 _CYRILLIC_WORDS = ("время", "жизнь", "школа", "слово", "место", "книга", "земля", "вечер")
 
 
-def words(draw: random.Random, count: int) -> str:
-    return " ".join(draw.choices(_WORDS, k=count))
+def words(rng: random.Random, count: int) -> str:
+    return " ".join(rng.choices(_WORDS, k=count))
 
 
-def cyrillic_words(draw: random.Random, count: int) -> str:
-    """Each takes 11 bytes, with its space."""
-    return " ".join(draw.choices(_CYRILLIC_WORDS, k=count))
+def cyrillic_words(rng: random.Random, count: int) -> str:
+    """Russian words of 11 bytes each in UTF-8, counting the space."""
+    return " ".join(rng.choices(_CYRILLIC_WORDS, k=count))

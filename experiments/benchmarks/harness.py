@@ -1,4 +1,4 @@
-"""A scratch stack that this process's own models and services act on."""
+"""Starts a temporary stack and its workers, and points this process's Django at it."""
 
 import contextlib
 import time
@@ -20,13 +20,13 @@ from inferenceflow.stack.stack import Stack
 from scheduling.fleet.workers import ready_workers
 from scheduling.models import ServedModel, Worker
 
-PATIENCE_SECONDS = 3600
-POLL_SECONDS = 0.25  # Seldom, since the engine may share this machine's cores.
+TIMEOUT_SECONDS = 3600
+POLL_SECONDS = 0.25  # Infrequent, since the engine may share this machine's cores.
 
 
 @contextlib.contextmanager
 def connected_stack(options: StackOptions) -> Iterator[Stack]:
-    """With no worker yet, and fsync on. Only for a command that has no other database."""
+    """Start a stack with fsync on and no workers. It replaces this process's database settings."""
     with scratch_stack(replace(options, workers=0, model=None), durable=True) as stack:
         connection.settings_dict.update(environ.Env.db_url_config(stack.env["DATABASE_URL"]))
         redis_url = stack.env["REDIS_URL"]
@@ -37,8 +37,8 @@ def connected_stack(options: StackOptions) -> Iterator[Stack]:
 
 
 @dataclass(frozen=True, slots=True)
-class Bench:
-    """Workers that are never started again, as a restart would spoil a measurement."""
+class Harness:
+    """A stack and the workers under test. They are never restarted, which would skew timings."""
 
     stack: Stack
     model: ServedModel
@@ -48,6 +48,10 @@ class Bench:
     def worker(self) -> Worker:
         return self.model.workers.get(name=self.processes[0].name)
 
+    @property
+    def all_processes(self) -> list[Process]:
+        return [*self.stack.processes.values(), *self.processes]
+
     def wait_for(self, done: Callable[[], bool], poll_seconds: float = POLL_SECONDS) -> None:
         wait_while_running(self.processes, done, poll_seconds)
 
@@ -55,34 +59,34 @@ class Bench:
 def wait_while_running(
     processes: Sequence[Process], done: Callable[[], bool], poll_seconds: float = POLL_SECONDS
 ) -> None:
-    give_up_at = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while not done():
         for process in processes:
             if process.exit_code is not None:
                 raise DomainError(f"{process.name} ended: {process.last_log_line()}")
-        if time.monotonic() > give_up_at:
+        if time.monotonic() > deadline:
             raise DomainError("One step of the benchmark took over an hour: give it less work.")
         time.sleep(poll_seconds)
 
 
-def bench_of(
+def start_workers(
     stack: Stack, model: ServedModel, options: StackOptions
-) -> contextlib.AbstractContextManager[Bench]:
+) -> contextlib.AbstractContextManager[Harness]:
     processes = gpu_workers(stack.home, stack.env, options, Model(model.name, model.name))
-    return started_bench(stack, model, processes, workers=len(processes))
+    return start_processes(stack, model, processes, workers=len(processes))
 
 
 @contextlib.contextmanager
-def started_bench(
+def start_processes(
     stack: Stack, model: ServedModel, processes: list[Process], *, workers: int
-) -> Iterator[Bench]:
-    """Starts the processes, and waits until they have made that many workers ready."""
+) -> Iterator[Harness]:
+    """Start the processes, and wait until that many workers are ready."""
     started = model.workers.filter(starts__started_at__gte=timezone.now())
     try:
         for process in processes:
             process.start()
-        bench = Bench(stack, model, processes)
-        bench.wait_for(lambda: ready_workers().filter(pk__in=started).count() == workers)
-        yield bench
+        harness = Harness(stack, model, processes)
+        harness.wait_for(lambda: ready_workers().filter(pk__in=started).count() == workers)
+        yield harness
     finally:
         stop_together(processes)
