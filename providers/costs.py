@@ -12,10 +12,10 @@ from providers.offers import Offer, Stock
 # The assumptions, which `compare_costs` prints with its ranking.
 COMPUTE_SHARE = 0.4
 BANDWIDTH_SHARE = 0.6
-SPLIT_SHARE = 0.8  # Of a GPU's speed, when one model is split over several.
+TENSOR_PARALLEL_EFFICIENCY = 0.8  # Of a GPU's speed, when one model is split over several.
 MAX_SEQUENCES = 128
 IMAGE_GB = 12
-BYTES_A_TOKEN = 8  # With the JSON around it.
+BYTES_PER_TOKEN = 8  # With the JSON around it.
 UNKNOWN_RELIABILITY = 0.98
 
 
@@ -80,19 +80,19 @@ def rank(
     measurements: Sequence[Measurement] = (),
 ) -> tuple[list[Estimate], list[Exclusion]]:
     """The cheapest comes first. Of several measurements of one GPU, the first counts."""
-    verdicts = [_judge(offer, workload, conditions, measurements) for offer in offers]
-    ranked = [verdict for verdict in verdicts if isinstance(verdict, Estimate)]
+    results = [_evaluate(offer, workload, conditions, measurements) for offer in offers]
+    ranked = [result for result in results if isinstance(result, Estimate)]
     ranked.sort(key=lambda estimate: (estimate.total_micro_usd, estimate.offer.id))
-    return ranked, [verdict for verdict in verdicts if isinstance(verdict, Exclusion)]
+    return ranked, [result for result in results if isinstance(result, Exclusion)]
 
 
-def _judge(
+def _evaluate(
     offer: Offer, workload: Workload, conditions: Conditions, measurements: Sequence[Measurement]
 ) -> Estimate | Exclusion:
-    reasons = _objections(offer, conditions)
+    reasons = _unmet_conditions(offer, conditions)
     unknown = [f"unknown: {', '.join(offer.unknown_fees)}"] if offer.unknown_fees else []
-    if misfit := fit.misfit(workload.size, workload.context_length, offer):
-        return Exclusion(offer, [misfit, *reasons, *unknown])
+    if unfit_reason := fit.unfit_reason(workload.size, workload.context_length, offer):
+        return Exclusion(offer, [unfit_reason, *reasons, *unknown])
     estimate = _estimate(offer, workload, conditions, measurements)
     if estimate.seconds > conditions.deadline.total_seconds():
         reasons.append(f"it would miss the deadline, taking {estimate.seconds / 3600:,.2f} hours")
@@ -103,7 +103,7 @@ def _judge(
     return Exclusion(offer, unknown, estimate.total_micro_usd) if unknown else estimate
 
 
-def _objections(offer: Offer, conditions: Conditions) -> list[str]:
+def _unmet_conditions(offer: Offer, conditions: Conditions) -> list[str]:
     reasons = []
     if not offer.in_stock:
         reasons.append("sold out" if offer.stock == Stock.NONE else "its stock is unknown")
@@ -122,8 +122,8 @@ def _estimate(
     reliability = UNKNOWN_RELIABILITY if offer.reliability is None else offer.reliability
     seconds = conditions.startup.total_seconds() + running / max(reliability, 0.01)
     hours = seconds / 3600
-    down_gb = download_gb(workload.size) + workload.input_tokens * BYTES_A_TOKEN / GB
-    up_gb = workload.output_tokens * BYTES_A_TOKEN / GB
+    down_gb = download_gb(workload.size) + workload.input_tokens * BYTES_PER_TOKEN / GB
+    up_gb = workload.output_tokens * BYTES_PER_TOKEN / GB
     return Estimate(
         offer=offer,
         seconds=seconds,
@@ -147,7 +147,7 @@ def download_gb(size: ModelSize) -> float:
 def _running_seconds(
     offer: Offer, workload: Workload, measurements: Sequence[Measurement]
 ) -> tuple[float, str]:
-    per_input, per_output = _assumed_seconds_a_token(offer, workload)
+    per_input, per_output = _assumed_seconds_per_token(offer, workload)
     assumed = workload.input_tokens * per_input + workload.output_tokens * per_output
     hardware = (gpus.words(offer.gpu_name), offer.gpu_count)
     for run in measurements:
@@ -158,12 +158,12 @@ def _running_seconds(
     return assumed, "assumed" if gpus.datasheet(offer.gpu_name) else "assumed (unlisted GPU)"
 
 
-def _assumed_seconds_a_token(offer: Offer, workload: Workload) -> tuple[float, float]:
+def _assumed_seconds_per_token(offer: Offer, workload: Workload) -> tuple[float, float]:
     """Input is bound by compute. Each step of output also reads the weights and the KV cache."""
     size, sheet = workload.size, gpus.datasheet(offer.gpu_name) or gpus.SLOW_GPU
     split = fit.gpus_for_one_copy(size, workload.context_length, offer) or 1
     copies = min((offer.gpu_count or 1) // split, workload.requests)
-    power = copies * split * (SPLIT_SHARE if split > 1 else 1)
+    power = copies * split * (TENSOR_PARALLEL_EFFICIENCY if split > 1 else 1)
     request_bytes = size.kv_bytes_per_token * min(
         workload.tokens / workload.requests, workload.context_length
     )

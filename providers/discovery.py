@@ -16,7 +16,7 @@ from providers.offers import Machine, Offer
 
 NO_KEYS = "No provider has a key: set RUNPOD_API_KEY, VAST_API_KEY or LAMBDA_API_KEY."
 
-_KINDS: tuple[type[Client], ...] = (RunPod, Vast, Lambda)
+_CLIENTS: tuple[type[Client], ...] = (RunPod, Vast, Lambda)
 _Found = TypeVar("_Found")
 _Client = TypeVar("_Client", bound=Client)
 
@@ -28,7 +28,7 @@ class Discovery(Generic[_Found]):
 
 
 def configured() -> list[str]:
-    return [kind.name for kind in _KINDS if _setting(kind, "KEY")]
+    return [kind.name for kind in _CLIENTS if _setting(kind, "KEY")]
 
 
 def runpod() -> RunPod:
@@ -46,7 +46,7 @@ def discover_machines(only: str | None = None) -> Discovery[Machine]:
 
 
 def _discover(read: Callable[[Client], list[_Found]], only: str | None) -> Discovery[_Found]:
-    kinds = [kind for kind in _KINDS if kind.name in configured() and only in (None, kind.name)]
+    kinds = [kind for kind in _CLIENTS if kind.name in configured() and only in (None, kind.name)]
     with ThreadPoolExecutor() as pool:
         replies = {kind.name: pool.submit(read, _connect(kind)) for kind in kinds}
     discovery: Discovery[_Found] = Discovery()

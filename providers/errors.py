@@ -9,5 +9,5 @@ class ProviderError(Exception):
         self.status = status
 
 
-class UnclearError(ProviderError):
+class OutcomeUnknownError(ProviderError):
     """The call may have taken effect."""

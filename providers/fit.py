@@ -180,7 +180,7 @@ def needed_gb(size: ModelSize, context_length: int, gpu_count: int = 1) -> float
     return (held / GB + ENGINE_GB * gpu_count) / USABLE_SHARE
 
 
-def misfit(size: ModelSize, context_length: int, offer: Offer) -> str | None:
+def unfit_reason(size: ModelSize, context_length: int, offer: Offer) -> str | None:
     if not gpus.is_supported(offer):
         return "the worker does not run on this GPU"
     if not (offer.vram_gb and offer.gpu_count):

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import msgspec
 
-HOURS_A_MONTH = 720
+HOURS_PER_MONTH = 720
 
 MicroUsd = Annotated[int, msgspec.Meta(ge=0, le=10**15)]
 Size = Annotated[float, msgspec.Meta(gt=0, le=10**12)]
@@ -68,7 +68,7 @@ class Offer(msgspec.Struct, frozen=True, kw_only=True):
 
     def storage_hourly_micro_usd(self, disk_gb: float) -> int | None:
         monthly = self.storage_micro_usd_per_gb_month
-        return None if monthly is None else math.ceil(monthly * disk_gb / HOURS_A_MONTH)
+        return None if monthly is None else math.ceil(monthly * disk_gb / HOURS_PER_MONTH)
 
 
 class Machine(msgspec.Struct, frozen=True, kw_only=True):

@@ -19,13 +19,13 @@ from django.utils import timezone
 from providers.clients.base import Launch
 from providers.clients.runpod import RunPod
 from providers.discovery import runpod
-from providers.errors import ProviderError, UnclearError
+from providers.errors import OutcomeUnknownError, ProviderError
 from providers.models import HOUR, Instance
 from providers.offers import Lifecycle, Machine, Offer
 
 NAME_PREFIX = "inferenceflow-"
-LOOK_AFTER_SECONDS = (0, 1, 2, 4, 8)
-DELETE_AFTER_SECONDS = (0, 1, 2, 4)
+LOOKUP_DELAYS_SECONDS = (0, 1, 2, 4, 8)
+DELETE_DELAYS_SECONDS = (0, 1, 2, 4)
 
 State = Instance.State
 
@@ -132,31 +132,31 @@ def create(
     )
     try:
         pod = runpod().create(launch)
-    except UnclearError:
-        look_for(instance)
+    except OutcomeUnknownError:
+        find_pod(instance)
     except ProviderError as error:
         close_intent(instance, str(error))
         raise
     else:
-        recognise(instance, pod)
+        record_pod(instance, pod)
 
 
-def look_for(instance: Instance, waits: Sequence[float] = LOOK_AFTER_SECONDS) -> None:
+def find_pod(instance: Instance, waits: Sequence[float] = LOOKUP_DELAYS_SECONDS) -> None:
     for seconds in waits:
         sleep(seconds)
         with contextlib.suppress(ProviderError):
-            if pod := pod_of_intent(instance, runpod().machines()):
-                recognise(instance, pod)
+            if pod := pod_by_name(instance, runpod().machines()):
+                record_pod(instance, pod)
                 return
 
 
-def pod_of_intent(instance: Instance, pods: Iterable[Machine]) -> Machine | None:
+def pod_by_name(instance: Instance, pods: Iterable[Machine]) -> Machine | None:
     """Names are random, so a second pod of this name is a copy. The oldest is listed last."""
     return [None, *(pod for pod in pods if pod.name == instance.name)][-1]
 
 
 @transaction.atomic
-def recognise(instance: Instance, pod: Machine) -> None:
+def record_pod(instance: Instance, pod: Machine) -> None:
     """Record the pod's identity, and the rate that it is really billed at."""
     row = Instance.objects.filter(pk=instance.pk, provider_id__in=["", pod.id])
     row.update(provider_id=pod.id, key_fingerprint=runpod().fingerprint)
@@ -178,22 +178,22 @@ def close_intent(instance: Instance, reason: str, *, is_certain: bool = True) ->
     instance.refresh_from_db()
 
 
-def note_activity(instance: Instance, *, ready_at: datetime, busy_at: datetime | None) -> None:
+def record_activity(instance: Instance, *, ready_at: datetime, busy_at: datetime | None) -> None:
     Instance.objects.filter(pk=instance.pk, ready_at=None).update(ready_at=ready_at)
     latest = max(filter(None, (busy_at, instance.busy_at)), default=None)
-    _move(instance, [State.ACTIVE, State.DRAINING], busy_at=latest)
+    _transition(instance, [State.ACTIVE, State.DRAINING], busy_at=latest)
 
 
 def begin_drain(instance: Instance, until: datetime) -> None:
-    _move(instance, [State.ACTIVE, State.DRAINING], state=State.DRAINING, drain_until=until)
+    _transition(instance, [State.ACTIVE, State.DRAINING], state=State.DRAINING, drain_until=until)
 
 
-def end(instance: Instance, reason: str, waits: Sequence[float] = DELETE_AFTER_SECONDS) -> None:
+def end(instance: Instance, reason: str, waits: Sequence[float] = DELETE_DELAYS_SECONDS) -> None:
     """Returns only once the instance is closed. If it raises, the watchdog goes on trying."""
     running = [State.CREATING, State.ACTIVE, State.DRAINING]
-    _move(instance, running, state=State.DELETING, end_reason=reason)
+    _transition(instance, running, state=State.DELETING, end_reason=reason)
     if instance.is_open and not instance.provider_id:
-        look_for(instance, waits)
+        find_pod(instance, waits)
     failure = ProviderError("RunPod has not shown whether it created the pod.")
     for seconds in waits:
         if instance.is_open and instance.provider_id:
@@ -212,12 +212,12 @@ def _delete(instance: Instance) -> None:
         runpod().delete(instance.provider_id)
     except ProviderError as error:  # It may have worked all the same.
         failure = error
-    if fresh_pod(instance):
+    if fetch_live_pod(instance):
         raise failure
     mark_gone(instance, "")
 
 
-def fresh_pod(instance: Instance) -> Machine | None:
+def fetch_live_pod(instance: Instance) -> Machine | None:
     """None means that it is gone."""
     client = runpod()
     pod = client.machine(instance.provider_id)
@@ -232,9 +232,9 @@ def fresh_pod(instance: Instance) -> Machine | None:
 def mark_gone(instance: Instance, reason: str) -> None:
     states = [state for state in State if state not in Instance.CLOSED]
     reason = reason or instance.end_reason
-    _move(instance, states, state=State.GONE, gone_at=timezone.now(), end_reason=reason)
+    _transition(instance, states, state=State.GONE, gone_at=timezone.now(), end_reason=reason)
 
 
-def _move(instance: Instance, states: Iterable[State], **changes: Any) -> None:
+def _transition(instance: Instance, states: Iterable[State], **changes: Any) -> None:
     Instance.objects.filter(pk=instance.pk, state__in=states).update(**changes)
     instance.refresh_from_db()

@@ -59,7 +59,7 @@ def _has_other_hardware(instance: Instance, pod: Machine) -> bool:
     return not is_same_gpu or pod.gpu_count not in (None, instance.gpu_count)
 
 
-def patrol(activity_of: Callable[[Instance], Activity]) -> list[Finding]:
+def run(activity_of: Callable[[Instance], Activity]) -> list[Finding]:
     """Runs whether or not renting is switched on: turning that off must not leak a pod."""
     started_at = timezone.now()
     if RunPod.name not in configured() and not Instance.objects.open().exists():
@@ -67,7 +67,7 @@ def patrol(activity_of: Callable[[Instance], Activity]) -> list[Finding]:
     try:
         # The list is read before the rows, so any pod of ours in it already has its intent.
         pods = runpod().machines()
-        _sort_out(pods)
+        _match_pods(pods)
         is_listed = True
     except ProviderError as error:
         _report(Kind.UNREACHABLE, RunPod.name, f"The pods could not be listed. {error}")
@@ -76,7 +76,9 @@ def patrol(activity_of: Callable[[Instance], Activity]) -> list[Finding]:
     for instance in Instance.objects.open():
         try:
             if instance.provider_id:
-                _inspect(instance, activity_of(instance), is_in_list=instance.provider_id in alive)
+                _check_instance(
+                    instance, activity_of(instance), is_in_list=instance.provider_id in alive
+                )
             elif is_listed:
                 _give_up_if_overdue(instance, started_at)
         except ProviderError as error:
@@ -84,7 +86,7 @@ def patrol(activity_of: Callable[[Instance], Activity]) -> list[Finding]:
     return list(Finding.objects.filter(last_seen_at__gte=started_at))
 
 
-def note_scheduled_patrol() -> None:
+def record_scheduled_run() -> None:
     if RunPod.name in configured():
         fingerprint = runpod().fingerprint
         Patrol.objects.update_or_create(pk=fingerprint, defaults={"at": timezone.now()})
@@ -101,19 +103,19 @@ def watchdog_blocker() -> str | None:
     )
 
 
-def _sort_out(pods: Sequence[Machine]) -> None:
+def _match_pods(pods: Sequence[Machine]) -> None:
     ids, names = {pod.id for pod in pods}, {pod.name for pod in pods if pod.name}
     ours = Instance.objects.filter(Q(provider_id__in=ids) | Q(provider_id="", name__in=names))
     known = set()
     for instance in ours:
-        if not instance.provider_id and (pod := rentals.pod_of_intent(instance, pods)):
-            rentals.recognise(instance, pod)
+        if not instance.provider_id and (pod := rentals.pod_by_name(instance, pods)):
+            rentals.record_pod(instance, pod)
         elif not instance.is_open:
             _reopen_if_alive(instance)
         known.add(instance.provider_id)
     for pod in pods:
-        looks_ours = (pod.name or "").startswith(rentals.NAME_PREFIX)
-        if looks_ours and pod.id not in known and pod.state != Lifecycle.GONE:
+        has_our_prefix = (pod.name or "").startswith(rentals.NAME_PREFIX)
+        if has_our_prefix and pod.id not in known and pod.state != Lifecycle.GONE:
             message = f"Pod {pod.id} is named {pod.name}, but this service did not rent it."
             _report(Kind.STRANGER, pod.id, f"{message} It is left running.")
 
@@ -121,7 +123,7 @@ def _sort_out(pods: Sequence[Machine]) -> None:
 def _reopen_if_alive(instance: Instance) -> None:
     """A list can be stale, so only the pod's own record counts."""
     if pod := runpod().machine(instance.provider_id):
-        rentals.recognise(instance, pod)
+        rentals.record_pod(instance, pod)
 
 
 def _give_up_if_overdue(instance: Instance, listed_at: datetime) -> None:
@@ -137,27 +139,27 @@ def _give_up_if_overdue(instance: Instance, listed_at: datetime) -> None:
         _report(Kind.NEVER_CREATED, instance.name, f"No pod showed up for {instance}.")
 
 
-def _inspect(instance: Instance, activity: Activity, *, is_in_list: bool) -> None:
+def _check_instance(instance: Instance, activity: Activity, *, is_in_list: bool) -> None:
     if activity.ready_at:
-        rentals.note_activity(instance, ready_at=activity.ready_at, busy_at=activity.busy_at)
+        rentals.record_activity(instance, ready_at=activity.ready_at, busy_at=activity.busy_at)
     try:
-        pod = rentals.fresh_pod(instance)
+        pod = rentals.fetch_live_pod(instance)
     except ProviderError:
         if not _end_if_due(instance, None):
             raise
         return
     if pod:
-        rentals.recognise(instance, pod)
+        rentals.record_pod(instance, pod)
     # A 404 may also mean "inaccessible", so the list must agree.
     is_missing = not pod and not is_in_list
-    if is_missing and instance.state == State.ACTIVE and not _may_be_on_its_way(instance):
+    if is_missing and instance.state == State.ACTIVE and not _is_in_create_grace(instance):
         rentals.mark_gone(instance, "It was deleted from elsewhere.")
         _report(Kind.VANISHED, instance.name, f"{instance} is gone: {instance.end_reason}")
     else:
         _end_if_due(instance, pod)
 
 
-def _may_be_on_its_way(instance: Instance) -> bool:
+def _is_in_create_grace(instance: Instance) -> bool:
     return not instance.ready_at and timezone.now() - instance.created_at < CREATE_GRACE
 
 

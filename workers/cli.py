@@ -24,11 +24,11 @@ GPU_SLOTS = 256
 CPU_SLOTS = 16
 INSTANT_SLOTS = 256
 # Without --slots, adaptive slots may reach as many as vLLM itself would run at once.
-MOST_GPU_SLOTS = 1024
-MOST_CPU_SLOTS = 128
+MAX_GPU_SLOTS = 1024
+MAX_CPU_SLOTS = 128
 
 
-class _Choice(NamedTuple):
+class _EngineChoice(NamedTuple):
     engine: Engine
     hardware: str
     slots: int
@@ -153,15 +153,15 @@ def _check_redis_url(url: str | None) -> None:
         ) from error
 
 
-def _choose_engine(options: argparse.Namespace) -> _Choice:
+def _choose_engine(options: argparse.Namespace) -> _EngineChoice:
     if options.engine == "simulated":
         speed = options.simulated_speed
         engine = SimulatedEngine(
             speed=speed, die_on=options.simulated_die_on, hang_on=options.simulated_hang_on
         )
         if speed:
-            return _Choice(engine, f"simulated, {speed:g} tokens/s", FULL_SPEED_REQUESTS)
-        return _Choice(engine, "simulated, instant", INSTANT_SLOTS)
+            return _EngineChoice(engine, f"simulated, {speed:g} tokens/s", FULL_SPEED_REQUESTS)
+        return _EngineChoice(engine, "simulated, instant", INSTANT_SLOTS)
     visible = hardware.visible_gpus()
     gpus = visible[: VllmFlags.of(options.vllm_arguments).gpu_count(len(visible)) or 1]
     if gpus and (problem := nvidia.driver_problem()):
@@ -169,8 +169,8 @@ def _choose_engine(options: argparse.Namespace) -> _Choice:
     check_build(has_gpu=bool(gpus))
     vllm = VllmEngine(options.vllm_arguments, has_gpu=bool(gpus))
     label = hardware.describe(gpus, fingerprint(options.vllm_arguments, has_gpu=bool(gpus)))
-    slots, most = (GPU_SLOTS, MOST_GPU_SLOTS) if gpus else (CPU_SLOTS, MOST_CPU_SLOTS)
-    return _Choice(vllm, label, slots, most, gpu_count=len(gpus))
+    slots, most = (GPU_SLOTS, MAX_GPU_SLOTS) if gpus else (CPU_SLOTS, MAX_CPU_SLOTS)
+    return _EngineChoice(vllm, label, slots, most, gpu_count=len(gpus))
 
 
 def configure(arguments: list[str]) -> tuple[Settings, Engine]:
@@ -198,8 +198,8 @@ def configure(arguments: list[str]) -> tuple[Settings, Engine]:
 
 
 async def _run(settings: Settings, engine: Engine) -> NoReturn:
-    ending = await Worker(settings, engine).run()
-    _exit(ending.exit_code, ending.reason)
+    status = await Worker(settings, engine).run()
+    _exit(status.exit_code, status.reason)
 
 
 def _exit(code: int, reason: str) -> NoReturn:

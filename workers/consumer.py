@@ -110,7 +110,7 @@ class SlotGate(bootsteps.StartStopStep):
         kombu.Consumer(leases, orders.queues, auto_declare=False).consume()
 
 
-class DiscreetConsumer(Consumer):
+class RedactingConsumer(Consumer):
     """Celery would log the whole of a message that it cannot use, prompts included."""
 
     def on_decode_error(self, message: Any, exc: Any) -> None:
@@ -127,14 +127,14 @@ class DiscreetConsumer(Consumer):
         self.on_decode_error(message, exc)
 
 
-class DiscreetRequest(Request):
+class RedactingRequest(Request):
     """`celery inspect` would show a task's real arguments."""
 
     def info(self, safe: bool = False) -> Any:
         return super().info(safe=True)
 
 
-def _order(text: str) -> None:
+def _placeholder_task(text: str) -> None:
     """Gives a task its signature. It is never called: the pool hands the order to the loop."""
 
 
@@ -163,7 +163,7 @@ def create_app(redis_url: str, address: Address, inbox: Inbox, *, remote_control
     )
     app.steps["consumer"].add(SlotGate)
     for name in TASKS:
-        app.task(name=name, shared=False, Request=DiscreetRequest)(_order)
+        app.task(name=name, shared=False, Request=RedactingRequest)(_placeholder_task)
     return app
 
 
@@ -174,7 +174,7 @@ def start(app: Any, address: Address, *, slots: int, on_exit: Callable[[], None]
         hostname=f"gpu@{address.worker}",
         concurrency=slots,
         pool_cls=AsyncioPool,
-        consumer_cls=DiscreetConsumer,
+        consumer_cls=RedactingConsumer,
         without_gossip=True,
         without_mingle=True,
     )

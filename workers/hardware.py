@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from workers.messages import SETUP_MARK
+from workers.messages import SETUP_SEPARATOR
 from workers.nvidia import choose_visible, query
 
 
@@ -35,7 +35,7 @@ def describe(gpus: list[str], engine_setup: Sequence[str] = ()) -> str:
     text = ", ".join(f"{count} x {name}" for name, count in Counter(gpus).items())
     machine = re.sub(r"[^ -~]", "?", text or f"{_processor()}, {os.cpu_count()} cores")[:180]
     digest = hashlib.sha256(ascii(list(engine_setup)).encode()).hexdigest()[:8]
-    return f"{machine}{SETUP_MARK}{digest}" if engine_setup else machine
+    return f"{machine}{SETUP_SEPARATOR}{digest}" if engine_setup else machine
 
 
 def _processor() -> str:

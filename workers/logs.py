@@ -10,7 +10,7 @@ from workers.engines import SetupError
 from workers.messages import Address
 
 
-class _Text(logging.Formatter):
+class _TextFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802
         ids = [f"{n}={getattr(record, n)}" for n in ("job", "lease") if hasattr(record, n)]
         return " ".join([super().formatMessage(record), *ids])
@@ -28,7 +28,7 @@ def configure(address: Address) -> None:
 
 def _formatter(name: str, address: Address) -> logging.Formatter:
     if name == "text":
-        return _Text("%(asctime)s %(levelname)s %(name)s %(message)s")
+        return _TextFormatter("%(asctime)s %(levelname)s %(name)s %(message)s")
     if name != "json":
         raise SetupError("LOG_FORMAT is text or json.")
     return JsonFormatter(

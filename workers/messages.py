@@ -26,7 +26,7 @@ MAX_REPORT_BYTES: Final = 32 * 1024 * 1024
 MAX_STOP_STRINGS: Final = 64
 MAX_SLOTS: Final = 4096
 MAX_PREFETCH: Final = 4096
-SETUP_MARK: Final = ", setup "
+SETUP_SEPARATOR: Final = ", setup "
 MAX_GPU_BYTES: Final = 2**50
 MAX_GPU_WATTS: Final = 10**6
 
@@ -49,7 +49,7 @@ MODEL_NAME: Final = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:/-]{0,199}")
 # Reports come from hosts that are not trusted, so every value in them is bounded.
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]
 Serial = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
-Slots = Annotated[int, msgspec.Meta(ge=0, le=MAX_SLOTS)]
+SlotCount = Annotated[int, msgspec.Meta(ge=0, le=MAX_SLOTS)]
 Total = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e13)]
 Fraction = Annotated[float, msgspec.Meta(ge=0, le=1)]
@@ -72,7 +72,7 @@ class Wake(enum.Enum):
 
     RESULTS = b""
     FREE_SLOTS = b"free"  # Results, with which a worker ran out of spare requests or of all.
-    NEWS = b"news"  # Of a job, or of a worker's state.
+    STATE_CHANGE = b"news"  # Of a job, or of a worker's state.
 
 
 class Feature(enum.StrEnum):
@@ -266,7 +266,7 @@ class Counters(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 def machine_of(hardware: str) -> str:
     """A heartbeat's `hardware` label, without the digest of the engine's version and arguments."""
-    return hardware.partition(SETUP_MARK)[0]
+    return hardware.partition(SETUP_SEPARATOR)[0]
 
 
 class OwnArguments(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -298,12 +298,14 @@ class Heartbeat(Report, frozen=True, kw_only=True):
     state: WorkerState
     engine: Label  # "vllm" or "simulated".
     hardware: Label
-    configured_slots: Slots  # What the operator started it with.
-    slots: Slots  # What it allows now.
+    configured_slots: SlotCount  # What the operator started it with.
+    slots: SlotCount  # What it allows now.
     # Every unfinished request that it has taken, in the engine or waiting for a slot.
     held: Annotated[list[Attempt], msgspec.Meta(max_length=4 * MAX_SLOTS)]
     revision: Label | None = None  # Set when the operator asked for one revision of the model.
-    most_slots: Slots | None = None  # How far adaptive slots may go, if past the configured ones.
+    most_slots: SlotCount | None = (
+        None  # How far adaptive slots may go, if past the configured ones.
+    )
     telemetry: Telemetry = Telemetry()
     features: Annotated[list[Label], msgspec.Meta(max_length=32)] = []
 

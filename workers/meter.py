@@ -15,15 +15,15 @@ class Meter:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.in_flight = 0
         self._clock = clock
-        self._started_at = self._moved_at = clock()
+        self._started_at = self._updated_at = clock()
         self._busy = self._overlap = self._request_seconds = self._steps = 0.0
         self._input = self._cached = self._output = self._preemptions = 0
-        self._reading = self._take_reading()
+        self._last_snapshot = self._snapshot()
 
     @contextmanager
     def request(self) -> Iterator[None]:
         if not self.in_flight:
-            self._reading = self._take_reading()
+            self._last_snapshot = self._snapshot()
         self._advance()
         self.in_flight += 1
         try:
@@ -46,22 +46,22 @@ class Meter:
         self._cached += cached_tokens
         self._output += output_tokens
         self._preemptions += preemptions
-        self._reading = self._take_reading()
+        self._last_snapshot = self._snapshot()
 
     def read(self) -> Counters:
-        return self._reading if self.in_flight else self._take_reading()
+        return self._last_snapshot if self.in_flight else self._snapshot()
 
     def _advance(self) -> None:
         now = self._clock()
-        elapsed, self._moved_at = now - self._moved_at, now
+        elapsed, self._updated_at = now - self._updated_at, now
         self._busy += elapsed * (self.in_flight >= 1)
         self._overlap += elapsed * (self.in_flight >= 2)
         self._request_seconds += elapsed * self.in_flight
 
-    def _take_reading(self) -> Counters:
+    def _snapshot(self) -> Counters:
         self._advance()
         return Counters(
-            seconds=self._moved_at - self._started_at,
+            seconds=self._updated_at - self._started_at,
             busy_seconds=self._busy,
             overlap_seconds=self._overlap,
             request_seconds=self._request_seconds,

@@ -33,7 +33,7 @@ class Reporter:
         self._heartbeat = heartbeat
         self._heartbeat_due = False
         self._results_wake = Wake.RESULTS
-        self._has_news = True  # That it has started.
+        self._has_state_change = True  # That it has started.
         self._results: deque[bytes] = deque()
         self._backlog_bytes = 0
         self._pending = asyncio.Event()
@@ -48,13 +48,13 @@ class Reporter:
         self._backlog_bytes += len(result)
         self._wake()
 
-    def note_free_slots(self) -> None:
+    def flag_free_slots(self) -> None:
         """Asks the dispatcher to settle the next results at once."""
         self._results_wake = Wake.FREE_SLOTS
 
-    def send_heartbeat(self, *, is_news: bool = True) -> None:
+    def send_heartbeat(self, *, is_state_change: bool = True) -> None:
         """One that is no news waits for the dispatcher's next pass, and does not ask for one."""
-        self._has_news |= is_news
+        self._has_state_change |= is_state_change
         self._heartbeat_due = True
         self._wake()
 
@@ -79,8 +79,8 @@ class Reporter:
         heartbeats, wake = [], self._results_wake if results else None
         self._results_wake = Wake.RESULTS
         if self._heartbeat_due and not self._results:
-            wake = Wake.NEWS if self._has_news else wake
-            self._heartbeat_due = self._has_news = False
+            wake = Wake.STATE_CHANGE if self._has_state_change else wake
+            self._heartbeat_due = self._has_state_change = False
             heartbeats.append(messages.encode(self._heartbeat()))
         if await self._push(results + heartbeats, wake):
             self._backlog_bytes -= sum(map(len, results))

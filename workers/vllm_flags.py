@@ -36,7 +36,7 @@ class VllmFlags:
     @classmethod
     def of(cls, arguments: Sequence[str]) -> Self:
         """Arguments that cannot be read set nothing here: vLLM itself will refuse them."""
-        parser = _Parser(add_help=False)
+        parser = _RaisingParser(add_help=False)
         parser.add_argument("--config")
         for name in (each.name for each in fields(cls)):
             kind = int if name.endswith("_size") else float if "utilization" in name else str
@@ -69,7 +69,7 @@ class VllmFlags:
         return bool(self.gpu_memory_utilization or self.kv_cache_memory_bytes)
 
 
-class _Parser(argparse.ArgumentParser):
+class _RaisingParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise ValueError(message)
 

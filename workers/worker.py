@@ -60,7 +60,7 @@ class Settings:
 
 
 @dataclass(frozen=True, slots=True)
-class Ending:
+class ExitStatus:
     exit_code: int
     reason: str
     state: WorkerState = WorkerState.STOPPED
@@ -76,29 +76,29 @@ class Worker:
         self._state = WorkerState.LOADING
         self._loop = asyncio.get_running_loop()
         self._model: asyncio.Future[ModelSpec] = self._loop.create_future()
-        self._ending: asyncio.Future[Ending] = self._loop.create_future()
-        self._after_drain = Ending(os.EX_OK, "Drained.")
+        self._exit_status: asyncio.Future[ExitStatus] = self._loop.create_future()
+        self._after_drain = ExitStatus(os.EX_OK, "Drained.")
         self._gpu_readings: dict[str, Any] = {}
         self._tasks: list[asyncio.Task[None]] = []
         self._inbox = consumer.Inbox(self._receive)
         self._reporter = Reporter(settings.redis_url, settings.address, self._heartbeat)
         self._slots = Slots(
-            engine, limit=settings.slots, report=self._report, on_change=self._review
+            engine, limit=settings.slots, report=self._report, on_change=self._on_change
         )
 
-    async def run(self) -> Ending:
+    async def run(self) -> ExitStatus:
         for number in (signal.SIGINT, signal.SIGTERM):
             self._loop.add_signal_handler(number, self._on_signal)
-        for job in (self._reporter.run(), self._beat(), self._serve()):
+        for job in (self._reporter.run(), self._send_heartbeats(), self._serve()):
             self._spawn(job)
         if self._settings.has_gpu:
             self._spawn(self._watch_gpus())
         self._start_consumer()
-        ending = await self._ending
+        status = await self._exit_status
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._reporter.flushed(), FLUSH_SECONDS)
         self._engine.close()
-        return ending
+        return status
 
     def _start_consumer(self) -> None:
         settings = self._settings
@@ -115,12 +115,12 @@ class Worker:
             try:
                 await job
             except SetupError as error:
-                self._end(Ending(os.EX_CONFIG, str(error)))
+                self._end(ExitStatus(os.EX_CONFIG, str(error)))
             except TemporaryError as error:
-                self._end(Ending(1, str(error)))
+                self._end(ExitStatus(1, str(error)))
             except Exception:
                 log.exception("The worker failed.")
-                self._end(Ending(1, "The worker failed: see its log.", WorkerState.CRASHED))
+                self._end(ExitStatus(1, "The worker failed: see its log.", WorkerState.CRASHED))
 
         self._tasks.append(asyncio.create_task(guarded()))
 
@@ -133,7 +133,7 @@ class Worker:
         await self._engine.load(model)
         if self._state is WorkerState.LOADING:
             log.info("Ready, with %d slots.", self._slots.limit)
-            self._enter(WorkerState.READY)
+            self._set_state(WorkerState.READY)
             await self._watch_engine()
 
     async def _watch_engine(self) -> None:
@@ -143,11 +143,11 @@ class Worker:
         stalled, progress = 0.0, self._engine.progress()
         while stalled < limit:
             await asyncio.sleep(interval)
-            self._review()
+            self._on_change()
             previous, progress = progress, self._engine.progress()
             stalled = stalled + interval if self._slots.is_busy and progress == previous else 0.0
         reason = f"The engine made no progress for {limit:g} seconds."
-        self._end(Ending(1, reason, WorkerState.CRASHED))
+        self._end(ExitStatus(1, reason, WorkerState.CRASHED))
 
     async def _watch_gpus(self) -> None:
         sensors = await asyncio.to_thread(GpuSensors, self._settings.gpu_count)
@@ -157,9 +157,9 @@ class Worker:
             self._gpu_readings = reading.result() if reading.done() else {}  # Missing, not old.
             await asyncio.gather(reading, asyncio.sleep(messages.HEARTBEAT_SECONDS))
 
-    async def _beat(self) -> None:
-        while not self._ending.done():
-            self._reporter.send_heartbeat(is_news=False)
+    async def _send_heartbeats(self) -> None:
+        while not self._exit_status.done():
+            self._reporter.send_heartbeat(is_state_change=False)
             await asyncio.sleep(messages.HEARTBEAT_SECONDS)
 
     def _heartbeat(self) -> Heartbeat:
@@ -182,7 +182,7 @@ class Worker:
     def _report(self, result: bytes) -> None:
         self._reporter.send_result(result)
         if len(self._slots) in (1, self._slots.limit):  # It still counts this request.
-            self._reporter.note_free_slots()
+            self._reporter.flag_free_slots()
 
     def _receive(self, task: str, text: Any, on_end: Callable[[], None]) -> None:
         match self._decode(task, text):
@@ -196,7 +196,7 @@ class Worker:
             case Revocation(attempts=attempts):
                 self._slots.revoke(attempts)
             case Dismissal(reason=reason, restart=restart):
-                self._end(Ending(1 if restart else os.EX_CONFIG, reason))
+                self._end(ExitStatus(1 if restart else os.EX_CONFIG, reason))
         on_end()
 
     def _decode(self, task: str, text: Any) -> Order | None:
@@ -205,56 +205,56 @@ class Worker:
         except (ValueError, TypeError, RecursionError, msgspec.DecodeError):
             log.error("Dropped a malformed %s order.", task)
             return None
-        return order if order.boot_id == self._boot_id and not self._ending.done() else None
+        return order if order.boot_id == self._boot_id and not self._exit_status.done() else None
 
     def _assign(self, assignment: Assignment) -> None:
         if not self._model.done():
             self._model.set_result(assignment.model)
         elif assignment.model != self._model.result():  # As after a restored backup.
-            self._end(Ending(1, "Another revision is wanted now: start the worker again."))
+            self._end(ExitStatus(1, "Another revision is wanted now: start the worker again."))
             return
         if (assignment.generation, assignment.slots) != (self._generation, self._slots.limit):
-            is_news = assignment.generation != self._generation
+            is_state_change = assignment.generation != self._generation
             self._generation = assignment.generation
             self._slots.prefetch = assignment.prefetch or 0
             self._slots.resize(assignment.slots)
-            self._reporter.send_heartbeat(is_news=is_news)
+            self._reporter.send_heartbeat(is_state_change=is_state_change)
 
-    def _review(self) -> None:
+    def _on_change(self) -> None:
         """Draws the consequences of any change in the state, the slots or the engine."""
         self._inbox.set_room(self._state is WorkerState.READY and self._slots.has_room)
         if self._engine.is_dead():
-            self._end(Ending(1, "The engine died.", WorkerState.CRASHED))
+            self._end(ExitStatus(1, "The engine died.", WorkerState.CRASHED))
         elif self._state is WorkerState.DRAINING and self._slots.is_empty:
             self._end(self._after_drain)
 
-    def _enter(self, state: WorkerState) -> None:
+    def _set_state(self, state: WorkerState) -> None:
         self._state = state
         self._reporter.send_heartbeat()
-        self._review()
+        self._on_change()
 
     def _on_signal(self) -> None:
         if self._state is WorkerState.DRAINING:
-            self._cut_drain_short()
+            self._abort_drain()
         else:
             self._drain()
 
     def _on_consumer_exit(self) -> None:
-        self._after_drain = Ending(1, "The Celery consumer stopped.")
+        self._after_drain = ExitStatus(1, "The Celery consumer stopped.")
         self._drain()
 
     def _drain(self) -> None:
         if self._state in (WorkerState.LOADING, WorkerState.READY):
             log.info("Draining %d requests. A second signal stops at once.", len(self._slots.held))
-            self._loop.call_later(self._settings.drain_seconds, self._cut_drain_short)
-            self._enter(WorkerState.DRAINING)
+            self._loop.call_later(self._settings.drain_seconds, self._abort_drain)
+            self._set_state(WorkerState.DRAINING)
 
-    def _cut_drain_short(self) -> None:
+    def _abort_drain(self) -> None:
         reason = f"Stopped with {len(self._slots.held)} requests unfinished, which will run again."
-        self._end(Ending(self._after_drain.exit_code, reason))
+        self._end(ExitStatus(self._after_drain.exit_code, reason))
 
-    def _end(self, ending: Ending) -> None:
-        if not self._ending.done():
-            self._ending.set_result(ending)
+    def _end(self, status: ExitStatus) -> None:
+        if not self._exit_status.done():
+            self._exit_status.set_result(status)
             self._slots.freeze()
-            self._enter(ending.state)
+            self._set_state(status.state)

@@ -12,7 +12,7 @@ from django.utils import timezone
 from experiments.models import Run
 from experiments.records.recording import Recording, Sample, Timing
 from experiments.runs.figures import Segment, Timeline, segments_of
-from providers.shopping import record_throughput
+from providers.cache import record_throughput
 from scheduling.models import Job, Lease, Request, RequestTrace, WorkerSample
 from workers.messages import machine_of
 

@@ -15,7 +15,7 @@ from typing import Any, ClassVar
 
 import httpx
 
-from providers.errors import ProviderError, UnclearError
+from providers.errors import OutcomeUnknownError, ProviderError
 from providers.offers import Machine, Offer
 
 ATTEMPTS = 3
@@ -93,10 +93,10 @@ class Client(abc.ABC):
         if not reply.is_success:
             status = reply.status_code
             # A gateway's error page says nothing about what was asked for.
-            is_page = "html" in reply.headers.get("Content-Type", "")
-            kind = ProviderError if reply.is_client_error and status != 408 else UnclearError
-            sentence = f"{self.title} {self._explain(reply)} (HTTP {status})."
-            raise kind(sentence, status=None if is_page else status)
+            is_html = "html" in reply.headers.get("Content-Type", "")
+            kind = ProviderError if reply.is_client_error and status != 408 else OutcomeUnknownError
+            sentence = f"{self.title} {self._describe_error(reply)} (HTTP {status})."
+            raise kind(sentence, status=None if is_html else status)
         try:
             body = json.loads(reply.content) if reply.status_code != 204 else {}
         except (ValueError, RecursionError):
@@ -105,7 +105,7 @@ class Client(abc.ABC):
             raise self._malformed()
         return body
 
-    def _explain(self, reply: httpx.Response) -> str:
+    def _describe_error(self, reply: httpx.Response) -> str:
         """In our own words: a reply may echo what was sent, secrets and all."""
         return {
             401: "refused the API key",
@@ -114,8 +114,8 @@ class Client(abc.ABC):
             429: "is limiting the rate of calls: try again later",
         }.get(reply.status_code, "failed" if reply.is_server_error else "refused the call")
 
-    def _malformed(self) -> UnclearError:
-        return UnclearError(f"{self.title} sent a reply that does not follow its API.")
+    def _malformed(self) -> OutcomeUnknownError:
+        return OutcomeUnknownError(f"{self.title} sent a reply that does not follow its API.")
 
     def _rows(self, value: object) -> list[dict[str, Any]]:
         if not isinstance(value, list):
@@ -125,7 +125,7 @@ class Client(abc.ABC):
     def _send(self, method: str, path: str, **request: Any) -> httpx.Response:
         self._check_settings()
         try:
-            return asyncio.run(self._exchange(method, path, **request))
+            return asyncio.run(self._request(method, path, **request))
         except (httpx.ConnectError, httpx.ProxyError):
             raise _NotSentError(f"{self.title} could not be reached.") from None
         except TimeoutError:
@@ -134,7 +134,7 @@ class Client(abc.ABC):
         except httpx.HTTPError:
             raise _LostReplyError(f"The connection to {self.title} broke.") from None
 
-    async def _exchange(self, method: str, path: str, **request: Any) -> httpx.Response:
+    async def _request(self, method: str, path: str, **request: Any) -> httpx.Response:
         # httpx times each read, so a reply that trickles would never end. asyncio times the whole.
         async with (
             asyncio.timeout(self._timeout_seconds),
@@ -150,7 +150,9 @@ class Client(abc.ABC):
             async for piece in reply.aiter_bytes():
                 body += piece
                 if len(body) > MAX_REPLY_BYTES:
-                    raise UnclearError(f"{self.title} sent a reply that is too large to read.")
+                    raise OutcomeUnknownError(
+                        f"{self.title} sent a reply that is too large to read."
+                    )
         reply.headers.pop("Content-Encoding", None)
         return httpx.Response(reply.status_code, headers=reply.headers, content=bytes(body))
 
@@ -175,7 +177,7 @@ class _NotSentError(_NoReplyError):
     pass
 
 
-class _LostReplyError(_NoReplyError, UnclearError):
+class _LostReplyError(_NoReplyError, OutcomeUnknownError):
     pass
 
 

@@ -3,15 +3,15 @@
 from datetime import UTC, datetime
 from typing import Any
 
-_LARGEST = 10**9
+_MAX_NUMBER = 10**9
 
 
-def part(value: object) -> dict[str, Any]:
+def mapping(value: object) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def parts(value: object) -> list[dict[str, Any]]:
-    return [part(item) for item in value] if isinstance(value, list) else []
+def mappings(value: object) -> list[dict[str, Any]]:
+    return [mapping(item) for item in value] if isinstance(value, list) else []
 
 
 def text(value: object) -> str | None:
@@ -21,7 +21,7 @@ def text(value: object) -> str | None:
     return "".join(c if c.isprintable() else "?" for c in str(value)[:200]).strip() or None
 
 
-def number(value: object, *, at_most: float = _LARGEST) -> float | None:
+def number(value: object, *, at_most: float = _MAX_NUMBER) -> float | None:
     if isinstance(value, bool) or not isinstance(value, int | float):
         return None
     return float(value) if 0 <= value <= at_most else None
@@ -46,7 +46,7 @@ def price(usd: object) -> int | None:
     return fee(usd) or None
 
 
-def moment(value: object) -> datetime | None:
+def timestamp(value: object) -> datetime | None:
     try:
         if isinstance(value, str):
             found = datetime.fromisoformat(value)

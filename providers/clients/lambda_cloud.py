@@ -25,7 +25,7 @@ class Lambda(Client):
         types = self._read("/instance-types").get("data")
         if not isinstance(types, dict):
             raise self._malformed()
-        entries = {fields.text(name): fields.part(entry) for name, entry in types.items()}
+        entries = {fields.text(name): fields.mapping(entry) for name, entry in types.items()}
         return [_offer(name, entry) for name, entry in entries.items() if name and _has_gpu(entry)]
 
     def machines(self) -> list[Machine]:
@@ -34,8 +34,8 @@ class Lambda(Client):
     def _machine(self, row: dict[str, Any]) -> Machine:
         if not (machine_id := fields.text(row.get("id"))):
             raise self._malformed()
-        kind = fields.part(row.get("instance_type"))
-        specs = fields.part(kind.get("specs"))
+        kind = fields.mapping(row.get("instance_type"))
+        specs = fields.mapping(kind.get("specs"))
         return Machine(
             provider=self.name,
             id=machine_id,
@@ -44,18 +44,18 @@ class Lambda(Client):
             gpu_name=fields.text(kind.get("gpu_description")),
             gpu_count=fields.count(specs.get("gpus")),
             disk_gb=fields.size(specs.get("storage_gib")),
-            region=fields.text(fields.part(row.get("region")).get("name")),
+            region=fields.text(fields.mapping(row.get("region")).get("name")),
             hourly_micro_usd=_hourly(kind),
         )
 
 
 def _has_gpu(entry: dict[str, Any]) -> bool:
-    return fields.part(fields.part(entry.get("instance_type")).get("specs")).get("gpus") != 0
+    return fields.mapping(fields.mapping(entry.get("instance_type")).get("specs")).get("gpus") != 0
 
 
 def _offer(name: str, entry: dict[str, Any]) -> Offer:
-    kind = fields.part(entry.get("instance_type"))
-    specs = fields.part(kind.get("specs"))
+    kind = fields.mapping(entry.get("instance_type"))
+    specs = fields.mapping(kind.get("specs"))
     gpu_name = fields.text(kind.get("gpu_description")) or fields.text(kind.get("description"))
     vram = re.search(r"\b(\d{1,4}) ?GB\b", f"{gpu_name} {fields.text(kind.get('description'))}")
     regions = entry.get("regions_with_capacity_available")
@@ -66,7 +66,7 @@ def _offer(name: str, entry: dict[str, Any]) -> Offer:
         gpu_name=gpu_name or name,
         gpu_count=fields.count(specs.get("gpus")),
         vram_gb=fields.size(int(vram[1])) if vram else None,
-        regions=tuple(filter(None, (fields.text(r.get("name")) for r in fields.parts(regions)))),
+        regions=tuple(filter(None, (fields.text(r.get("name")) for r in fields.mappings(regions)))),
         stock=stock if isinstance(regions, list) else Stock.UNKNOWN,
         hourly_micro_usd=_hourly(kind),
         max_disk_gb=fields.size(specs.get("storage_gib")),

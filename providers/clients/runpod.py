@@ -43,7 +43,7 @@ class RunPod(Client):
         for _ in self._pages():
             page = self._page_of_pods(query)
             found |= {pod.id: pod for pod in map(self._machine, self._rows(page.get("pods")))}
-            paging = fields.part(page.get("pagination"))
+            paging = fields.mapping(page.get("pagination"))
             if not paging.get("hasNextPage"):
                 break
             if paging.get("nextCursor") in (None, query.get("cursor")):
@@ -97,10 +97,10 @@ class RunPod(Client):
         if not reply.is_success and reply.status_code != httpx.codes.NOT_FOUND:
             self._parse(reply)
 
-    def _explain(self, reply: httpx.Response) -> str:
+    def _describe_error(self, reply: httpx.Response) -> str:
         if reply.status_code == 400 and "no longer any instances available" in reply.text:
             return "has sold out of that GPU"
-        return super()._explain(reply)
+        return super()._describe_error(reply)
 
     def _offers_in(self, cloud: str) -> list[Offer]:
         query = {"include": "AVAILABILITY", "product": "POD", "cloud": cloud.upper(), "count": 1}
@@ -115,7 +115,7 @@ class RunPod(Client):
     def _machine(self, pod: dict[str, Any]) -> Machine:
         if not (pod_id := fields.text(pod.get("id"))):
             raise self._malformed()
-        gpu = fields.part(pod.get("gpu"))
+        gpu = fields.mapping(pod.get("gpu"))
         return Machine(
             provider=self.name,
             id=pod_id,
@@ -126,12 +126,14 @@ class RunPod(Client):
             disk_gb=fields.size(pod.get("disk")),
             region=fields.text(pod.get("dataCenterId")),
             hourly_micro_usd=fields.price(pod.get("cost")),
-            created_at=fields.moment(pod.get("createdAt")),
+            created_at=fields.timestamp(pod.get("createdAt")),
         )
 
 
 def _offer(gpu: dict[str, Any], name: str, cloud: str) -> Offer:
-    centers = [c for c in fields.parts(gpu.get("dataCenters")) if c.get("availability") != "NONE"]
+    centers = [
+        c for c in fields.mappings(gpu.get("dataCenters")) if c.get("availability") != "NONE"
+    ]
     return Offer(
         id=f"{RunPod.name}:{cloud}:{re.sub(r'[^a-z0-9]+', '-', name.lower()).strip('-')}",
         provider=RunPod.name,
@@ -141,7 +143,7 @@ def _offer(gpu: dict[str, Any], name: str, cloud: str) -> Offer:
         cloud=cloud,
         regions=tuple(filter(None, (fields.text(center.get("id")) for center in centers))),
         stock=_STOCK.get(str(gpu.get("availability")), Stock.UNKNOWN),
-        hourly_micro_usd=fields.price(fields.part(gpu.get("price")).get(cloud)),
+        hourly_micro_usd=fields.price(fields.mapping(gpu.get("price")).get(cloud)),
         storage_micro_usd_per_gb_month=DISK_MICRO_USD_PER_GB_MONTH,
         download_micro_usd_per_gb=TRAFFIC_MICRO_USD_PER_GB,
         upload_micro_usd_per_gb=TRAFFIC_MICRO_USD_PER_GB,

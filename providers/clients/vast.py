@@ -65,12 +65,12 @@ class Vast(Client):
     def _retry_seconds(self, reply: httpx.Response, attempt: int) -> float | None:
         return None if _is_out_of_searches(reply) else super()._retry_seconds(reply, attempt)
 
-    def _explain(self, reply: httpx.Response) -> str:
+    def _describe_error(self, reply: httpx.Response) -> str:
         if _is_out_of_searches(reply):
             return "allows no more searches until midnight UTC"
         if reply.status_code == httpx.codes.NOT_FOUND:  # Its answer to a bad key.
             return "refused the API key, or VAST_API_URL is wrong"
-        return super()._explain(reply)
+        return super()._describe_error(reply)
 
     def _machine(self, row: dict[str, Any]) -> Machine:
         if not (machine_id := fields.text(row.get("id"))):
@@ -85,7 +85,7 @@ class Vast(Client):
             disk_gb=fields.size(row.get("disk_space")),
             region=fields.text(row.get("geolocation")),
             hourly_micro_usd=fields.price(row.get("dph_total")),
-            created_at=fields.moment(row.get("start_date")),
+            created_at=fields.timestamp(row.get("start_date")),
         )
 
 

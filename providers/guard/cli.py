@@ -12,9 +12,9 @@ from typing import IO
 
 from providers.clients.runpod import DEFAULT_URL, RunPod
 from providers.errors import ProviderError
-from providers.guard.state import Store, Watch
+from providers.guard.loop import Guard, HiddenPodError, initial_state
+from providers.guard.state import GuardState, StateFile
 from providers.guard.status import KEY_VARIABLE, guard_blocker
-from providers.guard.watching import Guard, HiddenPodError, first_sight
 
 NOT_A_CAP = (
     "This is not a cap that RunPod enforces: it holds only while the guard runs and can reach "
@@ -31,12 +31,12 @@ def main(argv: list[str]) -> int:
     try:
         _guard(options)
     except (ProviderError, HiddenPodError, OSError) as error:
-        _say(f"{str(error).rstrip('.')}. This guard is not watching the pod.")
+        _log(f"{str(error).rstrip('.')}. This guard is not watching the pod.")
         return 1
     except KeyboardInterrupt:
-        _say(f"Stopped: pod {options.pod} may be running unguarded. The same command resumes.")
+        _log(f"Stopped: pod {options.pod} may be running unguarded. The same command resumes.")
         return _INTERRUPTED
-    _say(f"Pod {options.pod} is gone: a fresh read confirms it.", sys.stdout)
+    _log(f"Pod {options.pod} is gone: a fresh read confirms it.", sys.stdout)
     return 0
 
 
@@ -44,42 +44,44 @@ def _guard(options: argparse.Namespace) -> None:
     if blocker := guard_blocker():
         raise ProviderError(blocker)
     client = RunPod(os.environ.get("RUNPOD_API_URL") or DEFAULT_URL, os.environ[KEY_VARIABLE])
-    store = Store(options.pod)
-    with _lock(store):
-        watch = _resume_or_begin(client, store, options)
-        _say(f"Guarding pod {watch.pod_id} until {watch.ends_at:%Y-%m-%d %H:%M:%S} UTC.")
-        _say(NOT_A_CAP)
-        Guard(client, store, watch, _say).run(options.poll_seconds)
+    state_file = StateFile(options.pod)
+    with _lock(state_file):
+        state = _load_or_create_state(client, state_file, options)
+        _log(f"Guarding pod {state.pod_id} until {state.ends_at:%Y-%m-%d %H:%M:%S} UTC.")
+        _log(NOT_A_CAP)
+        Guard(client, state_file, state, _log).run(options.poll_seconds)
 
 
-def _lock(store: Store) -> IO[bytes]:
+def _lock(state_file: StateFile) -> IO[bytes]:
     for _ in range(5):  # A readiness check holds it for an instant.
-        if held := store.try_lock():
+        if held := state_file.try_lock():
             return held
         sleep(0.05)
     raise ProviderError("Another guard on this machine has this pod.")
 
 
-def _resume_or_begin(client: RunPod, store: Store, options: argparse.Namespace) -> Watch:
+def _load_or_create_state(
+    client: RunPod, state_file: StateFile, options: argparse.Namespace
+) -> GuardState:
     budget = options.budget_usd and max(1, round(options.budget_usd * 10**6))
     deadline = options.until
     if options.minutes:
         deadline = datetime.now(UTC) + timedelta(minutes=options.minutes)
-    if watch := store.load():
-        _say(f"Resuming from {store.path}, whose limits can only be tightened.")
+    if state := state_file.load():
+        _log(f"Resuming from {state_file.path}, whose limits can only be tightened.")
     elif not (budget or deadline):
         raise ProviderError("Give a limit: --budget-usd, --minutes or --until.")
     elif deadline and deadline <= datetime.now(UTC):
         raise ProviderError("That time has passed: give a later one.")
     else:
-        watch = first_sight(client, options.pod)
-    watch.tighten(budget, deadline)
-    if watch.budget_micro_usd and not watch.hourly_micro_usd:
-        if not watch.deadline:
+        state = initial_state(client, options.pod)
+    state.tighten(budget, deadline)
+    if state.budget_micro_usd and not state.hourly_micro_usd:
+        if not state.deadline:
             raise ProviderError("RunPod gives no price for this pod: add --minutes or --until.")
-        _say("RunPod gives no price for this pod yet, so only the time limit holds.")
-    store.save(watch)
-    return watch
+        _log("RunPod gives no price for this pod yet, so only the time limit holds.")
+    state_file.save(state)
+    return state
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -95,7 +97,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--poll-seconds", type=_positive, default=30, metavar="N", help="default: 30")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--minutes", type=_positive, metavar="N", help="counted from the guard's first start")
-    add("--until", type=_moment, metavar="TIME", help="such as 2027-01-31T18:00Z")
+    add("--until", type=_timestamp, metavar="TIME", help="such as 2027-01-31T18:00Z")
     return parser
 
 
@@ -112,7 +114,7 @@ def _positive(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0 and up to a million")
 
 
-def _moment(text: str) -> datetime:
+def _timestamp(text: str) -> datetime:
     with contextlib.suppress(ValueError, OverflowError):
         if (moment := datetime.fromisoformat(text)).tzinfo:
             return moment.astimezone(UTC)
@@ -121,6 +123,6 @@ def _moment(text: str) -> datetime:
     )
 
 
-def _say(line: str, stream: IO[str] | None = None) -> None:
+def _log(line: str, stream: IO[str] | None = None) -> None:
     with contextlib.suppress(OSError):
         print(line, file=stream or sys.stderr, flush=True)

@@ -11,7 +11,7 @@ import msgspec
 from providers.errors import ProviderError
 
 
-class Watch(msgspec.Struct, kw_only=True):
+class GuardState(msgspec.Struct, kw_only=True):
     pod_id: str
     key_fingerprint: str  # Of the key that last saw the pod.
     created_at: datetime
@@ -33,16 +33,16 @@ class Watch(msgspec.Struct, kw_only=True):
         return min(ends)
 
 
-class Store:
+class StateFile:
     def __init__(self, pod_id: str) -> None:
         home = os.environ.get("INFERENCEFLOW_HOME") or "~/.inferenceflow"
         folder = Path(os.environ.get("GUARD_STATE_DIR") or f"{home}/guard").expanduser()
         self.path = folder / f"{pod_id}.json"
         self.lock_path = folder / f"{pod_id}.lock"
 
-    def load(self) -> Watch | None:
+    def load(self) -> GuardState | None:
         try:
-            return msgspec.json.decode(self.path.read_bytes(), type=Watch)
+            return msgspec.json.decode(self.path.read_bytes(), type=GuardState)
         except FileNotFoundError:
             return None
         except msgspec.DecodeError:
@@ -50,13 +50,13 @@ class Store:
                 f"{self.path} is damaged: delete it, and give the limits."
             ) from None
 
-    def save(self, watch: Watch) -> None:
-        parsed = self.path.with_suffix(".draft")
-        with parsed.open("wb") as file:
-            file.write(msgspec.json.encode(watch))
+    def save(self, state: GuardState) -> None:
+        temporary = self.path.with_suffix(".draft")
+        with temporary.open("wb") as file:
+            file.write(msgspec.json.encode(state))
             file.flush()
             os.fsync(file.fileno())
-        parsed.replace(self.path)
+        temporary.replace(self.path)
 
     def try_lock(self, *, shared: bool = False) -> IO[bytes] | None:
         """The kernel frees it when its holder dies, so it also shows whether a guard is alive."""

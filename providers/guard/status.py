@@ -2,7 +2,7 @@
 
 import os
 
-from providers.guard.state import Store
+from providers.guard.state import StateFile
 
 KEY_VARIABLE = "GUARD_RUNPOD_API_KEY"
 
@@ -11,7 +11,7 @@ def guard_blocker(pod_id: str | None = None) -> str | None:
     """Without a pod: why no guard could start. With one: that none on this machine watches it."""
     if pod_id is not None:
         unwatched = f"No guard on this machine watches the pod: run `inferenceflow guard {pod_id}`."
-        return None if _is_watched(Store(pod_id)) else unwatched
+        return None if _is_watched(StateFile(pod_id)) else unwatched
     if os.environ.get("GUARD_ENABLED", "").strip().lower() not in ("true", "1", "yes", "on"):
         return "The guard is switched off: set GUARD_ENABLED=true."
     if not os.environ.get(KEY_VARIABLE, "").strip():
@@ -19,9 +19,9 @@ def guard_blocker(pod_id: str | None = None) -> str | None:
     return None
 
 
-def _is_watched(store: Store) -> bool:
-    if not store.path.exists():
+def _is_watched(state_file: StateFile) -> bool:
+    if not state_file.path.exists():
         return False
-    if probe := store.try_lock(shared=True):
+    if probe := state_file.try_lock(shared=True):
         probe.close()
     return probe is None

@@ -142,7 +142,7 @@ def _tick_seconds(dispatcher: Dispatcher, needs_discovery: bool) -> float:
 def _wait(
     wakes: PubSub, stop: threading.Event, *, until: float, soonest: float, for_reports: float
 ) -> bool:
-    """Wait for the time `until`, or less if woken. Returns whether a wake-up was `Wake.NEWS`."""
+    """Wait for the time `until`, or less if woken. Returns whether a state change woke it."""
     has_news, until = False, max(until, time.monotonic())
     try:
         if not wakes.subscribed:
@@ -150,8 +150,8 @@ def _wait(
         # The time limit ends the loop even if a host never stops publishing.
         while not stop.is_set() and (left := until - time.monotonic()) > -RETRY_SECONDS:
             if wake := wakes.get_message(timeout=min(max(0, left), TICK_SECONDS)):
-                has_news |= wake["data"] == Wake.NEWS.value
-                is_urgent = wake["data"] in (Wake.NEWS.value, Wake.FREE_SLOTS.value)
+                has_news |= wake["data"] == Wake.STATE_CHANGE.value
+                is_urgent = wake["data"] in (Wake.STATE_CHANGE.value, Wake.FREE_SLOTS.value)
                 until = min(until, max(time.monotonic(), soonest if is_urgent else for_reports))
             elif left <= 0:
                 break

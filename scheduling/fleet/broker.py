@@ -96,7 +96,7 @@ class WorkerBroker:
         )
 
     def wake(self) -> None:
-        self.redis.publish(messages.WAKE_CHANNEL, messages.Wake.NEWS.value)
+        self.redis.publish(messages.WAKE_CHANNEL, messages.Wake.STATE_CHANGE.value)
 
     def is_up(self) -> bool:
         """Whether Redis accepts a write, which a replica or a full Redis does not."""

@@ -8,9 +8,9 @@ from datetime import datetime
 from django.conf import settings
 from django.db.models import Max, QuerySet
 
+from providers.cache import TYPICAL_DISK_GB, cheapest_fitting_offer
 from providers.models import Instance
 from providers.rentals import rented_gpus
-from providers.shopping import TYPICAL_DISK_GB, cheapest_fitting_offer
 from scheduling.fleet.workers import live_workers
 from scheduling.forecasting import demand
 from scheduling.models import Job, Recommendation, ServedModel, WorkerStart

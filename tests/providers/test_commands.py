@@ -8,7 +8,7 @@ from django.core.management import CommandError
 from experiments.tiny_model import write_tiny_model
 from inferenceflow.celery import app
 from inferenceflow.operations.renting import catalog
-from providers import guard, shopping
+from providers import cache, guard
 from scheduling.catalog.served_models import register_model
 from tests.factories import CHAT_TEMPLATE, chat_line, jsonl, make_embedding_model
 from tests.providers.stand_ins.runpod import RTX_4090
@@ -101,7 +101,7 @@ def test_a_batch_file_is_counted_and_every_offer_accounted_for(everyone, qwen, t
     lines = [chat_line(f"r{n}", model="qwen", max_tokens=50, n=2) for n in range(3)]
     lines.append({"body": {"model": "qwen", "prompt": ["ab", "cde"], "max_tokens": 10}})
     (tmp_path / "batch.jsonl").write_bytes(jsonl(lines))
-    shopping.record_throughput(
+    cache.record_throughput(
         gpu_name="NVIDIA GeForce RTX 4090",
         gpu_count=1,
         repository=qwen.repository,
@@ -165,7 +165,7 @@ def test_saved_offers_are_compared_with_no_stack_and_no_key(runpod, cli, tmp_pat
 
 def test_the_planner_gets_the_cheapest_fitting_offer_from_the_cache(everyone, vast, qwen, wait):
     def cheapest():
-        offer = shopping.cheapest_fitting_offer(qwen.repository, qwen.revision, 10_240)
+        offer = cache.cheapest_fitting_offer(qwen.repository, qwen.revision, 10_240)
         return offer and offer.id
 
     assert cheapest() is None

@@ -102,8 +102,8 @@ def test_the_kv_cache_follows_the_kind_of_attention():
 
 
 def test_the_context_and_the_number_of_gpus_decide_a_fit():
-    assert fit.misfit(SIZE, 10_240, offer(vram_gb=12)) is None
-    assert fit.misfit(SIZE, 32_768, offer(vram_gb=12))
+    assert fit.unfit_reason(SIZE, 10_240, offer(vram_gb=12)) is None
+    assert fit.unfit_reason(SIZE, 32_768, offer(vram_gb=12))
     assert fit.gpus_for_one_copy(SIZE, 32_768, offer(vram_gb=12, gpu_count=4)) == 2
 
 

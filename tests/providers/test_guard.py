@@ -40,7 +40,7 @@ def guard(pod, monkeypatch):
             if next(left, None) is None:
                 raise StillWatchingError
 
-        monkeypatch.setattr("providers.guard.watching.sleep", sleep)
+        monkeypatch.setattr("providers.guard.loop.sleep", sleep)
         try:
             return guarding.main([pod["id"], *arguments])
         except StillWatchingError:

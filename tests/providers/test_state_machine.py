@@ -1,4 +1,4 @@
-"""Any order of rentals, releases, patrols, faults and crashes, on PostgreSQL, Redis and HTTP."""
+"""Any order of rentals, releases, watchdog runs, faults and crashes, on real servers."""
 
 import contextlib
 from collections import Counter
@@ -26,7 +26,7 @@ from scheduling.models import Host
 ROUTES = [("POST", "/pods"), ("GET", "/pods"), ("GET", "/pods/*"), ("DELETE", "/pods/*")]
 TROUBLES = st.sampled_from([None, "lost reply", "5xx after", "5xx before", "refusal"])
 # Before or after one of a step's first calls, its process dies or the watchdog cuts in.
-INTERRUPTIONS = st.none() | st.tuples(st.integers(0, 9), st.sampled_from(["crash", "patrol"]))
+INTERRUPTIONS = st.none() | st.tuples(st.integers(0, 9), st.sampled_from(["crash", "run_watchdog"]))
 
 
 class Crash(BaseException):
@@ -67,7 +67,7 @@ class Rentals(RuleBasedStateMachine):
             assert released.provider_id not in self.runpod.pods
 
     @rule(route=st.sampled_from(ROUTES[1:]), trouble=TROUBLES, interruption=INTERRUPTIONS)
-    def patrol(self, route, trouble, interruption):
+    def run_watchdog(self, route, trouble, interruption):
         with self.step(route, trouble, interruption):
             supervise()
 
@@ -138,7 +138,7 @@ def test_no_pod_is_doubled_leaked_or_wrongly_deleted(runpod, rent, wait, setting
         kind = interruptions.pop(0) if interruptions else None
         if kind == "crash":
             raise Crash
-        if kind == "patrol":
+        if kind == "run_watchdog":
             supervise()
 
     def send_between_interruptions(*arguments, **request):

@@ -9,7 +9,7 @@ from django.core.management import call_command
 from django.utils import timezone
 
 from billing.models import Tenant
-from providers import shopping
+from providers import cache
 from providers.fit import ModelSize
 from providers.models import CachedOffers, Instance
 from providers.offers import Offer, Stock
@@ -58,7 +58,7 @@ def submit_an_hours_work(harness, customer, window):
 def offers(model, settings):
     settings.RUNPOD_API_KEY = "never-sent"
     revision = model.current_revision
-    shopping.cache_size(revision.repository, revision.revision, ModelSize.from_parameters(10**9))
+    cache.cache_size(revision.repository, revision.revision, ModelSize.from_parameters(10**9))
     common = {"provider": "runpod", "gpu_name": "L4", "gpu_count": 1, "stock": Stock.AVAILABLE}
     catalog = [
         Offer(id=name, vram_gb=vram, hourly_micro_usd=price, **common)

@@ -8,7 +8,7 @@ from workers.messages import Priority, Usage
 from workers.slots import Slots
 
 
-class Bench:
+class SlotsHarness:
     """Slots around an engine whose requests end when the test says."""
 
     def __init__(self, limit):
@@ -43,13 +43,13 @@ class Bench:
         self.results.append(messages.decode_report(data))
 
 
-def play(scenario, *, limit):
+def run_scenario(scenario, *, limit):
     async def run():
-        bench = Bench(limit)
+        harness = SlotsHarness(limit)
         try:
-            return await scenario(bench)
+            return await scenario(harness)
         finally:
-            bench.slots.freeze()
+            harness.slots.freeze()
 
     return asyncio.run(run())
 
@@ -60,71 +60,71 @@ async def settle():
 
 
 def test_each_request_is_reported_as_it_ends_and_the_most_urgent_waiting_one_follows():
-    async def scenario(bench):
-        await bench.take(1, 2, 3)
-        await bench.take(4, priority=Priority.PROMISE)
-        assert list(bench.running) == [1, 2]
+    async def scenario(harness):
+        await harness.take(1, 2, 3)
+        await harness.take(4, priority=Priority.PROMISE)
+        assert list(harness.running) == [1, 2]
 
-        await bench.finish(2)
+        await harness.finish(2)
 
-        assert list(bench.running) == [1, 4]
-        assert [result.request_id for result in bench.results] == [2]
-        assert (bench.slots.held, bench.ended_leases) == ([(1, 1), (3, 1), (4, 1)], 0)
+        assert list(harness.running) == [1, 4]
+        assert [result.request_id for result in harness.results] == [2]
+        assert (harness.slots.held, harness.ended_leases) == ([(1, 1), (3, 1), (4, 1)], 0)
 
-    play(scenario, limit=2)
+    run_scenario(scenario, limit=2)
 
 
 def test_fewer_slots_abort_nothing_and_more_are_used_at_once():
-    async def scenario(bench):
-        await bench.take(1, 2, 3, 4)
+    async def scenario(harness):
+        await harness.take(1, 2, 3, 4)
 
-        bench.slots.resize(1)
-        await bench.finish(1)
-        assert list(bench.running) == [2]
+        harness.slots.resize(1)
+        await harness.finish(1)
+        assert list(harness.running) == [2]
 
-        bench.slots.resize(3)
+        harness.slots.resize(3)
         await settle()
-        assert list(bench.running) == [2, 3, 4]
+        assert list(harness.running) == [2, 3, 4]
 
-    play(scenario, limit=2)
+    run_scenario(scenario, limit=2)
 
 
 def test_doubled_lease_runs_once():
-    async def scenario(bench):
-        await bench.take(1)
-        await bench.take(1)
+    async def scenario(harness):
+        await harness.take(1)
+        await harness.take(1)
 
-        await bench.finish(1)
+        await harness.finish(1)
 
-        assert (len(bench.results), bench.ended_leases, bench.slots.held) == (1, 2, [])
+        assert (len(harness.results), harness.ended_leases, harness.slots.held) == (1, 2, [])
 
-    play(scenario, limit=5)
+    run_scenario(scenario, limit=5)
 
 
 def test_revocation_of_another_epoch_or_of_nothing_held_is_ignored():
-    async def scenario(bench):
-        await bench.take(1, 2)
+    async def scenario(harness):
+        await harness.take(1, 2)
 
-        bench.slots.revoke([(1, 0), (2, 2), (9, 1)])
+        harness.slots.revoke([(1, 0), (2, 2), (9, 1)])
         await settle()
 
-        assert bench.slots.held == [(1, 1), (2, 1)]
+        assert harness.slots.held == [(1, 1), (2, 1)]
 
-    play(scenario, limit=1)
+    run_scenario(scenario, limit=1)
 
 
 def test_failing_requests_fail_alone_and_keep_their_text_out_of_the_log(caplog, monkeypatch):
     monkeypatch.setattr(messages, "MAX_REPORT_BYTES", 1000)
 
-    async def scenario(bench):
-        await bench.take(1, 2, 3, 4)
-        await bench.finish(1, RejectedError("Bad \ud800 prompt.", param="messages"))
-        await bench.finish(2, KeyError("secret".upper()))
-        await bench.finish(3, {"text": "x" * 1000})
-        await bench.finish(4, {"text": "fine"})
-        return bench.results
+    async def scenario(harness):
+        await harness.take(1, 2, 3, 4)
+        await harness.finish(1, RejectedError("Bad \ud800 prompt.", param="messages"))
+        await harness.finish(2, KeyError("secret".upper()))
+        await harness.finish(3, {"text": "x" * 1000})
+        await harness.finish(4, {"text": "fine"})
+        return harness.results
 
-    rejected, broken, oversized, fine = results = play(scenario, limit=4)
+    rejected, broken, oversized, fine = results = run_scenario(scenario, limit=4)
 
     assert [result.status_code for result in results] == [400, 500, 400, 200]
     assert json.loads(bytes(rejected.body)) == messages.error_body(

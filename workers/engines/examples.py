@@ -14,8 +14,8 @@ from urllib.parse import unquote
 Schema = dict[str, Any]
 
 _TRIES = 50  # For what is checked after it is drawn, such as a pattern beside a length.
-_RICH_LEVELS = 4  # Below these, a value has only what is required, so that recursion ends.
-_MOST_STEPS = 200_000
+_MAX_OPTIONAL_DEPTH = 4  # Below these, a value has only what is required, so that recursion ends.
+_MAX_STEPS = 200_000
 _ALPHABET = string.ascii_letters + string.digits + string.punctuation + " \n\té"
 _CATEGORIES = {"DIGIT": r"\d", "SPACE": r"\s", "WORD": r"\w"}
 _FORMATS = {
@@ -46,7 +46,7 @@ class TooLargeError(Exception):
     """The smallest value that fits is beyond any output limit, or has no end."""
 
 
-class Examples:
+class ExampleGenerator:
     def __init__(self, seed: bytes, words: Sequence[str]) -> None:
         self._random, self._words = random.Random(seed), words
         self._root: Schema = {}
@@ -62,17 +62,17 @@ class Examples:
         except RecursionError:
             raise TooLargeError from None
 
-    def text(self, regex: str, *, slack: int = 3) -> str:
+    def text(self, regex: str, *, extra_repeats: int = 3) -> str:
         """`slack` is the most repeats beyond the least that the expression asks for."""
-        return self._matching(_parser.parse(_for_python(regex)), slack)
+        return self._regex_sequence(_parser.parse(_to_python_regex(regex)), extra_repeats)
 
-    def _spend(self, steps: int = 1) -> None:
+    def _count_steps(self, steps: int = 1) -> None:
         self._steps += steps
-        if self._steps > _MOST_STEPS:
+        if self._steps > _MAX_STEPS:
             raise TooLargeError
 
-    def _value(self, schema: Any, level: int) -> Any:
-        node = self._plain(schema, level)
+    def _value(self, schema: Any, depth: int) -> Any:
+        node = self._resolve(schema, depth)
         if "const" in node:
             return node["const"]
         types = node.get("type") or [t for t, keys in _TYPE_HINTS.items() if node.keys() & keys]
@@ -80,11 +80,11 @@ class Examples:
         if "enum" in node:
             fitting = [v for v in node["enum"] if any(_is_of_type(v, name) for name in types)]
             return self.choice(fitting or node["enum"])
-        match self._pick(types or ["string"], level):
+        match self._pick(types or ["string"], depth):
             case "object":
-                return self._object(node, level + 1)
+                return self._object(node, depth + 1)
             case "array":
-                return self._array(node, level + 1)
+                return self._array(node, depth + 1)
             case "string":
                 return self._string(node)
             case "boolean":
@@ -93,40 +93,40 @@ class Examples:
                 return self._number(node, whole=name == "integer")
         return None
 
-    def _pick(self, options: Sequence[Any], level: int) -> Any:
+    def _pick(self, options: Sequence[Any], depth: int) -> Any:
         """One of a list of types or schemas. Null is taken only deep down, and there at once."""
         nulls = [each for each in options if each in ("null", {"type": "null"})]
         others = [each for each in options if each not in nulls and each is not False]
         # Beside another alternative, a bare string may be a form of it, as in Pydantic's Decimal.
         others = [each for each in others if each != {"type": "string"}] or others
-        return self.choice((others or nulls) if level < _RICH_LEVELS else (nulls or others))
+        return self.choice((others or nulls) if depth < _MAX_OPTIONAL_DEPTH else (nulls or others))
 
-    def _plain(self, schema: Any, level: int) -> Schema:
+    def _resolve(self, schema: Any, depth: int) -> Schema:
         """With its references and `allOf` merged in, and one of its alternatives."""
-        self._spend()
+        self._count_steps()
         given = schema.items() if isinstance(schema, dict) else ()
         node = {key: value for key, value in given if value is not None or key == "const"}
         parts = list(node.pop("allOf", ()))
         if "$ref" in node:
-            parts.append(self._target(node.pop("$ref")))
-        parts += [self._pick(node.pop(key), level) for key in ("anyOf", "oneOf") if key in node]
+            parts.append(self._dereference(node.pop("$ref")))
+        parts += [self._pick(node.pop(key), depth) for key in ("anyOf", "oneOf") if key in node]
         for part in parts:
-            node = _both(self._plain(part, level), node)
+            node = _merge(self._resolve(part, depth), node)
         return node
 
-    def _target(self, reference: str) -> Any:
+    def _dereference(self, reference: str) -> Any:
         target: Any = self._root
         for step in unquote(reference).split("/")[1:]:
             step = step.replace("~1", "/").replace("~0", "~")
             target = target[int(step) if isinstance(target, list) else step]
         return target
 
-    def _object(self, node: Schema, level: int) -> Schema:
+    def _object(self, node: Schema, depth: int) -> Schema:
         properties = {k: v for k, v in (node.get("properties") or {}).items() if v is not False}
         others, required = node.get("additionalProperties"), node.get("required") or []
         names = [*required, *(name for name in properties if name not in required)]
         wanted = max(len(required), node.get("minProperties", 0))
-        if level <= _RICH_LEVELS:
+        if depth <= _MAX_OPTIONAL_DEPTH:
             wanted = max(wanted, len(names), bool(isinstance(others, dict) and not properties))
         wanted = min(wanted, node.get("maxProperties", wanted))
         chosen = names[:wanted]
@@ -137,22 +137,22 @@ class Examples:
             naming, others = naming | {"pattern": pattern}, values
         for _ in range(_TRIES * wanted):
             if len(schemas) < wanted:
-                schemas.setdefault(self._value(naming, level), others)
-        return {name: self._value(each, level) for name, each in schemas.items()}
+                schemas.setdefault(self._value(naming, depth), others)
+        return {name: self._value(each, depth) for name, each in schemas.items()}
 
-    def _array(self, node: Schema, level: int) -> list[Any]:
+    def _array(self, node: Schema, depth: int) -> list[Any]:
         first, rest = node.get("prefixItems") or [], node.get("items")
         if isinstance(rest, list):
             first, rest = rest, node.get("additionalItems")
         if "contains" in node and not first:
             first = [{"allOf": [rest, node["contains"]]}] * node.get("minContains", 1)
-        is_rich = level <= _RICH_LEVELS and rest is not False
-        wanted = max(node.get("minItems", 0), len(first), is_rich)
+        wants_item = depth <= _MAX_OPTIONAL_DEPTH and rest is not False
+        wanted = max(node.get("minItems", 0), len(first), wants_item)
         wanted = min(wanted, node.get("maxItems", wanted))
         values: list[Any] = []
-        for place in range(wanted):
+        for index in range(wanted):
             for _ in range(_TRIES):
-                value = self._value(first[place] if place < len(first) else rest, level)
+                value = self._value(first[index] if index < len(first) else rest, depth)
                 if not node.get("uniqueItems") or value not in values:
                     break
             values.append(value)
@@ -161,9 +161,9 @@ class Examples:
     def _string(self, node: Schema) -> str:
         shortest, longest = node.get("minLength", 0), node.get("maxLength", math.inf)
         form, pattern = str(node.get("format", "")), node.get("pattern")
-        self._spend(shortest)
+        self._count_steps(shortest)
         if pattern:
-            return self._searched(pattern, shortest, longest)
+            return self._string_matching(pattern, shortest, longest)
         if found := re.fullmatch(r"uuid([1-8]?)", form):
             text = str(uuid.UUID(int=self._random.getrandbits(128), version=4))
             return f"{text[:14]}{found[1] or 4}{text[15:]}"
@@ -172,12 +172,12 @@ class Examples:
         text = " ".join(self._random.choices(self._words, k=2 + shortest // 2))
         return text[: max(shortest, min(longest, 20))]
 
-    def _searched(self, pattern: str, shortest: int, longest: float) -> str:
+    def _string_matching(self, pattern: str, shortest: int, longest: float) -> str:
         text = ""
         for attempt in range(_TRIES):
-            text = self.text(pattern, slack=(3, 0, shortest, 2 * shortest)[attempt % 4])
+            text = self.text(pattern, extra_repeats=(3, 0, shortest, 2 * shortest)[attempt % 4])
             for each in (text, text.ljust(shortest, "a"), text.rjust(shortest, "a")):
-                if shortest <= len(each) <= longest and _is_found(pattern, text, each):
+                if shortest <= len(each) <= longest and _still_matches(pattern, text, each):
                     return each
         return text
 
@@ -196,11 +196,13 @@ class Examples:
                 return int(value) if value.denominator == 1 else float(value)
         return 0
 
-    def _matching(self, items: Sequence[tuple[Any, Any]], slack: int) -> str:
-        return "".join(self._part(operation.name, value, slack) for operation, value in items)
+    def _regex_sequence(self, items: Sequence[tuple[Any, Any]], extra_repeats: int) -> str:
+        return "".join(
+            self._regex_node(operation.name, value, extra_repeats) for operation, value in items
+        )
 
-    def _part(self, name: str, value: Any, slack: int) -> str:
-        self._spend()
+    def _regex_node(self, name: str, value: Any, extra_repeats: int) -> str:
+        self._count_steps()
         match name:
             case "LITERAL":
                 return chr(value)
@@ -209,19 +211,19 @@ class Examples:
             case "ANY":
                 return self._random.choice(string.ascii_lowercase)
             case "IN":
-                return self._member([(operation.name, each) for operation, each in value])
+                return self._class_member([(operation.name, each) for operation, each in value])
             case "BRANCH":
-                return self._matching(self.choice(value[1]), slack)
+                return self._regex_sequence(self.choice(value[1]), extra_repeats)
             case "SUBPATTERN":
-                return self._matching(value[-1], slack)
+                return self._regex_sequence(value[-1], extra_repeats)
             case "MAX_REPEAT" | "MIN_REPEAT" | "POSSESSIVE_REPEAT":
                 least, most, items = value
-                count = self._random.randint(least, min(most, least + slack))
-                self._spend(count)
-                return "".join(self._matching(items, slack) for _ in range(count))
+                count = self._random.randint(least, min(most, least + extra_repeats))
+                self._count_steps(count)
+                return "".join(self._regex_sequence(items, extra_repeats) for _ in range(count))
         return ""
 
-    def _member(self, members: list[tuple[str, Any]]) -> str:
+    def _class_member(self, members: list[tuple[str, Any]]) -> str:
         def is_listed(character: str) -> bool:
             return any(_is_in(character, name, value) for name, value in members)
 
@@ -258,24 +260,24 @@ def _is_in(character: str, name: str, value: Any) -> bool:
     return False
 
 
-def _for_python(regex: str) -> str:
-    respelt = {"(?<": "(?P<", r"\z": r"\Z"}
-    return re.sub(r"\\.|\(\?<(?=\w)", lambda found: respelt.get(found[0], found[0]), regex)
+def _to_python_regex(regex: str) -> str:
+    replacements = {"(?<": "(?P<", r"\z": r"\Z"}
+    return re.sub(r"\\.|\(\?<(?=\w)", lambda found: replacements.get(found[0], found[0]), regex)
 
 
-def _is_found(pattern: str, drawn: str, padded: str) -> bool:
+def _still_matches(pattern: str, drawn: str, padded: str) -> bool:
     """Only padding or a lookaround can spoil a drawn match. A search could take for ever."""
     if padded != drawn:
         return not (pattern.endswith("$") if padded.startswith(drawn) else pattern.startswith("^"))
     has_lookaround = re.search(r"\(\?<?[=!]", pattern) and len(drawn) <= 20
-    return not has_lookaround or bool(re.search(_for_python(pattern), drawn))
+    return not has_lookaround or bool(re.search(_to_python_regex(pattern), drawn))
 
 
 def _is_of_type(value: Any, name: str) -> bool:
     return isinstance(value, _CLASSES.get(name, object)) and name != "null"
 
 
-def _both(first: Schema, second: Schema) -> Schema:
+def _merge(first: Schema, second: Schema) -> Schema:
     merged = first | second
     for key in first.keys() & second.keys():
         ours, theirs = first[key], second[key]

@@ -19,7 +19,7 @@ _PARAMS = {"max_tokens": "max_output_tokens", "messages": "input", "response_for
 
 async def answer_by_chat(engine: Engine, lease: Lease, request: LeasedRequest) -> Answer:
     chat = msgspec.json.decode(request.body)
-    repeated = {
+    echoed = {
         "instructions": chat["messages"][0]["content"] if chat.pop("instructed", False) else None,
         "metadata": chat.pop("metadata", {}),
     }
@@ -29,23 +29,23 @@ async def answer_by_chat(engine: Engine, lease: Lease, request: LeasedRequest) -
     except RejectedError as error:
         error.param = _PARAMS.get(error.param or "", error.param)
         raise
-    return _response(completion, usage) | repeated | _settings(chat), usage
+    return _response(completion, usage) | echoed | _settings(chat), usage
 
 
 def _response(completion: dict[str, Any], usage: Usage) -> dict[str, Any]:
     (choice,) = completion["choices"]
-    is_cut = choice["finish_reason"] == "length"
-    status = "incomplete" if is_cut else "completed"
+    is_truncated = choice["finish_reason"] == "length"
+    status = "incomplete" if is_truncated else "completed"
     return {
         "id": _new_id("resp"),
         "object": "response",
         "created_at": completion["created"],
-        "completed_at": None if is_cut else int(time.time()),
+        "completed_at": None if is_truncated else int(time.time()),
         "model": completion["model"],
         "system_fingerprint": completion.get("system_fingerprint"),
         "status": status,
         "error": None,
-        "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
+        "incomplete_details": {"reason": "max_output_tokens"} if is_truncated else None,
         "output": _output(choice, status),
         "usage": {
             "input_tokens": usage.input_tokens,
@@ -60,8 +60,8 @@ def _response(completion: dict[str, Any], usage: Usage) -> dict[str, Any]:
 def _output(choice: dict[str, Any], status: str) -> list[dict[str, Any]]:
     message, items = choice["message"], list[dict[str, Any]]()
     calls = message.get("tool_calls") or []
-    if thoughts := message.get("reasoning"):
-        content = [{"type": "reasoning_text", "text": thoughts}]
+    if reasoning := message.get("reasoning"):
+        content = [{"type": "reasoning_text", "text": reasoning}]
         items.append({"type": "reasoning", "id": _new_id("rs"), "summary": [], "content": content})
     if message["content"] or not calls:
         part = {
@@ -81,7 +81,7 @@ def _output(choice: dict[str, Any], status: str) -> list[dict[str, Any]]:
 def _settings(chat: dict[str, Any]) -> dict[str, Any]:
     """What a response repeats of its request, in the request's own shape."""
     choice = chat.get("tool_choice", "auto")
-    text_format = _flat(chat.get("response_format", {"type": "text"}))
+    text_format = _flatten(chat.get("response_format", {"type": "text"}))
     if "given_schema" in chat:
         text_format["schema"] = chat["given_schema"]
     return {
@@ -90,15 +90,15 @@ def _settings(chat: dict[str, Any]) -> dict[str, Any]:
         "top_p": chat.get("top_p"),
         "reasoning": {"effort": chat.get("reasoning_effort")},
         "text": {"format": text_format},
-        "tools": [_flat(tool) for tool in chat.get("tools", [])],
-        "tool_choice": choice if isinstance(choice, str) else _flat(choice),
+        "tools": [_flatten(tool) for tool in chat.get("tools", [])],
+        "tool_choice": choice if isinstance(choice, str) else _flatten(choice),
         "parallel_tool_calls": chat.get("parallel_tool_calls", True),
         "truncation": "disabled",
         "store": False,
     }
 
 
-def _flat(typed: dict[str, Any]) -> dict[str, Any]:
+def _flatten(typed: dict[str, Any]) -> dict[str, Any]:
     """A chat nests an object's fields under the name of its type. A response does not."""
     return {"type": typed["type"], **typed.get(typed["type"], {})}
 

@@ -22,11 +22,11 @@ from workers.engines import (
     RejectedError,
     responses,
 )
-from workers.engines.simulated_forms import Forms
+from workers.engines.simulated_constraints import OutputConstraints
 from workers.messages import Feature, Lease, LeasedRequest, ModelSpec, Telemetry, Usage
 from workers.meter import Meter
 
-LONGEST_DRAW = 256
+MAX_RANDOM_TOKENS = 256
 FULL_SPEED_REQUESTS = 32
 # The fixed cost of a step, counted in requests. It makes a lone request reach a seventh of the
 # full speed, which is about what vLLM does on a CPU.
@@ -40,7 +40,7 @@ _VOCABULARY = (
     "also back after use"
 )
 _WORDS = _VOCABULARY.split()
-_CHARACTERS_A_TOKEN = 4
+_CHARACTERS_PER_TOKEN = 4
 
 
 class _Output(NamedTuple):
@@ -49,7 +49,7 @@ class _Output(NamedTuple):
     called: str | None = None  # The function whose arguments the text is.
 
 
-class _Body(Forms, kw_only=True):
+class _Body(OutputConstraints, kw_only=True):
     max_tokens: Annotated[int, msgspec.Meta(ge=0)]
     messages: list[Any] | None = None
     prompt: str | list[Any] | None = None
@@ -62,16 +62,18 @@ class _Body(Forms, kw_only=True):
             return [self.messages]
         if not self.prompt:
             raise RejectedError("The request has no prompt.")
-        return _each(self.prompt)
+        return _as_prompts(self.prompt)
 
     def draw(self, prompt: Any, choice: int) -> _Output:
         source = hashlib.shake_128(msgspec.json.encode([prompt, choice], order="sorted"))
         shortest = self.max_tokens if self.ignore_eos else self.min_tokens or 0
-        if self.has_form:  # It is whole even beyond the limit, and its tokens are an estimate.
+        if (
+            self.is_constrained
+        ):  # It is whole even beyond the limit, and its tokens are an estimate.
             text, called = self.fill(source.digest(16), _WORDS)
-            tokens = max(1 + len(text) // _CHARACTERS_A_TOKEN, shortest)
+            tokens = max(1 + len(text) // _CHARACTERS_PER_TOKEN, shortest)
             return _Output(text, min(tokens, self.max_tokens), called)
-        drawn = 1 + int.from_bytes(source.digest(4)) % min(self.max_tokens or 1, LONGEST_DRAW)
+        drawn = 1 + int.from_bytes(source.digest(4)) % min(self.max_tokens or 1, MAX_RANDOM_TOKENS)
         length = min(max(drawn, shortest), self.max_tokens)
         words = [_WORDS[byte % len(_WORDS)] for byte in source.digest(4 + length)[4:]]
         return _Output(" ".join(words), length)
@@ -94,17 +96,17 @@ class _EmbeddingBody(msgspec.Struct):
         return list(packing.unpack(packed))
 
 
-_AnyBody = TypeVar("_AnyBody", _Body, _EmbeddingBody)
+_BodyT = TypeVar("_AnyBody", _Body, _EmbeddingBody)
 
 
-def _decode(request: LeasedRequest, body_type: type[_AnyBody]) -> _AnyBody:
+def _decode(request: LeasedRequest, body_type: type[_BodyT]) -> _BodyT:
     try:
         return msgspec.json.decode(request.body, type=body_type)
     except msgspec.DecodeError as error:
         raise RejectedError(str(error)) from error
 
 
-def _each(prompt: str | list[Any]) -> list[Any]:
+def _as_prompts(prompt: str | list[Any]) -> list[Any]:
     """A list of numbers is one prompt, in token ids."""
     return prompt if isinstance(prompt, list) and not isinstance(prompt[0], int) else [prompt]
 
@@ -125,7 +127,7 @@ class _Decoder:
         self._ended_tokens = 0.0
         self._requests = 0
         self._position = 0.0  # Tokens that a request in flight since the start would have had.
-        self._moved_at = 0.0
+        self._updated_at = 0.0
         self._ends: list[tuple[float, int, asyncio.Future[None]]] = []
         self._order = itertools.count()
         self._timer: asyncio.TimerHandle | None = None
@@ -154,8 +156,8 @@ class _Decoder:
 
     def position(self) -> float:
         now = asyncio.get_running_loop().time()
-        self._position += (now - self._moved_at) * self._rate()
-        self._moved_at = now
+        self._position += (now - self._updated_at) * self._rate()
+        self._updated_at = now
         return self._position
 
     def _rate(self) -> float:
@@ -255,7 +257,7 @@ class SimulatedEngine:
 
     async def _embed(self, request: LeasedRequest, size: int) -> Answer:
         body, tokens = _decode(request, _EmbeddingBody), request.input_tokens
-        prompts = _each(body.input)
+        prompts = _as_prompts(body.input)
         self._inject_faults(prompts)
         await self._work(tokens, parts=len(prompts))
         data = [
@@ -280,8 +282,10 @@ class SimulatedEngine:
         """`parts` run side by side, as the inputs of one embedding request do in vLLM."""
         meter = self._meter or Meter()
         with meter.request():
-            at_once = 0 if self._decoder else tokens
-            self._record(meter, steps=at_once, tokens=at_once, prompt_tokens=prompt_tokens)
+            instant_tokens = 0 if self._decoder else tokens
+            self._record(
+                meter, steps=instant_tokens, tokens=instant_tokens, prompt_tokens=prompt_tokens
+            )
             if self._decoder and not self._dead:
                 await self._decoder.generate(tokens, parts)
             if self._hung:

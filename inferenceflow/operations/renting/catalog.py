@@ -3,7 +3,7 @@
 import logging
 
 from billing.errors import DomainError
-from providers import shopping
+from providers import cache
 from providers.discovery import configured
 from providers.fit import ModelSize
 from scheduling.catalog.sources import ModelSnapshot, fetch_snapshot, is_folder
@@ -17,9 +17,9 @@ def refresh() -> None:
     with try_task_lock("refresh_offers") as acquired:
         if not acquired or not configured():
             return
-        shopping.refresh_offers()
+        cache.refresh_offers()
         for served in ModelRevision.objects.filter(is_current=True):
-            if not shopping.cached_size(served.repository, served.revision):
+            if not cache.cached_size(served.repository, served.revision):
                 _cache_size(served)
 
 
@@ -36,6 +36,6 @@ def size_of(snapshot: ModelSnapshot) -> ModelSize:
 
 def _cache_size(served: ModelRevision) -> None:
     try:
-        shopping.cache_size(served.repository, served.revision, size_of(snapshot_of(served)))
+        cache.cache_size(served.repository, served.revision, size_of(snapshot_of(served)))
     except DomainError as error:
         logger.info("no offer can be named for %s: %s", served, error)

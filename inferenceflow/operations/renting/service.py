@@ -112,7 +112,7 @@ def release(instance: Instance, *, drain: timedelta = DEFAULT_DRAIN) -> Instance
 def attest_gone(instance: Instance) -> None:
     """Mark an instance gone on the operator's word, as when a new API key cannot see its pod."""
     with contextlib.suppress(ProviderError):
-        if instance.provider_id and rentals.fresh_pod(instance):
+        if instance.provider_id and rentals.fetch_live_pod(instance):
             raise DomainError(f"RunPod still shows {instance}: release it without --attest-gone.")
     rentals.mark_gone(instance, "An operator attested that it is gone.")
     revoke_ended_hosts()

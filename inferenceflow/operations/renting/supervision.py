@@ -16,7 +16,7 @@ def supervise() -> list[Finding] | None:
     with try_task_lock("watchdog") as acquired:
         if not acquired:
             return None
-        findings = watchdog.patrol(activity_of)
+        findings = watchdog.run(activity_of)
         revoke_ended_hosts()
         return findings
 

@@ -3,13 +3,13 @@
 from celery import shared_task
 
 from inferenceflow.operations.renting import catalog, supervision
-from providers.watchdog import note_scheduled_patrol
+from providers.watchdog import record_scheduled_run
 
 
 @shared_task(name="renting.watchdog")
 def watchdog() -> None:
     if supervision.supervise() is not None:
-        note_scheduled_patrol()
+        record_scheduled_run()
 
 
 @shared_task(name="renting.refresh_offers")

@@ -12,7 +12,7 @@ from django.db import OperationalError
 
 from billing.errors import DomainError
 from inferenceflow.operations.renting.catalog import size_of, snapshot_of
-from providers import shopping
+from providers import cache
 from providers.costs import Measurement
 from providers.fit import ModelSize
 from scheduling.catalog.served_models import DEFAULT_MAX_OUTPUT
@@ -53,7 +53,7 @@ def find_model(name: str) -> Model:
         served = ModelRevision.objects.filter(served_model__name=name, is_current=True).first()
     snapshot = snapshot_of(served) if served else fetch_snapshot(name, None)
     with contextlib.suppress(OperationalError):
-        measurements = shopping.measurements_of(snapshot.repository, snapshot.revision)
+        measurements = cache.measurements_of(snapshot.repository, snapshot.revision)
     context = snapshot.default_context
     limit = min(DEFAULT_MAX_OUTPUT, context // 4)
     return Model(

@@ -23,7 +23,7 @@ class Reply:
 
 
 @dataclass
-class LineError:
+class Fault:
     """`reply` is a Reply, or "drop", "hang" or "trickle". With `after`, the call works first."""
 
     method: str
@@ -62,7 +62,7 @@ class StandIn:
     def fail(self, method, path, reply, *, after=False, times=1):
         """For the next calls to `path`, in which a last * stands for anything."""
         reply = Reply(reply, {"detail": f"Leaked {self.KEY}"}) if type(reply) is int else reply
-        self.faults.append(LineError(method, path, reply, after, times))
+        self.faults.append(Fault(method, path, reply, after, times))
 
     def answer(self, call):
         raise NotImplementedError

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from workers.engines import SetupError
-from workers.engines.vllm.errors import gist
+from workers.engines.vllm.errors import summary
 from workers.messages import ModelSpec, OwnArguments
 
 _ARGUMENTS = [
@@ -41,16 +41,16 @@ def parse_arguments(arguments: list[str]) -> argparse.Namespace:
     from vllm.entrypoints.launchers.cli_args import make_arg_parser, validate_parsed_serve_args
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    def refuse(message: str) -> NoReturn:
+    def reject(message: str) -> NoReturn:
         raise SetupError(f"vLLM refuses the arguments after `--` ({message}): correct them.")
 
     parser = make_arg_parser(FlexibleArgumentParser())
-    parser.error = refuse
+    parser.error = reject
     try:
         options = _parse_over_defaults(parser, arguments)
         validate_parsed_serve_args(options)
     except (TypeError, ValueError, OSError) as error:
-        refuse(gist(error))
+        reject(summary(error))
     for name in PINNED:
         if getattr(options, name) != parser.get_default(name):
             flag = name.removesuffix("_tag").replace("_", "-")

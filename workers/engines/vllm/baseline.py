@@ -120,10 +120,10 @@ def _embed(llm: Any, bodies: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
         yield {"data": [result.outputs.embedding for result in own], "usage": usage}
 
 
-def main(way: str, folder_name: str, spec: str, *arguments: str) -> NoReturn:
+def main(mode: str, folder_name: str, spec: str, *arguments: str) -> NoReturn:
     folder, model = Path(folder_name), msgspec.json.decode(spec, type=ModelSpec)
     options = _parse(folder, model, list(arguments))
-    if way == "LLM":
+    if mode == "LLM":
         _serve_llm(folder, options, embeds=bool(model.embedding_size))
     asyncio.run(_serve_run_batch(folder, options))
 

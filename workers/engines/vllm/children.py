@@ -16,35 +16,35 @@ from typing import Any
 from workers.engines.vllm.errors import Failure
 
 
-def run_engine_core(report: Path, *args: Any, **kwargs: Any) -> None:
+def run_engine_core(failure_file: Path, *args: Any, **kwargs: Any) -> None:
     from vllm.v1.engine.core import EngineCoreProc
     from vllm.v1.executor.multiproc_executor import WorkerProc
 
     # In a group of its own it also misses the terminal's Ctrl-C, so the worker can drain.
     os.setpgid(0, 0)
-    threading.Thread(target=_end_with_the_worker, daemon=True).start()
-    WorkerProc.worker_main = functools.partial(_run_gpu_process, report)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    WorkerProc.worker_main = functools.partial(_run_gpu_process, failure_file)
     try:
         EngineCoreProc.run_engine_core(*args, **kwargs)
     except Exception as error:
-        Failure.of(error).save(report)
+        Failure.of(error).save(failure_file)
         raise
 
 
-def _end_with_the_worker() -> None:
+def _exit_with_parent() -> None:
     """The core would otherwise outlive a killed worker, and keep its GPU."""
     if worker := multiprocessing.parent_process():
         worker.join()
         os.killpg(0, signal.SIGKILL)
 
 
-def _run_gpu_process(report: Path, *args: Any, **kwargs: Any) -> None:
+def _run_gpu_process(failure_file: Path, *args: Any, **kwargs: Any) -> None:
     """vLLM catches this process's errors itself, so they are taken from its log."""
     from vllm.v1.executor import multiproc_executor
 
     def save_error(record: logging.LogRecord) -> bool:
         if record.exc_info and (error := record.exc_info[1]):
-            Failure.of(error).save(report)
+            Failure.of(error).save(failure_file)
         return True
 
     multiproc_executor.logger.addFilter(save_error)

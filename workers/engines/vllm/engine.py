@@ -31,7 +31,7 @@ from workers.meter import Meter
 log = logging.getLogger(__name__)
 
 # These log a request's errors with the text that caused them.
-_QUOTING_LOGGERS = ("entrypoints", "parser", "reasoning", "renderers", "tool_parsers")
+_PROMPT_LEAKING_LOGGERS = ("entrypoints", "parser", "reasoning", "renderers", "tool_parsers")
 
 
 class VllmEngine:
@@ -55,7 +55,7 @@ class VllmEngine:
         self._handlers = Handlers(engine, state, model.name)
         self._engine, self._meter = engine, Meter()
         self._cores = multiprocessing.active_children()
-        for name in _QUOTING_LOGGERS:
+        for name in _PROMPT_LEAKING_LOGGERS:
             logging.getLogger(f"vllm.{name}").setLevel(logging.CRITICAL)
 
     async def answer(self, lease: Lease, request: LeasedRequest) -> Answer:

@@ -11,7 +11,7 @@ from typing import Self
 
 from workers.engines import SetupError, TemporaryError
 
-_LONGEST_CHAIN = 20
+_MAX_CHAIN_LENGTH = 20
 _NO_ERROR = "one of its processes ended without an error message"
 _DOWNLOAD_FAILED = (
     r"LocalEntryNotFoundError|(Connect|Connection|Read|RemoteProtocol|Proxy|ChunkedEncoding)Error"
@@ -48,7 +48,7 @@ _CAUSES: tuple[tuple[str, type[SetupError | TemporaryError], str], ...] = (
 )
 
 
-def gist(error: BaseException) -> str:
+def summary(error: BaseException) -> str:
     """The first sentence, without the preamble of pydantic or of vLLM's executor."""
     text = " ".join(str(error).split()).rpartition("Value error, ")[2]
     text = text.removeprefix("Worker failed with error '")
@@ -59,7 +59,7 @@ def gist(error: BaseException) -> str:
 class Failure:
     """Why a load failed, in a form that can leave the process in which it did."""
 
-    gist: str
+    summary: str
     details: str  # The type and the message of the error, and of those that led to it.
 
     @classmethod
@@ -71,7 +71,7 @@ class Failure:
         # These only point at a child's error, which would have been saved first had there been one.
         if re.match(r"(Engine core|WorkerProc) initialization failed", str(error)):
             return cls(_NO_ERROR, details)
-        return cls(gist(error), details)
+        return cls(summary(error), details)
 
     def save(self, path: Path) -> None:
         """The first to fail wins: the errors of the processes above it only say that it did."""
@@ -86,15 +86,15 @@ class Failure:
             return None
 
     def as_error(self, repository: str) -> SetupError | TemporaryError:
-        text = f"{self.gist}\n{self.details}"
+        text = f"{self.summary}\n{self.details}"
         kind, advice = next(
             (kind, advice) for pattern, kind, advice in _CAUSES if re.search(pattern, text)
         )
-        return kind(f"vLLM cannot load {repository} ({self.gist}): {advice}.")
+        return kind(f"vLLM cannot load {repository} ({self.summary}): {advice}.")
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    for _ in range(_LONGEST_CHAIN):
+    for _ in range(_MAX_CHAIN_LENGTH):
         if error is not None:
             yield error
             error = error.__cause__ or error.__context__

@@ -26,14 +26,14 @@ async def lock_gpus(uuids: Iterable[str]) -> AsyncIterator[None]:
     with contextlib.ExitStack() as held:
         for uuid in sorted(set(uuids)):  # In one order, so that two workers cannot deadlock.
             lock = held.enter_context(socket.socket(socket.AF_UNIX))
-            if not _try_to_take(lock, uuid):
+            if not _try_acquire(lock, uuid):
                 log.info("Waiting for another worker to finish loading on %s.", uuid)
-                while not _try_to_take(lock, uuid):
+                while not _try_acquire(lock, uuid):
                     await asyncio.sleep(_POLL_SECONDS)
         yield
 
 
-def _try_to_take(lock: socket.socket, uuid: str) -> bool:
+def _try_acquire(lock: socket.socket, uuid: str) -> bool:
     try:
         lock.bind(f"\0inferenceflow-loading-{uuid}")
     except OSError as error:

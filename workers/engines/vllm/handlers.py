@@ -69,7 +69,7 @@ class Handlers:
             else:
                 fields["prompt"] = prompts
         request_type, handle = self._handlers[endpoint]
-        response = _unless_refused(await handle(request_type(**fields)))
+        response = _raise_if_error(await handle(request_type(**fields)))
         return _as_embeddings(response) if endpoint == EMBEDDINGS else _as_answer(response)
 
     async def _embed(self, fields: dict[str, Any], prompts: Prompts) -> Answer:
@@ -105,7 +105,7 @@ class Handlers:
             if self._state.openai_serving_chat.chat_template:
                 return None  # The operator's template may agree on one chat, and not on the next.
             rendered = await self._state.openai_serving_chat.render_chat_request(request)
-            _, inputs = _unless_refused(rendered)
+            _, inputs = _raise_if_error(rendered)
         else:
             params = request.build_tok_params(self._engine.model_config)
             if params.do_lower_case:  # One prompt in lower case would prove nothing.
@@ -116,9 +116,9 @@ class Handlers:
         return [each.get("prompt_token_ids") for each in inputs]
 
 
-def _unless_refused(response: Any) -> Any:
-    if refusal := getattr(response, "error", None):
-        raise RejectedError(refusal.message, status_code=refusal.code, param=refusal.param)
+def _raise_if_error(response: Any) -> Any:
+    if failure := getattr(response, "error", None):
+        raise RejectedError(failure.message, status_code=failure.code, param=failure.param)
     return response
 
 
@@ -131,10 +131,10 @@ def _as_rejection(error: Exception) -> RejectedError | None:
         first = error.errors()[0]
         field = str(first["loc"][0]) if first["loc"] else None
         return RejectedError(f"{field}: {first['msg']}" if field else first["msg"], param=field)
-    refusal = create_error_response(error).error
-    if refusal.code >= 500:
+    failure = create_error_response(error).error
+    if failure.code >= 500:
         return None
-    return RejectedError(refusal.message, status_code=refusal.code, param=refusal.param)
+    return RejectedError(failure.message, status_code=failure.code, param=failure.param)
 
 
 def _as_answer(response: Any) -> Answer:

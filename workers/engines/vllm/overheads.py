@@ -5,7 +5,7 @@ import hashlib
 import json
 from typing import Any
 
-_REMEMBERED_SCHEMAS = 1024
+_MAX_CACHED_SCHEMAS = 1024
 
 
 def trim(engine: Any) -> None:
@@ -33,7 +33,7 @@ def _check_each_schema_once() -> None:
             validate(params)
         elif (digest := hashlib.blake2b(json.dumps(schema).encode()).digest()) not in valid:
             validate(params)
-            if len(valid) == _REMEMBERED_SCHEMAS:
+            if len(valid) == _MAX_CACHED_SCHEMAS:
                 valid.clear()
             valid.add(digest)
 

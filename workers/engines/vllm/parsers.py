@@ -21,7 +21,7 @@ def correct_chat_handler(state: Any, options: argparse.Namespace, model: ModelSp
     async def create_chat_completion(request: Any, *args: Any) -> Any:
         _check_tool_choice(request, options, model)
         if "reasoning_parser" not in options.own_arguments:
-            _state_thinking(request, options, model)
+            _set_thinking_default(request, options, model)
         return await create(request, *args)
 
     chat.create_chat_completion = create_chat_completion
@@ -38,7 +38,7 @@ def _check_tool_choice(request: Any, options: argparse.Namespace, model: ModelSp
         raise RejectedError(message, param="tools")
 
 
-def _state_thinking(request: Any, options: argparse.Namespace, model: ModelSpec) -> None:
+def _set_thinking_default(request: Any, options: argparse.Namespace, model: ModelSpec) -> None:
     """Tell the parser what the template does when a body says nothing: their defaults can differ.
 
     Only a model that was registered with no default of its own has such bodies. One that is held
@@ -48,8 +48,8 @@ def _state_thinking(request: Any, options: argparse.Namespace, model: ModelSpec)
     is_stated = request.reasoning_effort or stated.keys() & {"enable_thinking", "thinking"}
     if model.thinks_unasked is None or is_stated:
         return
-    has_form = _is_forced(request) or request.extract_structured_outputs() is not None
-    thinks = model.thinks_unasked and not has_form
+    is_constrained = _is_forced(request) or request.extract_structured_outputs() is not None
+    thinks = model.thinks_unasked and not is_constrained
     request.chat_template_kwargs = {"enable_thinking": thinks, "thinking": thinks}
 
 
@@ -69,7 +69,7 @@ def _corrected(parser_class: Any, options: argparse.Namespace, *, has_parser: bo
 
     class CorrectedParser(parser_class):  # type: ignore[misc]
         _prompt: Sequence[int] = ()
-        _thought = False
+        _has_reasoning = False
 
         def set_prompt_token_ids(self, prompt_token_ids: Sequence[int]) -> None:
             self._prompt = prompt_token_ids
@@ -88,12 +88,12 @@ def _corrected(parser_class: Any, options: argparse.Namespace, *, has_parser: bo
             if request.continue_final_message and self._continues_answer(model_output):
                 self._reasoning_parser = None
             reasoning, content, calls = super().parse(model_output, request, **kwargs)
-            self._thought = bool(reasoning)
+            self._has_reasoning = bool(reasoning)
             return reasoning, content, calls
 
         def count_reasoning_tokens(self, token_ids: Sequence[int]) -> int:
             """DeepSeek's parsers count none when the prompt, not the model, wrote `<think>`."""
-            if not self._thought:
+            if not self._has_reasoning:
                 return 0
             if count := super().count_reasoning_tokens(token_ids):
                 return int(count)

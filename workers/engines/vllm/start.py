@@ -15,7 +15,7 @@ from workers import hardware
 from workers.engines import SetupError, TemporaryError
 from workers.engines.vllm import children, overheads, parsers, setup
 from workers.engines.vllm.arguments import apply_model, parse_arguments
-from workers.engines.vllm.errors import Failure, gist
+from workers.engines.vllm.errors import Failure, summary
 from workers.engines.vllm.gpu_lock import lock_gpus
 from workers.messages import ModelSpec
 from workers.vllm_flags import VllmFlags
@@ -30,7 +30,7 @@ async def prepare(arguments: list[str], *, has_gpu: bool) -> argparse.Namespace:
     try:
         return await asyncio.to_thread(parse_arguments, arguments)
     except (ImportError, OSError) as error:
-        raise SetupError(f"vLLM cannot start ({gist(error)}): install it again.") from error
+        raise SetupError(f"vLLM cannot start ({summary(error)}): install it again.") from error
 
 
 async def load(
@@ -53,10 +53,10 @@ async def _load_once(
     gpus = await asyncio.to_thread(_gpus_used, options)
     async with lock_gpus(gpus):
         with tempfile.TemporaryDirectory(prefix="inferenceflow-") as folder:
-            report = Path(folder, "failure.json")
+            failure_file = Path(folder, "failure.json")
             engine = None
             try:
-                engine = await asyncio.to_thread(_start_engine, options, on_step, report)
+                engine = await asyncio.to_thread(_start_engine, options, on_step, failure_file)
                 state = await _create_handlers(engine, options)
                 parsers.correct_chat_handler(state, options, model)
                 return engine, state
@@ -64,7 +64,7 @@ async def _load_once(
                 log.exception("vLLM did not start.")
                 if engine is not None:  # Or it would hold the memory that the next try needs.
                     await asyncio.to_thread(engine.shutdown)
-                failure = Failure.read(report) or Failure.of(error)
+                failure = Failure.read(failure_file) or Failure.of(error)
                 raise failure.as_error(model.repository) from error
 
 
@@ -87,7 +87,7 @@ async def _create_handlers(engine: Any, options: argparse.Namespace) -> SimpleNa
 
 
 def _start_engine(
-    options: argparse.Namespace, on_step: Callable[[Any, Any], None], report: Path
+    options: argparse.Namespace, on_step: Callable[[Any, Any], None], failure_file: Path
 ) -> Any:
     """A child process that fails to start says why in the file `report`."""
     import vllm.entrypoints.generate.api_router
@@ -115,7 +115,7 @@ def _start_engine(
         ToolParserManager.import_tool_parser(options.tool_parser_plugin)
     if options.reasoning_parser_plugin:
         ReasoningParserManager.import_reasoning_parser(options.reasoning_parser_plugin)
-    EngineCoreProc.run_engine_core = functools.partial(children.run_engine_core, report)
+    EngineCoreProc.run_engine_core = functools.partial(children.run_engine_core, failure_file)
     engine = AsyncLLMEngine.from_engine_args(
         AsyncEngineArgs.from_cli_args(options),
         usage_context=UsageContext.OPENAI_API_SERVER,  # It picks the batch sizes that suit a GPU.

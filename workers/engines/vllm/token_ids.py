@@ -22,7 +22,7 @@ class TokenIdCheck:
     def __init__(self, render: Render) -> None:
         self._render = render
         self._agrees: dict[tuple[str, bool], bool] = {}  # By endpoint, without tools and with.
-        self._one_at_a_time = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     @property
     def features(self) -> list[Feature]:
@@ -38,7 +38,7 @@ class TokenIdCheck:
             return False  # There is nothing to tokenise, or the text is part of the answer.
         kind = (endpoint, "tools" in fields)
         if kind not in self._agrees:
-            async with self._one_at_a_time:
+            async with self._lock:
                 if kind not in self._agrees:
                     self._agrees[kind] = await self._compare(endpoint, fields, prompts)
         return self._agrees[kind]

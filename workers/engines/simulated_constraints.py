@@ -7,12 +7,12 @@ from typing import Any
 import msgspec
 
 from workers.engines import RejectedError
-from workers.engines.examples import Examples, TooLargeError
+from workers.engines.examples import ExampleGenerator, TooLargeError
 
 _ANY_OBJECT = {"type": "object", "properties": {"answer": {"type": "string"}}}
 
 
-class Forms(msgspec.Struct, kw_only=True):
+class OutputConstraints(msgspec.Struct, kw_only=True):
     response_format: dict[str, Any] | None = None
     given_schema: dict[str, Any] | None = None
     structured_outputs: dict[str, Any] | None = None
@@ -24,22 +24,22 @@ class Forms(msgspec.Struct, kw_only=True):
         return bool(self.tools) and self.tool_choice not in (None, "none", "auto")
 
     @property
-    def has_form(self) -> bool:
+    def is_constrained(self) -> bool:
         wants_json = self.response_format and self.response_format.get("type") != "text"
-        has_text_form = self.structured_outputs and "grammar" not in self.structured_outputs
-        return bool(wants_json or has_text_form or self.forces_call)
+        has_text_constraint = self.structured_outputs and "grammar" not in self.structured_outputs
+        return bool(wants_json or has_text_constraint or self.forces_call)
 
     def fill(self, seed: bytes, words: Sequence[str]) -> tuple[str, str | None]:
         """The text or the call's arguments, and the called function's name."""
         try:
-            return self._fill(Examples(seed, words))
+            return self._fill(ExampleGenerator(seed, words))
         except TooLargeError:
             raise RejectedError("No answer of a reasonable size fits the schema.") from None
         except (LookupError, TypeError, ValueError, AttributeError, re.error):
             # Validation does not judge the schema of a tool that is not strict.
             raise RejectedError("The schema is not valid.") from None
 
-    def _fill(self, examples: Examples) -> tuple[str, str | None]:
+    def _fill(self, examples: ExampleGenerator) -> tuple[str, str | None]:
         if self.forces_call:
             functions = [tool["function"] for tool in self.tools or ()]
             if isinstance(self.tool_choice, dict):

@@ -47,7 +47,9 @@ def cheapest_fitting_offer(repository: str, revision: str, context_length: int) 
         offer
         for catalog in fresh
         for offer in msgspec.convert(catalog.offers, list[Offer])
-        if offer.in_stock and offer.hourly_micro_usd and not fit.misfit(size, context_length, offer)
+        if offer.in_stock
+        and offer.hourly_micro_usd
+        and not fit.unfit_reason(size, context_length, offer)
     ]
     return min(fitting, key=_hourly_rank, default=None)
 
