@@ -1,1 +1,1 @@
-"""Offers, rented instances, the watchdog and the guard. It knows nothing of jobs."""
+"""GPU providers: offers, rented instances, the watchdog and the guard. Independent of jobs."""

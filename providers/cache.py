@@ -1,4 +1,4 @@
-"""What is remembered for choosing a GPU: catalogs, models' sizes and measured speeds."""
+"""Cached inputs for choosing a GPU: providers' catalogs, model sizes and measured throughput."""
 
 import logging
 from datetime import timedelta
@@ -21,7 +21,7 @@ TYPICAL_DISK_GB = 80
 
 
 def refresh_offers() -> None:
-    """A provider that fails keeps its last catalog until that is stale."""
+    """Fetches each catalog that is due. After a failure, the old one is used until it is stale."""
     now = timezone.now()
     for provider in configured():
         cached, _ = CachedOffers.objects.get_or_create(provider=provider)
@@ -37,7 +37,7 @@ def refresh_offers() -> None:
 
 
 def cheapest_fitting_offer(repository: str, revision: str, context_length: int) -> Offer | None:
-    """By the hour, among those in stock, complete quotes first. Reads only the database."""
+    """The cached in-stock offer with the lowest hourly price, preferring complete quotes."""
     if not configured() or not (size := cached_size(repository, revision)):
         return None
     fresh = CachedOffers.objects.filter(
@@ -47,9 +47,8 @@ def cheapest_fitting_offer(repository: str, revision: str, context_length: int) 
         offer
         for catalog in fresh
         for offer in msgspec.convert(catalog.offers, list[Offer])
-        if offer.in_stock
-        and offer.hourly_micro_usd
-        and not fit.unfit_reason(size, context_length, offer)
+        if offer.in_stock and offer.hourly_micro_usd
+        if not fit.unfit_reason(size, context_length, offer)
     ]
     return min(fitting, key=_hourly_rank, default=None)
 
@@ -81,7 +80,7 @@ def record_throughput(
     seconds: float,
     source: str,
 ) -> None:
-    """Only for a real engine on a GPU. A source that writes again replaces its row."""
+    """Stores a real engine's throughput on a GPU, replacing any earlier row from this source."""
     if seconds <= 0 or input_tokens + output_tokens <= 0:
         return
     measured = {
@@ -97,7 +96,7 @@ def record_throughput(
 
 
 def measurements_of(repository: str, revision: str) -> list[Measurement]:
-    """The fastest first: a run of one request at a time says little of what a GPU can do."""
+    """The model's measured runs, fastest first: a low-concurrency run understates a GPU."""
     rows = Throughput.objects.filter(repository=repository, revision=revision)
     fields = ("source", "gpu_name", "gpu_count", "input_tokens", "output_tokens", "seconds")
     runs = [Measurement(**row) for row in rows.values(*fields)]

@@ -1,4 +1,4 @@
-"""Ranks offers by what one workload would cost on each, all in. No I/O, and it rents nothing."""
+"""Ranks offers by a workload's total cost: compute, storage and traffic. No I/O."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -15,7 +15,7 @@ BANDWIDTH_SHARE = 0.6
 TENSOR_PARALLEL_EFFICIENCY = 0.8  # Of a GPU's speed, when one model is split over several.
 MAX_SEQUENCES = 128
 IMAGE_GB = 12
-BYTES_PER_TOKEN = 8  # With the JSON around it.
+BYTES_PER_TOKEN = 8  # Including the JSON around it.
 UNKNOWN_RELIABILITY = 0.98
 
 
@@ -69,7 +69,7 @@ class Estimate:
 class Exclusion:
     offer: Offer
     reasons: list[str]
-    # What is known of its cost, where only unknown fees stand in the way.
+    # A lower bound on its cost, if unknown fees are the only reason.
     at_least_micro_usd: int | None = None
 
 
@@ -79,7 +79,7 @@ def rank(
     conditions: Conditions,
     measurements: Sequence[Measurement] = (),
 ) -> tuple[list[Estimate], list[Exclusion]]:
-    """The cheapest comes first. Of several measurements of one GPU, the first counts."""
+    """Returns the estimates, cheapest first, and the exclusions. A GPU's first measurement wins."""
     results = [_evaluate(offer, workload, conditions, measurements) for offer in offers]
     ranked = [result for result in results if isinstance(result, Estimate)]
     ranked.sort(key=lambda estimate: (estimate.total_micro_usd, estimate.offer.id))
@@ -91,8 +91,8 @@ def _evaluate(
 ) -> Estimate | Exclusion:
     reasons = _unmet_conditions(offer, conditions)
     unknown = [f"unknown: {', '.join(offer.unknown_fees)}"] if offer.unknown_fees else []
-    if unfit_reason := fit.unfit_reason(workload.size, workload.context_length, offer):
-        return Exclusion(offer, [unfit_reason, *reasons, *unknown])
+    if unfit := fit.unfit_reason(workload.size, workload.context_length, offer):
+        return Exclusion(offer, [unfit, *reasons, *unknown])
     estimate = _estimate(offer, workload, conditions, measurements)
     if estimate.seconds > conditions.deadline.total_seconds():
         reasons.append(f"it would miss the deadline, taking {estimate.seconds / 3600:,.2f} hours")
@@ -117,11 +117,12 @@ def _unmet_conditions(offer: Offer, conditions: Conditions) -> list[str]:
 def _estimate(
     offer: Offer, workload: Workload, conditions: Conditions, measurements: Sequence[Measurement]
 ) -> Estimate:
-    """An unknown fee adds nothing here, so the caller must not rank such an estimate."""
+    """Estimates time and cost. An unknown fee counts as 0, so such an offer must not be ranked."""
     running, basis = _running_seconds(offer, workload, measurements)
     reliability = UNKNOWN_RELIABILITY if offer.reliability is None else offer.reliability
     seconds = conditions.startup.total_seconds() + running / max(reliability, 0.01)
     hours = seconds / 3600
+    storage_hourly = offer.storage_hourly_micro_usd(conditions.disk_gb) or 0
     down_gb = download_gb(workload.size) + workload.input_tokens * BYTES_PER_TOKEN / GB
     up_gb = workload.output_tokens * BYTES_PER_TOKEN / GB
     return Estimate(
@@ -130,9 +131,7 @@ def _estimate(
         tokens_per_second=workload.tokens / running,
         throughput_basis=basis,
         compute_micro_usd=math.ceil((offer.hourly_micro_usd or 0) * hours),
-        storage_micro_usd=math.ceil(
-            (offer.storage_hourly_micro_usd(conditions.disk_gb) or 0) * hours
-        ),
+        storage_micro_usd=math.ceil(storage_hourly * hours),
         traffic_micro_usd=math.ceil(
             (offer.download_micro_usd_per_gb or 0) * down_gb
             + (offer.upload_micro_usd_per_gb or 0) * up_gb
@@ -152,24 +151,26 @@ def _running_seconds(
     hardware = (gpus.words(offer.gpu_name), offer.gpu_count)
     for run in measurements:
         if (gpus.words(run.gpu_name), run.gpu_count) == hardware:
-            # The run sets the speed. The assumption only converts between input and output.
+            # The run sets the speed; the model only gives the cost ratio of input to output.
             expected = run.input_tokens * per_input + run.output_tokens * per_output
             return assumed * run.seconds / expected, f"measured ({run.source})"
     return assumed, "assumed" if gpus.datasheet(offer.gpu_name) else "assumed (unlisted GPU)"
 
 
 def _assumed_seconds_per_token(offer: Offer, workload: Workload) -> tuple[float, float]:
-    """Input is bound by compute. Each step of output also reads the weights and the KV cache."""
+    """Seconds per input token and per output token, by a roofline model.
+
+    Prefill is compute-bound. Each decode step also reads the weights and the KV cache.
+    """
     size, sheet = workload.size, gpus.datasheet(offer.gpu_name) or gpus.SLOW_GPU
     split = fit.gpus_for_one_copy(size, workload.context_length, offer) or 1
     copies = min((offer.gpu_count or 1) // split, workload.requests)
-    power = copies * split * (TENSOR_PARALLEL_EFFICIENCY if split > 1 else 1)
-    request_bytes = size.kv_bytes_per_token * min(
-        workload.tokens / workload.requests, workload.context_length
-    )
+    effective_gpus = copies * split * (TENSOR_PARALLEL_EFFICIENCY if split > 1 else 1)
+    request_tokens = min(workload.tokens / workload.requests, workload.context_length)
+    request_bytes = size.kv_bytes_per_token * request_tokens
     room = fit.kv_room_bytes(size, offer.vram_gb or 0, split)
     sequences = max(1, min(MAX_SEQUENCES, workload.requests / copies, room // request_bytes))
     computing = 2 * size.active_parameters / (sheet.teraflops * 1e12 * COMPUTE_SHARE)
     read_bytes = size.weights_bytes / sequences + request_bytes
     reading = read_bytes / (sheet.memory_gb_per_second * 1e9 * BANDWIDTH_SHARE)
-    return computing / power, (computing + reading) / power
+    return computing / effective_gpus, (computing + reading) / effective_gpus

@@ -1,4 +1,4 @@
-"""Asks every provider that has a key, side by side. One that fails does not hide the others."""
+"""Queries every configured provider in parallel. One failure does not hide the others' results."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -24,7 +24,7 @@ _Client = TypeVar("_Client", bound=Client)
 @dataclass(frozen=True, slots=True)
 class Discovery(Generic[_Found]):
     found: list[_Found] = field(default_factory=list)
-    failures: dict[str, str] = field(default_factory=dict)  # A sentence, by provider.
+    failures: dict[str, str] = field(default_factory=dict)  # The error message, by provider.
 
 
 def configured() -> list[str]:

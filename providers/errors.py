@@ -1,8 +1,8 @@
-"""Failures as one short sentence, with no key in it and nothing that a provider wrote."""
+"""Provider errors. A message is one sentence, with no API key and no text from the provider."""
 
 
 class ProviderError(Exception):
-    """It is certain that nothing was changed at the provider."""
+    """A call failed and, unless a subclass says otherwise, changed nothing at the provider."""
 
     def __init__(self, message: str, *, status: int | None = None) -> None:
         super().__init__(message)
@@ -10,4 +10,4 @@ class ProviderError(Exception):
 
 
 class OutcomeUnknownError(ProviderError):
-    """The call may have taken effect."""
+    """A call failed, but may have taken effect."""

@@ -14,7 +14,7 @@ from providers.offers import Offer
 GB = 2**30
 USABLE_SHARE = 0.9  # Of a GPU's memory. vLLM takes 0.92, which leaves the estimate a margin.
 ENGINE_GB = 1.5  # Activations and CUDA graphs, on each GPU.
-ASSUMED_KV_BYTES_PER_TOKEN = 128 * 2**10  # That of a common 8-billion model.
+ASSUMED_KV_BYTES_PER_TOKEN = 128 * 2**10  # Typical of an 8B model.
 STEP_TOKENS = 8192  # A sliding window's layers also hold the tokens of the engine's current step.
 
 # Gemma 3's configurations leave out what equals these defaults of transformers.
@@ -31,11 +31,11 @@ _WEIGHT_BITS = {"fp8": 8, "fbgemm_fp8": 8, "mxfp4": 4}
 
 class ModelSize(msgspec.Struct, frozen=True, kw_only=True):
     weights_bytes: int
-    active_parameters: int  # Those that each token passes through.
+    active_parameters: int  # Parameters used for each token.
     kv_bytes_per_token: int
-    kv_heads: int | None = None  # More GPUs than these each keep a copy of one.
+    kv_heads: int | None = None  # With more GPUs than KV heads, the heads are replicated.
     sliding_window: int = 0
-    sliding_share: float = 0  # Of the KV cache's layers: these keep only the window's tokens.
+    sliding_share: float = 0  # The fraction of attention layers that use the sliding window.
 
     @classmethod
     def from_parameters(cls, parameters: int) -> Self:
@@ -47,7 +47,7 @@ class ModelSize(msgspec.Struct, frozen=True, kw_only=True):
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self | None:
-        """For a transformer in Hugging Face's format. None if too little is stated."""
+        """Estimates the size from a Hugging Face `config.json`. None if key fields are missing."""
         config = _text_config(config)
         width = _first(config, "hidden_size", "n_embd", "d_model")
         layers = _first(config, "num_hidden_layers", "n_layer")
@@ -75,14 +75,14 @@ class ModelSize(msgspec.Struct, frozen=True, kw_only=True):
         )
 
     def kv_bytes(self, context_length: int, gpu_count: int = 1) -> float:
-        """The KV cache of one whole context, summed over the GPUs that share the model."""
+        """The KV cache bytes of one full context, summed over the GPUs that share the model."""
         in_window = min(context_length, self.sliding_window + STEP_TOKENS)
         tokens = (1 - self.sliding_share) * context_length + self.sliding_share * in_window
         return self.kv_bytes_per_token * tokens * max(1, gpu_count / (self.kv_heads or gpu_count))
 
 
 def splits_evenly(config: Mapping[str, Any], gpu_count: int) -> bool:
-    """Whether vLLM takes this tensor parallel size: each GPU gets an equal part of each layer."""
+    """Whether vLLM accepts this tensor parallel size, which must divide each layer evenly."""
     config = _text_config(config)
     heads = _first(config, "num_attention_heads", "n_head")
     kv_heads = _first(config, "num_key_value_heads") or heads
@@ -99,7 +99,7 @@ def _text_config(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _vision_parameters(config: Mapping[str, Any]) -> int:
-    """vLLM loads a model's image encoder even if it is sent only text."""
+    """The image encoder's parameters. vLLM loads it even if it is sent only text."""
     vision = config.get("vision_config")
     if not isinstance(vision, dict):
         return 0
@@ -108,7 +108,7 @@ def _vision_parameters(config: Mapping[str, Any]) -> int:
 
 
 def _attention_layers(config: Mapping[str, Any], layers: int) -> tuple[int, int]:
-    """How many layers keep every token, and how many a window. Recurrent ones keep none."""
+    """The numbers of full and of sliding-window attention layers. Recurrent ones are neither."""
     kinds = config.get("layer_types")
     if isinstance(kinds, list):
         counts = kinds.count("full_attention"), kinds.count("sliding_attention")
@@ -119,7 +119,7 @@ def _attention_layers(config: Mapping[str, Any], layers: int) -> tuple[int, int]
 
 
 def _feed_forward(config: Mapping[str, Any], width: int) -> tuple[int, int]:
-    """One layer's parameters: all of them, and those that one token uses."""
+    """One layer's feed-forward parameters: the total, and those active for one token."""
     inner = _first(config, "intermediate_size")
     experts = _first(config, "num_local_experts", "num_experts", "n_routed_experts")
     if not experts:
@@ -130,11 +130,11 @@ def _feed_forward(config: Mapping[str, Any], width: int) -> tuple[int, int]:
 
 
 def _bits(config: Mapping[str, Any]) -> int:
-    """vLLM loads 32-bit weights at 16. An unknown quantisation is taken to save nothing."""
+    """Bits per weight in memory: 16 for 32-bit weights, as in vLLM, and for unknown methods."""
     quantisation = config.get("quantization_config")
     if not isinstance(quantisation, dict):
         return 16
-    # Each method says it in its own way: bitsandbytes, compressed-tensors, ModelOpt.
+    # Each method has its own key: bitsandbytes, compressed-tensors, ModelOpt.
     text = json.dumps(quantisation)
     stated = re.search(
         r'"load_in_(\d)bit": true|"weights": \{[^{}]*"num_bits": (\d+)|"quant_algo": "[A-Z]*(\d)',
@@ -164,7 +164,7 @@ def fits(
     gpu_count: int,
     share: float = USABLE_SHARE,
 ) -> bool:
-    """An engine starts only if one whole context fits beside the weights."""
+    """Whether the weights and one full context fit, which vLLM requires in order to start."""
     room = kv_room_bytes(size, vram_gb, gpu_count, share)
     return room >= size.kv_bytes(context_length, gpu_count)
 
@@ -175,7 +175,7 @@ def gpus_for_one_copy(size: ModelSize, context_length: int, offer: Offer) -> int
 
 
 def needed_gb(size: ModelSize, context_length: int, gpu_count: int = 1) -> float:
-    """The memory that the GPUs must have together."""
+    """The total GB of memory that the GPUs need."""
     held = size.weights_bytes + size.kv_bytes(context_length, gpu_count)
     return (held / GB + ENGINE_GB * gpu_count) / USABLE_SHARE
 
@@ -186,8 +186,6 @@ def unfit_reason(size: ModelSize, context_length: int, offer: Offer) -> str | No
     if not (offer.vram_gb and offer.gpu_count):
         return "its GPU memory is unknown"
     if not gpus_for_one_copy(size, context_length, offer):
-        has = f"{offer.gpu_count} x {offer.vram_gb:g} GB"
-        return (
-            f"the model does not fit: it needs {needed_gb(size, context_length):.1f} GB, not {has}"
-        )
+        needs, has = needed_gb(size, context_length), f"{offer.gpu_count} x {offer.vram_gb:g} GB"
+        return f"the model does not fit: it needs {needs:.1f} GB, not {has}"
     return None

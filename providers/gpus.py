@@ -1,4 +1,4 @@
-"""What a GPU's name tells: whether the worker runs on it, and roughly how fast it is."""
+"""GPU models by name: their datasheet speeds, and whether the worker supports them."""
 
 import re
 from typing import NamedTuple
@@ -13,7 +13,7 @@ class Datasheet(NamedTuple):
     teraflops: int  # Dense, at 16 bits.
 
 
-# The makers' figures, rounded. The first row whose words are all in a GPU's name applies.
+# Manufacturers' figures, rounded. The first row whose words are all in a GPU's name applies.
 _DATASHEETS = {
     "B200": Datasheet(7700, 2250),
     "H200": Datasheet(4800, 835),
@@ -49,7 +49,7 @@ _UNSUPPORTED = {"AMD", "RADEON", "INSTINCT", "MI300X", "V100", "P100", "P40", "P
 
 
 def words(gpu_name: str) -> frozenset[str]:
-    """The same for one GPU, however a provider spells it."""
+    """The normalised words of a GPU's name, which are the same for every provider's spelling."""
     name = re.sub(r"(\d) GB", r"\1GB", gpu_name.upper()).replace("ADA", " ADA")
     return frozenset(re.findall(r"[A-Z0-9]+", name)) - _BRANDS
 
@@ -60,6 +60,6 @@ def datasheet(gpu_name: str) -> Datasheet | None:
 
 
 def is_supported(offer: Offer) -> bool:
-    """The worker is vLLM's CUDA build."""
+    """Whether vLLM's CUDA build, which the worker uses, runs on the offer's GPU."""
     capability = offer.compute_capability or MIN_COMPUTE_CAPABILITY
     return capability >= MIN_COMPUTE_CAPABILITY and not words(offer.gpu_name) & _UNSUPPORTED

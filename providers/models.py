@@ -1,3 +1,5 @@
+"""Rented instances, the watchdog's records, and the planner's caches."""
+
 import math
 from datetime import datetime, timedelta
 from typing import Self
@@ -11,12 +13,12 @@ HOUR = timedelta(hours=1)
 
 class InstanceQuerySet(models.QuerySet["Instance"]):
     def open(self) -> Self:
-        """Those that cost money, or may."""
+        """The instances that may still be costing money."""
         return self.exclude(state__in=Instance.CLOSED)
 
 
 class Instance(models.Model):
-    """A rented machine. The row is stored before the provider is asked, as the create intent."""
+    """A rented machine. Its row is stored before the create call, as a write-ahead intent."""
 
     class State(models.TextChoices):
         CREATING = "creating"  # The pod may or may not exist.
@@ -32,7 +34,7 @@ class Instance(models.Model):
     key = models.CharField(max_length=200, blank=True, help_text="One key rents only once.")
     provider = models.CharField(max_length=20)
     provider_id = models.CharField(max_length=200, blank=True)
-    # Of the API key that last saw the pod: to any other, a running pod may look deleted.
+    # Identifies the API key that last saw the pod. To another key, a running pod may look deleted.
     key_fingerprint = models.CharField(max_length=16)
     state = models.CharField(max_length=20, choices=State, default=State.CREATING)
     end_reason = models.CharField(max_length=300, blank=True)
@@ -83,18 +85,18 @@ class Instance(models.Model):
 
     @property
     def ends_at(self) -> datetime:
-        """When its time or its budget runs out, whichever is first."""
+        """The time at which its duration or its budget runs out, whichever is first."""
         hours = (self.budget_micro_usd - self.ancillary_micro_usd) / self.all_in_hourly_micro_usd
         return self.created_at + HOUR * min(hours, (self.expires_at - self.created_at) / HOUR)
 
     def paid_uptime(self, now: datetime) -> timedelta:
-        """From the intent until the pod was seen to be gone, so never less than was billed."""
+        """The time from the intent until the pod was seen gone: an upper bound on billed time."""
         if self.state == self.State.NEVER_CREATED:
             return timedelta(0)
         return max(timedelta(0), (self.gone_at or now) - self.created_at)
 
     def spend_micro_usd(self, now: datetime) -> int:
-        """An estimate from the rates, not an invoice."""
+        """The spend so far, estimated from the rates. It is not an invoice."""
         running = math.ceil(self.all_in_hourly_micro_usd * (self.paid_uptime(now) / HOUR))
         return running + self.ancillary_micro_usd
 
@@ -125,7 +127,7 @@ class Finding(models.Model):
 
 
 class Patrol(models.Model):
-    """When beat last ran the watchdog with an API key."""
+    """The time of the watchdog's last scheduled run with an API key."""
 
     key_fingerprint = models.CharField(max_length=16, primary_key=True)
     at = models.DateTimeField()
@@ -135,7 +137,7 @@ class Patrol(models.Model):
 
 
 class Throughput(models.Model):
-    """What an experiment measured on a real GPU."""
+    """A model's throughput on a real GPU, as an experiment measured it."""
 
     source = models.CharField(max_length=200, unique=True)
     gpu_name = models.CharField(max_length=200)
@@ -152,7 +154,7 @@ class Throughput(models.Model):
 
 
 class CachedOffers(models.Model):
-    """A provider's catalog, kept for the planner, which must not wait on a provider."""
+    """A provider's catalog, cached so that the planner never waits for a provider."""
 
     provider = models.CharField(max_length=20, primary_key=True)
     offers = models.JSONField(default=list)
@@ -164,7 +166,7 @@ class CachedOffers(models.Model):
 
 
 class CachedSize(models.Model):
-    """The memory that a model needs, kept for the planner likewise."""
+    """A model's `ModelSize`, cached so that the planner never waits for the model hub."""
 
     repository = models.CharField(max_length=1000)
     revision = models.CharField(max_length=100)

@@ -1,4 +1,4 @@
-"""What every provider's catalog and machines are normalised to. Unknown is None, never 0."""
+"""Offers and machines, normalised across providers. An unknown value is None, never 0."""
 
 import enum
 import math

@@ -1,6 +1,6 @@
-"""An instance's life: the intent, one create call, and a delete that a fresh read confirms.
+"""An instance's lifecycle: a stored intent, one create call, and a delete confirmed by a read.
 
-Each step names the states that it starts from, since an operator and the watchdog may both act.
+Each transition names the states that it starts from, since an operator and the watchdog can race.
 """
 
 import contextlib
@@ -41,7 +41,7 @@ class Terms:
 
 
 def rented_gpus() -> int:
-    """An intent counts until it is known to have made no pod."""
+    """The GPUs of all open instances, including intents that may have created a pod."""
     return Instance.objects.open().aggregate(gpus=Sum("gpu_count"))["gpus"] or 0
 
 
@@ -66,9 +66,9 @@ def check_terms(terms: Terms) -> None:
 
 @transaction.atomic(durable=True)
 def store_intent(offer: Offer, terms: Terms) -> tuple[Instance, bool]:
-    """Gives False with the instance that already has this key. Only True allows a create call."""
+    """Returns the instance for `terms.key`, and whether it is new and so needs a create call."""
     check_terms(terms)
-    with connection.cursor() as cursor:  # Two rentals at once must not both fit the last place.
+    with connection.cursor() as cursor:  # Or concurrent rentals could exceed MAX_RENTED_GPUS.
         cursor.execute(f"LOCK TABLE {Instance._meta.db_table} IN SHARE ROW EXCLUSIVE MODE")
     if earlier := rental_with_key(terms.key):
         return earlier, False
@@ -120,7 +120,7 @@ def create(
     *,
     registry: str = "",
 ) -> None:
-    """Leaves the instance `CREATING` if neither the reply nor the list shows its pod."""
+    """Creates the pod. The instance stays `CREATING` if neither the reply nor the list shows it."""
     launch = Launch(
         name=instance.name,
         offer=offer,
@@ -142,6 +142,7 @@ def create(
 
 
 def find_pod(instance: Instance, waits: Sequence[float] = LOOKUP_DELAYS_SECONDS) -> None:
+    """Polls the list for the instance's pod, after a create call whose outcome is unknown."""
     for seconds in waits:
         sleep(seconds)
         with contextlib.suppress(ProviderError):
@@ -151,13 +152,13 @@ def find_pod(instance: Instance, waits: Sequence[float] = LOOKUP_DELAYS_SECONDS)
 
 
 def pod_by_name(instance: Instance, pods: Iterable[Machine]) -> Machine | None:
-    """Names are random, so a second pod of this name is a copy. The oldest is listed last."""
+    """The oldest (last listed) pod of this name. Names are random, so any others are copies."""
     return [None, *(pod for pod in pods if pod.name == instance.name)][-1]
 
 
 @transaction.atomic
 def record_pod(instance: Instance, pod: Machine) -> None:
-    """Record the pod's identity, and the rate that it is really billed at."""
+    """Stores the pod's id and its billed rate, and reopens a closed instance whose pod lives."""
     row = Instance.objects.filter(pk=instance.pk, provider_id__in=["", pod.id])
     row.update(provider_id=pod.id, key_fingerprint=runpod().fingerprint)
     if pod.hourly_micro_usd:
@@ -171,7 +172,7 @@ def record_pod(instance: Instance, pod: Machine) -> None:
 
 
 def close_intent(instance: Instance, reason: str, *, is_certain: bool = True) -> None:
-    """Only certainty frees the key. A pod that shows up late is still known by its name."""
+    """Marks the instance never created, freeing its key if certain. A late pod is found by name."""
     key = "" if is_certain else instance.key
     unconfirmed = Instance.objects.open().filter(pk=instance.pk, provider_id="")
     unconfirmed.update(state=State.NEVER_CREATED, key=key, end_reason=reason)
@@ -189,7 +190,7 @@ def begin_drain(instance: Instance, until: datetime) -> None:
 
 
 def end(instance: Instance, reason: str, waits: Sequence[float] = DELETE_DELAYS_SECONDS) -> None:
-    """Returns only once the instance is closed. If it raises, the watchdog goes on trying."""
+    """Deletes the pod and closes the instance, or raises. The watchdog then keeps trying."""
     running = [State.CREATING, State.ACTIVE, State.DRAINING]
     _transition(instance, running, state=State.DELETING, end_reason=reason)
     if instance.is_open and not instance.provider_id:
@@ -210,7 +211,7 @@ def _delete(instance: Instance) -> None:
     failure = ProviderError("RunPod still shows the pod.")
     try:
         runpod().delete(instance.provider_id)
-    except ProviderError as error:  # It may have worked all the same.
+    except ProviderError as error:  # The delete may still have taken effect.
         failure = error
     if fetch_live_pod(instance):
         raise failure
@@ -218,7 +219,7 @@ def _delete(instance: Instance) -> None:
 
 
 def fetch_live_pod(instance: Instance) -> Machine | None:
-    """None means that it is gone."""
+    """Reads the pod from RunPod. Returns None if it is gone."""
     client = runpod()
     pod = client.machine(instance.provider_id)
     if pod is None and client.fingerprint != instance.key_fingerprint:

@@ -1,4 +1,4 @@
-"""Deletes our pods that should no longer run, and reports whatever it may not touch."""
+"""Deletes our pods that should no longer run, and reports those that it must not touch."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ from providers.offers import Lifecycle, Machine
 
 logger = logging.getLogger(__name__)
 
-# For this long, a pod that RunPod does not show may still be on its way.
+# For this long, a pod that RunPod does not show may still be being created.
 CREATE_GRACE = timedelta(minutes=10)
 MISSED_AFTER = timedelta(minutes=3)
 
@@ -27,14 +27,14 @@ Kind, State = Finding.Kind, Instance.State
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Activity:
-    """What the layer above knows of an instance's worker."""
+    """When an instance's worker became ready and was last busy, as the caller reports it."""
 
     ready_at: datetime | None = None
     busy_at: datetime | None = None
 
 
 def reason_to_end(instance: Instance, pod: Machine | None, now: datetime) -> str | None:
-    """Does no I/O. Without `pod`, which could not be read, the limits still hold."""
+    """Why to delete the instance now, if at all. The limits apply even if `pod` is unreadable."""
     if instance.state == State.DELETING:
         return instance.end_reason
     if now >= instance.expires_at:
@@ -60,7 +60,7 @@ def _has_other_hardware(instance: Instance, pod: Machine) -> bool:
 
 
 def run(activity_of: Callable[[Instance], Activity]) -> list[Finding]:
-    """Runs whether or not renting is switched on: turning that off must not leak a pod."""
+    """Checks every open instance, even with renting switched off, which must not leak a pod."""
     started_at = timezone.now()
     if RunPod.name not in configured() and not Instance.objects.open().exists():
         return []
@@ -76,9 +76,8 @@ def run(activity_of: Callable[[Instance], Activity]) -> list[Finding]:
     for instance in Instance.objects.open():
         try:
             if instance.provider_id:
-                _check_instance(
-                    instance, activity_of(instance), is_in_list=instance.provider_id in alive
-                )
+                is_in_list = instance.provider_id in alive
+                _check_instance(instance, activity_of(instance), is_in_list=is_in_list)
             elif is_listed:
                 _give_up_if_overdue(instance, started_at)
         except ProviderError as error:
@@ -93,7 +92,7 @@ def record_scheduled_run() -> None:
 
 
 def watchdog_blocker() -> str | None:
-    """An operator's shell may have a key that the service lacks, or the service may be stopped."""
+    """An error if no watchdog ran lately with this key: the service may be down, or lack it."""
     recent = Patrol.objects.filter(at__gte=timezone.now() - MISSED_AFTER)
     if RunPod.name in configured() and recent.filter(pk=runpod().fingerprint).exists():
         return None
@@ -104,6 +103,7 @@ def watchdog_blocker() -> str | None:
 
 
 def _match_pods(pods: Sequence[Machine]) -> None:
+    """Matches listed pods to instances, and reports unknown pods that have our name prefix."""
     ids, names = {pod.id for pod in pods}, {pod.name for pod in pods if pod.name}
     ours = Instance.objects.filter(Q(provider_id__in=ids) | Q(provider_id="", name__in=names))
     known = set()
@@ -121,7 +121,7 @@ def _match_pods(pods: Sequence[Machine]) -> None:
 
 
 def _reopen_if_alive(instance: Instance) -> None:
-    """A list can be stale, so only the pod's own record counts."""
+    """Reopens a closed instance if a direct read shows its pod. The list alone may be stale."""
     if pod := runpod().machine(instance.provider_id):
         rentals.record_pod(instance, pod)
 

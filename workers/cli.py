@@ -23,7 +23,7 @@ from workers.worker import Settings, Worker
 GPU_SLOTS = 256
 CPU_SLOTS = 16
 INSTANT_SLOTS = 256
-# Without --slots, adaptive slots may reach as many as vLLM itself would run at once.
+# Without --slots, adaptive slots may grow to vLLM's own default concurrency.
 MAX_GPU_SLOTS = 1024
 MAX_CPU_SLOTS = 128
 
@@ -95,15 +95,15 @@ def _parser() -> argparse.ArgumentParser:
         "--slots",
         type=_slots,
         metavar="N",
-        help=f"requests at once, which adaptive slots never exceed (default: {GPU_SLOTS} on a "
-        f"GPU and {CPU_SLOTS} on a CPU, which they may)",
+        help=f"concurrent requests, and the cap on adaptive slots (default: {GPU_SLOTS} on a GPU "
+        f"and {CPU_SLOTS} on a CPU, which adaptive slots may exceed)",
     )
     add(
         "--drain-seconds",
         type=_seconds,
         default=300,
         metavar="N",
-        help="how long to go on after SIGTERM (default: %(default)s)",
+        help="how long to keep running after SIGTERM (default: %(default)s)",
     )
     add(
         "--hang-seconds",
@@ -169,8 +169,8 @@ def _choose_engine(options: argparse.Namespace) -> _EngineChoice:
     check_build(has_gpu=bool(gpus))
     vllm = VllmEngine(options.vllm_arguments, has_gpu=bool(gpus))
     label = hardware.describe(gpus, fingerprint(options.vllm_arguments, has_gpu=bool(gpus)))
-    slots, most = (GPU_SLOTS, MAX_GPU_SLOTS) if gpus else (CPU_SLOTS, MAX_CPU_SLOTS)
-    return _EngineChoice(vllm, label, slots, most, gpu_count=len(gpus))
+    slots, most_slots = (GPU_SLOTS, MAX_GPU_SLOTS) if gpus else (CPU_SLOTS, MAX_CPU_SLOTS)
+    return _EngineChoice(vllm, label, slots, most_slots, gpu_count=len(gpus))
 
 
 def configure(arguments: list[str]) -> tuple[Settings, Engine]:
@@ -203,7 +203,7 @@ async def _run(settings: Settings, engine: Engine) -> NoReturn:
 
 
 def _exit(code: int, reason: str) -> NoReturn:
-    """The reason is the last line, for a supervisor to show."""
+    """Exits at once, with the reason as the last line of output for a supervisor to show."""
     logging.disable()
     sys.stdout.flush()
     print(" ".join(reason.split()), file=sys.stderr, flush=True)
@@ -217,6 +217,6 @@ def main() -> NoReturn:
         logs.configure(settings.address)
     except SetupError as error:
         _exit(os.EX_CONFIG, str(error))
-    # At the default of 5 ms, a busy loop starves Celery's thread of the interpreter.
+    # At the default of 5 ms, a busy asyncio loop starves Celery's thread of the GIL.
     sys.setswitchinterval(0.0005)
     asyncio.run(_run(settings, engine))

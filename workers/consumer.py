@@ -1,9 +1,8 @@
-"""The Celery side of a worker: a consumer behind a slot gate, and a pool that feeds asyncio.
+"""The worker's Celery consumer, which takes leases only when there is room and feeds asyncio.
 
-Celery runs on a thread of its own, and only carries orders. The asyncio loop keeps the main thread,
-with the signals, so that draining does not depend on Celery's shutdown.
-
-All use of Celery's and kombu's internals is here.
+Celery runs on its own thread and only delivers orders. The asyncio loop keeps the main thread and
+the signals, so draining does not depend on Celery's shutdown. All use of Celery's and kombu's
+internals is in this module.
 """
 
 import asyncio
@@ -28,12 +27,12 @@ log = logging.getLogger(__name__)
 
 TASKS = (messages.ASSIGN_TASK, messages.DISMISS_TASK, messages.LEASE_TASK, messages.REVOKE_TASK)
 
-# Takes a task's name, its order, and what to call when the order has been carried out.
+# Takes a task's name, its order, and a callback for when the order is done.
 OrderHandler = Callable[[str, Any, Callable[[], None]], None]
 
 
 class Inbox:
-    """Where the two threads meet. Each field has one writer, so there is no lock."""
+    """Passes orders from Celery's thread to asyncio. Each field has one writer, so no lock."""
 
     def __init__(self, handle: OrderHandler) -> None:
         self.hub: Any = None  # Celery's event loop, once it runs.
@@ -44,7 +43,7 @@ class Inbox:
         self._leases_handled = 0
 
     def is_open(self) -> bool:
-        # Until the loop has seen the last lease, nobody knows whether that one filled the slots.
+        # A lease that the loop has not handled yet may fill the slots.
         return self._leases_delivered == self._leases_handled and self._has_room
 
     def set_room(self, has_room: bool) -> None:
@@ -53,7 +52,7 @@ class Inbox:
             self._wake_if_open()
 
     def deliver(self, task: str, order: Any, on_end: Callable[[], None]) -> None:
-        """Called on Celery's thread, where `on_end` will be called too."""
+        """Queues an order for the loop. This and `on_end` both run on Celery's thread."""
         self._leases_delivered += task == messages.LEASE_TASK
         self._loop.call_soon_threadsafe(self._receive, task, order, on_end)
 
@@ -65,7 +64,7 @@ class Inbox:
             self._wake_if_open()
 
     def _wake_if_open(self) -> None:
-        # Celery looks at the gate once for each turn of its loop, and may be asleep for a second.
+        # Celery checks the gate once per iteration of its loop, which may sleep for a second.
         if self.hub and self.is_open():
             self.hub.call_soon(lambda: None)
 
@@ -90,9 +89,9 @@ class AsyncioPool(BasePool):
 
 
 class SlotGate(bootsteps.StartStopStep):
-    """Reads the queue through two channels: one for leases, gated, and one for the other orders.
+    """Reads the queue on two channels: one for leases, gated by free slots, and one for the rest.
 
-    With a single channel, a slot that came free would wait for the pending BRPOP to time out.
+    With a single channel, a freed slot would wait for the pending BRPOP to time out.
     """
 
     requires = ("celery.worker.consumer.tasks:Tasks",)
@@ -104,14 +103,14 @@ class SlotGate(bootsteps.StartStopStep):
 
         leases = parent.connection.channel()
         leases.priority_steps = [each.value for each in Priority if each != Priority.CONTROL]
-        # The reply to a BRPOP that is already sent must be read, or its lease would be hidden.
+        # The reply to a BRPOP that is already sent must be read, or its lease would be stuck.
         leases.qos.can_consume = lambda: bool(leases._in_poll) or parent.app.inbox.is_open()
         # kombu keeps one callback for a queue, so Celery's own, set later, serves both channels.
         kombu.Consumer(leases, orders.queues, auto_declare=False).consume()
 
 
 class RedactingConsumer(Consumer):
-    """Celery would log the whole of a message that it cannot use, prompts included."""
+    """Drops unusable messages without logging them: Celery would log the prompts in them."""
 
     def on_decode_error(self, message: Any, exc: Any) -> None:
         log.error("Dropped a message that is not an order.")
@@ -128,14 +127,14 @@ class RedactingConsumer(Consumer):
 
 
 class RedactingRequest(Request):
-    """`celery inspect` would show a task's real arguments."""
+    """Hides a task's arguments, which hold prompts, from `celery inspect`."""
 
     def info(self, safe: bool = False) -> Any:
         return super().info(safe=True)
 
 
 def _placeholder_task(text: str) -> None:
-    """Gives a task its signature. It is never called: the pool hands the order to the loop."""
+    """Gives the tasks their signature. Never called: the pool hands the order to the loop."""
 
 
 def create_app(redis_url: str, address: Address, inbox: Inbox, *, remote_control: bool) -> Any:
@@ -144,11 +143,11 @@ def create_app(redis_url: str, address: Address, inbox: Inbox, *, remote_control
     app.conf.update(
         broker_read_url=broker_url(redis_url),
         broker_write_url=broker_url(redis_url),
-        broker_channel_error_retry=True,  # A confined user is refused until it is made again.
+        broker_channel_error_retry=True,  # A restarted Redis rejects our ACL user at first.
         broker_connection_max_retries=None,
         broker_connection_retry_on_startup=True,
         broker_transport_options={
-            "ack_emulation": False,  # PostgreSQL has the retries, and this needs shared keys.
+            "ack_emulation": False,  # It needs shared keys, and PostgreSQL tracks retries.
             "health_check_interval": 5,
             "socket_connect_timeout": 5,
             "socket_timeout": 30,

@@ -1,7 +1,7 @@
-"""Many workers forked from one process, for `inferenceflow benchmark control`.
+"""Forks many workers from one process, for `inferenceflow benchmark control`.
 
-Each argument is the command line of one worker. Each is a whole worker in a process of its own, but
-they share their imported modules, so 64 start in seconds and fit a small machine.
+Each argument is the command line of one worker. The processes share their imported modules, so 64
+workers start in seconds and fit a small machine.
 """
 
 import gc
@@ -21,7 +21,7 @@ def _run_worker(command_line: str) -> None:
 
 def main(command_lines: list[str]) -> None:
     """Runs until it gets SIGTERM or any worker ends, and then stops them all."""
-    gc.freeze()  # Or a collection in a child would copy the pages that they share.
+    gc.freeze()  # Or garbage collection in a child would copy the shared pages.
     context = multiprocessing.get_context("fork")
     children = [context.Process(target=_run_worker, args=[line]) for line in command_lines]
     for child in children:

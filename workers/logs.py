@@ -1,4 +1,4 @@
-"""A worker's log, in the format that `LOG_FORMAT` names."""
+"""Configures the worker's logging from `LOG_FORMAT` and `LOG_LEVEL`."""
 
 import logging
 import os

@@ -1,14 +1,14 @@
-"""The wire between the control plane and a GPU worker.
+"""The wire protocol between the control plane and a GPU worker.
 
-Orders go down as Celery tasks on the worker's own queue. Reports come up as plain JSON in the
-worker's own Redis list, so that a host can send data but never name a task.
+Orders are Celery tasks on the worker's own queue. Reports are plain JSON in the worker's own Redis
+list, so that a host can send data but never name a task.
 
-A worker makes up a `boot_id` when it starts and sends heartbeats. The control plane answers a new
-one with an `Assignment`, and repeats that for as long as the heartbeats disagree with it.
+A worker generates a `boot_id` when it starts and sends heartbeats. The control plane answers a new
+id with an `Assignment`, and resends it for as long as the heartbeats disagree with it.
 
 New fields need defaults, and unknown fields are ignored, so that the previous release's workers
-keep working. A new form of an order goes only to workers that announce its `Feature`. A change
-that cannot be made that way raises `VERSION`.
+keep working. A new form of an order goes only to workers that announce its `Feature`. Any other
+change must raise `VERSION`.
 """
 
 import enum
@@ -68,19 +68,19 @@ class Priority(enum.IntEnum):
 
 
 class Wake(enum.Enum):
-    """What is published to wake the dispatchers. Any other message counts as RESULTS."""
+    """The messages that wake the dispatchers. An unknown one counts as RESULTS."""
 
     RESULTS = b""
-    FREE_SLOTS = b"free"  # Results, with which a worker ran out of spare requests or of all.
-    STATE_CHANGE = b"news"  # Of a job, or of a worker's state.
+    FREE_SLOTS = b"free"  # Results, and the worker has run out of prefetched or of all requests.
+    STATE_CHANGE = b"news"  # A job or a worker changed state.
 
 
 class Feature(enum.StrEnum):
-    """What a worker can announce that it understands."""
+    """Optional parts of the protocol, which a worker announces in its heartbeats."""
 
     PREFETCH = "prefetch"  # `Assignment.prefetch`.
     TOKEN_IDS = "token_ids"  # `Lease.token_ids`.
-    # Its engine has been seen to make the same ids, so it can do without the prompts' text.
+    # Its engine is verified to produce the same token ids, so the prompt text can be omitted.
     TEXTLESS_CHAT = "textless_chat"
     TEXTLESS_COMPLETIONS = "textless_completions"
     TEXTLESS_EMBEDDINGS = "textless_embeddings"
@@ -120,7 +120,7 @@ class Address:
 
     @property
     def reports(self) -> str:
-        """The worker pushes on the left, and the dispatcher pops on the right."""
+        """The list of reports: the worker pushes on the left, the dispatcher pops on the right."""
         return f"{REPORTS_PREFIX}{self.worker}:{self.model}"
 
     @property
@@ -138,35 +138,35 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     revision: str
     tokenizer_revision: str
     context_length: int
-    embedding_size: int | None = None  # None for a model that writes text.
-    # vLLM's names. The operator's own engine arguments go before them.
+    embedding_size: int | None = None  # None for a generative model.
+    # vLLM's names. The operator's engine arguments override them.
     tool_parser: str | None = "hermes"  # None if only forced calls can be read.
     reasoning_parser: str | None = None
     tokenizer_mode: str = "auto"
-    thinks_unasked: bool | None = None  # By its chat template. None if that has no switch.
+    thinks_unasked: bool | None = None  # The chat template's default. None if it has no switch.
 
 
 class Order(msgspec.Struct, frozen=True, kw_only=True):
-    """A worker ignores an order that is meant for another boot."""
+    """A message to a worker, which ignores it if `boot_id` is not its own."""
 
     version: int = VERSION
     boot_id: str
 
 
 class Assignment(Order, frozen=True, kw_only=True):
-    """What to load, and how many requests to run at once. Only `slots` changes within a boot."""
+    """The model to load and the concurrency to run at. The model never changes within a boot."""
 
     generation: int
     model: ModelSpec
     slots: int
-    prefetch: int | msgspec.UnsetType = msgspec.UNSET  # Requests to take beyond its slots.
+    prefetch: int | msgspec.UnsetType = msgspec.UNSET  # Requests to hold beyond its slots.
 
 
 class Dismissal(Order, frozen=True, kw_only=True):
-    """This boot will never be heard: give the reason and exit."""
+    """Tells a worker that this boot is rejected: it prints the reason and exits."""
 
     reason: str
-    restart: bool = False  # A new start would be accepted.
+    restart: bool = False  # Whether a restart would be accepted.
 
 
 class TokenIds(msgspec.Struct, frozen=True, array_like=True):
@@ -206,7 +206,7 @@ class Lease(Order, frozen=True, kw_only=True):
 
 
 class Revocation(Order, frozen=True, kw_only=True):
-    """Abort these, and report nothing for them."""
+    """Tells a worker to abort these attempts and report nothing for them."""
 
     attempts: list[Attempt]
 
@@ -219,7 +219,7 @@ class Usage(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Timing(msgspec.Struct, frozen=True, array_like=True):
-    """Seconds on the worker's monotonic clock."""
+    """A request's timestamps, in seconds on the worker's monotonic clock."""
 
     taken: Amount  # Its lease left Redis.
     started: Amount  # It entered the engine.
@@ -232,7 +232,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True, tag=str.lower):
 
 
 class Result(Report, frozen=True, kw_only=True):
-    """One request's end. It enters the list before any heartbeat stops naming the request."""
+    """One request's outcome. It is pushed before any heartbeat that no longer lists the request."""
 
     request_id: Serial
     epoch: Count
@@ -251,13 +251,13 @@ class WorkerState(enum.StrEnum):
 
 
 class Counters(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Totals since the engine was ready, so that a lost heartbeat loses nothing."""
+    """Cumulative totals since the engine became ready, so that a lost heartbeat loses nothing."""
 
     seconds: Amount  # By the worker's monotonic clock.
     busy_seconds: Amount | None = None  # With at least one request in the engine.
     overlap_seconds: Amount | None = None  # With at least two.
     request_seconds: Amount | None = None  # The integral of the requests in the engine.
-    steps: Amount | None = None  # Engine iterations that gave tokens.
+    steps: Amount | None = None  # Engine iterations that produced tokens.
     input_tokens: Total | None = None  # Prompt tokens computed, so without cache hits.
     cached_tokens: Total | None = None
     output_tokens: Total | None = None  # Counted as they are generated.
@@ -270,7 +270,7 @@ def machine_of(hardware: str) -> str:
 
 
 class OwnArguments(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """What validation needs to know of the engine arguments that the operator gave."""
+    """The facts about the operator's vLLM arguments that validation depends on."""
 
     tool_parser: bool = False
     chat_template: bool = False
@@ -278,7 +278,7 @@ class OwnArguments(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True
 
 
 class Telemetry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """What the engine says of itself. A missing measurement is None, never 0."""
+    """Engine and GPU metrics. A missing measurement is None, never 0."""
 
     in_flight: Count | None = None  # Requests. The engine counts sequences, `n` to a request.
     running: Count | None = None
@@ -293,19 +293,17 @@ class Telemetry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Heartbeat(Report, frozen=True, kw_only=True):
-    sequence: Serial  # Rises within a boot, so that a late heartbeat is known as such.
+    sequence: Serial  # Increases within a boot, so that a late heartbeat can be detected.
     generation: Count  # From the assignment; 0 before it.
     state: WorkerState
     engine: Label  # "vllm" or "simulated".
     hardware: Label
-    configured_slots: SlotCount  # What the operator started it with.
-    slots: SlotCount  # What it allows now.
+    configured_slots: SlotCount  # The number that it was started with.
+    slots: SlotCount  # Its current limit.
     # Every unfinished request that it has taken, in the engine or waiting for a slot.
     held: Annotated[list[Attempt], msgspec.Meta(max_length=4 * MAX_SLOTS)]
     revision: Label | None = None  # Set when the operator asked for one revision of the model.
-    most_slots: SlotCount | None = (
-        None  # How far adaptive slots may go, if past the configured ones.
-    )
+    most_slots: SlotCount | None = None  # The cap on adaptive slots, if above the configured ones.
     telemetry: Telemetry = Telemetry()
     features: Annotated[list[Label], msgspec.Meta(max_length=32)] = []
 
@@ -317,7 +315,7 @@ _fields_decoder = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
 def without_prompt_text(body: msgspec.Raw) -> msgspec.Raw:
-    """The body for a worker that has its token ids. It stays whole if its text is still needed."""
+    """The body without its prompt, for a worker with token ids, unless vLLM needs the text."""
     fields = _fields_decoder.decode(body)
     if not fields.keys().isdisjoint(_FIELDS_THAT_NEED_TEXT):
         return body
@@ -329,7 +327,7 @@ def encode(message: Order | Report) -> bytes:
 
 
 def decode_report(data: bytes) -> Result | Heartbeat:
-    """Raises ValueError for anything but a well-formed report."""
+    """Decodes a report. Raises ValueError if it is malformed."""
     try:
         return _report_decoder.decode(data)
     except (msgspec.DecodeError, RecursionError) as error:
@@ -339,6 +337,6 @@ def decode_report(data: bytes) -> Result | Heartbeat:
 def error_body(
     message: str, *, status_code: int, code: str | None = None, param: str | None = None
 ) -> dict[str, Any]:
-    """OpenAI's error shape, as the API, validation and the engine all give it."""
+    """An error in OpenAI's shape, shared by the API, validation and the engines."""
     kind = "server_error" if status_code >= 500 else "invalid_request_error"
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}

@@ -1,4 +1,4 @@
-"""Counts an engine's work and its time, so that the two can be compared."""
+"""Counts an engine's tokens, steps and busy time, for throughput estimates."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -8,8 +8,9 @@ from workers.messages import Counters
 
 
 class Meter:
-    """While the engine is busy, a reading stands at its last step. Otherwise a slow step's time
-    would fall into one heartbeat and its tokens into the next.
+    """Cumulative counters. While the engine is busy, `read` returns them as of its last step.
+
+    Otherwise a slow step's time would fall into one heartbeat and its tokens into the next.
     """
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:

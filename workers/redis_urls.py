@@ -1,12 +1,12 @@
-"""The one translation of a Redis URL for Celery, in the control plane and in the workers.
+"""Translates a Redis URL into a Celery broker URL, for the control plane and the workers.
 
 Operators write redis-py's URLs. kombu reads the same text differently: it trusts any TLS
-certificate, knows no `unix://`, and fails on any query parameter that is not its own.
+certificate, does not support `unix://`, and fails on any query parameter that is not its own.
 """
 
 from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
-_FALSE = ("0", "f", "false", "n", "no")  # As redis-py reads a switch.
+_FALSE = ("0", "f", "false", "n", "no")  # redis-py's spellings of false.
 
 
 def broker_url(redis_url: str) -> str:

@@ -21,8 +21,9 @@ LINGER_SECONDS = 0.01  # After a push, so that results go in batches.
 
 
 class Reporter:
-    """A heartbeat is made when it is sent, behind every result so far. So it is never stale, and
-    never leaves out a request whose result is still to come.
+    """Pushes results in batches, and heartbeats after them, retrying while Redis is down.
+
+    A heartbeat is built at send time, so it is fresh and follows every result that it omits.
     """
 
     def __init__(self, redis_url: str, address: Address, heartbeat: Callable[[], Heartbeat]):
@@ -33,7 +34,7 @@ class Reporter:
         self._heartbeat = heartbeat
         self._heartbeat_due = False
         self._results_wake = Wake.RESULTS
-        self._has_state_change = True  # That it has started.
+        self._has_state_change = True  # Starting is one.
         self._results: deque[bytes] = deque()
         self._backlog_bytes = 0
         self._pending = asyncio.Event()
@@ -42,7 +43,9 @@ class Reporter:
 
     def send_result(self, result: bytes) -> None:
         if self._backlog_bytes + len(result) > BACKLOG_BYTES:
-            log.warning("Too many results wait for Redis. Dropped one, which will run again.")
+            log.warning(
+                "Too many results are waiting for Redis. Dropped one, which will run again."
+            )
             return
         self._results.append(result)
         self._backlog_bytes += len(result)
@@ -53,7 +56,7 @@ class Reporter:
         self._results_wake = Wake.FREE_SLOTS
 
     def send_heartbeat(self, *, is_state_change: bool = True) -> None:
-        """One that is no news waits for the dispatcher's next pass, and does not ask for one."""
+        """Queues a heartbeat. Only a state change wakes the dispatcher early."""
         self._has_state_change |= is_state_change
         self._heartbeat_due = True
         self._wake()
@@ -103,13 +106,13 @@ class Reporter:
         if wake:
             pipeline.publish(messages.WAKE_CHANNEL, wake.value)
         try:
-            # A refused wake-up is no reason to push again.
+            # A failed publish must not cause the reports to be pushed again.
             outcome, *_ = await pipeline.execute(raise_on_error=False)
         except (redis.RedisError, OSError) as error:
             outcome = error
         connected = not isinstance(outcome, Exception)
         if connected and not self._connected:
-            log.info("Redis takes reports again.")
+            log.info("Redis accepts reports again.")
         elif self._connected and not connected:
             log.warning("Cannot report to Redis, and will keep trying: %s", outcome)
         self._connected = connected

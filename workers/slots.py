@@ -1,4 +1,4 @@
-"""Keeps the engine full, and never fuller than its slots."""
+"""Limits the requests in the engine to the slots, and queues the rest by priority."""
 
 import asyncio
 import logging
@@ -33,7 +33,7 @@ class _OpenLease:
 
 
 class Slots:
-    """Holds every request that was taken and has not ended. Used only on the asyncio loop."""
+    """Every unfinished request that the worker holds. Used only on the asyncio loop."""
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class Slots:
         on_change: Callable[[], None],
     ) -> None:
         self.limit = limit
-        self.prefetch = 0  # Requests that it takes beyond its slots, to have them at hand.
+        self.prefetch = 0  # Requests to hold beyond the slots, so that a free slot never waits.
         self._engine = engine
         self._report = report
         self._on_change = on_change
@@ -75,13 +75,13 @@ class Slots:
         return bool(self._running)
 
     def resize(self, limit: int) -> None:
-        """A lower limit aborts nothing: it takes hold as requests end."""
+        """Sets the limit. A lower one aborts nothing, and takes effect as requests finish."""
         self.limit = limit
         self._fill()
 
     def take(self, lease: Lease, on_end: Callable[[], None]) -> None:
         requests = {(request.id, request.epoch): request for request in lease.requests}
-        # A message may be doubled.
+        # A lease may be delivered twice.
         new = {attempt: each for attempt, each in requests.items() if attempt not in self._held}
         if not new:
             on_end()
@@ -92,7 +92,7 @@ class Slots:
     def revoke(self, attempts: Iterable[Attempt]) -> None:
         for attempt in attempts:
             if task := self._running.get(attempt):
-                # The slot is free once the engine lets go. A second cancel would interrupt that.
+                # The slot is freed when the abort ends. A second cancel would interrupt the abort.
                 if not task.cancelling():
                     task.cancel()
             elif open_lease := self._held.pop(attempt, None):
@@ -101,7 +101,7 @@ class Slots:
         self._on_change()
 
     def freeze(self) -> None:
-        """Reports and starts nothing more, so that the last heartbeat is the last report."""
+        """Stops reporting and refilling, so that the final heartbeat is the last report."""
         self._frozen = True
 
     def _fill(self) -> None:
@@ -115,7 +115,7 @@ class Slots:
 
     def _end(self, attempt: Attempt, task: asyncio.Task[bytes | None]) -> None:
         if self._frozen or self._engine.is_dead():
-            # A dead engine's failure is no request's fault. It stays held, for the last heartbeat.
+            # The request is not to blame. It stays held, so that the last heartbeat lists it.
             self._on_change()
             return
         if not (task.cancelled() or task.cancelling()) and (result := task.result()):
@@ -174,7 +174,7 @@ def _failure_body(error: RejectedError) -> dict[str, Any]:
 
 
 def _log_failure(lease: Lease, request: LeasedRequest, error: Exception) -> None:
-    """Logs where it happened, but not the message, which may quote a prompt."""
+    """Logs the traceback without the error's message, which may quote a prompt."""
     log.error(
         "Request %d of %s (lease %d) failed with %s at:\n%s",
         request.id,

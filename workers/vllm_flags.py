@@ -20,7 +20,7 @@ _SHORT = {
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class VllmFlags:
-    """Each has vLLM's name, and is None unless the arguments or their `--config` file set it."""
+    """Fields named as in vLLM. Each is None unless the arguments or their `--config` set it."""
 
     tensor_parallel_size: int | None = None
     pipeline_parallel_size: int | None = None
@@ -35,7 +35,7 @@ class VllmFlags:
 
     @classmethod
     def of(cls, arguments: Sequence[str]) -> Self:
-        """Arguments that cannot be read set nothing here: vLLM itself will refuse them."""
+        """Parses the arguments. Invalid ones set nothing here, since vLLM will reject them."""
         parser = _RaisingParser(add_help=False)
         parser.add_argument("--config")
         for name in (each.name for each in fields(cls)):
@@ -52,8 +52,8 @@ class VllmFlags:
         return cls(**{each.name: found[each.name] for each in fields(cls)})
 
     def gpu_count(self, available: int) -> int | None:
-        """How many GPUs the engine will use. None if no argument says: vLLM then uses one."""
-        if self.device_ids:  # They may be any of them.
+        """The number of GPUs that the engine will use. None if unstated: vLLM then uses one."""
+        if self.device_ids:  # The ids may name any of the GPUs.
             return available
         sizes = [
             self.tensor_parallel_size,
@@ -75,7 +75,7 @@ class _RaisingParser(argparse.ArgumentParser):
 
 
 def _dashed(word: str) -> str:
-    """vLLM also takes underscores in a flag's name."""
+    """Replaces the underscores that vLLM also accepts in a flag's name."""
     name, equals, value = word.partition("=")
     return name.replace("_", "-") + equals + value if word.startswith("--") else word
 

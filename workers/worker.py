@@ -1,4 +1,4 @@
-"""One boot of a worker, from its first heartbeat to its last."""
+"""The worker's state machine for one boot: loading, ready, draining, and stopped or crashed."""
 
 import asyncio
 import contextlib
@@ -56,7 +56,7 @@ class Settings:
     remote_control: bool
     most_slots: int | None = None
     has_gpu: bool = False
-    gpu_count: int | None = None  # The engine uses the first of the visible GPUs; None is all.
+    gpu_count: int | None = None  # The engine uses the first N visible GPUs. None means all.
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,7 +139,7 @@ class Worker:
     async def _watch_engine(self) -> None:
         limit = self._settings.hang_seconds
         interval = min(1.0, limit / 4)
-        # Summed by the turn, not read from a clock: a worker that was frozen has not hung.
+        # Summed per iteration, not read from a clock, so a suspended process does not look hung.
         stalled, progress = 0.0, self._engine.progress()
         while stalled < limit:
             await asyncio.sleep(interval)
@@ -154,7 +154,7 @@ class Worker:
         while True:
             reading = asyncio.ensure_future(asyncio.to_thread(sensors.read))
             await asyncio.wait([reading], timeout=messages.HEARTBEAT_SECONDS)
-            self._gpu_readings = reading.result() if reading.done() else {}  # Missing, not old.
+            self._gpu_readings = reading.result() if reading.done() else {}  # Never stale.
             await asyncio.gather(reading, asyncio.sleep(messages.HEARTBEAT_SECONDS))
 
     async def _send_heartbeats(self) -> None:
@@ -181,7 +181,7 @@ class Worker:
 
     def _report(self, result: bytes) -> None:
         self._reporter.send_result(result)
-        if len(self._slots) in (1, self._slots.limit):  # It still counts this request.
+        if len(self._slots) in (1, self._slots.limit):  # The length still includes this request.
             self._reporter.flag_free_slots()
 
     def _receive(self, task: str, text: Any, on_end: Callable[[], None]) -> None:
@@ -210,7 +210,7 @@ class Worker:
     def _assign(self, assignment: Assignment) -> None:
         if not self._model.done():
             self._model.set_result(assignment.model)
-        elif assignment.model != self._model.result():  # As after a restored backup.
+        elif assignment.model != self._model.result():  # For example, after a restore.
             self._end(ExitStatus(1, "Another revision is wanted now: start the worker again."))
             return
         if (assignment.generation, assignment.slots) != (self._generation, self._slots.limit):
@@ -221,7 +221,7 @@ class Worker:
             self._reporter.send_heartbeat(is_state_change=is_state_change)
 
     def _on_change(self) -> None:
-        """Draws the consequences of any change in the state, the slots or the engine."""
+        """Updates the slot gate, and exits if the engine has died or the drain has finished."""
         self._inbox.set_room(self._state is WorkerState.READY and self._slots.has_room)
         if self._engine.is_dead():
             self._end(ExitStatus(1, "The engine died.", WorkerState.CRASHED))

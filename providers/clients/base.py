@@ -1,4 +1,4 @@
-"""What the clients share: calls bounded in time, size and retries, and errors free of secrets."""
+"""The base provider client: calls have time, size and retry limits, and errors hold no secrets."""
 
 import abc
 import asyncio
@@ -59,10 +59,11 @@ class Client(abc.ABC):
 
     @property
     def fingerprint(self) -> str:
-        """Tells one key from another, and reveals neither."""
+        """A short hash that identifies the API key without revealing it."""
         return hashlib.sha256(f"{self._url} {self._key}".encode()).hexdigest()[:16]
 
     def _read(self, path: str, *, method: str = "GET", **request: Any) -> dict[str, Any]:
+        """Sends a read-only call, with retries, and returns its JSON."""
         for attempt in range(1, ATTEMPTS):
             try:
                 reply = self._send(method, path, **request)
@@ -82,7 +83,7 @@ class Client(abc.ABC):
         return seconds if seconds <= MAX_WAIT_SECONDS else None
 
     def _pages(self) -> Iterator[int]:
-        """A list that is cut short is a failure: the missing page could hold a rented pod."""
+        """Yields page numbers, then raises at the limit: an unread page could hold a rented pod."""
         deadline = monotonic() + MAX_LISTING_SECONDS
         for page in range(MAX_PAGES):
             if monotonic() < deadline:
@@ -92,7 +93,7 @@ class Client(abc.ABC):
     def _parse(self, reply: httpx.Response) -> dict[str, Any]:
         if not reply.is_success:
             status = reply.status_code
-            # A gateway's error page says nothing about what was asked for.
+            # The status of a gateway's HTML error page says nothing about the resource.
             is_html = "html" in reply.headers.get("Content-Type", "")
             kind = ProviderError if reply.is_client_error and status != 408 else OutcomeUnknownError
             sentence = f"{self.title} {self._describe_error(reply)} (HTTP {status})."
@@ -106,10 +107,10 @@ class Client(abc.ABC):
         return body
 
     def _describe_error(self, reply: httpx.Response) -> str:
-        """In our own words: a reply may echo what was sent, secrets and all."""
+        """Describes an error reply without quoting it, since it may echo secrets that were sent."""
         return {
             401: "refused the API key",
-            402: "wants more credit on the account",
+            402: "needs more credit on the account",
             403: "denied access: check the API key's permissions",
             429: "is limiting the rate of calls: try again later",
         }.get(reply.status_code, "failed" if reply.is_server_error else "refused the call")
@@ -129,13 +130,13 @@ class Client(abc.ABC):
         except (httpx.ConnectError, httpx.ProxyError):
             raise _NotSentError(f"{self.title} could not be reached.") from None
         except TimeoutError:
-            late = f"{self.title} did not answer within {self._timeout_seconds:g} seconds."
-            raise _LostReplyError(late) from None
+            message = f"{self.title} did not answer within {self._timeout_seconds:g} seconds."
+            raise _LostReplyError(message) from None
         except httpx.HTTPError:
             raise _LostReplyError(f"The connection to {self.title} broke.") from None
 
     async def _request(self, method: str, path: str, **request: Any) -> httpx.Response:
-        # httpx times each read, so a reply that trickles would never end. asyncio times the whole.
+        # httpx's timeout is per read, so a slow reply could last for ever. asyncio's is per call.
         async with (
             asyncio.timeout(self._timeout_seconds),
             httpx.AsyncClient(
@@ -150,9 +151,7 @@ class Client(abc.ABC):
             async for piece in reply.aiter_bytes():
                 body += piece
                 if len(body) > MAX_REPLY_BYTES:
-                    raise OutcomeUnknownError(
-                        f"{self.title} sent a reply that is too large to read."
-                    )
+                    raise OutcomeUnknownError(f"{self.title}'s reply is too large to read.")
         reply.headers.pop("Content-Encoding", None)
         return httpx.Response(reply.status_code, headers=reply.headers, content=bytes(body))
 

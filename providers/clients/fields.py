@@ -1,4 +1,4 @@
-"""Values from a provider's JSON. One that is missing or makes no sense is None."""
+"""Lenient readers for a provider's JSON. A missing or implausible value becomes None."""
 
 from datetime import UTC, datetime
 from typing import Any
@@ -15,7 +15,7 @@ def mappings(value: object) -> list[dict[str, Any]]:
 
 
 def text(value: object) -> str | None:
-    """Safe to print and to store."""
+    """A string or an integer as text that is safe to print and to store."""
     if isinstance(value, bool) or not isinstance(value, str | int):
         return None
     return "".join(c if c.isprintable() else "?" for c in str(value)[:200]).strip() or None
@@ -28,7 +28,7 @@ def number(value: object, *, at_most: float = _MAX_NUMBER) -> float | None:
 
 
 def size(value: object, *, per: float = 1) -> float | None:
-    """For what cannot be 0, which providers write for "not known"."""
+    """A positive number divided by `per`. Providers write 0 for "unknown"."""
     return round((number(value) or 0) / per, 1) or None
 
 
@@ -42,7 +42,7 @@ def fee(usd: object) -> int | None:
 
 
 def price(usd: object) -> int | None:
-    """Traffic can be free. A GPU never is."""
+    """A GPU's price in micro-USD. Unlike a fee, it cannot be 0, so 0 means unknown."""
     return fee(usd) or None
 
 

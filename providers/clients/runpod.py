@@ -13,7 +13,7 @@ from providers.offers import Lifecycle, Machine, Offer, Stock
 from workers.nvidia import CUDA_VERSION
 
 DEFAULT_URL = "https://api.runpod.io/v2"
-PAGE_SIZE = 100  # RunPod refuses a page that is too large in bytes.
+PAGE_SIZE = 100  # RunPod rejects a page that is too large in bytes.
 
 # The API quotes neither. These are RunPod's published rates for a container disk and for traffic.
 DISK_MICRO_USD_PER_GB_MONTH = 100_000
@@ -52,7 +52,7 @@ class RunPod(Client):
         return list(found.values())
 
     def _page_of_pods(self, query: dict[str, Any]) -> dict[str, Any]:
-        """A page that RunPod finds too large is asked for again, smaller, as are those after it."""
+        """Reads one page. On HTTP 413, halves the limit in `query`, for later pages too."""
         while True:
             try:
                 return self._read("/pods", params=query)
@@ -62,7 +62,7 @@ class RunPod(Client):
                 query["limit"] //= 2
 
     def machine(self, machine_id: str) -> Machine | None:
-        """None if the pod is missing, or hidden from this key: RunPod does not say which."""
+        """The pod, or None if it is missing or hidden from this key: RunPod does not say which."""
         try:
             pod = self._machine(self._read(_path(machine_id)))
         except ProviderError as error:
@@ -74,7 +74,7 @@ class RunPod(Client):
         return pod
 
     def create(self, launch: Launch) -> Machine:
-        """Sent once: RunPod has no idempotency key, so a retry could rent a second pod."""
+        """Creates a pod. Never retried: with no idempotency key, a retry could rent another."""
         offer = launch.offer
         body = {
             "name": launch.name,
@@ -92,7 +92,7 @@ class RunPod(Client):
         return self._machine(self._parse(self._send("POST", "/pods", json=body)))
 
     def delete(self, machine_id: str) -> None:
-        """Only a later read shows whether it worked."""
+        """Asks RunPod to delete the pod. Only a later read shows whether it did."""
         reply = self._send("DELETE", _path(machine_id))
         if not reply.is_success and reply.status_code != httpx.codes.NOT_FOUND:
             self._parse(reply)
@@ -104,7 +104,7 @@ class RunPod(Client):
 
     def _offers_in(self, cloud: str) -> list[Offer]:
         query = {"include": "AVAILABILITY", "product": "POD", "cloud": cloud.upper(), "count": 1}
-        query["minCudaVersion"] = CUDA_VERSION  # Stock on an older driver is of no use.
+        query["minCudaVersion"] = CUDA_VERSION  # The worker cannot run on older drivers.
         gpus = self._rows(self._read("/catalog/gpus", params=query).get("gpus"))
         return [
             _offer(gpu, name, cloud)
@@ -131,9 +131,8 @@ class RunPod(Client):
 
 
 def _offer(gpu: dict[str, Any], name: str, cloud: str) -> Offer:
-    centers = [
-        c for c in fields.mappings(gpu.get("dataCenters")) if c.get("availability") != "NONE"
-    ]
+    centers = fields.mappings(gpu.get("dataCenters"))
+    stocked = (center for center in centers if center.get("availability") != "NONE")
     return Offer(
         id=f"{RunPod.name}:{cloud}:{re.sub(r'[^a-z0-9]+', '-', name.lower()).strip('-')}",
         provider=RunPod.name,
@@ -141,7 +140,7 @@ def _offer(gpu: dict[str, Any], name: str, cloud: str) -> Offer:
         gpu_count=1,
         vram_gb=fields.size(gpu.get("memory")),
         cloud=cloud,
-        regions=tuple(filter(None, (fields.text(center.get("id")) for center in centers))),
+        regions=tuple(filter(None, (fields.text(center.get("id")) for center in stocked))),
         stock=_STOCK.get(str(gpu.get("availability")), Stock.UNKNOWN),
         hourly_micro_usd=fields.price(fields.mapping(gpu.get("price")).get(cloud)),
         storage_micro_usd_per_gb_month=DISK_MICRO_USD_PER_GB_MONTH,

@@ -68,7 +68,7 @@ class Vast(Client):
     def _describe_error(self, reply: httpx.Response) -> str:
         if _is_out_of_searches(reply):
             return "allows no more searches until midnight UTC"
-        if reply.status_code == httpx.codes.NOT_FOUND:  # Its answer to a bad key.
+        if reply.status_code == httpx.codes.NOT_FOUND:  # Vast's status for a bad key.
             return "refused the API key, or VAST_API_URL is wrong"
         return super()._describe_error(reply)
 
@@ -121,7 +121,7 @@ def _stock(row: dict[str, Any]) -> Stock:
 
 
 def _hourly(row: dict[str, Any]) -> int | None:
-    """`dph_total` includes a disk of Vast's choosing, which must not be counted twice."""
+    """The price without storage. `dph_total` includes a default disk, which we cost separately."""
     if base := fields.price(row.get("dph_base")):
         return base
     total, disk = fields.price(row.get("dph_total")), fields.fee(row.get("storage_total_cost"))

@@ -1,4 +1,4 @@
-"""Ends one pod at a budget or a time. It needs no Django, database or Celery."""
+"""Deletes one pod at a budget or a time limit. It needs no Django, database or Celery."""
 
 from providers.guard.cli import main
 

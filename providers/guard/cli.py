@@ -27,7 +27,7 @@ def main(argv: list[str]) -> int:
     options = _parser().parse_args(argv)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # A closed terminal must not end the watch.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # A closed terminal must not stop the guard.
     try:
         _guard(options)
     except (ProviderError, HiddenPodError, OSError) as error:
@@ -44,31 +44,31 @@ def _guard(options: argparse.Namespace) -> None:
     if blocker := guard_blocker():
         raise ProviderError(blocker)
     client = RunPod(os.environ.get("RUNPOD_API_URL") or DEFAULT_URL, os.environ[KEY_VARIABLE])
-    state_file = StateFile(options.pod)
-    with _lock(state_file):
-        state = _load_or_create_state(client, state_file, options)
+    file = StateFile(options.pod)
+    with _lock(file):
+        state = _load_or_create_state(client, file, options)
         _log(f"Guarding pod {state.pod_id} until {state.ends_at:%Y-%m-%d %H:%M:%S} UTC.")
         _log(NOT_A_CAP)
-        Guard(client, state_file, state, _log).run(options.poll_seconds)
+        Guard(client, file, state, _log).run(options.poll_seconds)
 
 
-def _lock(state_file: StateFile) -> IO[bytes]:
+def _lock(file: StateFile) -> IO[bytes]:
     for _ in range(5):  # A readiness check holds it for an instant.
-        if held := state_file.try_lock():
+        if held := file.try_lock():
             return held
         sleep(0.05)
     raise ProviderError("Another guard on this machine has this pod.")
 
 
 def _load_or_create_state(
-    client: RunPod, state_file: StateFile, options: argparse.Namespace
+    client: RunPod, file: StateFile, options: argparse.Namespace
 ) -> GuardState:
     budget = options.budget_usd and max(1, round(options.budget_usd * 10**6))
     deadline = options.until
     if options.minutes:
         deadline = datetime.now(UTC) + timedelta(minutes=options.minutes)
-    if state := state_file.load():
-        _log(f"Resuming from {state_file.path}, whose limits can only be tightened.")
+    if state := file.load():
+        _log(f"Resuming from {file.path}, whose limits can only be tightened.")
     elif not (budget or deadline):
         raise ProviderError("Give a limit: --budget-usd, --minutes or --until.")
     elif deadline and deadline <= datetime.now(UTC):
@@ -80,7 +80,7 @@ def _load_or_create_state(
         if not state.deadline:
             raise ProviderError("RunPod gives no price for this pod: add --minutes or --until.")
         _log("RunPod gives no price for this pod yet, so only the time limit holds.")
-    state_file.save(state)
+    file.save(state)
     return state
 
 

@@ -1,4 +1,4 @@
-"""The guard's rounds. Once it has seen the pod, no failure of RunPod or of the disk stops it."""
+"""The guard's polling loop. Once it has seen the pod, no RunPod or disk error stops it."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ _RETRY_SECONDS = 5
 
 
 class HiddenPodError(Exception):
-    """Unlike a failure of RunPod, waiting does not mend it."""
+    """The API key cannot see the pod. Unlike a RunPod outage, waiting does not fix this."""
 
 
 def initial_state(client: RunPod, pod_id: str) -> GuardState:
@@ -45,16 +45,16 @@ class Guard:
         self._logged: set[str] = set()
 
     def run(self, poll_seconds: float) -> None:
-        """Returns only when a fresh read has shown the pod gone."""
+        """Polls until a fresh read shows that the pod is gone."""
         while not self.poll():
             left = (self._state.ends_at - datetime.now(UTC)).total_seconds()
             sleep(min(poll_seconds, left if left > 0 else _RETRY_SECONDS))
 
     def poll(self) -> bool:
+        """Deletes the pod if a limit is reached. Returns whether the pod is gone."""
         if datetime.now(UTC) >= self._state.ends_at:
-            limit = (
-                "time is up" if self._state.ends_at == self._state.deadline else "budget is spent"
-            )
+            is_time = self._state.ends_at == self._state.deadline
+            limit = "time is up" if is_time else "budget is spent"
             self._log_once(f"Its {limit}: deleting the pod.")
             with self._tolerating_errors():
                 self._client.delete(self._state.pod_id)
@@ -72,7 +72,7 @@ class Guard:
                 "This key has never seen the pod, which may be hidden rather than gone: start the "
                 "guard with its earlier key, or look in RunPod's console."
             )
-        # Nothing looks again after the guard exits, so one 404 is not enough.
+        # Nothing checks again after the guard exits, so one 404 is not enough.
         listed = (pod for pod in self._client.machines() if pod.id == self._state.pod_id)
         return all(pod.state == Lifecycle.GONE for pod in listed)
 

@@ -1,4 +1,4 @@
-"""What a guard keeps on disk, so that a restart gives the pod no more time or money."""
+"""The guard's state file, so that a restart gives the pod no more time or money."""
 
 import fcntl
 import os
@@ -13,9 +13,9 @@ from providers.errors import ProviderError
 
 class GuardState(msgspec.Struct, kw_only=True):
     pod_id: str
-    key_fingerprint: str  # Of the key that last saw the pod.
+    key_fingerprint: str  # Identifies the API key that last saw the pod.
     created_at: datetime
-    hourly_micro_usd: int | None = None  # The highest seen, with the disk.
+    hourly_micro_usd: int | None = None  # The highest rate seen, including the disk.
     budget_micro_usd: int | None = None
     deadline: datetime | None = None
 
@@ -46,9 +46,8 @@ class StateFile:
         except FileNotFoundError:
             return None
         except msgspec.DecodeError:
-            raise ProviderError(
-                f"{self.path} is damaged: delete it, and give the limits."
-            ) from None
+            message = f"{self.path} is damaged: delete it, and give the limits."
+            raise ProviderError(message) from None
 
     def save(self, state: GuardState) -> None:
         temporary = self.path.with_suffix(".draft")
@@ -59,7 +58,7 @@ class StateFile:
         temporary.replace(self.path)
 
     def try_lock(self, *, shared: bool = False) -> IO[bytes] | None:
-        """The kernel frees it when its holder dies, so it also shows whether a guard is alive."""
+        """Takes the lock, or returns None. It dies with its holder, so it shows a live guard."""
         self.lock_path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
         file = self.lock_path.open("ab")
         try:

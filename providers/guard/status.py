@@ -8,7 +8,7 @@ KEY_VARIABLE = "GUARD_RUNPOD_API_KEY"
 
 
 def guard_blocker(pod_id: str | None = None) -> str | None:
-    """Without a pod: why no guard could start. With one: that none on this machine watches it."""
+    """An error message if no guard could start or, given a pod, if none here is watching it."""
     if pod_id is not None:
         unwatched = f"No guard on this machine watches the pod: run `inferenceflow guard {pod_id}`."
         return None if _is_watched(StateFile(pod_id)) else unwatched

@@ -89,7 +89,7 @@ def test_a_confined_host_works_through_a_redis_restart_until_it_is_revoked(stack
         # Left to itself, Redis may be back between two heartbeats.
         with stack.outage("redis"):
             worker.wait_for("Cannot report to Redis")
-        worker.wait_for("Redis takes reports again")
+        worker.wait_for("Redis accepts reports again")
         assert running.wait(running.submit([chat_line("after")])).status == "completed"
 
     refusals = worker.stderr.count("Cannot report to Redis")

@@ -1,4 +1,4 @@
-"""What a worker asks of an engine."""
+"""The interface between the worker and an inference engine."""
 
 from typing import Any, Protocol
 
@@ -9,11 +9,11 @@ COMPLETIONS = "/v1/completions"
 EMBEDDINGS = "/v1/embeddings"
 RESPONSES = "/v1/responses"
 
-Answer = tuple[dict[str, Any], Usage]  # OpenAI's response, and what it is billed by.
+Answer = tuple[dict[str, Any], Usage]  # OpenAI's response, and the usage to bill.
 
 
 class SetupError(Exception):
-    """Starting again cannot help. The message is one sentence that names the cause and the mend."""
+    """A restart cannot help. The message is one sentence that names the cause and the fix."""
 
 
 class TemporaryError(Exception):
@@ -21,7 +21,7 @@ class TemporaryError(Exception):
 
 
 class RejectedError(Exception):
-    """This request cannot be answered; the engine is well. The message goes to the customer."""
+    """The request failed, but the engine is healthy. The message goes to the customer."""
 
     def __init__(self, message: str, *, status_code: int = 400, param: str | None = None) -> None:
         super().__init__(message)
@@ -30,26 +30,26 @@ class RejectedError(Exception):
 
 
 class Engine(Protocol):
-    """Every method is called on the worker's asyncio loop, and must not block it."""
+    """An inference engine. Every method runs on the worker's asyncio loop and must not block it."""
 
     async def prepare(self) -> None:
-        """Does what needs no model, such as checking arguments. May raise SetupError."""
+        """Does the setup that needs no model, such as checking arguments. May raise SetupError."""
 
     async def load(self, model: ModelSpec) -> None:
-        """May raise SetupError or TemporaryError."""
+        """Loads the model. May raise SetupError or TemporaryError."""
 
     async def answer(self, lease: Lease, request: LeasedRequest) -> Answer:
         """Runs one request, or raises RejectedError. Cancelling the call aborts the request."""
 
     def features(self) -> list[Feature]:
-        """The newer forms of a lease that it can run just now."""
+        """The optional forms of a lease that the engine currently supports."""
 
     def is_dead(self) -> bool: ...
 
     def progress(self) -> float:
-        """A number that changes whenever the engine does work, so that a hang can be seen."""
+        """A number that changes whenever the engine does work, for hang detection."""
 
     def telemetry(self) -> Telemetry: ...
 
     def close(self) -> None:
-        """Ends the engine's processes at once, even while it loads."""
+        """Kills the engine's processes, even while it loads."""

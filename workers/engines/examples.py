@@ -1,4 +1,4 @@
-"""Made-up values that fit a JSON Schema or a regular expression, for the simulated engine."""
+"""Generates random values that match a JSON Schema or a regex, for the simulated engine."""
 
 import math
 import random
@@ -13,8 +13,8 @@ from urllib.parse import unquote
 
 Schema = dict[str, Any]
 
-_TRIES = 50  # For what is checked after it is drawn, such as a pattern beside a length.
-_MAX_OPTIONAL_DEPTH = 4  # Below these, a value has only what is required, so that recursion ends.
+_TRIES = 50  # For rejection sampling, as when a string has both a pattern and a length.
+_MAX_OPTIONAL_DEPTH = 4  # Deeper values have only what is required, so that recursion ends.
 _MAX_STEPS = 200_000
 _ALPHABET = string.ascii_letters + string.digits + string.punctuation + " \n\té"
 _CATEGORIES = {"DIGIT": r"\d", "SPACE": r"\s", "WORD": r"\w"}
@@ -43,7 +43,7 @@ _CLASSES = {"string": str, "integer": int, "number": int | float, "boolean": boo
 
 
 class TooLargeError(Exception):
-    """The smallest value that fits is beyond any output limit, or has no end."""
+    """The smallest matching value is infinite, or larger than any output limit."""
 
 
 class ExampleGenerator:
@@ -63,7 +63,7 @@ class ExampleGenerator:
             raise TooLargeError from None
 
     def text(self, regex: str, *, extra_repeats: int = 3) -> str:
-        """`slack` is the most repeats beyond the least that the expression asks for."""
+        """A string that matches. A quantifier repeats up to `extra_repeats` beyond its minimum."""
         return self._regex_sequence(_parser.parse(_to_python_regex(regex)), extra_repeats)
 
     def _count_steps(self, steps: int = 1) -> None:
@@ -94,7 +94,7 @@ class ExampleGenerator:
         return None
 
     def _pick(self, options: Sequence[Any], depth: int) -> Any:
-        """One of a list of types or schemas. Null is taken only deep down, and there at once."""
+        """Picks a type or a schema. Null is avoided, but preferred when deep, to end recursion."""
         nulls = [each for each in options if each in ("null", {"type": "null"})]
         others = [each for each in options if each not in nulls and each is not False]
         # Beside another alternative, a bare string may be a form of it, as in Pydantic's Decimal.
@@ -102,7 +102,7 @@ class ExampleGenerator:
         return self.choice((others or nulls) if depth < _MAX_OPTIONAL_DEPTH else (nulls or others))
 
     def _resolve(self, schema: Any, depth: int) -> Schema:
-        """With its references and `allOf` merged in, and one of its alternatives."""
+        """The schema with `$ref`, `allOf` and one branch of `anyOf` or `oneOf` merged in."""
         self._count_steps()
         given = schema.items() if isinstance(schema, dict) else ()
         node = {key: value for key, value in given if value is not None or key == "const"}
@@ -182,7 +182,7 @@ class ExampleGenerator:
         return text
 
     def _number(self, node: Schema, *, whole: bool) -> int | float:
-        """A whole number if one fits, since a fraction in JSON may not divide exactly."""
+        """A number in range: an integer if one fits, since a float may not divide exactly."""
         factor = Fraction(str(node.get("multipleOf") or 0))
         finer = [factor] if factor else [Fraction(1, 10**digits) for digits in range(1, 20)]
         for step in [Fraction(factor.numerator or 1), *([] if whole else finer)]:
@@ -197,9 +197,7 @@ class ExampleGenerator:
         return 0
 
     def _regex_sequence(self, items: Sequence[tuple[Any, Any]], extra_repeats: int) -> str:
-        return "".join(
-            self._regex_node(operation.name, value, extra_repeats) for operation, value in items
-        )
+        return "".join(self._regex_node(op.name, value, extra_repeats) for op, value in items)
 
     def _regex_node(self, name: str, value: Any, extra_repeats: int) -> str:
         self._count_steps()
@@ -238,7 +236,7 @@ class ExampleGenerator:
 
 
 def _bound(node: Schema, inclusive: str, exclusive: str, step: Fraction) -> int | None:
-    """The fewest steps from 0 that fit the bound. For an upper bound, the step is negative."""
+    """The bound, in whole steps from 0. For an upper bound, `step` is negative."""
     counts = []
     for keyword in (inclusive, exclusive):
         if type(value := node.get(keyword)) in (int, float):
@@ -266,7 +264,7 @@ def _to_python_regex(regex: str) -> str:
 
 
 def _still_matches(pattern: str, drawn: str, padded: str) -> bool:
-    """Only padding or a lookaround can spoil a drawn match. A search could take for ever."""
+    """Whether a drawn match survives padding and lookarounds. A full search might never end."""
     if padded != drawn:
         return not (pattern.endswith("$") if padded.startswith(drawn) else pattern.startswith("^"))
     has_lookaround = re.search(r"\(\?<?[=!]", pattern) and len(drawn) <= 20

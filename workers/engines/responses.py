@@ -1,7 +1,7 @@
-"""/v1/responses, answered as a chat.
+"""Answers /v1/responses through chat completions.
 
-Validation has rewritten the request as a chat body, and counted exactly that. So an engine keeps
-no conversation and runs no tool, and only the shape of its answer is left to change.
+Validation has already rewritten the request as a chat body and counted its tokens. So the engine
+keeps no conversation and runs no tools, and only the answer needs converting.
 """
 
 import time
@@ -79,7 +79,7 @@ def _output(choice: dict[str, Any], status: str) -> list[dict[str, Any]]:
 
 
 def _settings(chat: dict[str, Any]) -> dict[str, Any]:
-    """What a response repeats of its request, in the request's own shape."""
+    """The request parameters that a response echoes, in the Responses format."""
     choice = chat.get("tool_choice", "auto")
     text_format = _flatten(chat.get("response_format", {"type": "text"}))
     if "given_schema" in chat:
@@ -99,7 +99,7 @@ def _settings(chat: dict[str, Any]) -> dict[str, Any]:
 
 
 def _flatten(typed: dict[str, Any]) -> dict[str, Any]:
-    """A chat nests an object's fields under the name of its type. A response does not."""
+    """Moves up the fields that the chat format nests under the name of the object's type."""
     return {"type": typed["type"], **typed.get(typed["type"], {})}
 
 

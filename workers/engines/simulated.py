@@ -13,15 +13,8 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 
-from workers.engines import (
-    CHAT,
-    COMPLETIONS,
-    EMBEDDINGS,
-    RESPONSES,
-    Answer,
-    RejectedError,
-    responses,
-)
+from workers.engines import CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES, Answer, RejectedError
+from workers.engines.responses import answer_by_chat
 from workers.engines.simulated_constraints import OutputConstraints
 from workers.messages import Feature, Lease, LeasedRequest, ModelSpec, Telemetry, Usage
 from workers.meter import Meter
@@ -46,7 +39,7 @@ _CHARACTERS_PER_TOKEN = 4
 class _Output(NamedTuple):
     text: str
     tokens: int
-    called: str | None = None  # The function whose arguments the text is.
+    called: str | None = None  # For a tool call, the function's name. `text` is its arguments.
 
 
 class _Body(OutputConstraints, kw_only=True):
@@ -67,9 +60,7 @@ class _Body(OutputConstraints, kw_only=True):
     def draw(self, prompt: Any, choice: int) -> _Output:
         source = hashlib.shake_128(msgspec.json.encode([prompt, choice], order="sorted"))
         shortest = self.max_tokens if self.ignore_eos else self.min_tokens or 0
-        if (
-            self.is_constrained
-        ):  # It is whole even beyond the limit, and its tokens are an estimate.
+        if self.is_constrained:  # The text is never truncated, and its tokens are estimated.
             text, called = self.fill(source.digest(16), _WORDS)
             tokens = max(1 + len(text) // _CHARACTERS_PER_TOKEN, shortest)
             return _Output(text, min(tokens, self.max_tokens), called)
@@ -85,7 +76,7 @@ class _EmbeddingBody(msgspec.Struct):
     dimensions: Annotated[int, msgspec.Meta(ge=1)] | None = None
 
     def draw(self, prompt: Any, size: int) -> list[float] | str:
-        """A vector of length one, which says nothing of the prompt's meaning."""
+        """A unit vector derived from a hash of the prompt, so unrelated to its meaning."""
         source = hashlib.shake_128(msgspec.json.encode(prompt))
         drawn = [byte - 127.5 for byte in source.digest(self.dimensions or size)]
         length = math.hypot(*drawn)
@@ -107,26 +98,26 @@ def _decode(request: LeasedRequest, body_type: type[_BodyT]) -> _BodyT:
 
 
 def _as_prompts(prompt: str | list[Any]) -> list[Any]:
-    """A list of numbers is one prompt, in token ids."""
+    """The prompts as a list. A list of integers is a single prompt of token ids."""
     return prompt if isinstance(prompt, list) and not isinstance(prompt[0], int) else [prompt]
 
 
 def throughput(speed: float, requests: int) -> float:
-    """Output tokens a second, over all the requests in flight."""
+    """Total output tokens a second with this many requests in flight."""
     share = requests / (STEP_OVERHEAD + requests)
     full_share = FULL_SPEED_REQUESTS / (STEP_OVERHEAD + FULL_SPEED_REQUESTS)
     return speed * min(1.0, share / full_share)
 
 
 class _Decoder:
-    """Shares the engine's speed evenly among the requests in flight, with one timer for all."""
+    """Simulates decoding as processor sharing: requests split the speed evenly, on one timer."""
 
     def __init__(self, speed: float) -> None:
         self._speed = speed
         self._spans: dict[asyncio.Future[None], tuple[float, int]] = {}  # Start and length.
         self._ended_tokens = 0.0
         self._requests = 0
-        self._position = 0.0  # Tokens that a request in flight since the start would have had.
+        self._position = 0.0  # Virtual time: the tokens of a request in flight since the start.
         self._updated_at = 0.0
         self._ends: list[tuple[float, int, asyncio.Future[None]]] = []
         self._order = itertools.count()
@@ -149,7 +140,7 @@ class _Decoder:
             self._ended_tokens += min(self._position - start, tokens)
 
     def generated(self) -> int:
-        """Output tokens so far, with those of unfinished requests."""
+        """Output tokens so far, including those of unfinished requests."""
         position = self.position()
         unfinished = sum(min(position - start, tokens) for start, tokens in self._spans.values())
         return round(self._ended_tokens + unfinished)
@@ -198,7 +189,7 @@ class SimulatedEngine:
 
     async def answer(self, lease: Lease, request: LeasedRequest) -> Answer:
         if lease.endpoint == RESPONSES:
-            return await responses.answer_by_chat(self, lease, request)
+            return await answer_by_chat(self, lease, request)
         if lease.endpoint == EMBEDDINGS and self._model.embedding_size:
             return await self._embed(request, self._model.embedding_size)
         body = self._parse(lease.endpoint, request)
@@ -224,7 +215,7 @@ class SimulatedEngine:
         if self._meter is None:
             return Telemetry()
         if self._decoder:
-            # It has no steps of its own: one is the time in which each request gains a token.
+            # A simulated step is the time in which each request gains one token.
             position, tokens = self._decoder.position(), self._decoder.generated()
             gained = max(0, tokens - self._metered_tokens)
             self._record(self._meter, steps=position - self._metered_position, tokens=gained)
@@ -279,13 +270,11 @@ class SimulatedEngine:
             meter.record(steps=steps, input_tokens=prompt_tokens, output_tokens=tokens)
 
     async def _work(self, tokens: int, *, prompt_tokens: int = 0, parts: int = 1) -> None:
-        """`parts` run side by side, as the inputs of one embedding request do in vLLM."""
+        """Waits out the tokens' time. `parts` run concurrently, like embedding inputs in vLLM."""
         meter = self._meter or Meter()
         with meter.request():
-            instant_tokens = 0 if self._decoder else tokens
-            self._record(
-                meter, steps=instant_tokens, tokens=instant_tokens, prompt_tokens=prompt_tokens
-            )
+            instant = 0 if self._decoder else tokens
+            self._record(meter, steps=instant, tokens=instant, prompt_tokens=prompt_tokens)
             if self._decoder and not self._dead:
                 await self._decoder.generate(tokens, parts)
             if self._hung:

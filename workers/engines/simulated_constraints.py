@@ -1,4 +1,4 @@
-"""The simulated engine's answer to a request that holds it to a form, for rehearsals."""
+"""The simulated engine's answers to requests with structured output or a forced tool call."""
 
 import re
 from collections.abc import Sequence
@@ -30,13 +30,13 @@ class OutputConstraints(msgspec.Struct, kw_only=True):
         return bool(wants_json or has_text_constraint or self.forces_call)
 
     def fill(self, seed: bytes, words: Sequence[str]) -> tuple[str, str | None]:
-        """The text or the call's arguments, and the called function's name."""
+        """Returns conforming text and None, or a call's arguments and the function's name."""
         try:
             return self._fill(ExampleGenerator(seed, words))
         except TooLargeError:
             raise RejectedError("No answer of a reasonable size fits the schema.") from None
         except (LookupError, TypeError, ValueError, AttributeError, re.error):
-            # Validation does not judge the schema of a tool that is not strict.
+            # Validation does not check the schema of a tool that is not strict.
             raise RejectedError("The schema is not valid.") from None
 
     def _fill(self, examples: ExampleGenerator) -> tuple[str, str | None]:

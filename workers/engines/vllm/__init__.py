@@ -1,4 +1,4 @@
-"""vLLM, in this process. Its import paths move between releases, so only this package has them.
+"""The vLLM engine. vLLM's import paths move between releases, so only this package uses them.
 
-They are imported late and off the loop: that takes seconds, and heartbeats must flow meanwhile.
+vLLM is imported lazily and off the loop: that takes seconds, and heartbeats must continue.
 """

@@ -1,4 +1,4 @@
-"""The arguments that vLLM is started with: ours, the operator's and the served model's."""
+"""Merges vLLM's arguments from our defaults, the operator and the served model."""
 
 import argparse
 import itertools
@@ -11,12 +11,12 @@ from workers.messages import ModelSpec, OwnArguments
 
 _ARGUMENTS = [
     "--enable-prompt-tokens-details",
-    # Left free to, a model may pad its JSON with whitespace up to the output limit, at a price.
+    # Otherwise a model may pad its JSON with billed whitespace up to the output limit.
     '--structured-outputs-config={"backend":"xgrammar","disable_any_whitespace":true}',
 ]
 _CPU_ARGUMENTS = ["--dtype=float32", "--enforce-eager"]
 
-# Stands for a parser that the operator has not named, until the model is known.
+# A placeholder for a parser that the operator has not named, until the model is known.
 _BY_MODEL = "by-model"
 _PARSERS = ("tool_call_parser", "reasoning_parser")
 
@@ -33,7 +33,7 @@ PINNED = (
 
 
 def default_arguments(*, has_gpu: bool) -> list[str]:
-    """These go before the operator's own, which therefore win."""
+    """Our default arguments. They come before the operator's, which therefore override them."""
     return _ARGUMENTS + ([] if has_gpu else _CPU_ARGUMENTS)
 
 
@@ -59,7 +59,7 @@ def parse_arguments(arguments: list[str]) -> argparse.Namespace:
 
 
 def _parse_over_defaults(parser: argparse.ArgumentParser, given: list[str]) -> argparse.Namespace:
-    """vLLM lets any flag beat a `--config` file, so ours are made the parser's defaults."""
+    """Parses with our flags as defaults, since a flag would override a `--config` file."""
     ours = list(itertools.takewhile((_ARGUMENTS + _CPU_ARGUMENTS).__contains__, given))
     parser.set_defaults(**vars(parser.parse_args(ours)))
     parser.set_defaults(enable_auto_tool_choice=True, **dict.fromkeys(_PARSERS, _BY_MODEL))
@@ -74,7 +74,7 @@ def _parse_over_defaults(parser: argparse.ArgumentParser, given: list[str]) -> a
 
 
 def own_arguments(options: argparse.Namespace) -> OwnArguments | None:
-    """What the control plane must be told of the operator's arguments, if anything."""
+    """What the control plane must know about the operator's arguments, or None if nothing."""
     defaults = options.default_chat_template_kwargs or {}
     thinks = defaults.get("enable_thinking", defaults.get("thinking"))
     own = OwnArguments(
@@ -86,7 +86,7 @@ def own_arguments(options: argparse.Namespace) -> OwnArguments | None:
 
 
 def apply_model(options: argparse.Namespace, model: ModelSpec) -> None:
-    """Set what the served model decides, and its parsers unless the operator has named some."""
+    """Sets the served model's options, and its parsers unless the operator has named some."""
     parsers = parser_arguments(model)
     vars(options).update(model_arguments(model))
     vars(options).update({k: v for k, v in parsers.items() if k not in options.own_arguments})
@@ -96,7 +96,7 @@ def apply_model(options: argparse.Namespace, model: ModelSpec) -> None:
 
 def parser_arguments(model: ModelSpec) -> dict[str, str]:
     return {
-        # vLLM forces a call only through some parser, in whose form the model then has to write.
+        # vLLM needs some parser to force a call, and constrains the model to its format.
         "tool_call_parser": model.tool_parser or "hermes",
         "reasoning_parser": model.reasoning_parser or "",
     }

@@ -60,7 +60,7 @@ async def _serve_run_batch(folder: Path, options: argparse.Namespace) -> NoRetur
     from vllm.entrypoints.launchers import run_batch
     from vllm.entrypoints.launchers.api_server.entry import build_async_engine_client
 
-    # As a server, like a worker's engine, or vLLM would give it smaller batches on a GPU.
+    # Built as a server, like a worker's engine, or vLLM would use smaller batches on a GPU.
     async with build_async_engine_client(options) as engine:
         # Building the handlers is part of the start, which is not timed.
         handlers = await run_batch.build_endpoint_registry(engine, options)
@@ -74,7 +74,7 @@ async def _serve_run_batch(folder: Path, options: argparse.Namespace) -> NoRetur
 
 
 def _serve_llm(folder: Path, options: argparse.Namespace, *, embeds: bool) -> NoReturn:
-    """What a script of one's own would do: read the file, make one call, write the answers."""
+    """Runs each file as a plain script would: read it, make one call, write the answers."""
     from vllm import LLM, EngineArgs
 
     options.disable_log_stats = True  # The class's own default.
@@ -94,7 +94,7 @@ def _serve_llm(folder: Path, options: argparse.Namespace, *, embeds: bool) -> No
 
 
 def _chat(llm: Any, bodies: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    """The lines of a workload differ only in their messages, so the first gives the parameters."""
+    """Yields the answers. Lines differ only in their messages, so the first sets the parameters."""
     from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 
     first = ChatCompletionRequest(**bodies[0])

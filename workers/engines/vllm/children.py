@@ -1,7 +1,7 @@
-"""What runs in vLLM's child processes, around vLLM's own code.
+"""Wrappers around the entry points of vLLM's child processes.
 
 The engine core is the worker's child, and starts a child of its own for each GPU that it splits a
-model over. Their errors reach only the log, so these save the first one for the worker to report.
+model over. Their errors reach only the log, so the wrappers save the first for the worker.
 """
 
 import functools
@@ -20,7 +20,7 @@ def run_engine_core(failure_file: Path, *args: Any, **kwargs: Any) -> None:
     from vllm.v1.engine.core import EngineCoreProc
     from vllm.v1.executor.multiproc_executor import WorkerProc
 
-    # In a group of its own it also misses the terminal's Ctrl-C, so the worker can drain.
+    # Its own process group also shields it from Ctrl-C, so that the worker can drain.
     os.setpgid(0, 0)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     WorkerProc.worker_main = functools.partial(_run_gpu_process, failure_file)
@@ -32,14 +32,14 @@ def run_engine_core(failure_file: Path, *args: Any, **kwargs: Any) -> None:
 
 
 def _exit_with_parent() -> None:
-    """The core would otherwise outlive a killed worker, and keep its GPU."""
+    """Kills this process group when the worker dies. The core would otherwise keep its GPU."""
     if worker := multiprocessing.parent_process():
         worker.join()
         os.killpg(0, signal.SIGKILL)
 
 
 def _run_gpu_process(failure_file: Path, *args: Any, **kwargs: Any) -> None:
-    """vLLM catches this process's errors itself, so they are taken from its log."""
+    """Runs one GPU's process. vLLM catches its errors, so a log filter captures them."""
     from vllm.v1.executor import multiproc_executor
 
     def save_error(record: logging.LogRecord) -> bool:

@@ -10,25 +10,12 @@ from typing import Any
 
 import msgspec
 
-from workers.engines import (
-    RESPONSES,
-    Answer,
-    responses,
-)
+from workers.engines import RESPONSES, Answer, responses
 from workers.engines.vllm import start
 from workers.engines.vllm.arguments import default_arguments, own_arguments
 from workers.engines.vllm.handlers import Handlers
-from workers.messages import (
-    Feature,
-    Lease,
-    LeasedRequest,
-    ModelSpec,
-    OwnArguments,
-    Telemetry,
-)
+from workers.messages import Feature, Lease, LeasedRequest, ModelSpec, OwnArguments, Telemetry
 from workers.meter import Meter
-
-log = logging.getLogger(__name__)
 
 # These log a request's errors with the text that caused them.
 _PROMPT_LEAKING_LOGGERS = ("entrypoints", "parser", "reasoning", "renderers", "tool_parsers")
@@ -80,7 +67,7 @@ class VllmEngine:
         if self._engine is None:
             return Telemetry(own_arguments=self._own_arguments)
         if not self._meter.in_flight:
-            # vLLM takes no step while idle, so its last word may be from before an abort.
+            # vLLM takes no step while idle, so its last stats may predate an abort.
             self._last_step = Telemetry(running=0, waiting=0, kv_usage=0.0)
         return msgspec.structs.replace(
             self._last_step,
@@ -90,10 +77,10 @@ class VllmEngine:
         )
 
     def close(self) -> None:
-        # The engine keeps nothing worth an orderly stop, and a hung one would not make it.
+        # SIGKILL: the engine has no state to save, and a hung one could not stop cleanly.
         for core in {*self._cores, *multiprocessing.active_children()}:
             if core.pid:
-                # The group has the core's own children, also when the core itself is dead.
+                # The group holds the core's children, even after the core has died.
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(core.pid, signal.SIGKILL)
             core.kill()

@@ -1,4 +1,4 @@
-"""vLLM's start-up errors: each as one sentence, and whether trying again can help."""
+"""Turns vLLM's start-up errors into one sentence of advice, and tells which to retry."""
 
 import contextlib
 import json
@@ -19,7 +19,7 @@ _DOWNLOAD_FAILED = (
     r"|CAS (service|Client) [eE]rror|(429|5\d\d) (Client|Server) Error|error '(429|5\d\d) "
     r"|couldn't connect to"
 )
-# A pattern in the error's text, the kind of error that it makes, and the advice. The first wins.
+# A pattern in the error's text, the exception to raise, and the advice. The first match wins.
 _CAUSES: tuple[tuple[str, type[SetupError | TemporaryError], str], ...] = (
     (
         r"GatedRepoError|RepositoryNotFoundError|gated repo",
@@ -49,7 +49,7 @@ _CAUSES: tuple[tuple[str, type[SetupError | TemporaryError], str], ...] = (
 
 
 def summary(error: BaseException) -> str:
-    """The first sentence, without the preamble of pydantic or of vLLM's executor."""
+    """The error's first sentence, without the preamble of pydantic or of vLLM's executor."""
     text = " ".join(str(error).split()).rpartition("Value error, ")[2]
     text = text.removeprefix("Worker failed with error '")
     return text.partition(". ")[0][:300].rstrip(".") or type(error).__name__
@@ -57,7 +57,7 @@ def summary(error: BaseException) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Failure:
-    """Why a load failed, in a form that can leave the process in which it did."""
+    """The cause of a failed load, in a form that a child process can save for the worker."""
 
     summary: str
     details: str  # The type and the message of the error, and of those that led to it.
@@ -68,13 +68,13 @@ class Failure:
         details = "\n".join(f"{type(each).__name__}: {each}" for each in chain)
         if killed := re.search(r"Failed core proc\(s\): \{.*: -(\d+)", details):
             return cls(f"its process was ended by {signal.Signals(int(killed[1])).name}", details)
-        # These only point at a child's error, which would have been saved first had there been one.
+        # These only say that a child failed. Had it raised an error, that would have been saved.
         if re.match(r"(Engine core|WorkerProc) initialization failed", str(error)):
             return cls(_NO_ERROR, details)
         return cls(summary(error), details)
 
     def save(self, path: Path) -> None:
-        """The first to fail wins: the errors of the processes above it only say that it did."""
+        """Writes the file unless it exists: later errors only repeat that a child failed."""
         with contextlib.suppress(OSError), path.open("x") as file:
             json.dump(asdict(self), file)
 

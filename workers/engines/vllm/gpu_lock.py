@@ -1,4 +1,4 @@
-"""Engines that share a GPU start in turn.
+"""A per-GPU lock, so that engines that share a GPU load one at a time.
 
 vLLM sizes its KV cache by how much the free memory falls while it starts, so a second engine that
 loads meanwhile would make it fail or leave it a smaller cache.
@@ -18,10 +18,10 @@ _POLL_SECONDS = 0.5
 
 @contextlib.asynccontextmanager
 async def lock_gpus(uuids: Iterable[str]) -> AsyncIterator[None]:
-    """Holds each GPU against every other worker on this machine, for the length of the block.
+    """Locks the GPUs against every other worker on this machine, for the duration of the block.
 
-    A lock is an abstract socket's name. Unlike a file, it needs no folder that all users can
-    write to, and the kernel frees it when its holder dies.
+    A lock is a bound abstract socket. Unlike a file, it needs no folder that all users can write
+    to, and the kernel frees it when its holder dies.
     """
     with contextlib.ExitStack() as held:
         for uuid in sorted(set(uuids)):  # In one order, so that two workers cannot deadlock.

@@ -1,4 +1,4 @@
-"""Running one request through vLLM's own OpenAI handlers, from its token ids where it has them."""
+"""Runs one request through vLLM's OpenAI handlers, from its token ids if it has them."""
 
 import asyncio
 import json
@@ -12,7 +12,7 @@ from workers.engines.vllm.token_ids import Prompts, TokenIdCheck
 from workers.engines.vllm.tool_grammar import chat_request_type
 from workers.messages import Lease, LeasedRequest, Usage
 
-# vLLM wants a message, though it reads none when it is given token ids.
+# vLLM requires a message, though it reads none when it is given token ids.
 _NO_MESSAGES = {"messages": [{"role": "user", "content": ""}]}
 # vLLM's own fields. Left in as nulls, they are a quarter of a short response.
 _EXTRA_FIELDS = (
@@ -30,7 +30,7 @@ _EXTRA_FIELDS = (
 
 class Handlers:
     def __init__(self, engine: Any, state: Any, model_name: str) -> None:
-        """`state` is where vLLM keeps its handlers."""
+        """`state` is vLLM's app state, which holds its handlers."""
         from vllm.entrypoints.openai.completion.protocol import CompletionRequest
         from vllm.entrypoints.pooling.embed.protocol import EmbeddingCompletionRequest
 
@@ -63,7 +63,7 @@ class Handlers:
             if endpoint == EMBEDDINGS:
                 return await self._embed(fields, prompts)
             if endpoint == CHAT:
-                # vLLM's way in for a prompt that is already rendered. Its parsers still run.
+                # This is how vLLM accepts a pre-tokenised chat. Its parsers still run.
                 ids = {"kv_transfer_params": {"prompt_token_ids": prompts[0]}}
                 fields = _NO_MESSAGES | fields | ids
             else:
@@ -73,7 +73,7 @@ class Handlers:
         return _as_embeddings(response) if endpoint == EMBEDDINGS else _as_answer(response)
 
     async def _embed(self, fields: dict[str, Any], prompts: Prompts) -> Answer:
-        """Goes straight to the engine: the handler takes two threads' turns for each input."""
+        """Embeds on the engine directly, since vLLM's handler switches threads twice per input."""
         from vllm.entrypoints.pooling.utils import get_pooling_output_encoder
         from vllm.inputs import tokens_input
 
@@ -103,12 +103,12 @@ class Handlers:
         request = self._handlers[endpoint][0](**fields)
         if endpoint == CHAT:
             if self._state.openai_serving_chat.chat_template:
-                return None  # The operator's template may agree on one chat, and not on the next.
+                return None  # The operator's template may match for one chat and not the next.
             rendered = await self._state.openai_serving_chat.render_chat_request(request)
             _, inputs = _raise_if_error(rendered)
         else:
             params = request.build_tok_params(self._engine.model_config)
-            if params.do_lower_case:  # One prompt in lower case would prove nothing.
+            if params.do_lower_case:  # A match on one lower-case prompt would prove nothing.
                 return None
             given = fields["input" if endpoint == EMBEDDINGS else "prompt"]
             texts = [{"prompt": text} for text in ([given] if isinstance(given, str) else given)]
@@ -123,7 +123,7 @@ def _raise_if_error(response: Any) -> Any:
 
 
 def _as_rejection(error: Exception) -> RejectedError | None:
-    """None if the fault is not the request's."""
+    """The error as a RejectedError, or None if the request did not cause it."""
     from pydantic import ValidationError
     from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
 
@@ -139,7 +139,7 @@ def _as_rejection(error: Exception) -> RejectedError | None:
 
 def _as_answer(response: Any) -> Answer:
     body = response.model_dump(mode="json")
-    # The engine's id counts the requests of all tenants.
+    # The engine's id would reveal the request count across all tenants.
     body["id"] = f"{body['id'].partition('-')[0]}-{uuid.uuid4().hex}"
     for part in (body, *body["choices"]):
         for field in _EXTRA_FIELDS:
@@ -155,7 +155,7 @@ def _as_answer(response: Any) -> Answer:
 
 
 def _as_embeddings(response: Any) -> Answer:
-    """This handler gives an HTTP response. Its vectors are passed on without being parsed."""
+    """Converts the embedding handler's HTTP response, without parsing the vectors."""
     parts = msgspec.json.decode(response.body, type=dict[str, msgspec.Raw])
     tokens = json.loads(bytes(parts["usage"]))["prompt_tokens"]
     return _embeddings(parts["data"], parts["model"], tokens)

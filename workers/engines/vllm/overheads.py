@@ -1,4 +1,4 @@
-"""Work that vLLM's front end repeats for each request, and that a worker can do without."""
+"""Removes per-request work in vLLM's front end that a worker does not need."""
 
 import gc
 import hashlib
@@ -15,7 +15,7 @@ def trim(engine: Any) -> None:
 
 
 def _drop_prometheus_logger(engine: Any) -> None:
-    """A worker serves no metrics of vLLM's: its heartbeats carry them."""
+    """Removes vLLM's Prometheus logger. A worker's metrics go out in its heartbeats."""
     from vllm.v1.metrics.loggers import PrometheusStatLogger
 
     loggers = engine.logger_manager.stat_loggers
@@ -23,7 +23,7 @@ def _drop_prometheus_logger(engine: Any) -> None:
 
 
 def _check_each_schema_once() -> None:
-    """vLLM parses a JSON schema into a grammar only to check it, which takes milliseconds."""
+    """Caches vLLM's check of a JSON schema, which spends milliseconds on building a grammar."""
     from vllm.v1.structured_output import backend_xgrammar
 
     validate, valid = backend_xgrammar.validate_xgrammar_grammar, set[bytes]()

@@ -1,4 +1,4 @@
-"""vLLM's chat handler, corrected where its parsers would give a wrong answer or a wrong count."""
+"""Patches vLLM's chat handler where its parsers would give a wrong answer or token count."""
 
 import argparse
 from collections.abc import Sequence
@@ -32,17 +32,17 @@ def _has_parser(options: argparse.Namespace, model: ModelSpec) -> bool:
 
 
 def _check_tool_choice(request: Any, options: argparse.Namespace, model: ModelSpec) -> None:
-    """Validation lets such a request in when another worker has the operator's parser."""
+    """Rejects automatic tool choice with no parser. Validation allows it if any worker has one."""
     if request.tools and request.tool_choice == "auto" and not _has_parser(options, model):
         message = "This worker has no parser for the model's tool calls: force a call instead."
         raise RejectedError(message, param="tools")
 
 
 def _set_thinking_default(request: Any, options: argparse.Namespace, model: ModelSpec) -> None:
-    """Tell the parser what the template does when a body says nothing: their defaults can differ.
+    """Makes the template's thinking default explicit, since the parser's default can differ.
 
-    Only a model that was registered with no default of its own has such bodies. One that is held
-    to a form was always answered at once, and its output limit leaves no room for thoughts.
+    This applies only to models registered without a default. A request with constrained output has
+    always been answered without thinking, and its output limit leaves no room for any.
     """
     stated = (options.default_chat_template_kwargs or {}) | (request.chat_template_kwargs or {})
     is_stated = request.reasoning_effort or stated.keys() & {"enable_thinking", "thinking"}
@@ -63,7 +63,7 @@ def _corrected(parser_class: Any, options: argparse.Namespace, *, has_parser: bo
     # Mistral's parser would put a grammar of its own on every request. That needs another backend,
     # and fails with mistral_common 1.13.
     is_mistral = options.tool_call_parser == "mistral"
-    # Without that grammar it holds a forced call to no form. Gemma 4's parser never does.
+    # Without that grammar it does not constrain a forced call. Gemma 4's parser never does.
     forces_calls = has_parser and not is_mistral and options.tool_call_parser != "gemma4"
     hermes = ToolParserManager.get_tool_parser("hermes")
 
@@ -79,7 +79,7 @@ def _corrected(parser_class: Any, options: argparse.Namespace, *, has_parser: bo
             self._choose_tool_parser(request)
             if is_mistral:
                 request.skip_special_tokens = False
-                # Also starts a constraint at once, not after thoughts that may never begin.
+                # Also starts a constraint at once, not after reasoning that may never come.
                 request._grammar_from_parser = True
             return super().adjust_request(request)
 
@@ -92,7 +92,7 @@ def _corrected(parser_class: Any, options: argparse.Namespace, *, has_parser: bo
             return reasoning, content, calls
 
         def count_reasoning_tokens(self, token_ids: Sequence[int]) -> int:
-            """DeepSeek's parsers count none when the prompt, not the model, wrote `<think>`."""
+            """Also counts after a `<think>` in the prompt, where DeepSeek's parsers give 0."""
             if not self._has_reasoning:
                 return 0
             if count := super().count_reasoning_tokens(token_ids):
@@ -104,12 +104,12 @@ def _corrected(parser_class: Any, options: argparse.Namespace, *, has_parser: bo
             if not forces_calls and _is_forced(request):
                 self._tool_parser = hermes(self.model_tokenizer, request.tools)
                 if request.tool_choice != "required":
-                    # The name is known, so no token is spent on marks that the model never learnt.
+                    # The name is known, so no token is spent on tags that the model never learnt.
                     self._tool_parser.structural_tag_model = None
                     self._tool_parser.supports_required_and_named = True
 
         def _continues_answer(self, output: str) -> bool:
-            """Whether a prefilled message is past its thoughts. vLLM looks only at the output."""
+            """Whether a prefilled message is past its reasoning. vLLM checks only the output."""
             if getattr(self._reasoning_parser, "reasoning_end_str", None) != _END_THINK:
                 return False
             prompt = self.model_tokenizer.decode(self._prompt, skip_special_tokens=False)

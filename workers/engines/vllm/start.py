@@ -1,4 +1,4 @@
-"""Starting vLLM's engine in a child process, and its OpenAI handlers in this one."""
+"""Starts vLLM's engine in a child process, and its OpenAI handlers in this one."""
 
 import argparse
 import asyncio
@@ -22,7 +22,7 @@ from workers.vllm_flags import VllmFlags
 
 log = logging.getLogger(__name__)
 
-RETRY_SECONDS = (5, 20)  # The pauses after a load that failed for a cause that may pass.
+RETRY_SECONDS = (5, 20)  # The delays before retrying a load after a TemporaryError.
 
 
 async def prepare(arguments: list[str], *, has_gpu: bool) -> argparse.Namespace:
@@ -36,7 +36,7 @@ async def prepare(arguments: list[str], *, has_gpu: bool) -> argparse.Namespace:
 async def load(
     options: argparse.Namespace, model: ModelSpec, on_step: Callable[[Any, Any], None]
 ) -> tuple[Any, SimpleNamespace]:
-    """Returns the engine, and the state in which vLLM keeps its handlers."""
+    """Loads the model, with retries. Returns the engine and the app state with its handlers."""
     apply_model(options, model)
     for pause in RETRY_SECONDS:
         try:
@@ -89,7 +89,7 @@ async def _create_handlers(engine: Any, options: argparse.Namespace) -> SimpleNa
 def _start_engine(
     options: argparse.Namespace, on_step: Callable[[Any, Any], None], failure_file: Path
 ) -> Any:
-    """A child process that fails to start says why in the file `report`."""
+    """Starts the engine. A child process that fails writes the cause to `failure_file`."""
     import vllm.entrypoints.generate.api_router
     import vllm.entrypoints.launchers.api_server.app_state
     import vllm.entrypoints.pooling.factories  # noqa: F401

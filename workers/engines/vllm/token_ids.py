@@ -1,7 +1,7 @@
-"""Whether the engine may start from the control plane's token ids.
+"""Checks that vLLM tokenises as the control plane does, before its token ids are used.
 
-The operator's arguments or the model's own tokenizer code can make vLLM render a prompt in another
-way. So the first prompt of each kind is rendered here too, and the ids are used only if they agree.
+The operator's arguments or the model's own tokenizer code can make vLLM render a prompt
+differently. So the first prompt of each kind is also rendered here, and the ids are compared.
 """
 
 import asyncio
@@ -14,14 +14,14 @@ from workers.messages import PROMPT_FIELDS, TEXTLESS_FEATURES, Feature
 log = logging.getLogger(__name__)
 
 Prompts = list[list[int]]
-# Gives vLLM's own ids for an endpoint and a body, or None if no ids could stand for its text.
+# Returns vLLM's token ids for an endpoint and a body, or None if ids cannot replace the text.
 Render = Callable[[str, dict[str, Any]], Awaitable[Prompts | None]]
 
 
 class TokenIdCheck:
     def __init__(self, render: Render) -> None:
         self._render = render
-        self._agrees: dict[tuple[str, bool], bool] = {}  # By endpoint, without tools and with.
+        self._agrees: dict[tuple[str, bool], bool] = {}  # Keyed by (endpoint, has_tools).
         self._lock = asyncio.Lock()
 
     @property
@@ -32,7 +32,7 @@ class TokenIdCheck:
     async def allows(self, endpoint: str, fields: dict[str, Any], prompts: Prompts) -> bool:
         given = next((fields[name] for name in PROMPT_FIELDS if name in fields), None)
         if given is None:
-            return True  # The text is left out only after an agreement.
+            return True  # The text is left out only after a successful check.
         is_ids = isinstance(given, list) and isinstance(given[0], int | list)
         if is_ids or fields.get("echo"):
             return False  # There is nothing to tokenise, or the text is part of the answer.

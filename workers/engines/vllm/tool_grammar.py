@@ -1,8 +1,8 @@
-"""The grammar that holds a tool call's arguments, as vLLM makes it but for two corrections.
+"""Two fixes to the grammar with which vLLM constrains a tool call's arguments.
 
-vLLM's `disable_any_whitespace` does not reach a tool call, so a model could pad one up to its
-output limit. And a tool's schema is enforced in the form that validation wrote (`tool_schemas`),
-while the prompt shows the customer's own.
+vLLM's `disable_any_whitespace` does not apply to tool calls, so a model could pad one up to its
+output limit. And the enforced schema must be the one that validation rewrote (`tool_schemas`),
+while the prompt shows the customer's original.
 """
 
 import dataclasses
@@ -34,7 +34,7 @@ def _corrected(constraint: Any, request: Any) -> Any:
         tag = json.loads(constraint.structural_tag)
         _correct_tag(tag, [(t.function.parameters, new) for t, new in pairs if new is not None])
         return dataclasses.replace(constraint, structural_tag=json.dumps(tag))
-    # A parser without structural tags holds a forced call to one JSON schema.
+    # A parser without structural tags constrains a forced call by one JSON schema.
     is_forced = request.tool_choice not in (None, "none", "auto")
     if is_forced and request.tool_schemas and constraint.json and not request.response_format:
         tools = [_with_parameters(tool, schema) for tool, schema in pairs]
