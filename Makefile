@@ -9,12 +9,14 @@ LOCKS := requirements/worker-$(DEVICE).txt requirements/dev.txt
 INSTALL := $(UV) pip install --python $(BIN)/python --no-deps --compile-bytecode
 COMPILE := $(UV) pip compile --quiet --universal --python-version 3.11 --generate-hashes \
 	--custom-compile-command "make lock"
+# Whole files go to two processes, in the order that tests/conftest.py gives them.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 # It needs no database, and would warn that there is none.
 MAKEMIGRATIONS := $(BIN)/python -W ignore::RuntimeWarning -m django makemigrations \
 	--settings tests.settings
 NEW_MIGRATIONS := $$(git ls-files --others --exclude-standard '*/migrations/*.py')
 
-.PHONY: install demo test lint site lock migrations
+.PHONY: install demo test test-slow lint site lock migrations
 
 install: .venv/installed-$(DEVICE)
 
@@ -22,7 +24,10 @@ demo: install
 	$(BIN)/inferenceflow run docs/examples/questions.jsonl --show -o demo-results.jsonl
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(PYTEST_ARGS)
+	$(PYTEST) -m "not slow" $(PYTEST_ARGS)
+
+test-slow: install
+	$(PYTEST) -m slow $(PYTEST_ARGS)
 
 lint: install
 	$(BIN)/ruff check .

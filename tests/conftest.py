@@ -1,6 +1,9 @@
 """Real servers for the tests, each started only when a test first needs it."""
 
 import contextlib
+import gc
+import os
+import sys
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -24,6 +27,34 @@ hypothesis.settings.register_profile(
     suppress_health_check=[hypothesis.HealthCheck.too_slow],
 )
 hypothesis.settings.load_profile("quick")
+
+# A test that uses one of these starts whole programs, so its file takes long.
+_COSTLY_FIXTURES = {"cli", "containers", "running", "site", "stack", "start_stack", "terminal"}
+_COSTLY_FIXTURES |= {"upgraded", "wheel"}
+
+
+def pytest_configure():
+    """Cache bytecode even where the environment forbids it, as many container images do.
+
+    The tests start hundreds of Python processes. Each would compile this project, and torch, anew.
+    """
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    sys.dont_write_bytecode = False
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Run the longest files first, so that parallel processes finish together."""
+    ranks = {}
+    for item in items:
+        is_costly = not _COSTLY_FIXTURES.isdisjoint(item.fixturenames)
+        rank = (not item.get_closest_marker("vllm"), not is_costly)
+        ranks[item.path] = min(rank, ranks.get(item.path, rank))
+    items.sort(key=lambda item: (ranks[item.path], item.path))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would walk every module that the tests import.
 
 
 @pytest.fixture(scope="session")

@@ -1,23 +1,57 @@
 """Whole local stacks, and the command line, as a user runs them."""
 
+import functools
 import json
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import openai
 import psutil
 
+from inferenceflow.cli.django_commands import PLACEHOLDERS
+from inferenceflow.stack.home import Home
 from inferenceflow.stack.options import CPU_MODEL, StackOptions
-from inferenceflow.stack.process import wait_until
+from inferenceflow.stack.postgres import Postgres
+from inferenceflow.stack.servers import SERVER_PASSWORDS
 from inferenceflow.stack.stack import Stack
+from tests.waiting import wait_until
 
 SIMULATED = ("--engine", "simulated", "--model", CPU_MODEL)
 
 
 def simulated_stack(home, **options):
     defaults = {"engine": "simulated", "model": CPU_MODEL, "durable": False}
-    return Stack(home, StackOptions(**defaults | options))
+    return prepared_stack(home, StackOptions(**defaults | options))
+
+
+def prepared_stack(home, options):
+    """Return a stack, not yet started. A new home gets a copy of a migrated database.
+
+    That halves the time of a start. The tests of `up` and `run` cover a start from nothing.
+    """
+    is_new = not (home.exists() and any(home.iterdir()))
+    if is_new and options.model == CPU_MODEL and "DATABASE_URL" not in options.env:
+        shutil.copytree(_template_home().name, home, dirs_exist_ok=True)
+    return Stack(home, options)
+
+
+@functools.cache
+def _template_home():
+    """Return a temporary home with only a migrated database, in which CPU_MODEL is registered."""
+    folder = tempfile.TemporaryDirectory()
+    home = Home(Path(folder.name))
+    password = home.secret(SERVER_PASSWORDS["DATABASE_URL"])
+    with Postgres(home.path / "postgres", logs=home.logs, password=password, durable=False) as db:
+        env = os.environ | PLACEHOLDERS | {"DATABASE_URL": db.url}
+        env["DJANGO_SETTINGS_MODULE"] = "inferenceflow.settings"
+        for arguments in (["migrate", "--skip-checks"], ["register_model", CPU_MODEL]):
+            subprocess.run([sys.executable, "-m", "inferenceflow", *arguments], env=env, check=True)
+    shutil.rmtree(home.logs)
+    return folder
 
 
 def client_of(stack):
@@ -95,6 +129,11 @@ class Command:
     def wait_for(self, text):
         self._watch(lambda: text in self.stdout + self.stderr)
         assert text in self.stdout + self.stderr
+
+    def assert_its_servers_ended(self):
+        """It was seen to start other processes, and none of them is left."""
+        assert self.family
+        assert not survivors(self.family)
 
     def _watch(self, done):
         def done_or_ended():

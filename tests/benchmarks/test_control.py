@@ -6,6 +6,7 @@ from experiments.benchmarks.embeddings import cyrillic_lines
 from inferenceflow.stack.options import CPU_MODEL
 
 
+@pytest.mark.slow
 def test_a_rehearsal_gives_every_row(cli):
     rehearsal = ("--percent", 1, "--rounds", 1, "--model", CPU_MODEL, "--worker-rate", 100)
 

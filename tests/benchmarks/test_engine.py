@@ -12,7 +12,8 @@ from experiments.benchmarks.baseline import LLM_CLASS, RUN_BATCH, TimedRun
 from experiments.benchmarks.cpu import cpu_seconds
 from experiments.benchmarks.engine import OURS, Comparison
 from experiments.benchmarks.workloads import WORKLOADS
-from inferenceflow.stack.process import Process, wait_until
+from inferenceflow.stack.process import Process
+from tests.waiting import wait_until
 from tests.workers.control_plane import MODEL
 
 

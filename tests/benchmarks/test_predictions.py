@@ -1,8 +1,11 @@
 import json
 
+import pytest
+
 from inferenceflow.stack.options import CPU_MODEL
 
 
+@pytest.mark.slow
 def test_a_rehearsal_judges_each_job_by_its_first_prediction(cli):
     rehearsal = ("--simulated-speed", 1000, "--model", CPU_MODEL, "--calibrate-for", 14)
     waves = ("--jobs", 3, "--wave", 2, "--gap", 1, "--largest-first")

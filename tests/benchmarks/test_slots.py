@@ -19,6 +19,7 @@ def test_runs_do_the_same_work_with_no_prompt_in_common():
     assert len({body["prompt"] for body in first + second}) == 400
 
 
+@pytest.mark.slow
 def test_a_rehearsal_pairs_adaptive_slots_with_the_best_of_the_sweep(tmp_path):
     design = ("--cache", "roomy", "--sweep", 2, 5, "--pairs", 1, "--requests", 8)
     rehearsal = ("--simulated-speed", 3000, "--model", CPU_MODEL)

@@ -17,11 +17,12 @@ import pytest
 from experiments.tiny_model import write_tiny_model
 from inferenceflow.stack.conda import installed_programs
 from inferenceflow.stack.ports import LOOPBACK, free_port
-from inferenceflow.stack.process import Process, wait_until
+from inferenceflow.stack.process import Process
 from inferenceflow.stack.redis import Redis
 from tests.factories import CHAT_TEMPLATE
 from tests.stacks import chat_line
 from tests.system.running import Running
+from tests.waiting import wait_until
 
 ROOT = Path(__file__).parents[2]
 PROGRAMS = Path(sysconfig.get_path("scripts"))

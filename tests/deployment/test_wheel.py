@@ -15,8 +15,9 @@ import httpx
 import pytest
 
 from inferenceflow.stack.home import Home, read_env
-from inferenceflow.stack.process import Process, wait_until
+from inferenceflow.stack.process import Process
 from tests.stacks import SIMULATED
+from tests.waiting import wait_until
 
 ROOT = Path(__file__).parents[2]
 UV = Path(sysconfig.get_path("scripts"), "uv")

@@ -7,19 +7,34 @@ from experiments.drill.running import DrillPlan
 from inferenceflow.stack.ports import free_port
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_one_fault_of_each_kind_loses_nothing_and_charges_once(cli):
-    unused = {"DATABASE_URL": f"postgres://127.0.0.1:{free_port()}/the-operators-own"}
     faults = -(-len(FAULTS) // 3)
 
-    drill = cli.start("drill", "--seeds", 3, "--stacks", 3, "--faults", faults, "--json", **unused)
+    drill = cli.start("drill", "--seeds", 3, "--stacks", 3, "--faults", faults, "--json")
     drill.process.wait()
 
     report = json.loads(drill.stdout)
     assert (drill.code, report["findings"]) == (0, []), drill.stderr
     assert set(report["recovery_seconds"]) == set(FAULTS)
+    assert [len(seed["faults"]) for seed in report["seeds"]] == [faults] * 3
     assert all(fault["requests_in_flight"] for seed in report["seeds"] for fault in seed["faults"])
     assert all(seed["lines"] > 100 for seed in report["seeds"])
+
+
+def test_late_reports_lose_nothing_and_charge_once_on_a_stack_of_the_drills_own(cli):
+    unused = {"DATABASE_URL": f"postgres://127.0.0.1:{free_port()}/the-operators-own"}
+
+    drill = cli.start("drill", "--only", "late-reports", "--json", **unused)
+    drill.process.wait()
+
+    report = json.loads(drill.stdout)
+    assert (drill.code, report["findings"]) == (0, []), drill.stderr
+    assert set(report["recovery_seconds"]) == {"late-reports"}
+    [seed] = report["seeds"]
+    [fault] = seed["faults"]
+    assert min(fault["requests_in_flight"], seed["lines"]) > 0
     assert not cli.home.exists()
 
 

@@ -6,9 +6,9 @@ import signal
 
 import pytest
 
-from inferenceflow.stack.process import wait_until
 from tests.stacks import CommandLine, simulated_stack
 from tests.system.running import Running
+from tests.waiting import wait_until
 
 SETTINGS = "SELECT fixed_slots, adaptive_slots, trace_requests FROM scheduling_servedmodel"
 UNTOUCHED = [(None, None, False)]

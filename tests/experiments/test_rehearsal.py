@@ -9,6 +9,7 @@ from tests.system.running import Running
 IMAGE = "example.com/worker@sha256:" + "a" * 64
 
 
+@pytest.mark.slow
 def test_propose_approve_rent_run_audit_economics_release(runpod, start_stack, cli):
     runpod.run_workers("--engine", "simulated", "--simulated-speed", "5000")
     env = runpod.env | {
