@@ -1,29 +1,31 @@
 """Races with a fixed order of events."""
 
-import threading
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 
 from django.db import connection, transaction
 
-from inferenceflow.stack.process import wait_until
+from tests.waiting import wait_until
 
 
 @contextmanager
 def overtaken_by(rival):
-    """The block's transaction commits only once `rival` has finished, or waits for its locks."""
+    """Run `rival` in a thread after the block, but before the block's transaction commits.
+
+    The commit waits until `rival` has finished or waits for a lock. What `rival` raises is raised.
+    """
 
     def run():
-        rival()
-        connection.close()
+        with closing(connection):
+            rival()
 
-    def has_got_as_far_as_it_can():
+    def has_finished_or_is_blocked():
         with connection.cursor() as cursor:
             cursor.execute("SELECT FROM pg_locks WHERE NOT granted")
-            return cursor.rowcount or not thread.is_alive()
+            return cursor.rowcount or outcome.done()
 
-    thread = threading.Thread(target=run)
-    with transaction.atomic():
+    with ThreadPoolExecutor(1) as pool, transaction.atomic():
         yield
-        thread.start()
-        assert wait_until(has_got_as_far_as_it_can, 30)
-    thread.join()
+        outcome = pool.submit(run)
+        assert wait_until(has_finished_or_is_blocked, 30)
+    outcome.result()

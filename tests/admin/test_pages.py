@@ -25,7 +25,8 @@ def test_every_page_opens_and_shows_no_secret_or_markup(operator, customer, work
     secrets = ("boot-marker", customer.tenant.cache_salt, customer.key.digest, endpoint.secret)
 
     assert len([model for model in OUR_MODELS if model.objects.exists()]) >= 13
-    assert "<i>" not in operator.get("/admin/").text
+    overview = operator.get("/admin/")
+    assert (overview.status_code, "<i>" in overview.text) == (200, False)
     for model in OUR_MODELS:
         listing = url("changelist", model)
         rows = [url("change", model, row.pk) for row in model.objects.all()[:1]]
@@ -48,9 +49,10 @@ def test_no_list_is_filtered_by_a_secret(operator):
 
 
 def test_records_cannot_be_deleted_nor_money_and_jobs_edited(operator, worker):
-    for model in set(OUR_MODELS) - {Rate}:
-        for row in model.objects.all()[:1]:
-            assert operator.post(url("delete", model, row.pk)).status_code == 403
+    stored = {model for model in set(OUR_MODELS) - {Rate} if model.objects.exists()}
+    assert stored >= {Tenant, Wallet, Posting, Hold, Job, StoredFile, ServedModel, Worker}
+    for model in stored:
+        assert operator.post(url("delete", model, model.objects.first().pk)).status_code == 403
     for model in (Wallet, Posting, Hold, Job):
         assert operator.post(url("add", model)).status_code == 403
         assert operator.post(url("change", model, model.objects.last().pk)).status_code == 403

@@ -105,7 +105,7 @@ def test_an_idempotency_key_makes_one_batch_from_one_body(sdk):
     with pytest.raises(openai.ConflictError) as conflict:
         create_batch(sdk, file, completion_window="2h", **key)
     assert conflict.value.request.headers["x-stainless-retry-count"] == "0"
-    with pytest.raises(openai.BadRequestError):
+    with pytest.raises(openai.BadRequestError, match="Idempotency-Key"):
         create_batch(sdk, file, extra_headers={"Idempotency-Key": "k" * 256})
     assert Job.objects.count() == 1
 

@@ -14,13 +14,13 @@ from openai.types.webhooks import BatchCompletedWebhookEvent
 
 from inferenceflow import tasks
 from inferenceflow.models import Delivery, WebhookEndpoint
-from inferenceflow.stack.process import wait_until
 from inferenceflow.webhooks import outbox, sender, transport
 from inferenceflow.webhooks.endpoints import EVENT_TYPES
 from scheduling.jobs import transitions
 from scheduling.models import Event, Job
 from tests.api.calls import create_batch, error_of
 from tests.api.loopback import serving
+from tests.waiting import wait_until
 
 
 @pytest.fixture(autouse=True)

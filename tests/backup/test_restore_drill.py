@@ -8,6 +8,7 @@ def test_a_backup_taken_in_mid_batch_finishes_in_an_empty_home(start_stack, cli,
     old = Running(start_stack(tmp_path / "old", simulated_speed=200))
     done = old.wait(old.submit([chat_line("first")]))
     done_bodies = old.bodies(done.output_file_id)
+    assert done_bodies.keys() == {"first"}
     lines = [chat_line(f"r{n}", max_tokens=64) for n in range(2000)]
     batch = old.wait(old.submit(lines), lambda batch: batch.request_counts.completed > 0)
 

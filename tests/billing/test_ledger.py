@@ -191,5 +191,5 @@ def test_dollars_are_read_and_written_exactly(text):
 
 @pytest.mark.parametrize("text", ["", "-1", "NaN", "inf", "1e99", "0.0000001", "1,50"])
 def test_what_is_not_an_amount_is_refused(text):
-    with pytest.raises(DomainError):
+    with pytest.raises(DomainError, match="is not an amount"):
         parse_usd(text)

@@ -79,7 +79,9 @@ def test_rows_add_up_to_each_wallets_postings(clock, harness, customer):
         ("acme", "sk", "2"),
         ("other", "sk", "3"),
     ]
-    for total in statement("2025-12", "--by", "tenant"):
+    totals = statement("2025-12", "--by", "tenant")
+    assert [total["tenant"] for total in totals] == ["acme", "other"]
+    for total in totals:
         captures = Posting.objects.filter(wallet__tenant__name=total["tenant"], kind="capture")
         assert Decimal(total["cost_usd"]) * 10**6 == sum(p.amount_micro_usd for p in captures) > 0
     assert statement("2025-12", "--tenant", "other") == rows[2:]

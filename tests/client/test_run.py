@@ -8,7 +8,7 @@ import signal
 import pytest
 
 from billing.money import format_usd
-from tests.stacks import SIMULATED, CommandLine, chat_line, client_of, simulated_stack, survivors
+from tests.stacks import SIMULATED, CommandLine, chat_line, client_of, simulated_stack
 
 
 def outcomes(path):
@@ -123,13 +123,13 @@ def test_run_starts_a_stack_and_resumes_its_job_after_ctrl_c(cli, tmp_path):
 
     assert first.wait() == 130
     assert f"inferenceflow cancel {batch_id(first)}" in first.stderr
-    assert not survivors(first.family)
+    first.assert_its_servers_ended()
 
     second = cli("run", "in.jsonl", *SIMULATED)
 
     assert (second.code, batch_id(second)) == (0, batch_id(first)), second.stderr
     assert [outcome["custom_id"] for outcome in outcomes(tmp_path / "in.results.jsonl")] == ids
-    assert not survivors(second.family)
+    second.assert_its_servers_ended()
 
 
 def test_jobs_and_cancel_work_with_the_stack_stopped(start_stack, cli):
@@ -146,7 +146,7 @@ def test_jobs_and_cancel_work_with_the_stack_stopped(start_stack, cli):
 
     assert cancel.code == 0, cancel.stderr
     assert f"{batch.id} cancelled" in cancel.stdout
-    assert not survivors(cancel.family)
+    cancel.assert_its_servers_ended()
 
 
 @pytest.mark.parametrize(

@@ -123,6 +123,7 @@ def test_alerts_name_only_metrics_and_labels_that_exist(harness):
     call_command("alert_rules", stdout=(printed := StringIO()))
     [group] = yaml.safe_load(printed.getvalue())["groups"]
 
+    assert len(group["rules"]) > 1
     for rule in group["rules"][1:]:  # The first is of Prometheus's own `up`.
         named = re.findall(r'(inferenceflow_\w+)(?:{(\w+)="(\w+)"})?', rule["expr"])
         grouped = re.findall(r"by \((\w+)\)", rule["expr"])

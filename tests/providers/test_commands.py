@@ -47,8 +47,12 @@ def test_with_default_settings_every_command_and_task_sends_only_reads(
         ["watchdog"],
     ):
         assert run(*arguments)
-    for arguments in (RENT, ["release", pod["id"]], ["release", pod["name"], "--attest-gone"]):
-        with pytest.raises(CommandError):
+    for arguments, cause in [
+        (RENT, "PROVISIONING_ENABLED"),
+        (["release", pod["id"]], "rented no"),
+        (["release", pod["name"], "--attest-gone"], "rented no"),
+    ]:
+        with pytest.raises(CommandError, match=cause):
             run(*arguments)
     app.loader.import_default_modules()
     for entry in app.conf.beat_schedule.values():

@@ -7,10 +7,10 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from inferenceflow.stack.process import wait_until
 from providers import guard as guarding
 from providers.guard.status import guard_blocker
 from tests.providers.stand_ins.server import Reply
+from tests.waiting import wait_until
 
 
 class StillWatchingError(Exception):

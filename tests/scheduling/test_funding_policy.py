@@ -39,5 +39,5 @@ def test_a_duration_reads_back_as_written(seconds):
 
 @pytest.mark.parametrize("text", ["", "24", "h", "-1h", "1w", "1e9s", "9" * 30 + "d"])
 def test_what_is_not_a_duration_is_refused(text):
-    with pytest.raises(DomainError):
+    with pytest.raises(DomainError, match="is not a duration"):
         parse_duration(text)

@@ -82,7 +82,7 @@ def test_a_host_gets_no_more_work_than_its_slot_limit_allows(harness, host, cust
     harness.submit(customer, 100)
     harness.dispatch()
 
-    assert greedy.assignment.slots <= 4
+    assert greedy.assignment.slots == 4
     assert 0 < len(greedy.take()) <= 8
 
 

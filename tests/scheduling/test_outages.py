@@ -12,13 +12,13 @@ import pytest
 from django.db import InterfaceError, connection
 from kombu.exceptions import OperationalError as BrokerError
 
-from inferenceflow.stack.process import wait_until
 from scheduling.dispatcher import loop
 from scheduling.dispatcher.session import one_session
 from scheduling.fleet.broker import WorkerBroker
 from scheduling.locks import Lock, try_lock
 from scheduling.models import Job
 from tests.scheduling.harness import fresh, lines_of
+from tests.waiting import wait_until
 from workers.messages import WAKE_CHANNEL, Priority
 
 

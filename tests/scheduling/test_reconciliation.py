@@ -37,6 +37,7 @@ def test_pages_find_a_wrong_figure_in_any_row_however_old(harness, customer):
         (Job, "output_tokens"),
         (Outcome, "input_tokens"),
     ]:
+        assert model.objects.exists(), model
         for pk in model.objects.values_list("pk", flat=True):
             with transaction.atomic(), connection.cursor() as cursor:
                 cursor.execute("SET LOCAL session_replication_role = replica")  # No triggers.

@@ -95,7 +95,7 @@ def test_an_override_reaches_a_running_worker_and_can_be_undone(harness, model, 
     assert set_slot_policy(model, **previous) == {"fixed": 20, "adaptive": None}
     assert report(harness, worker, 2) == 8
     for wrong in ({"fixed": 0}, {"fixed": 5000}, {"fixed": 4, "adaptive": True}):
-        with pytest.raises(DomainError):
+        with pytest.raises(DomainError, match=r"slots must be from 1|both fixed and adaptive"):
             set_slot_policy(model, **wrong)
 
 

@@ -12,10 +12,10 @@ import pytest
 from celery import Celery
 
 from inferenceflow.cli.control_worker import celery_workers
-from inferenceflow.stack.process import wait_until
 from tests.api.loopback import serving
 from tests.stacks import chat_line
 from tests.system.running import Running
+from tests.waiting import wait_until
 
 PROMPT = "MARKED-PROMPT"
 # As when a constraint fails, PostgreSQL quotes the whole row in its detail.
@@ -132,6 +132,7 @@ def test_no_prompt_answer_key_or_boot_id_is_seen_outside_the_results(start_stack
     traces = running.query("SELECT t::text FROM scheduling_requesttrace t")
     samples = running.query("SELECT s::text FROM scheduling_workersample s")
     assert traces
+    assert samples
     texts = [
         b["choices"][0]["message"]["content"] for b in running.bodies(batch.output_file_id).values()
     ]

@@ -20,9 +20,10 @@ import redis
 
 from experiments.tiny_model import write_tiny_model
 from inferenceflow.stack.home import Home, read_env
-from inferenceflow.stack.process import Process, wait_until
+from inferenceflow.stack.process import Process
 from tests.factories import CHAT_TEMPLATE
 from tests.stacks import CommandLine, chat_line
+from tests.waiting import wait_until
 
 ADDRESS = "127.0.0.2"
 

@@ -10,9 +10,9 @@ import redis
 from inferenceflow.stack import conda, postgres
 from inferenceflow.stack.errors import StackError
 from inferenceflow.stack.postgres import Postgres
-from inferenceflow.stack.process import wait_until
 from inferenceflow.stack.redis import Redis
 from tests.stacks import survivors
+from tests.waiting import wait_until
 
 
 def query(url, statement):

@@ -10,8 +10,8 @@ from inferenceflow.stack.errors import StackError
 from inferenceflow.stack.gpus import divide_gpus
 from inferenceflow.stack.home import Home, read_env
 from inferenceflow.stack.ports import free_port
-from inferenceflow.stack.process import wait_until
 from tests.stacks import SIMULATED, chat_line, client_of, survivors
+from tests.waiting import wait_until
 
 
 def run_one_line(client):
@@ -39,19 +39,19 @@ def test_up_keeps_its_data_and_key_through_a_sigkill_and_stops_clean(cli):
     second = cli.start("up", "--no-flower", "--port", port, *SIMULATED)
     second.wait_for("is ready")
 
-    assert not survivors(first.family)
+    first.assert_its_servers_ended()
     assert read_env(home.client_env) == address
     assert client.get("/wallet", cast_to=object) == wallet
     assert b'"one"' in client.files.content(batch.output_file_id).content
 
     second.process.send_signal(signal.SIGTERM)
     assert second.wait() == 0
-    assert not survivors(second.family)
+    second.assert_its_servers_ended()
     assert not home.client_env.exists()
     # With the stack stopped, a management command runs the database for itself.
     reconcile = cli("reconcile")
     assert reconcile.code == 0, reconcile.stderr
-    assert not survivors(reconcile.family)
+    reconcile.assert_its_servers_ended()
 
 
 def test_every_part_is_started_again_and_a_worker_gets_no_secret(start_stack):

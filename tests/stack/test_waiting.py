@@ -4,9 +4,10 @@ import pytest
 from inferenceflow.cli.django_commands import PLACEHOLDERS
 from inferenceflow.stack import waiting
 from inferenceflow.stack.errors import StackError
-from inferenceflow.stack.process import Process, wait_until
+from inferenceflow.stack.process import Process
 from inferenceflow.stack.waiting import Waiter
 from tests.stacks import survivors
+from tests.waiting import wait_until
 
 
 @pytest.fixture

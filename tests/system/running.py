@@ -1,13 +1,14 @@
 """A running stack, as its customer and its operator see it."""
 
+import contextlib
 import json
 import subprocess
 import sys
 
 import psycopg
 
-from inferenceflow.stack.process import wait_until
 from tests.stacks import client_of
+from tests.waiting import wait_until
 
 FINAL = {"completed", "failed", "expired", "cancelled"}
 
@@ -56,13 +57,21 @@ class Running:
         with psycopg.connect(self.stack.env["DATABASE_URL"]) as connection:
             return connection.execute(sql).fetchall()
 
+    @contextlib.contextmanager
+    def workers_paused(self):
+        self.query("UPDATE scheduling_worker SET paused = true RETURNING id")
+        try:
+            yield
+        finally:
+            self.query("UPDATE scheduling_worker SET paused = false RETURNING id")
+
     def run_altered(self, lines, change, **options):
         """The answers, without their ids and times, after a SQL change to the queued requests."""
         self.query("UPDATE billing_tenant SET cache_salt = gen_random_uuid() RETURNING id")
-        self.query("UPDATE scheduling_worker SET paused = true RETURNING id")
-        batch = self.wait(self.submit(lines, **options), lambda b: b.status != "validating")
-        assert len(self.query(f"UPDATE scheduling_request SET {change} RETURNING id")) == len(lines)
-        self.query("UPDATE scheduling_worker SET paused = false RETURNING id")
+        with self.workers_paused():
+            batch = self.wait(self.submit(lines, **options), lambda b: b.status != "validating")
+            changed = self.query(f"UPDATE scheduling_request SET {change} RETURNING id")
+        assert len(changed) == len(lines)
         bodies = self.bodies(self.wait(batch).output_file_id)
         assert len(bodies) == len(lines)
         return comparable(bodies)
@@ -81,10 +90,11 @@ class Running:
     def assert_billed_for_its_answers(self, batch):
         """At the default 24h rates, of 0.05 and 0.20 USD a million tokens."""
         usages = [body["usage"] for body in self.bodies(batch.output_file_id).values()]
+        assert len(usages) == batch.request_counts.completed > 0
         prompt = sum(usage.get("prompt_tokens") or usage["input_tokens"] for usage in usages)
         completion = sum(usage["total_tokens"] for usage in usages) - prompt
         assert (batch.usage.input_tokens, batch.usage.output_tokens) == (prompt, completion)
-        assert batch.inferenceflow["cost_micro_usd"] == -(-(prompt + 4 * completion) // 20)
+        assert batch.inferenceflow["cost_micro_usd"] == -(-(prompt + 4 * completion) // 20) > 0
         assert batch.inferenceflow["held_micro_usd"] == 0
 
     def assert_reconciled(self):

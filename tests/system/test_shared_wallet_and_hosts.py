@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 
 from inferenceflow.stack.options import CPU_MODEL
-from inferenceflow.stack.process import wait_until
 from tests.stacks import CommandLine, chat_line, simulated_stack
 from tests.system.running import FINAL, Running
+from tests.waiting import wait_until
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +69,7 @@ def test_eight_jobs_race_for_a_wallet_that_can_pay_for_three(stack, operator, na
     assert len(ended) == 8
     assert sum(batch.status == "completed" for batch in ended) <= 3
     assert {b.errors.data[0].code for b in ended if b.status == "failed"} <= {"insufficient_credit"}
-    assert cost <= spent <= credit
+    assert 0 < cost <= spent <= credit
     if any(batch.status == "cancelled" for batch in ended):
         assert credit - spent < cost / 50  # They waited only once the money was really gone.
     assert (wallet["available_micro_usd"], wallet["held_micro_usd"]) == (credit - spent, 0)

@@ -9,10 +9,9 @@ from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
 from inferenceflow.stack.options import CPU_MODEL, StackOptions
-from inferenceflow.stack.process import wait_until
-from inferenceflow.stack.stack import Stack
-from tests.stacks import chat_line
+from tests.stacks import chat_line, prepared_stack
 from tests.system.running import Running
+from tests.waiting import wait_until
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
 
@@ -28,7 +27,7 @@ CITY = {
 @pytest.fixture(scope="module")
 def running(tmp_path_factory):
     options = StackOptions(model=CPU_MODEL, slots=SLOTS, durable=False)
-    with Stack(tmp_path_factory.mktemp("vllm"), options) as stack:
+    with prepared_stack(tmp_path_factory.mktemp("vllm"), options) as stack:
         running = Running(stack)
         yield running
         running.assert_reconciled()
@@ -162,10 +161,16 @@ def test_validation_counts_the_same_input_tokens_as_the_engine(running):
         {"role": "assistant", "content": None, "tool_calls": [call]},
         {"role": "tool", "tool_call_id": "1", "content": "42"},
     ]
-    # With every output token used, input beyond validation's count could not be billed.
     line = chat_line("a", messages=conversation, max_tokens=1)
+    with running.workers_paused():
+        batch = running.wait(running.submit([line]), lambda batch: batch.status != "validating")
+        # Without validation's token ids, vLLM renders and counts the prompt itself.
+        forget_ids = "UPDATE scheduling_request SET token_ids = NULL RETURNING input_tokens"
+        [(counted,)] = running.query(forget_ids)
+    batch = running.wait(batch)
 
-    running.assert_billed_for_its_answers(running.wait(running.submit([line])))
+    assert running.bodies(batch.output_file_id)["a"]["usage"]["prompt_tokens"] == counted > 0
+    running.assert_billed_for_its_answers(batch)
 
 
 def test_chats_from_token_ids_equal_those_of_vllms_own_handler(running):

@@ -10,12 +10,13 @@ import pytest
 
 from inferenceflow.stack.home import Home, write_private
 from inferenceflow.stack.preparation import TRIAL_KEY
-from inferenceflow.stack.process import Process, wait_until
+from inferenceflow.stack.process import Process
 from inferenceflow.stack.redis import Redis
 from inferenceflow.stack.services import PYTHON
 from tests.stacks import simulated_stack
 from tests.system.running import FINAL, Running
 from tests.upgrade.recordings import RECORDINGS
+from tests.waiting import wait_until
 
 WORKERS = {"local-1": "tiny", "local-2": "encoder"}
 TERMS = ("deadline_at", "first_prediction")
@@ -105,12 +106,14 @@ def assert_ended_jobs_are_unchanged(upgraded):
     for name, batch in stopped["batches"].items():
         if batch["status"] in FINAL:
             assert upgraded.as_recorded(upgraded.batch(name).to_dict(), batch) == batch
+    assert stopped["files"]
     for file_id, text in stopped["files"].items():
         assert upgraded.client.files.content(file_id).text == text
 
 
 def assert_jobs_end_as_under_the_release(upgraded):
     finished = upgraded.facts["finished"]
+    assert finished["batches"].keys() >= upgraded.facts["stopped"]["batches"].keys()
     for name, expected in finished["batches"].items():
         batch = upgraded.wait(upgraded.batch(name), seconds=120).to_dict()
         assert bill(batch) == bill(expected), name
