@@ -23,6 +23,7 @@ nav:
       - GPU workers: workers.md
       - Renting GPUs: providers.md
       - Experiments: experiments.md
+      - Reliability: reliability.md
   - Reference:
       - Commands: commands.md
       - Settings: settings.md
@@ -31,7 +32,7 @@ nav:
       - Scheduling: scheduling.md
       - Capacity: capacity.md
       - Performance: performance.md
-      - Reliability: reliability.md
+      - Benchmarks: benchmarks.md
       - Contributing: contributing.md
   - Blog:
       - blog/index.md

@@ -20,7 +20,7 @@ from tests.browser.pages import LOOPBACK, PHONE, assert_fits_a_phone
 
 ROOT = Path(__file__).parents[2]
 ARTICLE = "blog/what-a-deadline-buys/"
-DIAGRAMS = ("crowd", "on-time", "promise")
+DIAGRAMS = ("batching", "on-time", "promise")
 TARGETS = """[...document.querySelectorAll('[href], [src], [property="og:image"]')]
     .map(e => e.getAttribute('href') ?? e.getAttribute('src') ?? e.content)"""
 
