@@ -76,18 +76,18 @@ def _run_on_one_stack(
 
 class _Drill:
     def __init__(self, plan: DrillPlan, target: Target, say: Say) -> None:
-        self._plan, self._site, self._say = plan, target, say
+        self._plan, self._target, self._say = plan, target, say
         self._reference = audit.Reference()
         self._spent = Counter[str]()
         self._customers: list[Customer] = []
 
     def run(self, reports: Sequence[SeedReport]) -> None:
         """Run each seed. A finding stops the rest, so that the stack is kept as evidence."""
-        self._site.up()
+        self._target.up()
         with ThreadPoolExecutor() as pool:
-            others = pool.map(partial(create_customer, self._site), TENANTS)
-        self._customers = [Customer(self._site, "trial", self._site.stack.api_key), *others]
-        scenarios = [Scenario(report.seed, self._site, self._customers) for report in reports]
+            others = pool.map(partial(create_customer, self._target), TENANTS)
+        self._customers = [Customer(self._target, "trial", self._target.stack.api_key), *others]
+        scenarios = [Scenario(report.seed, self._target, self._customers) for report in reports]
         self._run_undisturbed(scenarios)
         for scenario, report in zip(scenarios, reports, strict=True):
             try:
@@ -105,35 +105,35 @@ class _Drill:
         """Record the reference answers and bills, using an extra worker that answers instantly."""
         instant = [*PYTHON, "workers", f"--model={tiny_model.NAME}", "--engine=simulated"]
         files = [lines for scenario in scenarios for lines in (*scenario.files, scenario.probe)]
-        with self._site.extra("instant-worker", instant):
+        with self._target.extra("instant-worker", instant):
             batches = [self._customers[0].submit(lines) for lines in files]
-            wait_for_end(self._site, batches)
+            wait_for_end(self._target, batches)
         for batch in batches:
             self._reference.learn(batch.lines, self._collect(batch))
-        self._site.wait_for_workers()
+        self._target.wait_for_workers()
 
     def _inject(self, kind: str, scenario: Scenario) -> Injection:
         in_flight = scenario.reach_mid_run()
         began = time.monotonic()
         try:
             FAULTS[kind](scenario)
-            wait_for_end(self._site, [scenario.submit_probe()])
-            self._site.wait("the requests in flight", lambda: self._site.have_ended(in_flight))
-            self._site.wait_for_workers()
+            wait_for_end(self._target, [scenario.submit_probe()])
+            self._target.wait("the requests in flight", lambda: self._target.have_ended(in_flight))
+            self._target.wait_for_workers()
         except (DrillError, StackError) as error:
             raise DrillError(f"{kind}: {error}") from error
         seconds = round(time.monotonic() - began, 1)
         return Injection(kind, len(in_flight), seconds, load=round(os.getloadavg()[0], 1))
 
     def _audit(self, scenario: Scenario, report: SeedReport) -> None:
-        wait_for_end(self._site, scenario.batches)
+        wait_for_end(self._target, scenario.batches)
         for batch in scenario.batches:
             results = self._collect(batch)
             report.findings += audit.audit_batch(batch, results, self._reference)
             report.batches += 1
             report.lines += len(batch.lines)
             report.billed_micro_usd += results.batch["inferenceflow"]["cost_micro_usd"]
-        report.findings += audit.audit_ledger(self._site, self._customers, self._spent)
+        report.findings += audit.audit_ledger(self._target, self._customers, self._spent)
 
     def _collect(self, batch: Batch) -> BatchResults:
         results = batch.customer.collect(batch)
