@@ -59,9 +59,7 @@ class _Worker(WorkerView):  # type: ignore[misc]
 
 def run_flower(addresses: Sequence[str], port: int) -> None:
     options.basic_auth = [f"{FLOWER_USER}:{_password()}"]
-    options.read_only = (
-        True  # Its buttons would stop workers and send tasks without the dispatcher.
-    )
+    options.read_only = True  # Its buttons would stop workers and send tasks.
     options.enable_events = False  # GPU workers send theirs; beat's ticks would bury the leases.
     options.max_tasks = _TASKS_KEPT
     options.purge_offline_workers = _OFFLINE_SECONDS

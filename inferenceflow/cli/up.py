@@ -42,10 +42,7 @@ def _banner(stack: Stack) -> str:
         "Docs": [f"{url}/docs/"],
         "Admin": [f"{url}/admin/", f"Sign in as {ADMIN_USER}, with the password in {password}"],
         "Flower": _flower(stack),
-        "Metrics": [
-            f"{url}/metrics",
-            f"Send the bearer token in {_location(stack, 'METRICS_TOKEN')}",
-        ],
+        "Metrics": [f"{url}/metrics", f"Send the bearer token in {_where(stack, 'METRICS_TOKEN')}"],
         "Hosts": _hosts(stack),
         "Logs": [str(home.logs)],
     }
@@ -72,9 +69,7 @@ def _model(stack: Stack, model: Model) -> str:
 def _flower(stack: Stack) -> list[str]:
     if not stack.flower_port:
         return []
-    sign_in = (
-        f"Sign in as {FLOWER_USER}, with the password in {_location(stack, 'FLOWER_PASSWORD')}"
-    )
+    sign_in = f"Sign in as {FLOWER_USER}, with the password in {_where(stack, 'FLOWER_PASSWORD')}"
     return [stack.env["FLOWER_URL"], sign_in]
 
 
@@ -86,6 +81,6 @@ def _hosts(stack: Stack) -> list[str]:
     return ["`inferenceflow add_host` prints the command that joins a GPU host", *where]
 
 
-def _location(stack: Stack, setting: str) -> str:
+def _where(stack: Stack, setting: str) -> str:
     path = stack.home.secret_path(GENERATED_SECRETS[setting])
     return f"${setting}" if os.environ.get(setting) else str(path)

@@ -30,14 +30,12 @@ def in_input_order(file: BatchFile, results: list[Path]) -> Iterator[Exchange]:
         database.execute("CREATE TABLE outcomes (key TEXT, raw BLOB)")
         for path in results:
             with path.open("rb") as lines:
-                rows = (
-                    (_key_of_outcome(raw), raw.rstrip() + b"\n") for raw in lines if raw.strip()
-                )
+                rows = ((_outcome_key(raw), raw.rstrip() + b"\n") for raw in lines if raw.strip())
                 database.executemany("INSERT INTO outcomes VALUES (?, ?)", rows)
         database.execute("CREATE INDEX by_key ON outcomes (key)")
         for line in file.lines():
             request = line.request()
-            by_number, by_id = f"line {line.number}", _key_of_id(request.get("custom_id"))
+            by_number, by_id = f"line {line.number}", _id_key(request.get("custom_id"))
             if raw := _take(database, by_number) or _take(database, by_id):
                 yield request, raw
         # None should be left, but an outcome that was paid for is never dropped.
@@ -52,12 +50,12 @@ def _take(database: sqlite3.Connection, key: str) -> bytes | None:
     return raw
 
 
-def _key_of_outcome(raw: bytes) -> str:
+def _outcome_key(raw: bytes) -> str:
     """Key by `custom_id`, or an invalid line by number: its id may be missing or reused."""
     outcome = parse_object(raw)
     number = (outcome.get("error") or {}).get("line")
-    return f"line {number}" if number else _key_of_id(outcome.get("custom_id"))
+    return f"line {number}" if number else _id_key(outcome.get("custom_id"))
 
 
-def _key_of_id(custom_id: object) -> str:
+def _id_key(custom_id: object) -> str:
     return json.dumps(str(custom_id))

@@ -113,9 +113,8 @@ def _bar(console: Console) -> Iterator[Callable[[Batch, str], None]]:
 
         def draw(batch: Batch, text: str) -> None:
             totals = Totals.of(batch)
-            progress.update(
-                task, description=text, total=totals.lines or None, completed=totals.ended
-            )
+            total = totals.lines or None
+            progress.update(task, description=text, total=total, completed=totals.ended)
 
         yield draw
 

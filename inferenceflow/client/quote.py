@@ -55,6 +55,5 @@ def _basis(prediction: dict[str, Any] | None) -> str:
             "No time can be given: either no worker is ready whose speed has been measured, or the"
             " service has predictions switched off."
         )
-    return (
-        f"{'Calibrated' if prediction['calibrated'] else 'Not calibrated'}: {prediction['source']}."
-    )
+    status = "Calibrated" if prediction["calibrated"] else "Not calibrated"
+    return f"{status}: {prediction['source']}."

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from openai import OpenAI
 from openai.types import Batch
 
 from inferenceflow.client import outcomes, report
@@ -73,7 +74,7 @@ def _run_batch(
         if batch.status == "failed":
             submission.mark_collected()
             raise ClientError(report.failure(batch))
-        _collect(connection, batch, file, sheet, output, show=arguments.show)
+        _collect(connection.client, batch, file, sheet, output, show=arguments.show)
     except KeyboardInterrupt:
         say(_interrupt_message(connection, batch))
         raise
@@ -83,16 +84,10 @@ def _run_batch(
 
 
 def _collect(
-    connection: Connection,
-    batch: Batch,
-    file: BatchFile,
-    sheet: Sheet | None,
-    output: Path,
-    *,
-    show: bool,
+    client: OpenAI, batch: Batch, file: BatchFile, sheet: Sheet | None, output: Path, *, show: bool
 ) -> None:
     try:
-        results = outcomes.download(connection.client, batch, file.path.parent)
+        results = outcomes.download(client, batch, file.path.parent)
         exchanges = outcomes.in_input_order(file, results)
         exchanges = _shown(exchanges) if show else exchanges
         if sheet and output.suffix.lower() != ".jsonl":
@@ -119,9 +114,7 @@ def _shown(exchanges: Iterator[outcomes.Exchange]) -> Iterator[outcomes.Exchange
 
 def _interrupt_message(connection: Connection, batch: Batch) -> str:
     if connection.own_stack:
-        effect = (
-            "pauses, since the local stack stops with this command. The same command resumes it"
-        )
+        fate = "pauses, since the local stack stops with this command. The same command resumes it"
     else:
-        effect = "goes on, and is billed. The same command reattaches to it"
-    return f"\n{batch.id} {effect}.\nTo cancel it: inferenceflow cancel {batch.id}"
+        fate = "goes on, and is billed. The same command reattaches to it"
+    return f"\n{batch.id} {fate}.\nTo cancel it: inferenceflow cancel {batch.id}"

@@ -15,9 +15,7 @@ from inferenceflow.client.batches import UNFINISHED, extension
 from inferenceflow.stack.home import Home, write_private
 
 _DIGEST_KEY = "inferenceflow_run"
-_MAX_AGE_SECONDS = (
-    8 * 24 * 3600
-)  # Of an unfinished batch: the longest completion window plus a day.
+_MAX_AGE_SECONDS = 8 * 24 * 3600  # Of an unfinished batch: the longest completion window + 1 day.
 
 
 class Submission:

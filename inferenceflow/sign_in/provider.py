@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import requests
 from authlib.common.errors import AuthlibBaseError
 from authlib.integrations.django_client import DjangoOAuth2App, OAuth
 from django.conf import settings
@@ -110,6 +109,6 @@ def _safe_errors() -> Iterator[None]:
         logger.warning("a sign-in failed: %.60r %.200r", error.error, error.description)
         unknown = "The identity provider's answer was not accepted; the operator's log says why."
         raise DomainError(_ERROR_MESSAGES.get(error.error or "", unknown)) from error
-    except requests.RequestException as error:
+    except OSError as error:  # The base class of every error from Authlib's HTTP session.
         logger.warning("%s does not answer: %s", settings.OIDC_ISSUER, type(error).__name__)
         raise UpstreamError("The identity provider does not answer just now.") from error

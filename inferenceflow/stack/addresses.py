@@ -81,7 +81,5 @@ def _resolve(name: str) -> str:
 
 
 def _own_addresses() -> list[str]:
-    interfaces = psutil.net_if_addrs().values()
-    return [
-        each.address for of_one in interfaces for each in of_one if each.family == socket.AF_INET
-    ]
+    nics = psutil.net_if_addrs().values()
+    return [each.address for nic in nics for each in nic if each.family == socket.AF_INET]

@@ -35,9 +35,8 @@ class Registration:
     context_length: int
 
     def snapshot(self) -> ModelSnapshot:
-        return fetch_snapshot(
-            self.repository, None if is_folder(self.repository) else self.revision
-        )
+        revision = None if is_folder(self.repository) else self.revision
+        return fetch_snapshot(self.repository, revision)
 
 
 def fit_to_gpus(

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from inferenceflow.stack.errors import StackError
@@ -54,7 +54,7 @@ def place_models(
 
 
 def _place_simulated(demand: Demand) -> Placement:
-    groups: Sequence[Sequence[str]] = divide_gpus(demand.options.gpus, demand.workers)
+    groups = divide_gpus(demand.options.gpus, demand.workers)
     workers = [replace(demand.options, gpus=tuple(group)) for group in groups]
     return Placement(workers, demand.options.context_length)
 

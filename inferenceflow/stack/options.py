@@ -122,7 +122,6 @@ class IntRange:
 
     def __call__(self, text: str) -> int:
         if not (text.isdecimal() and self.minimum <= int(text) <= self.maximum):
-            raise argparse.ArgumentTypeError(
-                f"give a whole number from {self.minimum} to {self.maximum}"
-            )
+            bounds = f"from {self.minimum} to {self.maximum}"
+            raise argparse.ArgumentTypeError(f"give a whole number {bounds}")
         return int(text)

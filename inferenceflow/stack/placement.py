@@ -195,9 +195,7 @@ def _gpus_per_worker(demand: Demand, pool: Sequence[str], gpus: Mapping[str, Gpu
     widths = [width for width in range(1, most + 1) if demand.splits_over(width)]
     vram_gb = min(gpus[name].total_gb for name in pool)
     share = _planned_share(demand, _free_share([gpus[name] for name in pool]))
-    useful = min(
-        each for each in demand.contexts if each >= min(USEFUL_CONTEXT, demand.contexts[0])
-    )
+    useful = min(n for n in demand.contexts if n >= min(USEFUL_CONTEXT, demand.contexts[0]))
     fitting = (
         width
         for context in (useful, demand.contexts[-1])

@@ -42,9 +42,7 @@ def _reserve(port: int) -> bool:
         return True
     reservation = socket.socket(socket.AF_UNIX)
     try:
-        reservation.bind(
-            f"\0inferenceflow-port-{port}"
-        )  # An abstract name, which ends with the process.
+        reservation.bind(f"\0inferenceflow-port-{port}")  # Abstract: freed when we exit.
     except OSError:
         reservation.close()
         return False

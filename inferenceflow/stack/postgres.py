@@ -68,7 +68,7 @@ class Postgres(Process):
             self._spawn([programs / "postgres", "-D", f"{folder}/data", *settings], **options)
 
     def is_ready(self) -> bool:
-        cause = connection_error(self.url)
+        cause = connect_error(self.url)
         if cause and "password authentication failed" in cause:
             raise StackError(
                 f"The database in {self.folder} refuses the saved password;"
@@ -147,7 +147,7 @@ class Postgres(Process):
         return [process for process in psutil.process_iter(list(ours)) if process.info == ours]
 
 
-def connection_error(url: str) -> str | None:
+def connect_error(url: str) -> str | None:
     """Try to connect to `url`, and return the error's text, or None on success."""
     try:
         psycopg.connect(url, connect_timeout=2).close()

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from inferenceflow.stack.addresses import Addresses
 from inferenceflow.stack.home import Home, read_env, write_env
 from inferenceflow.stack.locks import stack_is_running, try_lock
-from inferenceflow.stack.postgres import Postgres, connection_error
+from inferenceflow.stack.postgres import Postgres, connect_error
 from inferenceflow.stack.process import Process, stop_together, wait_until
 from inferenceflow.stack.redis import Redis
 
@@ -123,6 +123,4 @@ def _external_settings(home: Home) -> dict[str, str]:
 
 def _wait_for_database(home: Home) -> None:
     """Wait for PostgreSQL, which the running stack may still be starting or restarting."""
-    wait_until(
-        lambda: not connection_error(read_env(home.stack_env)["DATABASE_URL"]), _START_SECONDS
-    )
+    wait_until(lambda: not connect_error(read_env(home.stack_env)["DATABASE_URL"]), _START_SECONDS)

@@ -1,11 +1,11 @@
 """The command lines and environments of the stack's own programs."""
 
-import contextlib
-import http.client
 import re
 import sys
 from collections.abc import Mapping
 from dataclasses import replace
+
+import httpx
 
 from inferenceflow.stack.addresses import Addresses
 from inferenceflow.stack.errors import StackError
@@ -19,6 +19,7 @@ DRAIN_SECONDS = 10
 # -P: a folder named `workers` or `billing` in the working directory must not shadow ours.
 PYTHON = (sys.executable, "-P", "-m")
 _SERVE = (*PYTHON, "inferenceflow", "serve")
+_PROBES = {"web": "/readyz", "flower": "/healthcheck"}
 _NOT_FOR_WORKERS = re.compile(
     r"SECRET|PASSWORD|_KEY$|^(REDIS_URL|METRICS_TOKEN)$"
     r"|^(PG|(AWS|CELERY|DATABASE|DJANGO|GUARD|LAMBDA|OIDC|RUNPOD|STRIPE|VAST)_)"
@@ -26,41 +27,31 @@ _NOT_FOR_WORKERS = re.compile(
 
 
 class HttpService(Process):
-    """An HTTP service, which is ready once its `probe` path answers 200."""
-
-    probe: str
+    """The web server or Flower, which is ready once its probe path answers 200."""
 
     def __init__(
         self, name: str, home: Home, env: Mapping[str, str], addresses: Addresses, port: int
     ) -> None:
         command = [*_SERVE, name, f"--port={port}", *(f"--listen={a}" for a in addresses.bound)]
         super().__init__(name, command, logs=home.logs, env=env, cwd=home.path)
-        self.port = port
+        self._probe = f"http://{LOOPBACK}:{port}{_PROBES[name]}"
 
     def is_ready(self) -> bool:
-        try:
-            with contextlib.closing(http.client.HTTPConnection(LOOPBACK, self.port, 5)) as web:
-                web.request("GET", self.probe)
-                return web.getresponse().status == http.HTTPStatus.OK
-        except (OSError, http.client.HTTPException):
+        try:  # Plain HTTP on loopback: use no proxy, and load no certificates on every poll.
+            return httpx.get(self._probe, trust_env=False, verify=False).status_code == 200
+        except httpx.HTTPError:
             return False
 
 
-class Web(HttpService):
-    probe = "/readyz"
-
-    def __init__(self, home: Home, env: Mapping[str, str], addresses: Addresses, port: int) -> None:
-        # Ctrl-C must not wait for a client that keeps its connection open.
-        env = {"GUNICORN_CMD_ARGS": "--graceful-timeout=1", **env}
-        super().__init__("web", home, env, addresses, port)
+def web(home: Home, env: Mapping[str, str], addresses: Addresses, port: int) -> Process:
+    # Ctrl-C must not wait for a client that keeps its connection open.
+    env = {"GUNICORN_CMD_ARGS": "--graceful-timeout=1", **env}
+    return HttpService("web", home, env, addresses, port)
 
 
-class Flower(HttpService):
-    probe = "/healthcheck"
-
-    def __init__(self, home: Home, env: Mapping[str, str], addresses: Addresses, port: int) -> None:
-        env = _without_secrets(env) | {"FLOWER_PASSWORD": env["FLOWER_PASSWORD"]}
-        super().__init__("flower", home, env, addresses, port)
+def flower(home: Home, env: Mapping[str, str], addresses: Addresses, port: int) -> Process:
+    env = _without_secrets(env) | {"FLOWER_PASSWORD": env["FLOWER_PASSWORD"]}
+    return HttpService("flower", home, env, addresses, port)
 
 
 class ConfigCheckingProcess(Process):

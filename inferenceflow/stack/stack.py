@@ -19,7 +19,7 @@ from inferenceflow.stack.ports import FLOWER_PORT, LOOPBACK, free_port, usual_or
 from inferenceflow.stack.preparation import TRIAL_KEY, Preparation
 from inferenceflow.stack.process import Process, stop_together, wait_until
 from inferenceflow.stack.servers import Servers
-from inferenceflow.stack.services import Flower, Web, control_plane, gpu_worker
+from inferenceflow.stack.services import control_plane, flower, gpu_worker, web
 from inferenceflow.stack.supervisor import Supervisor
 from inferenceflow.stack.waiting import Waiter
 
@@ -192,9 +192,8 @@ class Stack:
             redis_port=self.options.redis_port,
         )
         for name, setting in (("PostgreSQL", "DATABASE_URL"), ("Redis", "REDIS_URL")):
-            self._say(
-                f"Using the {name} in {setting}" if given.get(setting) else f"Starting {name}"
-            )
+            is_external = given.get(setting)
+            self._say(f"Using the {name} in {setting}" if is_external else f"Starting {name}")
         self._cleanup.callback(servers.stop)
         servers.start(self._wait_for_server)
         self.processes = {process.name: process for process in servers.processes}
@@ -232,9 +231,9 @@ class Stack:
     def _start_services(self) -> None:
         home, env, addresses = self.home, self.env, self.addresses
         dispatcher, *others = control_plane(home, env)
-        others.append(Web(home, env, addresses, self.port))
+        others.append(web(home, env, addresses, self.port))
         if self.flower_port:
-            others.append(Flower(home, env, addresses, self.flower_port))
+            others.append(flower(home, env, addresses, self.flower_port))
         assignment = self.assignment
         self.workers = [gpu_worker(home, env, each) for each in chain(*assignment.values())]
         self._preparation = Preparation(home, env, assignment, is_shared=addresses.is_shared)

@@ -49,10 +49,8 @@ def _gpus(visible: list[str]) -> Iterator[Check]:
             continue
         text = f"{gpu.name}, {gpu.total_gb:.1f} GB, {gpu.free_gb:.1f} GB free"
         if is_too_old(gpu):
-            text += (
-                f": its compute capability is {gpu.capability}, and vLLM needs "
-                f"{MIN_COMPUTE_CAPABILITY}"
-            )
+            needed = MIN_COMPUTE_CAPABILITY
+            text += f": its compute capability is {gpu.capability}, and vLLM needs {needed}"
             if all(map(is_too_old, gpus.values())):
                 yield Check(Status.FAILED, subject, f"{text}; use a newer GPU.")
             else:

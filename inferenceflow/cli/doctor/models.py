@@ -101,9 +101,8 @@ def _fit_on_cpu(size: ModelSize | None, workers: int) -> Check:
     needed_gb = workers * (2 * size.weights_bytes / GB + _CPU_KV_CACHE_GB)  # At 32 bits.
     text = f"about {needed_gb:.1f} GB of RAM, on the CPU"
     if needed_gb * GB > psutil.virtual_memory().total:
-        return Check(
-            Status.FAILED, "Fit", f"It does not fit: it needs {text}; choose a smaller model."
-        )
+        text = f"It does not fit: it needs {text}; choose a smaller model."
+        return Check(Status.FAILED, "Fit", text)
     return Check(Status.OK, "Fit", text)
 
 
@@ -114,6 +113,5 @@ def _context(tokens: int, native: int | None, facts: ModelFacts) -> Check:
     if native and tokens > native:
         text += f", but the model states {native:,}: vLLM needs arguments that stretch it."
         return Check(Status.WARNING, "Context", text)
-    return Check(
-        Status.OK, "Context", f"{text} (the model's own is {native:,})" if native else text
-    )
+    text += f" (the model's own is {native:,})" if native else ""
+    return Check(Status.OK, "Context", text)

@@ -61,9 +61,7 @@ def _redis(setting: str, url: str) -> Check:
         cause = str(error).rstrip(".")
         advice = "start it, or correct the URL"
         if "CERTIFICATE_VERIFY_FAILED" in cause:
-            advice = (
-                "use its certificate's name, and for a private authority add ?ssl_ca_certs=FILE"
-            )
+            advice = "use its certificate's name, and for a private CA add ?ssl_ca_certs=FILE"
         text = f"The Redis in {setting} does not answer ({cause}): {advice}."
         return Check(Status.FAILED, "Redis", text)
     if not version:

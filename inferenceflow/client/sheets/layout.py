@@ -78,10 +78,9 @@ def _candidates(path: Path) -> Iterator[Layout]:
     with path.open(encoding="utf-8") as file:
         declared = _DECLARATION.fullmatch(file.readline())
     for separator in [declared[1]] if declared else _SEPARATORS:
+        layout = Layout(header=[], separator=separator, declared=bool(declared))
         with contextlib.suppress(ClientError):  # Under a wrong separator, quotes seem misplaced.
-            yield from _headers(
-                Layout(header=[], separator=separator, declared=bool(declared)), path
-            )
+            yield from _headers(layout, path)
 
 
 def _headers(layout: Layout, path: Path) -> Iterator[Layout]:
