@@ -1,6 +1,7 @@
 """Cached inputs for choosing a GPU: providers' catalogs, model sizes and measured throughput."""
 
 import logging
+from dataclasses import asdict
 from datetime import timedelta
 
 import msgspec
@@ -69,30 +70,11 @@ def cache_size(repository: str, revision: str, size: ModelSize) -> None:
     )
 
 
-def record_throughput(
-    *,
-    gpu_name: str,
-    gpu_count: int,
-    repository: str,
-    revision: str,
-    input_tokens: int,
-    output_tokens: int,
-    seconds: float,
-    source: str,
-) -> None:
-    """Stores a real engine's throughput on a GPU, replacing any earlier row from this source."""
-    if seconds <= 0 or input_tokens + output_tokens <= 0:
-        return
-    measured = {
-        "gpu_name": gpu_name,
-        "gpu_count": gpu_count,
-        "repository": repository,
-        "revision": revision,
-        "input_tokens": input_tokens,
-        "output_tokens": output_tokens,
-        "seconds": seconds,
-    }
-    Throughput.objects.update_or_create(source=source, defaults=measured)
+def record_throughput(run: Measurement, repository: str, revision: str) -> None:
+    """Stores a real engine's throughput on a GPU, replacing any earlier row from its source."""
+    if run.seconds > 0 and run.input_tokens + run.output_tokens > 0:
+        measured = {**asdict(run), "repository": repository, "revision": revision}
+        Throughput.objects.update_or_create(source=run.source, defaults=measured)
 
 
 def measurements_of(repository: str, revision: str) -> list[Measurement]:

@@ -1,9 +1,15 @@
-"""Stand-ins for a GPU machine: an `nvidia-smi`, and real models' configs without their weights."""
+"""Stand-ins for a GPU machine: a fake NVML, and real models' configs without their weights."""
 
+import inspect
 import json
 import os
+import tempfile
+from pathlib import Path
+
+import pynvml
 
 from experiments.tiny_model import write_tiny_model
+from tests import fake_nvml
 from tests.factories import CHAT_TEMPLATE
 
 QWEN3_4B = {
@@ -51,24 +57,33 @@ def write_model(folder, config):
 def pretend_gpus(
     monkeypatch, folder, sizes_gb, *, driver="580.95.05", used_gb=(), capability="8.9"
 ):
-    """Puts first on PATH an `nvidia-smi` that answers `--query-gpu` for these GPUs."""
-    lines = ["#!/bin/sh", 'fields="${1#--query-gpu=}"']
+    """Fakes a machine with cards of these sizes."""
+    gpus = []
     for index, size in enumerate(sizes_gb):
-        used = 1024 * used_gb[index] if index < len(used_gb) else 1
-        values = {
-            "index": index,
-            "uuid": f"GPU-{os.getpid()}x{index}",
-            "name": f"Card {size}GB",
-            "memory.total": f"{_MIB[size]} MiB",
-            "memory.free": f"{_MIB[size] - used} MiB",
-            "driver_version": driver,
-            "compute_cap": capability if isinstance(capability, str) else capability[index],
-        }
-        script = ";".join(f"s/{field}/{value}/" for field, value in values.items())
-        lines.append(f"echo \"$fields\" | sed '{script};s/,/, /g'")
-    program = folder / "bin" / "nvidia-smi"
-    program.parent.mkdir(exist_ok=True)
-    program.write_text("\n".join(lines))
-    program.chmod(0o755)
-    monkeypatch.setenv("PATH", f"{program.parent}{os.pathsep}{os.environ['PATH']}")
+        total, used = _MIB[size] << 20, used_gb[index] << 30 if index < len(used_gb) else 1 << 20
+        version = capability if isinstance(capability, str) else capability[index]
+        gpus.append(
+            {
+                "uuid": f"GPU-{os.getpid()}x{index}",
+                "name": f"Card {size}GB",
+                "memory": {"total": total, "used": used, "free": total - used},
+                "capability": tuple(map(int, version.split("."))),
+            }
+        )
+    install_nvml(monkeypatch, folder, gpus, driver=driver)
+
+
+def install_nvml(monkeypatch, folder, gpus, *, driver="580.95.05"):
+    """Fakes NVML in this process and, through `sitecustomize`, in its subprocesses."""
+    unsupported = dict.fromkeys(["memory", "capability", "utilization", "milliwatts"])
+    gpus = [
+        {"uuid": f"GPU-{index}abc", "name": "Card", **unsupported, **gpu}
+        for index, gpu in enumerate(gpus)
+    ]
+    for name, call in fake_nvml.fake_calls(gpus, driver).items():
+        monkeypatch.setattr(pynvml, name, call)
+    site = Path(tempfile.mkdtemp(prefix="nvml-", dir=folder))
+    patch = f"vars(pynvml).update(fake_calls({gpus!r}, {driver!r}))"
+    (site / "sitecustomize.py").write_text(f"{inspect.getsource(fake_nvml)}\n{patch}\n")
+    monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)

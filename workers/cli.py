@@ -162,7 +162,7 @@ def _choose_engine(options: argparse.Namespace) -> _EngineChoice:
         if speed:
             return _EngineChoice(engine, f"simulated, {speed:g} tokens/s", FULL_SPEED_REQUESTS)
         return _EngineChoice(engine, "simulated, instant", INSTANT_SLOTS)
-    visible = hardware.visible_gpus()
+    visible = [gpu.name for gpu in hardware.visible_gpus()]
     gpus = visible[: VllmFlags.of(options.vllm_arguments).gpu_count(len(visible)) or 1]
     if gpus and (problem := nvidia.driver_problem()):
         raise SetupError(problem)
@@ -187,7 +187,6 @@ def configure(arguments: list[str]) -> tuple[Settings, Engine]:
         hardware=choice.hardware,
         slots=options.slots or choice.slots,
         most_slots=None if options.slots else choice.most_slots,
-        has_gpu=bool(choice.gpu_count),
         gpu_count=choice.gpu_count,
         revision=options.revision,
         drain_seconds=options.drain_seconds,

@@ -1,4 +1,4 @@
-"""What this machine computes with. The answer is needed before torch is loaded."""
+"""The worker's GPUs and its hardware label, which are needed before torch is loaded."""
 
 import contextlib
 import hashlib
@@ -10,28 +10,20 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from workers.messages import SETUP_SEPARATOR
-from workers.nvidia import choose_visible, query
+from workers.nvidia import Gpu, find_gpus
 
 
-def visible_gpus() -> list[str]:
-    """The names of the NVIDIA GPUs that this process may use."""
-    return [name for _, name in _visible()]
-
-
-def visible_gpu_uuids() -> list[str]:
-    return [uuid for uuid, _ in _visible()]
-
-
-def _visible() -> list[tuple[str, str]]:
-    gpus = [(index, uuid, (uuid, name)) for index, uuid, name in query("index", "uuid", "name")]
-    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if chosen and chosen.startswith("MIG-"):
-        return [(chosen.partition(",")[0], f"{name} MIG slice") for _, _, (_, name) in gpus[:1]]
-    return choose_visible(gpus, chosen)
+def visible_gpus() -> list[Gpu]:
+    """The NVIDIA GPUs that this process may use. A MIG slice is named after the first GPU."""
+    devices = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if devices and devices.startswith("MIG-"):
+        uuid = devices.partition(",")[0]
+        return [Gpu(gpu.index, uuid, f"{gpu.name} MIG slice", 0, 0) for gpu in find_gpus()[:1]]
+    return find_gpus(devices)
 
 
 def describe(gpus: list[str], engine_setup: Sequence[str] = ()) -> str:
-    """A label that is the same only for workers of the same speed, and fits in a heartbeat."""
+    """The hardware label. Stored speeds are keyed by it, so its format must not change."""
     text = ", ".join(f"{count} x {name}" for name, count in Counter(gpus).items())
     machine = re.sub(r"[^ -~]", "?", text or f"{_processor()}, {os.cpu_count()} cores")[:180]
     digest = hashlib.sha256(ascii(list(engine_setup)).encode()).hexdigest()[:8]

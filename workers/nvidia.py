@@ -1,79 +1,87 @@
-"""NVIDIA's GPUs and driver, as `nvidia-smi` reports them. It loads no CUDA."""
+"""NVIDIA GPUs and their driver, read through NVML without loading CUDA."""
 
+import contextlib
 import importlib.metadata
 import os
-import re
-import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+
+import pynvml
 
 # What the pinned vLLM and torch are built for.
 CUDA_VERSION = "13.0"
 OLDEST_DRIVER = 580
 
-_T = TypeVar("_T")
-
 
 @dataclass(frozen=True, slots=True)
 class Gpu:
-    """Its memory is in GB of 2**30 bytes."""
-
     index: str
     uuid: str
     name: str
-    total_gb: float
+    total_gb: float  # In units of 2**30 bytes. 0 if the GPU does not report its memory.
     free_gb: float
     capability: float | None = None  # Its compute capability.
 
 
-def query(*fields: str) -> list[list[str]]:
-    """A row of these fields for each GPU, or none if `nvidia-smi` is missing or fails."""
-    command = ["nvidia-smi", f"--query-gpu={','.join(fields)}", "--format=csv,noheader"]
+@contextlib.contextmanager
+def _nvml() -> Iterator[None]:
+    pynvml.nvmlInit()
     try:
-        listing = subprocess.run(command, capture_output=True, text=True, check=True, timeout=30)
-    except (OSError, subprocess.SubprocessError):
+        yield
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def read_gpus() -> list[Gpu]:
+    """Every GPU of this machine. Raises NVMLError if the driver is missing or broken."""
+    with _nvml():
+        return [_read_gpu(index) for index in range(pynvml.nvmlDeviceGetCount())]
+
+
+def _read_gpu(index: int) -> Gpu:
+    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+    total_gb, free_gb, capability = 0.0, 0.0, None
+    with contextlib.suppress(pynvml.NVMLError):  # As with MIG, or with unified memory.
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+        total_gb, free_gb = memory.total / 2**30, memory.free / 2**30
+    with contextlib.suppress(pynvml.NVMLError):
+        capability = float("{}.{}".format(*pynvml.nvmlDeviceGetCudaComputeCapability(handle)))
+    uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
+    return Gpu(str(index), uuid, name.strip(), total_gb, free_gb, capability)
+
+
+def find_gpus(devices: str | None = None) -> list[Gpu]:
+    """The GPUs that a CUDA_VISIBLE_DEVICES value names, or all. Empty without a working driver."""
+    try:
+        gpus = read_gpus()
+    except pynvml.NVMLError:
         return []
-    rows = (line.split(",", len(fields) - 1) for line in listing.stdout.splitlines())
-    return [[value.strip() for value in row] for row in rows if len(row) == len(fields)]
+    return gpus if devices is None else _select(gpus, devices)
 
 
-def choose_visible(gpus: Sequence[tuple[str, str, _T]], chosen: str | None) -> list[_T]:
-    """Applies CUDA_VISIBLE_DEVICES to GPUs that are given with their index and UUID."""
-    if chosen is None:
-        return [gpu for _, _, gpu in gpus]
+def _select(gpus: Sequence[Gpu], devices: str) -> list[Gpu]:
     return [
         gpu
-        for choice in map(str.strip, chosen.split(","))
-        for index, uuid, gpu in gpus
-        if choice == index or (choice.startswith("GPU-") and uuid.startswith(choice))
+        for device in map(str.strip, devices.split(","))
+        for gpu in gpus
+        if device == gpu.index or (device.startswith("GPU-") and gpu.uuid.startswith(device))
     ]
 
 
 def measure_gpus(names: Sequence[str]) -> dict[str, Gpu]:
-    """The GPUs with these numbers or UUIDs. A MIG slice, which has no figures, is left out."""
-    gpus = []
-    capabilities = {
-        index: float(text)
-        for index, text in query("index", "compute_cap")  # Apart: old drivers refuse this field.
-        if re.fullmatch(r"\d+\.\d+", text)
-    }
-    for index, uuid, *memory, name in query("index", "uuid", "memory.total", "memory.free", "name"):
-        total, free = (_number(text) for text in memory)
-        if total:
-            free = total if free is None else free
-            gpu = Gpu(index, uuid, name, total / 1024, free / 1024, capabilities.get(index))
-            gpus.append((index, uuid, gpu))
-    return {name: gpu for name in names for gpu in choose_visible(gpus, name)}
+    """The GPUs with these indexes or UUID prefixes, except MIG slices and any of unknown memory."""
+    gpus = [gpu for gpu in find_gpus() if gpu.total_gb]
+    return {name: gpu for name in names for gpu in _select(gpus, name)}
 
 
 def driver_version() -> str | None:
-    versions = (version for (version,) in query("driver_version"))
-    return next((each for each in versions if re.fullmatch(r"\d+(\.\d+)+", each)), None)
+    with contextlib.suppress(pynvml.NVMLError), _nvml():
+        return str(pynvml.nvmlSystemGetDriverVersion())
+    return None
 
 
 def driver_problem() -> str | None:
-    """One sentence, if the driver is known to be too old for the engine."""
+    """An error message, if the driver is known to be too old for the engine."""
     version = driver_version()
     if not version or int(version.partition(".")[0]) >= OLDEST_DRIVER or _runs_on_older_drivers():
         return None
@@ -84,14 +92,8 @@ def driver_problem() -> str | None:
 
 
 def _runs_on_older_drivers() -> bool:
-    """With NVIDIA's forward compatibility libraries, or with a torch that is built for CUDA 12."""
+    """Whether NVIDIA's forward compatibility libraries are in use, or torch is for CUDA 12."""
     is_enabled = os.environ.get("VLLM_ENABLE_CUDA_COMPATIBILITY", "").lower() in ("1", "true")
     if is_enabled or "/compat" in os.environ.get("LD_LIBRARY_PATH", ""):
         return True
     return any("+cu12" in each.version for each in importlib.metadata.distributions(name="torch"))
-
-
-def _number(text: str) -> float | None:
-    """Of a value such as `24564 MiB`. What the GPU does not report is `[N/A]`."""
-    found = re.match(r"\d+", text)
-    return float(found[0]) if found else None

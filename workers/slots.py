@@ -67,10 +67,6 @@ class Slots:
         return len(self._held) < self.limit + self.prefetch
 
     @property
-    def is_empty(self) -> bool:
-        return not self._held
-
-    @property
     def is_busy(self) -> bool:
         return bool(self._running)
 

@@ -55,8 +55,7 @@ class Settings:
     hang_seconds: float
     remote_control: bool
     most_slots: int | None = None
-    has_gpu: bool = False
-    gpu_count: int | None = None  # The engine uses the first N visible GPUs. None means all.
+    gpu_count: int = 0  # The engine uses the first N visible GPUs.
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,7 +90,7 @@ class Worker:
             self._loop.add_signal_handler(number, self._on_signal)
         for job in (self._reporter.run(), self._send_heartbeats(), self._serve()):
             self._spawn(job)
-        if self._settings.has_gpu:
+        if self._settings.gpu_count:
             self._spawn(self._watch_gpus())
         self._start_consumer()
         status = await self._exit_status
@@ -225,7 +224,7 @@ class Worker:
         self._inbox.set_room(self._state is WorkerState.READY and self._slots.has_room)
         if self._engine.is_dead():
             self._end(ExitStatus(1, "The engine died.", WorkerState.CRASHED))
-        elif self._state is WorkerState.DRAINING and self._slots.is_empty:
+        elif self._state is WorkerState.DRAINING and len(self._slots) == 0:
             self._end(self._after_drain)
 
     def _set_state(self, state: WorkerState) -> None:

@@ -13,6 +13,7 @@ from experiments.models import Run
 from experiments.records.recording import Recording, Sample, Timing
 from experiments.runs.figures import Segment, Timeline, segments_of
 from providers.cache import record_throughput
+from providers.costs import Measurement
 from scheduling.models import Job, Lease, Request, RequestTrace, WorkerSample
 from workers.messages import machine_of
 
@@ -96,16 +97,15 @@ def _publish_throughput(run: Run, job: Job, segments: list[Segment]) -> None:
     )
     whole = job.answered_requests == run.corpus.requests >= ENOUGH_FOR_THROUGHPUT
     if gpus and undisturbed and whole and not run.is_simulated and run.slots != 1:
-        record_throughput(
+        measured = Measurement(
             gpu_name=gpus[2],
             gpu_count=int(gpus[1]),
-            repository=run.revision.repository,
-            revision=run.revision.revision,
             input_tokens=job.input_tokens,
             output_tokens=job.output_tokens,
             seconds=Timeline(segments).seconds * len(run.workers),
             source=run.name,
         )
+        record_throughput(measured, run.revision.repository, run.revision.revision)
 
 
 def _moment(timestamp: float) -> datetime:

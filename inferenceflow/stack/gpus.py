@@ -2,24 +2,19 @@
 
 import os
 import re
-import subprocess
 from collections.abc import Sequence
 
 from inferenceflow.stack.errors import StackError
+from workers.nvidia import find_gpus
 
 _SETS_PARALLELISM = re.compile(r"(--(tensor|pipeline|data).parallel.size|-[tpd]p|--config)\b")
 
 
 def visible_gpus() -> list[str]:
     """Return the visible GPUs, named as in CUDA_VISIBLE_DEVICES."""
-    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-    try:
-        found = subprocess.check_output(query, text=True, stderr=subprocess.DEVNULL, timeout=30)
-    except (OSError, subprocess.SubprocessError):
-        return []
-    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if chosen is None:
-        return [str(index) for index, _ in enumerate(found.split())]
+    gpus, chosen = find_gpus(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    if not gpus or chosen is None:
+        return [gpu.index for gpu in gpus]
     return [gpu for gpu in chosen.replace(",", " ").split() if gpu != "-1"]
 
 

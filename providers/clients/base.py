@@ -128,7 +128,7 @@ class Client(abc.ABC):
         try:
             return asyncio.run(self._request(method, path, **request))
         except (httpx.ConnectError, httpx.ProxyError):
-            raise _NotSentError(f"{self.title} could not be reached.") from None
+            raise _NoReplyError(f"{self.title} could not be reached.") from None
         except TimeoutError:
             message = f"{self.title} did not answer within {self._timeout_seconds:g} seconds."
             raise _LostReplyError(message) from None
@@ -169,10 +169,6 @@ class Client(abc.ABC):
 
 
 class _NoReplyError(ProviderError):
-    pass
-
-
-class _NotSentError(_NoReplyError):
     pass
 
 

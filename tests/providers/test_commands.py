@@ -9,6 +9,7 @@ from experiments.tiny_model import write_tiny_model
 from inferenceflow.celery import app
 from inferenceflow.operations.renting import catalog
 from providers import cache, guard
+from providers.costs import Measurement
 from scheduling.catalog.served_models import register_model
 from tests.factories import CHAT_TEMPLATE, chat_line, jsonl, make_embedding_model
 from tests.providers.stand_ins.runpod import RTX_4090
@@ -105,16 +106,15 @@ def test_a_batch_file_is_counted_and_every_offer_accounted_for(everyone, qwen, t
     lines = [chat_line(f"r{n}", model="qwen", max_tokens=50, n=2) for n in range(3)]
     lines.append({"body": {"model": "qwen", "prompt": ["ab", "cde"], "max_tokens": 10}})
     (tmp_path / "batch.jsonl").write_bytes(jsonl(lines))
-    cache.record_throughput(
+    measured = Measurement(
         gpu_name="NVIDIA GeForce RTX 4090",
         gpu_count=1,
-        repository=qwen.repository,
-        revision=qwen.revision,
         input_tokens=800,
         output_tokens=200,
         seconds=1,
         source="trial",
     )
+    cache.record_throughput(measured, qwen.repository, qwen.revision)
 
     report = json.loads(run("compare_costs", tmp_path / "batch.jsonl", "--json"))
 

@@ -3,6 +3,7 @@
 import re
 from types import SimpleNamespace
 
+import pynvml
 import pytest
 from django.db import connection
 
@@ -12,7 +13,14 @@ from inferenceflow.stack.errors import StackError
 from inferenceflow.stack.fitting import Registration, connect, fit_to_gpus, registrations
 from inferenceflow.stack.options import Model, StackOptions
 from scheduling.models import ServedModel
-from tests.gpu_machine import GEMMA3_4B, LLAMA_70B, QWEN3_4B, pretend_gpus, write_model
+from tests.gpu_machine import (
+    GEMMA3_4B,
+    LLAMA_70B,
+    QWEN3_4B,
+    install_nvml,
+    pretend_gpus,
+    write_model,
+)
 
 AWQ_70B = LLAMA_70B | {"quantization_config": {"quant_method": "awq", "bits": 4}}
 CONFIGS = {"4b": QWEN3_4B, "70b": LLAMA_70B, "70b-awq": AWQ_70B, "gemma": GEMMA3_4B}
@@ -191,6 +199,20 @@ def test_doctor_fails_a_gpu_that_vllm_does_not_support(machine):
     machine.install(24, capability="7.0")
 
     assert re.search("FAIL +GPU 0 .* compute capability is 7.0", machine.doctor("--model 4b")[1])
+
+
+@pytest.mark.parametrize(
+    ("gpus", "driver", "expected"),
+    [
+        ([], pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, "no NVIDIA driver is installed"),
+        ([{}], pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH, "version mismatch.*reboot"),
+        ([{"memory": None}], "580.95.05", "GPU 0 .* does not report its memory"),
+    ],
+)
+def test_doctor_says_what_nvml_cannot_read(machine, monkeypatch, tmp_path, gpus, driver, expected):
+    install_nvml(monkeypatch, tmp_path, gpus, driver=driver)
+
+    assert re.search(f"warn .*{expected}", machine.doctor("--model 4b")[1])
 
 
 def test_an_old_gpu_beside_newer_ones_gets_no_worker(machine):

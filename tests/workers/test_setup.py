@@ -1,4 +1,4 @@
-"""Arguments, hardware and builds: what is settled before an engine starts."""
+"""Arguments, hardware and builds: what is checked before an engine starts."""
 
 import os
 import subprocess
@@ -9,6 +9,7 @@ import msgspec
 import pytest
 
 from scheduling.prompts.bodies import Sampling
+from tests.gpu_machine import install_nvml
 from tests.workers.control_plane import MODEL
 from workers import cli, hardware
 from workers.engines import SetupError
@@ -22,12 +23,7 @@ SIMULATED = [*BASE, "--engine", "simulated"]
 @pytest.fixture
 def machine(monkeypatch, tmp_path):
     def pretend(*, gpus, installed):
-        script = tmp_path / "nvidia-smi"
-        lines = [f"echo '{index}, GPU-{index}abc, {name}'" for index, name in enumerate(gpus)]
-        script.write_text("\n".join(["#!/bin/sh", *(lines or ["exit 9"])]))
-        script.chmod(0o755)
-        monkeypatch.setenv("PATH", str(tmp_path))
-        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        install_nvml(monkeypatch, tmp_path, [{"name": name} for name in gpus])
         monkeypatch.setattr(vllm_setup, "_installed_version", lambda name: installed.get(name, ""))
 
     return pretend
@@ -93,15 +89,31 @@ def test_wrong_build_is_refused(machine, gpus, installed, cause):
 
 
 @pytest.mark.parametrize(
-    ("visible", "gpus"), [("", []), ("-1", []), ("2,0", ["L4", "H100"]), ("GPU-2a", ["L4"])]
+    ("visible", "gpus"),
+    [
+        ("", []),
+        ("-1", []),
+        ("2,0", ["L4", "H100"]),
+        ("GPU-2a", ["L4"]),
+        ("MIG-1a,MIG-2b", ["H100 MIG slice"]),
+    ],
 )
 def test_only_visible_gpus_count(machine, monkeypatch, visible, gpus):
     machine(gpus=["H100", "H100", "L4"], installed={})
-    assert hardware.describe(hardware.visible_gpus()) == "2 x H100, 1 x L4"
+    assert hardware.describe([gpu.name for gpu in hardware.visible_gpus()]) == "2 x H100, 1 x L4"
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
 
-    assert hardware.visible_gpus() == gpus
+    assert [gpu.name for gpu in hardware.visible_gpus()] == gpus
+
+
+def test_a_worker_process_finds_the_gpus_and_checks_the_driver(monkeypatch, tmp_path):
+    install_nvml(monkeypatch, tmp_path, [{}], driver="535.104.05")
+
+    done = subprocess.run([sys.executable, "-m", "workers", *BASE], capture_output=True, text=True)
+
+    assert done.returncode == 78
+    assert "The NVIDIA driver is 535.104.05" in done.stderr
 
 
 def test_cpu_defaults_do_not_reach_a_gpu():

@@ -1,4 +1,4 @@
-"""The GPU tests replace NVML's calls with a stand-in: none of this has met a real GPU."""
+"""The GPU tests replace NVML's calls with a stand-in: none of this has run on a real GPU."""
 
 import asyncio
 from types import SimpleNamespace
@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
+from tests.gpu_machine import install_nvml
 from tests.workers.control_plane import MODEL, chat, make_lease
 from workers import hardware
 from workers.engines.simulated import SimulatedEngine
@@ -91,20 +92,17 @@ def test_the_label_tells_apart_gpus_and_engine_arguments():
 
 
 @pytest.fixture
-def nvml(monkeypatch):
+def nvml(monkeypatch, tmp_path):
     """Three GPUs. Each one's handle is its index, and it is more loaded than the one before."""
-    calls = {
-        "nvmlInit": lambda: None,
-        "nvmlDeviceGetCount": lambda: 3,
-        "nvmlDeviceGetHandleByIndex": lambda index: index,
-        "nvmlDeviceGetUUID": lambda gpu: f"GPU-{gpu}abc",
-        "nvmlDeviceGetUtilizationRates": lambda gpu: SimpleNamespace(gpu=50 * gpu),
-        "nvmlDeviceGetMemoryInfo": lambda gpu: SimpleNamespace(used=10 * gpu, total=80),
-        "nvmlDeviceGetPowerUsage": lambda gpu: 100_500 * gpu,
-    }
-    for name, call in calls.items():
-        monkeypatch.setattr(pynvml, name, call)
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    gpus = [
+        {
+            "utilization": {"gpu": 50 * index},
+            "memory": {"used": 10 * index, "free": 80 - 10 * index, "total": 80},
+            "milliwatts": 100_500 * index,
+        }
+        for index in range(3)
+    ]
+    install_nvml(monkeypatch, tmp_path, gpus)
     return monkeypatch
 
 

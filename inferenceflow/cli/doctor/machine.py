@@ -3,10 +3,10 @@
 import importlib.metadata
 import os
 import shutil
-import subprocess
 from collections.abc import Iterator
 
 import psutil
+import pynvml
 
 from inferenceflow.cli.doctor.checks import Check, Status
 from inferenceflow.stack.gpus import visible_gpus
@@ -37,7 +37,7 @@ def _driver() -> Check:
     needs = f"CUDA {nvidia.CUDA_VERSION} needs {nvidia.OLDEST_DRIVER} or later"
     if version := nvidia.driver_version():
         return Check(Status.OK, "Driver", f"{version} ({needs})")
-    return Check(Status.WARNING, "Driver", f"nvidia-smi does not tell its version; {needs}.")
+    return Check(Status.WARNING, "Driver", f"It does not report its version; {needs}.")
 
 
 def _gpus(visible: list[str]) -> Iterator[Check]:
@@ -45,7 +45,7 @@ def _gpus(visible: list[str]) -> Iterator[Check]:
     for name in visible:
         subject = f"GPU {name}"
         if not (gpu := gpus.get(name)):
-            yield Check(Status.WARNING, subject, "nvidia-smi does not tell its memory.")
+            yield Check(Status.WARNING, subject, "The driver does not report its memory.")
             continue
         text = f"{gpu.name}, {gpu.total_gb:.1f} GB, {gpu.free_gb:.1f} GB free"
         if is_too_old(gpu):
@@ -64,16 +64,14 @@ def _gpus(visible: list[str]) -> Iterator[Check]:
 
 def _no_gpu() -> Check:
     """Explain why no GPU was found, since a broken driver looks the same as no GPU."""
-    is_hidden = "CUDA_VISIBLE_DEVICES" in os.environ
-    if not is_hidden and shutil.which("nvidia-smi"):
-        try:
-            done = subprocess.run(["nvidia-smi"], capture_output=True, text=True, timeout=30)
-            said = (done.stdout + done.stderr).strip().partition("\n")[0].rstrip(".")
-        except (OSError, subprocess.SubprocessError) as error:
-            said = str(error)
-        text = f"nvidia-smi finds no GPU ({said or 'no output'}): reboot, or reinstall the driver."
-        return Check(Status.WARNING, "Driver", text)
-    cause = "CUDA_VISIBLE_DEVICES names none" if is_hidden else "there is no nvidia-smi"
+    try:
+        cause = "CUDA_VISIBLE_DEVICES names none" if nvidia.read_gpus() else "the driver finds none"
+    except pynvml.NVMLError as error:
+        if error.value != pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
+            reason = str(error).rstrip(".")
+            text = f"The NVIDIA driver finds no GPU ({reason}): reboot, or reinstall the driver."
+            return Check(Status.WARNING, "Driver", text)
+        cause = "no NVIDIA driver is installed"
     return Check(Status.WARNING, "GPU", f"No GPU ({cause}): the CPU is enough only for a trial.")
 
 

@@ -72,7 +72,7 @@ def _gpus_used(options: argparse.Namespace) -> list[str]:
     flags = VllmFlags(
         **{each.name: getattr(options, each.name, None) for each in fields(VllmFlags)}
     )
-    visible = hardware.visible_gpu_uuids()
+    visible = [gpu.uuid for gpu in hardware.visible_gpus()]
     return visible[: flags.gpu_count(len(visible)) or 1]
 
 
