@@ -40,9 +40,12 @@ lint: install
 site: install
 	$(BIN)/zensical build --strict --clean
 
+# control.txt is the package. worker-gpu.txt and worker-cpu.txt add a build of vLLM to it.
+# worker-only.txt is the part of worker-gpu.txt that `inferenceflow worker` needs.
 lock: | $(UV)
 	$(COMPILE) pyproject.toml -o requirements/control.txt
 	$(COMPILE) pyproject.toml --extra gpu -o requirements/worker-gpu.txt
+	$(COMPILE) --group gpu-host -c requirements/worker-gpu.txt -o requirements/worker-only.txt
 	$(COMPILE) pyproject.toml --group cpu --excludes requirements/cpu-excludes.txt \
 		-o requirements/worker-cpu.txt
 	$(COMPILE) --group dev -c requirements/worker-cpu.txt -o requirements/dev.txt

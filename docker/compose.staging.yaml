@@ -1,12 +1,12 @@
 # An overlay that cannot spend money or reach production's data, whatever .env says:
 #   docker compose -p inferenceflow-staging -f compose.yaml -f compose.staging.yaml up --detach
-# Keep the -p: a COMPOSE_PROJECT_NAME in .env outranks this name, and leads to production's volumes.
+# Keep the -p: a COMPOSE_PROJECT_NAME in .env overrides this name and selects production's volumes.
 name: inferenceflow-staging
 
 x-own-redis: &own-redis
   WORKER_REDIS_URL: redis://:${REDIS_PASSWORD}@redis:6379/0
 
-x-harmless: &harmless
+x-isolated: &isolated
   environment:
     <<: *own-redis
     DATABASE_URL: postgres://inferenceflow:${POSTGRES_PASSWORD}@postgres:5432/inferenceflow
@@ -27,12 +27,12 @@ x-harmless: &harmless
     STRIPE_WEBHOOK_SECRET: ""
 
 services:
-  migrate: *harmless
-  dispatcher: *harmless
-  control: *harmless
-  beat: *harmless
+  migrate: *isolated
+  dispatcher: *isolated
+  control: *isolated
+  beat: *isolated
   web:
-    <<: *harmless
+    <<: *isolated
     ports: !override ["127.0.0.1:8100:8000"]
   flower:
     environment: *own-redis

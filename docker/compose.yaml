@@ -5,7 +5,7 @@ x-service: &service
   restart: unless-stopped
   init: true
   logging:
-    driver: local # It rotates.
+    driver: local # This driver rotates logs.
 
 x-worker-redis: &worker-redis
   WORKER_REDIS_URL: ${WORKER_REDIS_URL:-redis://:${REDIS_PASSWORD}@redis:6379/0}
@@ -36,7 +36,7 @@ services:
   postgres:
     <<: *service
     image: postgres:17
-    # Or its log would quote rows, which hold prompts.
+    # By default, its log would quote rows, which hold prompts.
     command: [postgres, -c, log_error_verbosity=terse, -c, log_min_error_statement=panic]
     environment:
       POSTGRES_USER: inferenceflow
@@ -51,7 +51,7 @@ services:
   redis:
     <<: *service
     image: redis:7.4
-    # It keeps nothing: PostgreSQL is the only truth.
+    # No persistence: PostgreSQL is the source of truth.
     command: [redis-server, --save, "", --requirepass, "${REDIS_PASSWORD:?set it in docker/.env}"]
     environment:
       REDISCLI_AUTH: ${REDIS_PASSWORD}
@@ -102,7 +102,7 @@ services:
       interval: 10s
       start_period: 60s
 
-  # It gets no database, Django or payment secret.
+  # The worker gets no database, Django or payment secret.
   worker:
     <<: *service
     profiles: [gpu]
@@ -115,7 +115,7 @@ services:
       HF_TOKEN:
     volumes: [models:/root/.cache]
     shm_size: 16g # vLLM's processes share tensors there.
-    stop_grace_period: 310s # It drains for up to 300.
+    stop_grace_period: 310s # It drains for up to 300 s.
     deploy:
       resources:
         reservations:

@@ -18,6 +18,7 @@ from inferenceflow.stack.home import Home, read_env
 from inferenceflow.stack.process import Process
 from tests.stacks import SIMULATED
 from tests.waiting import wait_until
+from tests.workers.control_plane import ControlPlane, chat
 
 ROOT = Path(__file__).parents[2]
 UV = Path(sysconfig.get_path("scripts"), "uv")
@@ -77,6 +78,31 @@ def test_it_runs_a_batch_and_serves_its_pages(wheel, tmp_path):
     assert "Log out" in front_page
     assert "install_cpu_engine" in call(programs / "inferenceflow", "help", **away)
     assert not list(tmp_path.glob("venv/lib/*/site-packages/torch"))
+
+
+def test_a_worker_runs_with_only_what_its_image_installs(wheel, redis_url, tmp_path):
+    programs = tmp_path / "venv/bin"
+    env = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}
+    away = {"cwd": tmp_path, "env": env | {"INFERENCEFLOW_HOME": str(tmp_path / "home")}}
+    dockerfile = (ROOT / "docker/worker.Dockerfile").read_text()
+    group, lock = re.findall(r"--(?:group|constraints) /src/(\S+)", dockerfile)
+    install = (UV, "pip", "install", "--python", programs / "python")
+    call(UV, "venv", "--python", sys.executable, "venv", **away)
+    call(*install, "--group", ROOT / group, "--constraints", ROOT / lock, **away)
+    call(*install, "--no-deps", wheel, **away)
+    # Some modules load only beside vLLM, which they import late.
+    modules = [
+        ".".join(p.relative_to(ROOT).with_suffix("").parts) for p in ROOT.glob("workers/**/*.py")
+    ]
+
+    call(programs / "python", "-c", f"import {', '.join(modules)}", **away)
+    with contextlib.closing(ControlPlane(redis_url, tmp_path / "worker.log")) as plane:
+        plane.start("--engine", "simulated", program=(programs / "inferenceflow", "worker"), **away)
+        plane.assign()
+        plane.await_state("ready")
+        plane.lease(chat())
+        assert [result.status_code for result in plane.await_results(1)] == [200]
+    assert not list(tmp_path.glob("venv/lib/*/site-packages/django"))
 
 
 def admin_with_its_assets(home):

@@ -65,11 +65,11 @@ class ControlPlane:
         self.reports = []
         self._ids = itertools.count(1)
 
-    def start(self, *flags, url=None):
+    def start(self, *flags, url=None, program=(sys.executable, "-m", "workers"), **options):
         names = ["--name", self.address.worker, "--model", self.address.model]
-        command = [sys.executable, "-m", "workers", "--redis-url", url or self.url, *names, *flags]
+        command = [*program, "--redis-url", url or self.url, *names, *flags]
         with self.log_path.open("w") as log:
-            self.process = subprocess.Popen(command, stdout=log, stderr=log)
+            self.process = subprocess.Popen(command, stdout=log, stderr=log, **options)
         self.boot_id = self.await_state("loading").boot_id
 
     def close(self):
