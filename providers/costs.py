@@ -12,7 +12,7 @@ from providers.offers import Offer, Stock
 # The assumptions, which `compare_costs` prints with its ranking.
 COMPUTE_SHARE = 0.4
 BANDWIDTH_SHARE = 0.6
-TENSOR_PARALLEL_EFFICIENCY = 0.8  # Of a GPU's speed, when one model is split over several.
+TENSOR_PARALLEL_EFFICIENCY = 0.8  # The fraction of its speed that each GPU keeps.
 MAX_SEQUENCES = 128
 IMAGE_GB = 12
 BYTES_PER_TOKEN = 8  # Including the JSON around it.

@@ -12,7 +12,7 @@ from providers import gpus
 from providers.offers import Offer
 
 GB = 2**30
-USABLE_SHARE = 0.9  # Of a GPU's memory. vLLM takes 0.92, which leaves the estimate a margin.
+USABLE_SHARE = 0.9  # The fraction of GPU memory. vLLM takes 0.92, so this leaves a margin.
 ENGINE_GB = 1.5  # Activations and CUDA graphs, on each GPU.
 ASSUMED_KV_BYTES_PER_TOKEN = 128 * 2**10  # Typical of an 8B model.
 STEP_TOKENS = 8192  # A sliding window's layers also hold the tokens of the engine's current step.

@@ -26,7 +26,7 @@ def run(*arguments):
 
 
 @pytest.fixture
-def everyone(runpod, vast, lambda_cloud):
+def all_providers(runpod, vast, lambda_cloud):
     return runpod, vast, lambda_cloud
 
 
@@ -38,7 +38,7 @@ def qwen(db, tmp_path):
 
 
 def test_with_default_settings_every_command_and_task_sends_only_reads(
-    everyone, runpod, harness, qwen, monkeypatch
+    all_providers, runpod, harness, qwen, monkeypatch
 ):
     pod = runpod.add_pod("inferenceflow-0123456789abcdef", createdAt="2020-01-01T00:00:00Z")
     for arguments in (
@@ -63,7 +63,7 @@ def test_with_default_settings_every_command_and_task_sends_only_reads(
     monkeypatch.setattr("signal.signal", lambda *_: None)
     assert guard.main([pod["id"], "--budget-usd", "0.01"]) == 1
 
-    for stand_in in everyone:
+    for stand_in in all_providers:
         assert stand_in.calls
         assert stand_in.writes == []
 
@@ -82,7 +82,7 @@ def test_an_operator_rents_lists_and_releases(rent, runpod):
         run(*RENT, "--key", "monday")
 
 
-def test_complete_leaves_out_unknown_fees(everyone):
+def test_complete_leaves_out_unknown_fees(all_providers):
     def ids(*flags):
         return {offer["id"] for offer in json.loads(run("offers", "--json", *flags))["offers"]}
 
@@ -102,7 +102,7 @@ def test_offers_fails_only_if_no_provider_answers(runpod, vast, settings, capsys
         run("offers")
 
 
-def test_a_batch_file_is_counted_and_every_offer_accounted_for(everyone, qwen, tmp_path):
+def test_a_batch_file_is_counted_and_every_offer_accounted_for(all_providers, qwen, tmp_path):
     lines = [chat_line(f"r{n}", model="qwen", max_tokens=50, n=2) for n in range(3)]
     lines.append({"body": {"model": "qwen", "prompt": ["ab", "cde"], "max_tokens": 10}})
     (tmp_path / "batch.jsonl").write_bytes(jsonl(lines))
@@ -167,7 +167,9 @@ def test_saved_offers_are_compared_with_no_stack_and_no_key(runpod, cli, tmp_pat
     assert command.stdout.index(RTX_4090) < command.stdout.index("does not fit")
 
 
-def test_the_planner_gets_the_cheapest_fitting_offer_from_the_cache(everyone, vast, qwen, wait):
+def test_the_planner_gets_the_cheapest_fitting_offer_from_the_cache(
+    all_providers, vast, qwen, wait
+):
     def cheapest():
         offer = cache.cheapest_fitting_offer(qwen.repository, qwen.revision, 10_240)
         return offer and offer.id

@@ -73,7 +73,7 @@ def test_a_configuration_gives_the_published_parameter_count(config, published, 
         ({"quant_method": "fp8"}, 8),
     ],
 )
-def test_each_quantisation_method_tells_its_bits(quantisation, bits):
+def test_bits_are_read_for_each_quantisation_method(quantisation, bits):
     size = fit.ModelSize.from_config(LLAMA_70B | {"quantization_config": quantisation})
 
     assert size.weights_bytes == pytest.approx(4.2e9 + 68.45e9 * bits / 8, rel=0.005)

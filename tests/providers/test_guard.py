@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from providers import guard as guarding
+from providers import guard as guard_command
 from providers.guard.status import guard_blocker
 from tests.providers.stand_ins.server import Reply
 from tests.waiting import wait_until
@@ -42,7 +42,7 @@ def guard(pod, monkeypatch):
 
         monkeypatch.setattr("providers.guard.loop.sleep", sleep)
         try:
-            return guarding.main([pod["id"], *arguments])
+            return guard_command.main([pod["id"], *arguments])
         except StillWatchingError:
             return None
 

@@ -133,7 +133,7 @@ def test_a_real_rental_needs_a_watchdog_with_the_same_key(
 
 
 @pytest.mark.parametrize("reply", [500, 524, "drop", Reply(201, "<html>"), Reply(201, {})])
-def test_an_unclear_reply_is_resolved_by_looking(rent, runpod, reply):
+def test_an_unknown_outcome_is_resolved_by_listing_the_pods(rent, runpod, reply):
     runpod.fail("POST", "/pods", reply, after=True)
     runpod.fail("GET", "/pods", Reply(200, {"pods": []}), times=2)
 
@@ -143,7 +143,7 @@ def test_an_unclear_reply_is_resolved_by_looking(rent, runpod, reply):
     assert len(runpod.writes) == 1
 
 
-def test_an_unresolved_intent_keeps_its_key_and_its_place(rent, runpod):
+def test_an_unresolved_intent_keeps_its_key_and_counts_against_the_limit(rent, runpod):
     runpod.fail("POST", "/pods", 500)
     instance = rent(key="first")
 
@@ -166,7 +166,7 @@ def test_a_clear_refusal_frees_the_key_and_the_redis_user(rent, runpod):
 
 
 @pytest.mark.django_db(transaction=True)
-def test_rentals_at_the_same_moment_do_not_share_the_last_place(rent, runpod, monkeypatch):
+def test_concurrent_rentals_do_not_exceed_the_gpu_limit(rent, runpod, monkeypatch):
     together, count = threading.Barrier(2), rentals.rented_gpus
 
     def count_then_linger():
@@ -205,7 +205,7 @@ def test_release_lets_the_worker_finish_what_it_holds(rent, runpod, harness, cus
     assert (instance.state, runpod.pods) == (State.GONE, {})
 
 
-def test_release_believes_a_read_and_not_the_reply_to_its_delete(rent, runpod):
+def test_release_trusts_a_read_and_not_the_reply_to_its_delete(rent, runpod):
     instance = rent()
     runpod.fail("DELETE", "/pods/*", Reply(204), times=4)
     with pytest.raises(DomainError, match="still shows the pod"):
@@ -216,7 +216,7 @@ def test_release_believes_a_read_and_not_the_reply_to_its_delete(rent, runpod):
     assert service.release(instance).state == State.GONE
 
 
-def test_a_pod_hidden_from_a_new_key_is_not_taken_for_gone(rent, runpod, settings):
+def test_a_pod_hidden_from_a_new_key_is_not_marked_gone(rent, runpod, settings):
     instance = rent()
     with pytest.raises(DomainError, match="still shows"):
         service.attest_gone(instance)

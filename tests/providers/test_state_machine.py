@@ -24,7 +24,7 @@ from providers.rentals import NAME_PREFIX
 from scheduling.models import Host
 
 ROUTES = [("POST", "/pods"), ("GET", "/pods"), ("GET", "/pods/*"), ("DELETE", "/pods/*")]
-TROUBLES = st.sampled_from([None, "lost reply", "5xx after", "5xx before", "refusal"])
+FAULTS = st.sampled_from([None, "lost reply", "5xx after", "5xx before", "refusal"])
 # Before or after one of a step's first calls, its process dies or the watchdog cuts in.
 INTERRUPTIONS = st.none() | st.tuples(st.integers(0, 9), st.sampled_from(["crash", "run_watchdog"]))
 
@@ -44,31 +44,31 @@ class Rentals(RuleBasedStateMachine):
         Host.objects.all().delete()
 
     @contextlib.contextmanager
-    def step(self, route, trouble, interruption):
-        if trouble:
-            reply = {"lost reply": "drop", "refusal": 429}.get(trouble, 500)
-            self.runpod.fail(*route, reply, after=trouble in ("lost reply", "5xx after"))
+    def step(self, route, fault, interruption):
+        if fault:
+            reply = {"lost reply": "drop", "refusal": 429}.get(fault, 500)
+            self.runpod.fail(*route, reply, after=fault in ("lost reply", "5xx after"))
         self.interruptions[:] = [None] * interruption[0] + [interruption[1]] if interruption else []
         with contextlib.suppress(Crash, DomainError):
             yield
         self.interruptions.clear()
 
-    @rule(key=st.sampled_from("abcd"), trouble=TROUBLES, interruption=INTERRUPTIONS)
-    def rent_one(self, key, trouble, interruption):
-        with self.step(("POST", "/pods"), trouble, interruption):
+    @rule(key=st.sampled_from("abcd"), fault=FAULTS, interruption=INTERRUPTIONS)
+    def rent_one(self, key, fault, interruption):
+        with self.step(("POST", "/pods"), fault, interruption):
             self.rent(key=key, image=key, duration=timedelta(hours=1))
 
     @precondition(lambda self: Instance.objects.exists())
-    @rule(pick=st.integers(0, 3), trouble=TROUBLES, interruption=INTERRUPTIONS)
-    def release_one(self, pick, trouble, interruption):
+    @rule(pick=st.integers(0, 3), fault=FAULTS, interruption=INTERRUPTIONS)
+    def release_one(self, pick, fault, interruption):
         instances = list(Instance.objects.all())
-        with self.step(("DELETE", "/pods/*"), trouble, interruption):
+        with self.step(("DELETE", "/pods/*"), fault, interruption):
             released = service.release(instances[pick % len(instances)])
             assert released.provider_id not in self.runpod.pods
 
-    @rule(route=st.sampled_from(ROUTES[1:]), trouble=TROUBLES, interruption=INTERRUPTIONS)
-    def run_watchdog(self, route, trouble, interruption):
-        with self.step(route, trouble, interruption):
+    @rule(route=st.sampled_from(ROUTES[1:]), fault=FAULTS, interruption=INTERRUPTIONS)
+    def run_watchdog(self, route, fault, interruption):
+        with self.step(route, fault, interruption):
             supervise()
 
     @rule(route=st.sampled_from(ROUTES), times=st.integers(1, 20))
@@ -130,7 +130,7 @@ class Rentals(RuleBasedStateMachine):
         assert not Host.objects.exists()
 
 
-def test_no_pod_is_doubled_leaked_or_wrongly_deleted(runpod, rent, wait, settings, monkeypatch):
+def test_no_pod_is_duplicated_leaked_or_wrongly_deleted(runpod, rent, wait, settings, monkeypatch):
     settings.MAX_RENTED_GPUS = 3
     send, interruptions = Client._send, []
 

@@ -21,12 +21,12 @@ def run_watchdog(instance=None):
 
 
 @pytest.fixture
-def patient(settings):
+def long_limits(settings):
     settings.RENTAL_START_SECONDS = settings.RENTAL_IDLE_SECONDS = 10**6
 
 
 def test_a_pod_is_deleted_at_its_time_even_once_renting_is_off(
-    rent, runpod, wait, patient, settings
+    rent, runpod, wait, long_limits, settings
 ):
     instance = rent()
     settings.PROVISIONING_ENABLED = False
@@ -39,7 +39,7 @@ def test_a_pod_is_deleted_at_its_time_even_once_renting_is_off(
     assert (runpod.pods, Host.objects.count()) == ({}, 0)
 
 
-def test_the_budget_is_spent_at_the_pods_real_rate(rent, runpod, wait, patient):
+def test_the_budget_is_spent_at_the_pods_real_rate(rent, runpod, wait, long_limits):
     instance = rent(budget_micro_usd=500_000)
     wait(minutes=31)
     assert run_watchdog() == []
@@ -58,7 +58,7 @@ def test_a_cold_start_is_waited_for_but_not_for_ever(rent, runpod, wait):
     assert (instance.end_reason, runpod.pods) == ("Its worker never became ready.", {})
 
 
-def test_work_puts_off_the_idle_limit(rent, runpod, wait, harness, customer, settings):
+def test_work_resets_the_idle_limit(rent, runpod, wait, harness, customer, settings):
     settings.WORKER_SILENT_SECONDS = 10**6
     instance = rent()
     worker = harness.start_worker(instance.name)

@@ -89,7 +89,7 @@ def test_fewer_slots_abort_nothing_and_more_are_used_at_once():
     run_scenario(scenario, limit=2)
 
 
-def test_doubled_lease_runs_once():
+def test_duplicate_lease_runs_once():
     async def scenario(harness):
         await harness.take(1)
         await harness.take(1)

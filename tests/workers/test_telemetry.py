@@ -122,7 +122,7 @@ def test_only_the_visible_gpus_are_measured(nvml, visible):
     }
 
 
-def test_what_a_gpu_cannot_tell_is_missing_and_the_rest_is_kept(nvml):
+def test_an_unsupported_metric_is_none_and_the_others_are_kept(nvml):
     nvml.setattr(pynvml, "nvmlDeviceGetPowerUsage", lambda gpu: unsupported() if gpu else 1)
     nvml.setattr(pynvml, "nvmlDeviceGetUtilizationRates", lambda _: SimpleNamespace(gpu=2**32))
 

@@ -27,7 +27,7 @@ def ask(requests, *, engine_ids):
     return asyncio.run(run())
 
 
-def test_one_agreement_serves_all_requests_of_its_kind():
+def test_one_successful_check_covers_all_requests_of_its_kind():
     assert ask([(CHAT, PLAIN)] * 3, engine_ids=[[1, 2]]) == ([True] * 3, [Feature.TEXTLESS_CHAT], 1)
 
 
@@ -35,7 +35,7 @@ def test_an_empty_prompt_is_checked_like_any_text():
     assert ask([(COMPLETIONS, {"prompt": ""})], engine_ids=[[1, 2]])[0] == [True]
 
 
-def test_an_engine_that_renders_in_another_way_keeps_to_the_text():
+def test_an_engine_that_tokenises_differently_uses_the_text():
     assert ask([(CHAT, PLAIN)] * 3, engine_ids=[[0, 1, 2]]) == ([False] * 3, [], 1)
 
 

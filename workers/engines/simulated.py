@@ -264,7 +264,7 @@ class SimulatedEngine:
         }, Usage(tokens)
 
     def _record(self, meter: Meter, *, steps: float, tokens: int, prompt_tokens: int = 0) -> None:
-        if self._model.embedding_size:  # It has no output, so its input is what takes time.
+        if self._model.embedding_size:  # For embeddings, the input tokens take the time.
             meter.record(steps=steps, input_tokens=tokens)
         else:
             meter.record(steps=steps, input_tokens=prompt_tokens, output_tokens=tokens)
