@@ -87,7 +87,7 @@ class _EmbeddingBody(msgspec.Struct):
         return list(packing.unpack(packed))
 
 
-_BodyT = TypeVar("_AnyBody", _Body, _EmbeddingBody)
+_BodyT = TypeVar("_BodyT", _Body, _EmbeddingBody)
 
 
 def _decode(request: LeasedRequest, body_type: type[_BodyT]) -> _BodyT:
