@@ -104,6 +104,35 @@ def test_windows_1252_may_hold_a_pair_that_is_also_utf_8(read):
     assert prompts(read(f"text\n{text}".encode("cp1252"))) == [text]
 
 
+@pytest.mark.parametrize(
+    "text", ["à", "à Paris", "café", "Grüße", "5 €", "“hi”", "it\u2019s", "plain"]
+)
+@pytest.mark.parametrize(
+    "encoding",
+    ["cp1252", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"],
+)
+def test_a_short_file_is_read_in_each_supported_encoding(read, text, encoding):
+    assert prompts(read(f"text\n{text}".encode(encoding))) == [text]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8"])
+def test_the_only_accent_may_come_late_or_before_an_end_of_file_mark(read, encoding):
+    late = "text\n" + "plain words\n" * 30_000 + "café"
+
+    assert prompts(read(late.encode(encoding)))[-1] == "café"
+    assert prompts(read("text\r\ncafé\r\n\x1a".encode(encoding))) == ["café"]
+
+
+def test_a_file_read_as_windows_1252_gets_a_warning(read, capsys):
+    read("text\n привет".encode("cp1251"))
+
+    assert "read as Windows-1252; --encoding names another" in capsys.readouterr().err
+
+
+def test_control_characters_do_not_make_a_file_binary(read):
+    assert prompts(read("text\n\x1b[1mbold\x1b[0m")) == ["\x1b[1mbold\x1b[0m"]
+
+
 def test_a_huge_cell_and_another_encoding(read):
     text = "привет " * 100_000
 
@@ -138,8 +167,8 @@ def test_places_are_filled_and_other_braces_stay(template, expected):
         ("id,text\n1,\n", "{text}", "no row with text"),
         ("\n", "{text}", "no header"),
         (b"PK\x03\x04", "{text}", "save the sheet as CSV"),
-        ("text\né\n".encode() + b"\xff", "{text}", "Line 3 is not utf-8"),
-        ("text\n привет".encode("cp1251"), "{text}", "give --encoding"),
+        ("text\né\né".encode()[:-1], "{text}", "Line 3 is not utf-8"),
+        ("text\nとても良い商品でした".encode("cp932"), "{text}", "give --encoding"),
     ],
 )
 def test_a_refusal_names_its_cause(read, content, template, cause):

@@ -1,16 +1,20 @@
-"""The text of a file that a spreadsheet or an editor saved."""
+"""Decodes a file that a spreadsheet or an editor saved."""
 
 import gzip
-import json
-import re
 import zlib
+
+import chardet
 
 from inferenceflow.client.errors import ClientError
 from inferenceflow.output.terminal import say
 from scheduling.files.decoding import GZIP_MARK
 
 _WORKBOOK_MARKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-_NON_LATIN_WORD = re.compile(rb"[\x80-\xff]{4,}")
+_UTF_16_AND_32 = ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+_SUPPORTED = ("utf-8", "utf-8-sig", *_UTF_16_AND_32, "cp1252")
+# When chardet is sure of one of these it lists no other, so the file is refused, not misread.
+# Single-byte code pages cannot be among them: it takes a French "à" for a Russian word.
+_REFUSED = ("cp932", "cp949", "gb18030", "big5")
 
 
 def decode(data: bytes, encoding: str | None) -> str:
@@ -18,7 +22,7 @@ def decode(data: bytes, encoding: str | None) -> str:
         raise ClientError("It is a workbook or an archive; save the sheet as CSV.")
     try:
         data = gzip.decompress(data) if data.startswith(GZIP_MARK) else data
-        encoding = encoding or _encoding_of(data)
+        encoding = encoding or _detect_encoding(data)
         return data.decode(encoding).removeprefix("\ufeff").removesuffix("\x1a")
     except (OSError, EOFError, zlib.error) as error:
         raise ClientError(f"It cannot be unpacked: {error}.") from error
@@ -31,18 +35,13 @@ def decode(data: bytes, encoding: str | None) -> str:
         ) from None
 
 
-def _encoding_of(data: bytes) -> str:
-    encoding = json.detect_encoding(data)
-    if encoding == "utf-8" and _is_western_code_page(data):
+def _detect_encoding(data: bytes) -> str:
+    """Return chardet's likeliest supported encoding, or UTF-8, whose error names the line."""
+    data = data.removesuffix(b"\x1a")  # DOS's end-of-file mark would make a short file binary.
+    found = chardet.detect_all(
+        data, max_bytes=len(data) + 1, include_encodings=_SUPPORTED + _REFUSED, compat_names=False
+    )
+    encoding = next((each["encoding"] for each in found if each["encoding"] in _SUPPORTED), "utf-8")
+    if encoding == "cp1252":
         say("The file is not UTF-8, so it is read as Windows-1252; --encoding names another")
-        return "windows-1252"
     return encoding
-
-
-def _is_western_code_page(data: bytes) -> bool:
-    """Not damaged UTF-8, nor another script, which would be sent and paid for as nonsense."""
-    valid = data.decode(errors="ignore")
-    stray = len(data) - len(valid.encode())
-    # A few of a code page's pairs, such as ß before a closing quote, are UTF-8 by chance.
-    whole = len(valid) - len(valid.encode("ascii", errors="ignore"))
-    return stray > 5 * whole and stray > 2 * sum(map(len, _NON_LATIN_WORD.findall(data)))
