@@ -1,5 +1,6 @@
 """Whole local stacks, and the command line, as a user runs them."""
 
+import contextlib
 import functools
 import json
 import os
@@ -31,12 +32,24 @@ def simulated_stack(home, **options):
 def prepared_stack(home, options):
     """Return a stack, not yet started. A new home gets a copy of a migrated database.
 
-    That halves the time of a start. The tests of `up` and `run` cover a start from nothing.
+    The tests of `up` and `run` cover a start from nothing.
     """
     is_new = not (home.exists() and any(home.iterdir()))
     if is_new and options.model == CPU_MODEL and "DATABASE_URL" not in options.env:
         shutil.copytree(_template_home().name, home, dirs_exist_ok=True)
-    return Stack(home, options)
+    return _ThrowawayStack(home, options)
+
+
+class _ThrowawayStack(Stack):
+    """Leaving its block kills most processes, since an orderly `stop` takes five seconds."""
+
+    def __exit__(self, *_):
+        # A killed PostgreSQL or vLLM would leave shared memory behind.
+        vllm = [worker.name for worker in self.workers if self.options.engine == "vllm"]
+        with contextlib.ExitStack() as outages:
+            for name in self.processes.keys() - {"postgres", "redis", *vllm}:
+                outages.enter_context(self.outage(name))
+            self.stop()
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """The timed reconciliation, which reads pages, against the command's, which reads one snapshot."""
 
 import pytest
+from django.core.management.color import no_style
 from django.db import connection, transaction
 from django.db.models import F
 from django.test.utils import CaptureQueriesContext
@@ -14,7 +15,11 @@ from scheduling.models import Job, Outcome
 
 
 @pytest.fixture(autouse=True)
-def _small_pages(monkeypatch):
+def _small_pages(monkeypatch, db):
+    # Pages are ranges of ids, and the ids that earlier tests used would make thousands of them.
+    with connection.cursor() as cursor:
+        for statement in connection.ops.sequence_reset_sql(no_style(), [Hold, Posting]):
+            cursor.execute(statement)
     monkeypatch.setattr(of_ledger, "_PAGE_ROWS", 5)
     monkeypatch.setattr(of_ledger, "_PAGE_HOLDS", 2)
     monkeypatch.setattr(reconciliation, "_PAGE_OUTCOMES", 3)

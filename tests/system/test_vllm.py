@@ -16,6 +16,7 @@ from tests.waiting import wait_until
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
 
 SLOTS = 8
+SMALL_CACHE = {"VLLM_CPU_KVCACHE_SPACE": "1"}  # GiB. Filling it is part of the start.
 CITY = {
     "type": "object",
     "properties": {"city": {"enum": ["Paris", "Rome"]}, "capital": {"type": "boolean"}},
@@ -26,7 +27,7 @@ CITY = {
 
 @pytest.fixture(scope="module")
 def running(tmp_path_factory):
-    options = StackOptions(model=CPU_MODEL, slots=SLOTS, durable=False)
+    options = StackOptions(model=CPU_MODEL, slots=SLOTS, durable=False, env=SMALL_CACHE)
     with prepared_stack(tmp_path_factory.mktemp("vllm"), options) as stack:
         running = Running(stack)
         yield running

@@ -20,11 +20,14 @@ SENTENCES = [
     "The central bank raised interest rates.",
 ]
 HELLO_WORLD = [101, 7592, 2088, 102]  # With the two special tokens that text is given.
+# The model then runs in the engine core's process. On a CPU, vLLM would start one more for it.
+AS_ON_ONE_GPU = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": "1"}
 
 
 @pytest.fixture(scope="module")
 def running(tmp_path_factory):
-    with Stack(tmp_path_factory.mktemp("vllm"), StackOptions(model=MODEL, durable=False)) as stack:
+    options = StackOptions(model=MODEL, durable=False, env=AS_ON_ONE_GPU)
+    with Stack(tmp_path_factory.mktemp("vllm"), options) as stack:
         running = Running(stack)
         yield running
         running.assert_reconciled()
