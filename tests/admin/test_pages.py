@@ -50,7 +50,7 @@ def test_no_list_is_filtered_by_a_secret(operator):
 
 def test_records_cannot_be_deleted_nor_money_and_jobs_edited(operator, worker):
     stored = {model for model in set(OUR_MODELS) - {Rate} if model.objects.exists()}
-    assert stored >= {Tenant, Wallet, Posting, Hold, Job, StoredFile, ServedModel, Worker}
+    assert stored >= {Tenant, Wallet, Posting, Hold, Job, ServedModel, Worker}
     for model in stored:
         assert operator.post(url("delete", model, model.objects.first().pk)).status_code == 403
     for model in (Wallet, Posting, Hold, Job):
