@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from scheduling.dispatcher.loop import (
     IDLE_TICK_SECONDS,
-    SHORTEST_INTERVAL,
+    MIN_INTERVAL_SECONDS,
     TICK_SECONDS,
     Dispatcher,
 )
@@ -77,7 +77,7 @@ def test_passes_slow_down_only_while_no_engine_waits(harness, customer):
     for _ in range(3):
         worker.answer_all()
         loop.run_passes()
-    assert loop.report_interval == SHORTEST_INTERVAL
+    assert loop.report_interval == MIN_INTERVAL_SECONDS
 
 
 def test_a_best_effort_job_is_forecast_without_the_models_lock(harness, customer, monkeypatch):
