@@ -92,7 +92,7 @@ def record_scheduled_run() -> None:
 
 
 def watchdog_blocker() -> str | None:
-    """An error if no watchdog ran lately with this key: the service may be down, or lack it."""
+    """Why not to rent: no watchdog ran lately with this API key. None if one did."""
     recent = Patrol.objects.filter(at__gte=timezone.now() - MISSED_AFTER)
     if RunPod.name in configured() and recent.filter(pk=runpod().fingerprint).exists():
         return None

@@ -23,7 +23,8 @@ LINGER_SECONDS = 0.01  # After a push, so that results go in batches.
 class Reporter:
     """Pushes results in batches, and heartbeats after them, retrying while Redis is down.
 
-    A heartbeat is built at send time, so it is fresh and follows every result that it omits.
+    A heartbeat is built when it is sent, after all pending results. So if it no longer lists a
+    request, that request's result is already in Redis.
     """
 
     def __init__(self, redis_url: str, address: Address, heartbeat: Callable[[], Heartbeat]):

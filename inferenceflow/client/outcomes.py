@@ -38,7 +38,7 @@ def in_input_order(file: BatchFile, results: list[Path]) -> Iterator[Exchange]:
             by_number, by_id = f"line {line.number}", _id_key(request.get("custom_id"))
             if raw := _take(database, by_number) or _take(database, by_id):
                 yield request, raw
-        # None should be left, but an outcome that was paid for is never dropped.
+        # No outcome should be left over, but one that was paid for is never dropped.
         yield from (({}, raw) for (raw,) in database.execute("SELECT raw FROM outcomes"))
 
 

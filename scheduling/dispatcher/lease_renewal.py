@@ -67,7 +67,7 @@ def apply_heartbeats(
         own, is_ready = leases[worker.pk], heartbeat.state == WorkerState.READY
         is_restarted = any(lease.generation != worker.generation for lease in own)
         if is_restarted or heartbeat.state == WorkerState.CRASHED:
-            broker.withdraw_leases(worker.address)
+            broker.clear_queued_leases(worker.address)
             requeueing.requeue_as_lost([lease.id for lease in own])
             continue
         held = set() if heartbeat.state == WorkerState.STOPPED else set(heartbeat.held)
@@ -79,7 +79,7 @@ def apply_heartbeats(
             if is_held or lease.started or not is_ready:
                 missing += not_held
         if own and not is_ready:
-            broker.withdraw_leases(worker.address)
+            broker.clear_queued_leases(worker.address)
         to_revoke[worker] = held - {(r.id, r.epoch) for lease in own for r in rows[lease.id]}
 
     Lease.objects.filter(pk__in=confirmed).update(started=True, expires_at=now + lease_duration())
@@ -105,7 +105,7 @@ def expire_leases(
     for worker, aging_leases in by_worker.items():
         if is_silent(worker, now):
             if any(lease.expires_at <= now for lease in aging_leases):
-                broker.withdraw_leases(worker.address)
+                broker.clear_queued_leases(worker.address)
                 requeueing.requeue_as_lost(list(worker.leases.values_list("pk", flat=True)))
         elif overdue := [lease for lease in aging_leases if lease.created_at <= ceiling]:
             requeueing.withdraw([lease.pk for lease in overdue if not lease.started])

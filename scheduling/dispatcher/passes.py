@@ -1,4 +1,4 @@
-"""One pass over a served model: drain reports, settle results, expire leases, lease more.
+"""One pass over a served model: settle results, apply heartbeats, expire leases, lease more.
 
 Each step works in bulk, so the number of SQL statements does not grow with workers or jobs.
 """

@@ -192,7 +192,8 @@ class WorkerBroker:
         tasks = (msgspec.json.decode(message, type=_QueuedTask) for message in queued)
         return {int(task.headers.id.removeprefix("lease-")) for task in tasks}
 
-    def withdraw_leases(self, address: Address) -> None:
+    def clear_queued_leases(self, address: Address) -> None:
+        """Delete the lease messages that the worker has not taken from Redis."""
         self.redis.unlink(*_lease_lists(address))
 
     def forget(self, address: Address) -> None:

@@ -9,7 +9,7 @@ from django.db import transaction
 
 from billing.errors import DomainError
 from scheduling.models import ServedModel, Worker
-from scheduling.policy.adaptive_slots import AdaptiveDispatch, Reading, SlotState, requests_fitting
+from scheduling.policy.adaptive_slots import AdaptiveSlots, Reading, SlotState, requests_fitting
 from workers.messages import MAX_SLOTS, Heartbeat, WorkerState
 
 
@@ -57,7 +57,7 @@ def adjust(worker: Worker, heartbeat: Heartbeat, now: datetime, host_limit: int 
         worker.slot_state = None
     else:
         ceiling = _allowed(heartbeat.most_slots, heartbeat, host_limit)
-        policy = AdaptiveDispatch(initial=heartbeat.configured_slots, ceiling=ceiling)
+        policy = AdaptiveSlots(initial=heartbeat.configured_slots, ceiling=ceiling)
         state = policy.decide(msgspec.convert(worker.slot_state, SlotState | None), reading, now)
         worker.slots, worker.slot_state = state.slots, msgspec.to_builtins(state)
     worker.kv_limited_concurrency = min(ceiling, _kv_limited_concurrency(worker, reading))

@@ -1,4 +1,4 @@
-"""Runs the admission test for a strict job, and words the refusal and its counter-offer."""
+"""Runs the admission test for a strict job, and explains a refusal, with a counter-offer."""
 
 import math
 from datetime import timedelta

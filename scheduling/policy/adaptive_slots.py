@@ -43,7 +43,7 @@ class SlotState:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class AdaptiveDispatch:
+class AdaptiveSlots:
     initial: int
     ceiling: int
 

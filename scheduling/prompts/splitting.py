@@ -16,7 +16,7 @@ from typing import Any
 _SHORTEST_SHARED = 200  # Characters. Fewer would save less than finding them costs.
 _MAX_LEVELS = 3  # Such as an instruction, a document within it, and a question about that.
 
-# The second letter keeps the first from joining a combining accent.
+# Two letters must follow: a lone one could carry a combining accent, which changes its tokens.
 _BETWEEN_WORDS = r"(?<=[A-Za-z])(?= [A-Za-z]{2})"
 # These leave a space and the ASCII letters around it as a space and letters, whatever else is near.
 _LOCAL_NORMALIZERS = {"BertNormalizer", "Lowercase", "NFC", "NFD", "NFKC", "NFKD", "StripAccents"}

@@ -124,7 +124,7 @@ def test_the_only_accent_may_come_late_or_before_an_end_of_file_mark(read, encod
 
 
 def test_a_file_read_as_windows_1252_gets_a_warning(read, capsys):
-    read("text\n привет".encode("cp1251"))
+    read("text\ncafé".encode("cp1252"))
 
     assert "read as Windows-1252; --encoding names another" in capsys.readouterr().err
 
@@ -167,6 +167,8 @@ def test_places_are_filled_and_other_braces_stay(template, expected):
         ("id,text\n1,\n", "{text}", "no row with text"),
         ("\n", "{text}", "no header"),
         (b"PK\x03\x04", "{text}", "save the sheet as CSV"),
+        ("text\né\n".encode() + b"\xff", "{text}", "Line 3 is not utf-8"),
+        ("text\n привет".encode("cp1251"), "{text}", "give --encoding"),
         ("text\né\né".encode()[:-1], "{text}", "Line 3 is not utf-8"),
         ("text\nとても良い商品でした".encode("cp932"), "{text}", "give --encoding"),
     ],

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from scheduling.policy.adaptive_slots import AdaptiveDispatch, Reading, SlotState
+from scheduling.policy.adaptive_slots import AdaptiveSlots, Reading, SlotState
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
-POLICY = AdaptiveDispatch(initial=16, ceiling=64)
+POLICY = AdaptiveSlots(initial=16, ceiling=64)
 
 
 def at(seconds):

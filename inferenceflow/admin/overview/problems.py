@@ -62,7 +62,7 @@ def about_workers(loads: list[WorkerStats]) -> Iterator[Problem]:
 def about_plans(
     plans: list[Recommendation], oldest: ServedModel | None, now: datetime
 ) -> Iterator[Problem]:
-    """Advice to add workers, or a stalled planner, which is due once a model is registered."""
+    """Advice to add workers, or a warning that the planner has not run lately."""
     planned_at = max((plan.made_at for plan in plans), default=None)
     if oldest and now - (planned_at or oldest.created_at) > _PLANNER_MISSED_AFTER:
         yield Problem(f"The planner is not running. {_BEAT}", row_url(oldest), urgent=True)

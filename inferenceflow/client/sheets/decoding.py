@@ -1,6 +1,7 @@
 """Decodes a file that a spreadsheet or an editor saved."""
 
 import gzip
+import re
 import zlib
 
 import chardet
@@ -15,6 +16,8 @@ _SUPPORTED = ("utf-8", "utf-8-sig", *_UTF_16_AND_32, "cp1252")
 # When chardet is sure of one of these it lists no other, so the file is refused, not misread.
 # Single-byte code pages cannot be among them: it takes a French "à" for a Russian word.
 _REFUSED = ("cp932", "cp949", "gb18030", "big5")
+# What another script, or damaged UTF-8, looks like in Windows-1252. Nobody should pay to run that.
+_MOJIBAKE = re.compile(rb"[\xc0-\xff]{4}|\xc3[\xa0-\xbf]")
 
 
 def decode(data: bytes, encoding: str | None) -> str:
@@ -43,5 +46,7 @@ def _detect_encoding(data: bytes) -> str:
     )
     encoding = next((each["encoding"] for each in found if each["encoding"] in _SUPPORTED), "utf-8")
     if encoding == "cp1252":
+        if _MOJIBAKE.search(data):
+            return "utf-8"
         say("The file is not UTF-8, so it is read as Windows-1252; --encoding names another")
     return encoding
