@@ -40,6 +40,7 @@ def pytest_configure():
     """
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     sys.dont_write_bytecode = False
+    gc.set_threshold(20_000)
 
 
 @pytest.hookimpl(trylast=True)

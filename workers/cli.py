@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import logging
 import math
 import os
@@ -211,6 +212,7 @@ def _exit(code: int, reason: str) -> NoReturn:
 
 
 def main() -> NoReturn:
+    gc.set_threshold(20_000)  # Fewer collections, while vLLM is imported and afterwards.
     try:
         settings, engine = configure(sys.argv[1:])
         logs.configure(settings.address)

@@ -5,6 +5,7 @@ to load, and no command needs both.
 """
 
 import argparse
+import gc
 import os
 import pkgutil
 import signal
@@ -45,6 +46,7 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    gc.set_threshold(20_000)  # At the default, collections take a fifth of the imports' time.
     name, *rest = (sys.argv[1:] if argv is None else argv) or ["help"]
     if name == "help" and rest and rest[0] in COMMANDS:
         name, rest = rest[0], ["--help"]

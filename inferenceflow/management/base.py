@@ -8,6 +8,8 @@ from billing.errors import DomainError
 class OperatorCommand(BaseCommand):
     """A command that reports a `DomainError` as one sentence, without a traceback."""
 
+    requires_system_checks = []  # They import the whole API, which takes most of a second.
+
     def execute(self, *args: Any, **options: Any) -> str | None:
         try:
             return super().execute(*args, **options)

@@ -140,7 +140,7 @@ def test_leases_budgets_and_passes_are_bounded_in_bytes(harness, customer, monke
     job = harness.submit(customer, short_lines(12, "я" * 100))
     size = Request.objects.first().size_bytes
     monkeypatch.setattr(lease_budget, "LEASE_BYTES", 2 * size)
-    monkeypatch.setattr(lease_budget, "WINDOW_BYTES", 7 * size)
+    monkeypatch.setattr(lease_budget, "BUDGET_BYTES", 7 * size)
     monkeypatch.setattr(leasing, "PASS_BYTES", 5 * size)
     worker, held = harness.start_worker(slots=64), []
     for _ in range(3):

@@ -71,7 +71,7 @@ def test_repeats_count_neither_as_work_nor_as_length_samples(harness, model, cus
 
     (view,) = Snapshot.read(model.current_revision, timezone.now()).backlog.jobs
     assert (fresh(job).answered_requests, view.requests, view.mean_input) == (200, 9, 100)
-    assert view.lengths.evidence == 1
+    assert view.lengths.evidence == 0  # One answer is too few to go by, but 200 would not be.
     assert view.lengths.mean_bound == 1000
 
 

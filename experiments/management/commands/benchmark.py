@@ -34,7 +34,6 @@ _TINY_SECONDS = 10
 
 class Command(OperatorCommand):
     help = "Measure speed on a scratch stack. Run it on a machine that does nothing else."
-    requires_system_checks = []
 
     def add_arguments(self, parser: CommandParser) -> None:
         benchmarks = parser.add_subparsers(dest="benchmark", required=True)

@@ -24,7 +24,6 @@ ACTIONS = {
 
 class Command(OperatorCommand):
     help = "Measure slot policies and the cost of a million tokens, here or on a rented GPU."
-    requires_system_checks = []
 
     def add_arguments(self, parser: CommandParser) -> None:
         actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")

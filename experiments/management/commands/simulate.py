@@ -17,7 +17,6 @@ _SCENARIOS = ["deadlines", "worker-loss", "fairness"]
 
 class Command(OperatorCommand):
     help = "Simulate the scheduling policies on a request trace, with synthetic jobs and deadlines."
-    requires_system_checks = []
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         add = parser.add_argument

@@ -18,7 +18,6 @@ class Command(OperatorCommand):
     """Installs what an extra cannot: torch's CPU build, and vLLM without three dependencies."""
 
     help = "Install vLLM's CPU build, to try InferenceFlow without a GPU. It takes about 4 GB."
-    requires_system_checks = []
 
     def handle(self, **_: Any) -> None:
         _check_environment()
