@@ -3,14 +3,17 @@
 import contextlib
 import gc
 import os
+import socket
 import sys
 import tempfile
+import threading
 from pathlib import Path
 from unittest import mock
 
 import environ
 import hypothesis
 import pytest
+import uvicorn
 from django.db import connection
 from django.db.backends.postgresql.operations import DatabaseOperations
 
@@ -90,6 +93,23 @@ def _delete_despite_triggers(operations, style, tables, **_):
     """The ledger refuses DELETE and TRUNCATE, but a replica's session fires no triggers."""
     deletes = [f"DELETE FROM {operations.quote_name(table)}" for table in tables]
     return ["SET LOCAL session_replication_role = replica", *deletes]
+
+
+@pytest.fixture(scope="session")
+def web_url():
+    """The ASGI application, served inside this process so that a test's settings apply to it."""
+    from inferenceflow.asgi import application
+
+    server = uvicorn.Server(
+        uvicorn.Config(application, log_config=None, lifespan="off", proxy_headers=False)
+    )
+    with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
+        thread.start()
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        server.should_exit = server.force_exit = True
+        thread.join()
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,7 @@
 """Renders every error from a service, DRF or Django in OpenAI's error format."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from django.core.exceptions import DisallowedHost, RequestDataTooBig, SuspiciousOperation
 from django.http import HttpRequest, HttpResponse, JsonResponse, UnreadablePostError
@@ -40,6 +40,17 @@ def handle_exception(error: Exception, context: dict[str, Any]) -> Response | No
         detail = response.data["detail"]
         response.data = error_body(str(detail), status_code=response.status_code, code=detail.code)
     return response
+
+
+def error_response(
+    error: DomainError | exceptions.APIException | UnreadablePostError,
+) -> JsonResponse:
+    """The response to a refusal that is raised outside a DRF view."""
+    refusal = cast(Response, handle_exception(error, {}))
+    headers = {name: value for name, value in refusal.items() if name != "Content-Type"}
+    if refusal.status_code == 401:
+        headers["WWW-Authenticate"] = "Bearer"
+    return JsonResponse(refusal.data, status=refusal.status_code, headers=headers)
 
 
 def _domain_error_response(error: DomainError) -> Response:

@@ -10,9 +10,9 @@ from rest_framework.parsers import MultiPartParser
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from billing.errors import TooLargeError
+from inferenceflow.api.authentication import api_key_of
 from inferenceflow.api.base import TenantView
-from inferenceflow.api.bodies import limit_body
+from inferenceflow.api.bodies import BodyLimit, stated_size
 from inferenceflow.api.fields import Constant, ExpiresAfter, OneOf, UnixTime, validated
 from inferenceflow.api.paging import PageQuery, list_of, list_response, page_of
 from scheduling.files import store
@@ -82,14 +82,13 @@ _UPLOAD_FORM = {
 class FilesView(TenantView):
     parser_classes = [MultiPartParser]
 
-    def limit_body(self, request: HttpRequest) -> None:
-        limit = settings.MAX_FILE_BYTES
+    @staticmethod
+    def body_limit(request: HttpRequest) -> BodyLimit:
+        limit, size = settings.MAX_FILE_BYTES, (stated_size(request) or 0) - FORM_BYTES
+        if 0 < size <= limit:
+            store.require_room(api_key_of(request).tenant, size)
         message = f"A file is at most {limit:,} bytes: split it into several batches."
-        error = TooLargeError(message, code="file_too_large", param="file")
-        limit_body(request, limit + FORM_BYTES, error)
-        length = request.META.get("CONTENT_LENGTH", "")
-        if length.isdecimal() and "Transfer-Encoding" not in request.headers:
-            store.require_room(self.tenant, int(length) - FORM_BYTES)  # Before it is read.
+        return BodyLimit(limit + FORM_BYTES, message, "file_too_large", "file")
 
     @extend_schema("listFiles", parameters=[FileQuery], responses=list_of(FileSerializer))
     def get(self, request: Request) -> Response:

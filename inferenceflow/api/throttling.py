@@ -1,4 +1,4 @@
-"""Each tenant's rate limit: a fixed-window counter in Redis, shared by all web processes."""
+"""Each caller's rate limit: a fixed-window counter in Redis, shared by all web processes."""
 
 import functools
 import logging
@@ -18,11 +18,10 @@ _TIMEOUT_SECONDS = 0.5
 _COOLDOWN_SECONDS = 5  # After a failure, so that a hung Redis does not slow every call.
 
 
-def limit_rate(tenant_id: int) -> None:
-    limit = settings.MAX_REQUESTS_PER_MINUTE
-    calls, seconds_left = _counter(settings.REDIS_URL).count(tenant_id)
+def limit_rate(caller_id: str, limit: int, *, description: str) -> None:
+    calls, seconds_left = _counter(settings.REDIS_URL).count(caller_id)
     if calls > limit:
-        message = f"A tenant may make {limit:,} requests a minute: slow down."
+        message = f"{description} may make {limit:,} requests a minute: slow down."
         raise Throttled(max(1, math.ceil(seconds_left)), message, "rate_limit_exceeded")
 
 
@@ -36,11 +35,11 @@ class _Counter:
         )
         self._skip_until = 0.0
 
-    def count(self, tenant_id: int) -> tuple[int, float]:
+    def count(self, caller_id: str) -> tuple[int, float]:
         """Count a call. Returns the period's calls and seconds left, or zeros without Redis."""
         if time.monotonic() < self._skip_until:
             return 0, 0
-        key = f"inferenceflow:rate:{tenant_id}"
+        key = f"inferenceflow:rate:{caller_id}"
         try:
             with self._redis.pipeline() as pipeline:
                 pipeline.set(key, 0, ex=PERIOD_SECONDS, nx=True)

@@ -1,7 +1,9 @@
 """`inferenceflow serve`: one service in the foreground, as `up` and containers start it."""
 
 import argparse
+import contextlib
 import os
+import resource
 import runpy
 import sys
 
@@ -9,6 +11,7 @@ from inferenceflow.stack.addresses import bracketed
 from inferenceflow.stack.ports import API_PORT, FLOWER_PORT, LOOPBACK
 
 _CELERY = ("--app=inferenceflow.celery", "--skip-checks", "--quiet")
+_OPEN_FILES = 2**16
 
 
 def serve(arguments: argparse.Namespace) -> int:
@@ -18,6 +21,7 @@ def serve(arguments: argparse.Namespace) -> int:
 
         run_flower(addresses, arguments.port or FLOWER_PORT)
     elif arguments.service == "web":
+        _raise_open_file_limit()
         _run("gunicorn", *_web_arguments(addresses, arguments.port or API_PORT))
     elif arguments.service == "control":
         from inferenceflow.cli.control_worker import run_control_worker
@@ -32,13 +36,22 @@ def serve(arguments: argparse.Namespace) -> int:
 
 def _web_arguments(addresses: list[str], port: int) -> list[str]:
     return [
-        "inferenceflow.wsgi",
+        "inferenceflow.asgi",
         *(f"--bind={bracketed(address)}:{port}" for address in addresses),
         f"--workers={os.environ.get('WEB_CONCURRENCY') or 2}",
-        # With threads, gunicorn's timeout watches the process and never cuts a long transfer.
-        *("--worker-class=gthread", "--threads=8", "--timeout=120"),
+        *("--worker-class=asgi", "--asgi-loop=asyncio", "--asgi-lifespan=off"),
+        "--timeout=120",  # For a process that hangs and a body that stalls, never for a long call.
         *("--keep-alive=30", "--preload", "--no-control-socket"),
     ]
+
+
+def _raise_open_file_limit() -> None:
+    """Each open call takes a socket and perhaps a file, and the usual limit is only 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):  # The kernel may have a lower cap.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _run(program: str, *arguments: str) -> None:

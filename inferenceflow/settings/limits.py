@@ -13,6 +13,10 @@ MAX_SCHEMA_BYTES = env.int("MAX_SCHEMA_BYTES", default=256 * 2**10)
 MAX_ACTIVE_JOBS = env.int("MAX_ACTIVE_JOBS", default=1000)
 MAX_STORED_BYTES = env.int("MAX_STORED_BYTES", default=100 * 2**30)
 MAX_REQUESTS_PER_MINUTE = env.int("MAX_REQUESTS_PER_MINUTE", default=60_000)
+MAX_OPEN_CALLS = env.int("MAX_OPEN_CALLS", default=1000)  # In each web process.
 MAX_WEBHOOK_ENDPOINTS = env.int("MAX_WEBHOOK_ENDPOINTS", default=16)
+
+# For each address.
+MAX_KEYLESS_REQUESTS_PER_MINUTE = env.int("MAX_KEYLESS_REQUESTS_PER_MINUTE", default=300)
 
 RETENTION_DAYS = env.float("RETENTION_DAYS", default=30)

@@ -28,9 +28,9 @@ def _refuse_default_password(name: str) -> None:
         raise ImproperlyConfigured(f"{name} has a default password; give the server a random one")
 
 
-def _networks(name: str) -> list[ipaddress.IPv4Network | ipaddress.IPv6Network]:
+def _networks(name: str, texts: list[str]) -> list[ipaddress.IPv4Network | ipaddress.IPv6Network]:
     try:
-        return [ipaddress.ip_network(t.strip(), strict=False) for t in env.list(name, default=[])]
+        return [ipaddress.ip_network(text.strip(), strict=False) for text in texts]
     except ValueError as error:
         raise ImproperlyConfigured(f"{name} lists networks such as 10.2.0.0/16: {error}") from None
 
@@ -53,7 +53,13 @@ AUTH_PASSWORD_VALIDATORS = [
     for name in ("MinimumLength", "CommonPassword", "UserAttributeSimilarity")
 ]
 
+# Gunicorn reads this too, for X-Forwarded-Proto. Here it is for X-Forwarded-For.
+_proxies = {text.strip() for text in env.list("FORWARDED_ALLOW_IPS", default=["127.0.0.1", "::1"])}
+TRUSTS_ANY_PROXY = "*" in _proxies
+PROXY_NETWORKS = _networks("FORWARDED_ALLOW_IPS", sorted(_proxies - {"*", ""}))
+
 # Where webhooks may go besides the public internet.
-WEBHOOK_ALLOWED_NETWORKS = _networks("WEBHOOK_ALLOWED_NETWORKS")
+_webhook_networks = env.list("WEBHOOK_ALLOWED_NETWORKS", default=[])
+WEBHOOK_ALLOWED_NETWORKS = _networks("WEBHOOK_ALLOWED_NETWORKS", _webhook_networks)
 # For debugging only: an exception's message may quote a prompt, an answer or a key.
 LOG_ERROR_MESSAGES = env.bool("LOG_ERROR_MESSAGES", default=False)

@@ -28,6 +28,7 @@ MIDDLEWARE = [
     "django.contrib.auth.middleware.AuthenticationMiddleware",
     "django.contrib.messages.middleware.MessageMiddleware",
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
+    "inferenceflow.web.limits.middleware",  # Last: it reads the session. The CSRF check follows it.
 ]
 TEMPLATES = [
     {

@@ -30,10 +30,10 @@ def stranger(transactional_db):
 
 
 @pytest.fixture
-def sdk(live_server, customer):
+def sdk(web_url, customer):
     """The official client, which here checks every answer against its own types."""
     with openai.OpenAI(
-        base_url=f"{live_server.url}/v1",
+        base_url=f"{web_url}/v1",
         api_key=customer.secret,
         _strict_response_validation=True,
     ) as client:
@@ -41,8 +41,8 @@ def sdk(live_server, customer):
 
 
 @pytest.fixture
-def http(live_server, customer):
+def http(web_url, customer):
     """A raw HTTP client, for what the SDK would never send."""
     headers = {"Authorization": f"Bearer {customer.secret}"}
-    with httpx2.Client(base_url=f"{live_server.url}/v1", headers=headers) as client:
+    with httpx2.Client(base_url=f"{web_url}/v1", headers=headers) as client:
         yield client

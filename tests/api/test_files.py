@@ -1,11 +1,13 @@
 import io
+from unittest import mock
+from wsgiref.util import setup_testing_defaults
 
 import openai
 import pytest
-from django.core.handlers.wsgi import WSGIRequest
 from django.test.client import BOUNDARY, MULTIPART_CONTENT, encode_multipart
 
-from inferenceflow.api.files import FORM_BYTES, FilesView
+from inferenceflow.api.files import FORM_BYTES
+from inferenceflow.wsgi import application
 from scheduling.models import StoredFile
 from tests.api.calls import LINE, error_of, upload
 
@@ -164,11 +166,12 @@ def post_upload(customer, size, **environ):
     body = io.BytesIO(encode_multipart(BOUNDARY, fields))
     environ |= {
         "REQUEST_METHOD": "POST",
+        "PATH_INFO": "/v1/files",
         "CONTENT_TYPE": MULTIPART_CONTENT,
         "HTTP_AUTHORIZATION": f"Bearer {customer.secret}",
         "wsgi.input": body,
     }
-    request = WSGIRequest(environ)
-    response = FilesView.as_view()(request)
-    request.close()
+    setup_testing_defaults(environ)
+    response = application(environ, mock.Mock())
+    response.close()
     return response, body.tell()

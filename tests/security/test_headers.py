@@ -23,7 +23,7 @@ def customer(transactional_db):
 
 
 def status_of(customer, method, content_type, body=b""):
-    """Through the application that gunicorn runs, which Django's test client passes by."""
+    """Through the WSGI application, which Django's test client passes by."""
     environ = {
         "REQUEST_METHOD": method,
         "PATH_INFO": "/v1/files",
