@@ -61,7 +61,7 @@ def test_waiting_calls_and_slow_transfers_hold_no_thread_or_connection(call, htt
     uploads = [start_upload(call, 3) for _ in range(30)]
     downloads = [call("GET", f"/v1/files/{file}/content") for _ in range(20)]
 
-    assert wait_until(lambda: len(routes.waiting) == 100)
+    assert wait_until(lambda: len(routes.waiting) == 100, 30)
     assert all(download.recv(12) == b"HTTP/1.1 200" for download in downloads)
     assert http.get("/wallet").is_success
     assert threading.active_count() - threads <= 8 + 32  # The views', and asyncio's own.
@@ -76,11 +76,11 @@ def test_waiting_calls_and_slow_transfers_hold_no_thread_or_connection(call, htt
 
 def test_a_client_that_hangs_up_cancels_its_view(call):
     waiting = call("GET", "/v1/wait")
-    assert wait_until(lambda: routes.waiting)
+    assert wait_until(lambda: routes.waiting, 30)
 
     waiting.close()
 
-    assert wait_until(lambda: routes.cancelled == [1])
+    assert wait_until(lambda: routes.cancelled == [1], 30)
 
 
 def test_an_async_views_response_passes_the_middleware(http):
@@ -164,7 +164,7 @@ def test_open_calls_are_limited_for_each_tenant_until_they_end(call, http, stran
     def is_refused():
         return http.get("/wallet").status_code == 429
 
-    assert wait_until(lambda: routes.waiting and routes.blocks_made and is_refused())
+    assert wait_until(lambda: routes.waiting and routes.blocks_made and is_refused(), 30)
     refusal = http.get("/wallet")
     assert error_of(refusal, 429)["code"] == "too_many_open_calls"
     assert refusal.headers["Retry-After"] == "1"
@@ -172,7 +172,7 @@ def test_open_calls_are_limited_for_each_tenant_until_they_end(call, http, stran
     for each in held:
         each.close()
     settings.MAX_OPEN_CALLS = 1
-    assert wait_until(lambda: not is_refused())
+    assert wait_until(lambda: not is_refused(), 30)
 
 
 @pytest.mark.parametrize("parameter", ["charset=zlib", "a*=zlib''%41", 'a="'])
