@@ -9,7 +9,7 @@ nav:
   - Quick start: quick-start.md
   - For customers:
       - The API: api.md
-      - Spreadsheets: spreadsheets.md
+      - Tables: tables.md
       - Webhooks: webhooks.md
       - Card payments: payments.md
   - For operators:

@@ -18,7 +18,7 @@ from typing import NoReturn
 from billing.errors import DomainError
 from billing.money import parse_usd
 from inferenceflow.client.errors import ClientError
-from inferenceflow.client.sheets.arguments import add_sheet_arguments
+from inferenceflow.client.table_arguments import add_table_arguments
 from inferenceflow.output.terminal import say
 from inferenceflow.stack.arguments import (
     add_model_arguments,
@@ -35,8 +35,9 @@ INTERRUPTED = 130
 COMMANDS = {
     "up": "Run the whole service on this machine.",
     "doctor": "Check that this machine can serve a model, before anything is downloaded.",
-    "run": "Run a batch file, and write each line's outcome in input order.",
-    "quote": "Show what a batch file would cost and when it would finish.",
+    "run": "Run a prompt over a table, or run a batch file, and write the results.",
+    "quote": "Show what a table or a batch file would cost, and when it would finish.",
+    "results": "Fetch the results of a past batch, at no charge.",
     "jobs": "List your batches.",
     "cancel": "Cancel a batch.",
     "worker": "Run one GPU worker.",
@@ -96,7 +97,7 @@ def _exec_worker(arguments: list[str]) -> NoReturn:
 
 def _run_own_command(name: str, words: list[str]) -> int:
     parser = argparse.ArgumentParser(f"inferenceflow {name}", description=COMMANDS[name])
-    clients = {"run": _run, "quote": _quote, "jobs": _jobs, "cancel": _cancel}
+    clients = {"run": _run, "quote": _quote, "results": _results, "jobs": _jobs, "cancel": _cancel}
     {"up": _up, "doctor": _doctor, "serve": _serve, **clients}[name](parser)
     if name in ("up", "doctor", "run", "quote"):
         own, for_vllm = split_engine_args(words)
@@ -145,9 +146,8 @@ def _serve(parser: argparse.ArgumentParser) -> None:
 def _run(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(handler="inferenceflow.client.run:run")
     _add_file_arguments(parser)
+    _add_output_arguments(parser, default="NAME.results.EXT, beside FILE and in its format")
     add = parser.add_argument
-    output = "default: NAME.results.jsonl or NAME.results.csv, beside FILE"
-    add("-o", "--output", type=Path, metavar="OUT", help=output)
     window = "the deadline, from 10s to 7d; longer costs less (default: 1h)"
     add("--window", default="1h", help=window)
     add("--strict", action="store_true", help="run only if the deadline can be promised")
@@ -162,11 +162,28 @@ def _quote(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the API's objects, as JSON")
 
 
+def _results(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(handler="inferenceflow.client.results:results")
+    parser.add_argument("id", metavar="ID", help="the batch's id, as `jobs` lists it")
+    _add_output_arguments(parser, default="ID.results.EXT")
+    parser.add_argument("--raw", action="store_true", help="write the API's lines, not a table")
+
+
+def _add_output_arguments(parser: argparse.ArgumentParser, *, default: str) -> None:
+    output = f"a .csv, .tsv, .jsonl, .json, .parquet or .xlsx file (default: {default})"
+    parser.add_argument("-o", "--output", type=Path, metavar="OUT", help=output)
+    parser.add_argument("--replace", action="store_true", help="keep no copy of what OUT held")
+
+
 def _add_file_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("file", type=Path, metavar="FILE", help="JSON-lines requests, a CSV, or one prompt a line")
-    add("--sample", type=IntRange(1, 10**9), metavar="N", help="take only the first N lines")
-    add_sheet_arguments(parser)
+    add(
+        "file", type=Path, metavar="FILE", help="a table, JSON-lines requests, or one prompt a line"
+    )
+    add(
+        "--sample", type=IntRange(1, 10**9), metavar="N", help="take only the first N lines or rows"
+    )
+    add_table_arguments(parser)
     add_stack_arguments(parser)
 
 

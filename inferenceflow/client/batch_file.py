@@ -1,7 +1,6 @@
 """The batch file that `run` uploads. Only the service validates: invalid lines pass unchanged."""
 
 import codecs
-import functools
 import gzip
 import hashlib
 import io
@@ -12,15 +11,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-import msgspec
 import openai
 
 from inferenceflow.client.batches import endpoints_of
 from inferenceflow.client.errors import ClientError
+from inferenceflow.tables.outcomes import parse_object
+from inferenceflow.tables.task import CHAT, EMBEDDINGS
 from scheduling.files.decoding import GZIP_MARK, as_text
 
-DEFAULT_ENDPOINT = "/v1/chat/completions"
-_EMBEDDINGS = "/v1/embeddings"
 _AZURE_URLS = ("/chat/completions", "/completions", "/embeddings", "/responses")
 
 
@@ -62,14 +60,14 @@ class BatchFile:
             if "url" not in request and "prompt" in _body(request):
                 return "/v1/completions"
             if "url" not in request and "input" in _body(request):
-                return _EMBEDDINGS if self._model_embeds(client) else "/v1/responses"
+                return EMBEDDINGS if self._model_embeds(client) else "/v1/responses"
             if "url" not in request and "messages" in _body(request):
                 break
-        return DEFAULT_ENDPOINT
+        return CHAT
 
     def _model_embeds(self, client: openai.OpenAI) -> bool:
         name = self.model()
-        return any(m.id == name and _EMBEDDINGS in endpoints_of(m) for m in client.models.list())
+        return any(m.id == name and EMBEDDINGS in endpoints_of(m) for m in client.models.list())
 
     def model(self) -> str | None:
         """Return the first model that any line names."""
@@ -93,17 +91,6 @@ class BatchFile:
     def digest(self) -> str:
         with self.path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def parse_object(raw: bytes) -> dict[str, Any]:
-    # The slower parser accepts lone surrogates and raw control characters, as the service does.
-    for decode in (msgspec.json.decode, functools.partial(json.loads, strict=False)):
-        try:
-            value = decode(raw)
-        except (ValueError, RecursionError):
-            continue
-        return value if isinstance(value, dict) else {}
-    return {}
 
 
 def _body(request: dict[str, Any]) -> dict[str, Any]:

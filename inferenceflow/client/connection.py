@@ -27,6 +27,9 @@ class Connection:
     client: openai.OpenAI
     own_stack: "Stack | None" = None  # It stops when the command ends.
 
+    def console_url(self, batch_id: str) -> str:
+        return str(self.client.base_url.copy_with(userinfo=b"").join(f"../batches/{batch_id}"))
+
 
 @contextlib.contextmanager
 def connect(options: StackOptions, *, tell: Callable[[str], None] = say) -> Iterator[Connection]:
@@ -46,8 +49,20 @@ def connect(options: StackOptions, *, tell: Callable[[str], None] = say) -> Iter
             yield Connection(client, stack)
 
 
-def any_service_is_known() -> bool:
-    return bool(os.environ.get("OPENAI_BASE_URL")) or Home().stack_env.is_file()
+def connect_without_workers() -> contextlib.AbstractContextManager[Connection]:
+    """Connect. A stopped stack is started without workers, so that no job advances meanwhile."""
+    if not (os.environ.get("OPENAI_BASE_URL") or Home().stack_env.is_file()):
+        raise ClientError(
+            f"No stack has run in {Home().path}; run `inferenceflow up` first,"
+            " or set OPENAI_BASE_URL and OPENAI_API_KEY."
+        )
+    return connect(StackOptions(workers=0), tell=lambda _: None)
+
+
+@contextlib.contextmanager
+def connect_through(client: openai.OpenAI) -> Iterator[Connection]:
+    with _as_client_errors(client):
+        yield Connection(client)
 
 
 def _address_of_running_stack(home: Home) -> dict[str, str]:

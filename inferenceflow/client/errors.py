@@ -1,2 +1,2 @@
 class ClientError(Exception):
-    """A fatal error of a client command. The message names the cause and the fix."""
+    """A fatal error of a client command, or of `map`. The message names the cause and the fix."""

@@ -1,78 +1,97 @@
-"""The first step of `run` and `quote`: read the file, and connect to a service with its model."""
+"""The first steps of `run`, `quote` and `map`: read the input, and find a service and a model."""
 
 import argparse
 import contextlib
 import dataclasses
 import tempfile
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
+
+import openai
 
 from inferenceflow.client.batch_file import BatchFile
 from inferenceflow.client.batches import endpoints_of
-from inferenceflow.client.connection import Connection, connect
+from inferenceflow.client.connection import Connection, connect, connect_through
 from inferenceflow.client.errors import ClientError
-from inferenceflow.client.sheets.sheet import Sheet, is_sheet
+from inferenceflow.client.table_file import TableFile, warn
 from inferenceflow.output.terminal import say
 from inferenceflow.stack.options import Model, StackOptions
+from inferenceflow.tables.batch import TableBatch
+
+EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"  # For a temporary stack, by default.
+
+
+@dataclass(frozen=True)
+class Input:
+    file: BatchFile
+    table: TableBatch | None = None  # The table whose rows gave the file's lines.
 
 
 @contextlib.contextmanager
-def file_and_service(
-    arguments: argparse.Namespace,
-) -> Iterator[tuple[BatchFile, Sheet | None, Connection]]:
+def working_folder() -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="inferenceflow-") as folder:
-        file, sheet = _read(arguments, Path(folder))
-        asked = StackOptions.from_arguments(arguments)
-        with connect(_with_file_model(file, asked)) as connection:
-            has_stack_options = dataclasses.replace(asked, model=None) != StackOptions(workers=None)
-            if has_stack_options and not connection.own_stack:
-                say("A service is running already, so the options for a new stack do not apply")
-            if asked.model or not file.model():
-                file.fill_in_model(_model_name(asked, connection, file))
-            yield file, sheet, connection
+        yield Path(folder)
 
 
-def _read(arguments: argparse.Namespace, folder: Path) -> tuple[BatchFile, Sheet | None]:
-    parameters = {"max_tokens": arguments.max_tokens, "temperature": arguments.temperature}
-    parameters = {name: value for name, value in parameters.items() if value is not None}
-    if not is_sheet(arguments.file, arguments.prompt):
-        if parameters or arguments.system or arguments.encoding:
-            raise ClientError(
-                "--system, --max-tokens, --temperature and --encoding are for a CSV or text file;"
-                f" each line of {arguments.file} is sent as it is."
-            )
-        return BatchFile(arguments.file, folder, sample=arguments.sample), None
-    sheet = Sheet(
-        arguments.file,
-        folder,
-        template=arguments.prompt,
-        encoding=arguments.encoding,
-        sample=arguments.sample,
-    )
-    requests = folder / f"{arguments.file.stem}.jsonl"
-    sheet.write_requests(requests, system=arguments.system, parameters=parameters)
-    return BatchFile(requests, folder), sheet
+def read(arguments: argparse.Namespace, table_file: TableFile | None, folder: Path) -> Input:
+    if not table_file:
+        return Input(BatchFile(arguments.file, folder, sample=arguments.sample))
+    return of_table(table_file.open(folder, warn=warn), arguments.file.stem, folder)
 
 
-def _with_file_model(file: BatchFile, asked: StackOptions) -> StackOptions:
-    named = file.model()
+def of_table(table: TableBatch, name: str, folder: Path) -> Input:
+    requests = folder / f"{name}.jsonl"
+    table.write_requests(requests)
+    file = BatchFile(requests, folder)
+    requests.unlink()
+    return Input(file, table)
+
+
+@contextlib.contextmanager
+def service(
+    given: Input, asked: StackOptions, client: openai.OpenAI | None = None
+) -> Iterator[Connection]:
+    """Connect, and fill in the model of the lines that name none."""
+    file, named = given.file, None if given.table else given.file.model()
+    options = _with_model(given, named, asked)
+    with connect_through(client) if client else connect(options) as connection:
+        has_stack_options = dataclasses.replace(asked, model=None) != StackOptions(workers=None)
+        if has_stack_options and not connection.own_stack:
+            say("A service is running already, so the options for a new stack do not apply")
+        if asked.model or not named:
+            file.fill_in_model(_model_name(asked, connection, given))
+        yield connection
+
+
+def _with_model(given: Input, named: str | None, asked: StackOptions) -> StackOptions:
     if asked.model and named and named != Model.of(asked.model).name:
         raise ClientError(
-            f"{file.name} names the model {named}, but --model gives {Model.of(asked.model).name};"
-            " drop --model, or take the model out of the file's lines."
+            f"{given.file.name} names the model {named}, but --model gives"
+            f" {Model.of(asked.model).name}; drop --model, or take the model out of the lines."
         )
-    return dataclasses.replace(asked, model=asked.model or named)
+    default = EMBEDDING_MODEL if _embeds(given) else None
+    return dataclasses.replace(asked, model=asked.model or named or default)
 
 
-def _model_name(asked: StackOptions, connection: Connection, file: BatchFile) -> str:
+def _embeds(given: Input) -> bool:
+    return given.table is not None and given.table.task.embed is not None
+
+
+def _model_name(asked: StackOptions, connection: Connection, given: Input) -> str:
     if asked.model:
         return Model.of(asked.model).name
     if connection.own_stack and connection.own_stack.model:
         return connection.own_stack.model.name
-    models, endpoint = list(connection.client.models.list()), file.endpoint(connection.client)
-    served = [m.id for m in models if endpoint in endpoints_of(m)] or [m.id for m in models]
+    models = list(connection.client.models.list())
+    endpoint = given.file.endpoint(connection.client)
+    suitable = [model.id for model in models if endpoint in endpoints_of(model)]
+    served = suitable or [model.id for model in models]
+    if _embeds(given) and not suitable:
+        raise ClientError(f"No model here gives embeddings (served: {', '.join(served)}).")
     if len(served) != 1:
         raise ClientError(
-            f"The file names no model; choose one with --model (served: {', '.join(served)})."
+            f"No model is named; choose one with --model, or `model=` in Python"
+            f" (served: {', '.join(served)})."
         )
     return served[0]

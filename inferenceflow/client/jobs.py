@@ -1,7 +1,6 @@
 """`inferenceflow jobs` and `inferenceflow cancel`."""
 
 import argparse
-import contextlib
 import itertools
 import time
 from datetime import datetime
@@ -11,18 +10,16 @@ from openai.types import Batch
 from billing.money import format_usd
 from inferenceflow.client import report
 from inferenceflow.client.batches import FINAL, Totals, extension
-from inferenceflow.client.connection import Connection, any_service_is_known, connect
+from inferenceflow.client.connection import connect_without_workers
 from inferenceflow.client.errors import ClientError
 from inferenceflow.output.formats import as_json, table
-from inferenceflow.stack.home import Home
-from inferenceflow.stack.options import StackOptions
 
 _CANCEL_SECONDS = 30
 _COLUMNS = ("ID", "CREATED", "STATUS", "ANSWERED", "FAILED", "COST", "MODEL", "WAITING")
 
 
 def list_jobs(arguments: argparse.Namespace) -> int:
-    with _connect() as connection:
+    with connect_without_workers() as connection:
         pages = connection.client.batches.list(limit=min(arguments.limit, 100))
         batches = list(itertools.islice(pages, arguments.limit))
         if arguments.json:
@@ -37,7 +34,7 @@ def list_jobs(arguments: argparse.Namespace) -> int:
 def cancel(arguments: argparse.Namespace) -> int:
     if not arguments.id.strip():
         raise ClientError("Give a batch's id; `inferenceflow jobs` lists them.")
-    with _connect() as connection:
+    with connect_without_workers() as connection:
         batch = connection.client.batches.cancel(arguments.id)
         give_up_at = time.monotonic() + _CANCEL_SECONDS
         while batch.status not in FINAL and time.monotonic() < give_up_at:
@@ -45,16 +42,6 @@ def cancel(arguments: argparse.Namespace) -> int:
             batch = connection.client.batches.retrieve(batch.id)
         print(report.bill(batch), flush=True)
     return 0
-
-
-def _connect() -> contextlib.AbstractContextManager[Connection]:
-    """Connect. A stopped stack is started without workers, so that no job advances meanwhile."""
-    if not any_service_is_known():
-        raise ClientError(
-            f"No stack has run in {Home().path}; run `inferenceflow up` first,"
-            " or set OPENAI_BASE_URL and OPENAI_API_KEY."
-        )
-    return connect(StackOptions(workers=0), tell=lambda _: None)
 
 
 def _row(batch: Batch) -> tuple[str, ...]:

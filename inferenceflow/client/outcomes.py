@@ -3,14 +3,15 @@
 import contextlib
 import json
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import openai
 from openai.types import Batch
 
-from inferenceflow.client.batch_file import BatchFile, parse_object
+from inferenceflow.client.batch_file import Line
+from inferenceflow.tables.outcomes import parse_object
 
 Exchange = tuple[dict[str, Any], bytes]  # A request, and the line of its outcome.
 
@@ -24,16 +25,20 @@ def download(client: openai.OpenAI, batch: Batch, folder: Path) -> list[Path]:
     return paths
 
 
-def in_input_order(file: BatchFile, results: list[Path]) -> Iterator[Exchange]:
+def lines_of(results: list[Path]) -> Iterator[bytes]:
+    for path in results:
+        with path.open("rb") as lines:
+            yield from (raw.rstrip() + b"\n" for raw in lines if raw.strip())
+
+
+def in_input_order(requests: Iterable[Line], results: list[Path]) -> Iterator[Exchange]:
     """Yield each request with its outcome. They are joined in SQLite, so memory stays small."""
     with contextlib.closing(sqlite3.connect("")) as database:
         database.execute("CREATE TABLE outcomes (key TEXT, raw BLOB)")
-        for path in results:
-            with path.open("rb") as lines:
-                rows = ((_outcome_key(raw), raw.rstrip() + b"\n") for raw in lines if raw.strip())
-                database.executemany("INSERT INTO outcomes VALUES (?, ?)", rows)
+        rows = ((_outcome_key(raw), raw) for raw in lines_of(results))
+        database.executemany("INSERT INTO outcomes VALUES (?, ?)", rows)
         database.execute("CREATE INDEX by_key ON outcomes (key)")
-        for line in file.lines():
+        for line in requests:
             request = line.request()
             by_number, by_id = f"line {line.number}", _id_key(request.get("custom_id"))
             if raw := _take(database, by_number) or _take(database, by_id):

@@ -1,6 +1,8 @@
-"""Polls a batch until it ends, showing a progress bar on a terminal and plain lines elsewhere."""
+"""Polls a batch until it ends, with a progress bar in a terminal or notebook, else plain lines."""
 
 import contextlib
+import html
+import importlib
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -91,7 +93,12 @@ def _clock(unix_time: int) -> str:
 def _display() -> Iterator[Callable[[Batch, str], None]]:
     console = Console(stderr=True, markup=False, highlight=False)
     with contextlib.ExitStack() as cleanup:
-        draw = cleanup.enter_context(_bar(console)) if console.is_interactive else _plain_lines()
+        if console.is_jupyter:
+            draw = _notebook_bar()
+        else:
+            draw = (
+                cleanup.enter_context(_bar(console)) if console.is_interactive else _plain_lines()
+            )
         last_reason = None
 
         def show(batch: Batch, text: str) -> None:
@@ -117,6 +124,20 @@ def _bar(console: Console) -> Iterator[Callable[[Batch, str], None]]:
             progress.update(task, description=text, total=total, completed=totals.ended)
 
         yield draw
+
+
+def _notebook_bar() -> Callable[[Batch, str], None]:
+    """Update one output in place. Rich's own bar would need ipywidgets."""
+    display = importlib.import_module("IPython.display").display
+    output = display({"text/plain": ""}, raw=True, display_id=True)
+
+    def draw(batch: Batch, text: str) -> None:
+        totals = Totals.of(batch)
+        done = f' value="{totals.ended}" max="{totals.lines}"' if totals.lines else ""
+        bar = f"<progress{done}></progress> {html.escape(text)}"
+        output.update({"text/plain": text, "text/html": bar}, raw=True)
+
+    return draw
 
 
 def _plain_lines() -> Callable[[Batch, str], None]:

@@ -1,14 +1,17 @@
 """`inferenceflow quote`: prints a file's cost and finish time for each completion window."""
 
 import argparse
+import contextlib
 import time
 from datetime import timedelta
 from typing import Any, cast
 
 from billing.money import format_usd
-from inferenceflow.client.inputs import file_and_service
+from inferenceflow.client import inputs
+from inferenceflow.client.table_file import TableFile
 from inferenceflow.output.formats import as_json, table
 from inferenceflow.output.terminal import printable
+from inferenceflow.stack.options import StackOptions
 from scheduling.policy.durations import format_duration
 
 _COLUMNS = ("WINDOW", "LIKELY COST", "WORST COST", "DONE IN", "AT LATEST", "CAN BE PROMISED")
@@ -16,8 +19,11 @@ _REJECTED = "Line {line}, and any like it, would be rejected. {message}"
 
 
 def quote(arguments: argparse.Namespace) -> int:
-    with file_and_service(arguments) as (file, _, connection):
-        client, upload_id = connection.client, file.upload(connection.client)
+    with inputs.working_folder() as folder, contextlib.ExitStack() as cleanup:
+        given = inputs.read(arguments, TableFile.from_arguments(arguments), folder)
+        options = StackOptions.from_arguments(arguments)
+        file, client = given.file, cleanup.enter_context(inputs.service(given, options)).client
+        upload_id = file.upload(client)
         try:
             body = {"input_file_id": upload_id, "endpoint": file.endpoint(client)}
             reply = cast(dict[str, Any], client.post("/quotes", body=body, cast_to=object))

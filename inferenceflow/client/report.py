@@ -6,18 +6,18 @@ from typing import Any
 from openai.types import Batch
 
 from billing.money import format_usd
-from inferenceflow.client.answers import Answer
 from inferenceflow.client.batches import Totals, extension
 from inferenceflow.output.terminal import printable
+from inferenceflow.tables.answers import Answer
 
 _PROMPT_WIDTH = 200
 
 
 def exchange(request: dict[str, Any], outcome: dict[str, Any]) -> str:
     """Format one line's prompt with its answer or its error."""
-    question = textwrap.shorten(_question(request), _PROMPT_WIDTH, placeholder=" ...")
+    asked = textwrap.shorten(question(request), _PROMPT_WIDTH, placeholder=" ...")
     answer = textwrap.indent(_shown(Answer.of(outcome)), "    ")
-    return printable(f"[{outcome.get('custom_id') or 'no id'}] {question}\n{answer}\n")
+    return printable(f"[{outcome.get('custom_id') or 'no id'}] {asked}\n{answer}\n")
 
 
 def bill(batch: Batch) -> str:
@@ -44,7 +44,8 @@ def failure(batch: Batch) -> str:
     return printable("\n".join(lines))
 
 
-def _question(request: dict[str, Any]) -> str:
+def question(request: dict[str, Any]) -> str:
+    """Return the last text of a request's prompt."""
     match request.get("body"):
         case {"messages": asked} | {"prompt": asked} | {"input": asked}:
             return _last_text(asked)

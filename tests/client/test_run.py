@@ -4,11 +4,23 @@ import json
 import os
 import re
 import signal
+import subprocess
+import sys
+from unittest import mock
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+from pydantic import BaseModel, Field
 
+import inferenceflow
 from billing.money import format_usd
 from tests.stacks import SIMULATED, CommandLine, chat_line, client_of, simulated_stack
+
+
+class Rating(BaseModel):
+    stars: int = Field(ge=1, le=5)
+    is_fair: bool
 
 
 def outcomes(path):
@@ -54,7 +66,7 @@ class TestOnARunningStack:
         run = cli("run", "in.jsonl", "--sample", 2, "--show")
 
         assert run.code == 0, run.stderr
-        written = outcomes(tmp_path / "in.results.jsonl")
+        written = outcomes(tmp_path / "in.results.sample.jsonl")
         assert [outcome["custom_id"] for outcome in written] == ["a", "b"]
         assert (
             written[1]["response"]["body"]["choices"][0]["message"]["content"].strip() in run.stdout
@@ -81,7 +93,7 @@ class TestOnARunningStack:
         run = cli("run", "in.csv", "--prompt", "Classify: {Avis client}", *options)
 
         assert run.code == 1, run.stderr
-        with (tmp_path / "in.results.csv").open(encoding="utf-8-sig", newline="") as file:
+        with (tmp_path / "in.results.sample.csv").open(encoding="utf-8-sig", newline="") as file:
             written = list(csv.DictReader(file, delimiter=";"))
         assert [(row["id"], bool(row["answer"])) for row in written] == [
             ("1", True),
@@ -94,6 +106,60 @@ class TestOnARunningStack:
         body = json.loads(sent.text.strip().splitlines()[0])["body"]
         assert [m["content"] for m in body["messages"]] == ["Be brief.", "Classify: Très bon"]
         assert (body["max_tokens"], body["temperature"]) == (3, 0)
+
+    def test_a_csv_with_jsonl_output_keeps_the_apis_fields(self, cli, tmp_path):
+        (tmp_path / "in.csv").write_text("id,text\n7,Good\n")
+
+        cli("run", "in.csv", "--prompt", "{text}", "--max-tokens", 3, "-o", "out.jsonl")
+
+        (line,) = outcomes(tmp_path / "out.jsonl")
+        assert (line["custom_id"], line["error"], line["id_2"]) == ("row-2", None, "7")
+        assert (
+            line["response"]["body"]["choices"][0]["message"]["content"].strip() == line["answer"]
+        )
+
+    def test_paid_results_survive_a_sample_and_can_be_fetched_again(self, stack, cli, tmp_path):
+        source, out = tmp_path / "in.parquet", tmp_path / "out.parquet"
+        pq.write_table(pa.table({"text": list("abc"), "gold": [1, 2, 3]}), source)
+        (tmp_path / "schema.json").write_text(json.dumps(Rating.model_json_schema()))
+        command = ("run", source, "--prompt", "Rate {text}", "--schema", "schema.json", "-o", out)
+        run = cli(*command)
+        assert run.code == 0, run.stderr
+        assert f"{stack.base_url.removesuffix('/v1')}/batches/{batch_id(run)}\n" in run.stderr
+        whole = pq.read_table(out)
+        assert whole.schema.types[1:4] == [pa.int64(), pa.int64(), pa.bool_()]
+
+        cli(*command, "--sample", 1)
+        batches = len(list(client_of(stack).batches.list()))
+        cli("results", batch_id(run))
+        pq.write_table(pa.table({"text": list("cba")}), source)
+        changed = cli("results", batch_id(run), "-o", "changed.parquet")
+
+        assert pq.read_table(out) == whole
+        assert len(pq.read_table(tmp_path / "out.sample.parquet")) == 1
+        assert pq.read_table(tmp_path / f"{batch_id(run)}.results.parquet") == whole
+        assert "has changed" in changed.stderr
+        bare = pq.read_table(tmp_path / "changed.parquet")
+        assert (bare["prompt"][2].as_py(), bare["stars"]) == ("Rate c", whole["stars"])
+        assert len(list(client_of(stack).batches.list())) == batches
+
+    def test_map_reattaches_after_an_interruption(self, stack, monkeypatch, capsys):
+        monkeypatch.setenv("INFERENCEFLOW_HOME", str(stack.home.path))
+        rows = [{"text": "Good"}, {"text": "long " * 20_000}]
+        interrupted = mock.patch(
+            "inferenceflow.client.execution.follow", side_effect=KeyboardInterrupt
+        )
+        with interrupted, pytest.raises(KeyboardInterrupt):
+            inferenceflow.map(rows, "Rate {text}", schema=Rating)
+        first = re.search(r"batch_[0-9a-f]+", capsys.readouterr().err)[0]
+
+        good, long = inferenceflow.map(rows, "Rate {text}", schema=Rating, client=client_of(stack))
+
+        assert f"Reattached to {first}" in capsys.readouterr().err
+        assert Rating.model_validate(good, strict=True)
+        assert (long["stars"], "context" in long["error"]) == (None, True)
+        with pytest.raises(inferenceflow.ClientError, match="No model here gives embeddings"):
+            inferenceflow.map(rows, embed="text")
 
     def test_a_job_that_finished_unwatched_is_not_paid_for_twice(self, stack, cli, tmp_path):
         (tmp_path / "in.jsonl").write_text(chat_line("unwatched"))
@@ -111,6 +177,15 @@ class TestOnARunningStack:
         second = cli("run", "in.jsonl")
 
         assert (second.code, batch_id(second)) == (0, batch_id(first))
+
+
+def test_the_package_is_cheap_to_import_and_map_needs_no_django():
+    program = (
+        "import sys, inferenceflow; assert not {'openai', 'pyarrow'} & set(sys.modules);"
+        " assert inferenceflow.map([], 'Rate {text}') == []; assert 'django' not in sys.modules"
+    )
+
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_run_starts_a_stack_and_resumes_its_job_after_ctrl_c(cli, tmp_path):
@@ -158,6 +233,7 @@ def test_jobs_and_cancel_work_with_the_stack_stopped(start_stack, cli):
         (["in.jsonl", "--model", "another"], "--model gives another"),
         (["in.jsonl", "--max-tokens", "5"], "for a CSV or text file"),
         (["in.csv", "--prompt", "{text}"], "no column 'text'"),
+        (["in.csv", "--prompt", "{id}", "-o", "out.xls"], "No .xls file can be written"),
     ],
 )
 def test_a_mistake_is_told_before_anything_starts(cli, tmp_path, arguments, cause):

@@ -1,16 +1,15 @@
 import csv
 import gzip
 import io
-import json
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inferenceflow.client.errors import ClientError
-from inferenceflow.client.sheets.prompt import bind
-from inferenceflow.client.sheets.results import write_answers
-from inferenceflow.client.sheets.sheet import Sheet, is_sheet
+from inferenceflow.tables.errors import TableError
+from inferenceflow.tables.formats import is_table
+from inferenceflow.tables.prompt import bind
+from tests.tables.batches import batch_of, prompts, written
 
 TEXTS = ["Café, crème; 5 €", 'She said "no"\nand left', " {text}\t| "]
 ROWS = [["id", "text"], *([str(number), text] for number, text in enumerate(TEXTS))]
@@ -25,34 +24,14 @@ def saved(rows=ROWS, **dialect):
 @pytest.fixture
 def read(tmp_path):
     def read(content, template="{text}", name="in.csv", **options):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return Sheet(tmp_path / name, tmp_path, template=template, **options)
+        return batch_of(content, name, tmp_path, prompt=template, **options)
 
     return read
 
 
-def prompts(sheet):
-    return [row.prompt for row in sheet.rows() if row.prompt is not None]
-
-
-def answered(sheet, folder, answers, separator=","):
-    """The rows written when each sent row gets the next of `answers`; None gets no outcome."""
-    sent = [row for row in sheet.rows() if row.prompt is not None]
-    exchanges = (
-        ({"custom_id": row.custom_id}, json.dumps(outcome(answer)).encode())
-        for row, answer in zip(sent, answers, strict=True)
-        if answer is not None
-    )
-    write_answers(sheet, exchanges, folder / "out.csv")
-    with (folder / "out.csv").open(encoding="utf-8-sig", newline="") as file:
-        return list(csv.reader(file, delimiter=separator))
-
-
-def outcome(answer):
-    if isinstance(answer, dict):
-        return answer
-    choice = {"message": {"content": answer}, "finish_reason": "stop"}
-    return {"response": {"body": {"choices": [choice]}}}
+def answered(sheet, answers, separator=","):
+    text = written(sheet, answers).decode("utf-8-sig")
+    return list(csv.reader(io.StringIO(text, newline=""), delimiter=separator))
 
 
 FORMS = {
@@ -126,7 +105,7 @@ def test_the_only_accent_may_come_late_or_before_an_end_of_file_mark(read, encod
 def test_a_file_read_as_windows_1252_gets_a_warning(read, capsys):
     read("text\ncafé".encode("cp1252"))
 
-    assert "read as Windows-1252; --encoding names another" in capsys.readouterr().err
+    assert "read as Windows-1252; --encoding names another" in capsys.readouterr().out
 
 
 def test_control_characters_do_not_make_a_file_binary(read):
@@ -166,32 +145,32 @@ def test_places_are_filled_and_other_braces_stay(template, expected):
         ('id,text\n1,a\n2,"open\n3,b\n', "{text}", "begins on line 3"),
         ("id,text\n1,\n", "{text}", "no row with text"),
         ("\n", "{text}", "no header"),
-        (b"PK\x03\x04", "{text}", "save the sheet as CSV"),
         ("text\né\n".encode() + b"\xff", "{text}", "Line 3 is not utf-8"),
         ("text\n привет".encode("cp1251"), "{text}", "give --encoding"),
+        (b"PK\x03\x04", "{text}", "not a whole .xlsx workbook"),
         ("text\né\né".encode()[:-1], "{text}", "Line 3 is not utf-8"),
         ("text\nとても良い商品でした".encode("cp932"), "{text}", "give --encoding"),
     ],
 )
 def test_a_refusal_names_its_cause(read, content, template, cause):
-    with pytest.raises(ClientError) as refusal:
+    with pytest.raises(TableError) as refusal:
         read(content, template)
 
-    assert cause in str(refusal.value)
+    assert cause in f"{refusal.value} {refusal.value.hint}"
 
 
-def test_requests_as_json_are_never_taken_for_prompts(read, tmp_path):
-    with pytest.raises(ClientError, match="without --prompt"):
+def test_requests_as_json_are_never_taken_for_prompts(read):
+    with pytest.raises(TableError, match="whole requests"):
         read('{"custom_id": "a", "body": {}}\n', name="in.txt")
 
-    assert not is_sheet(tmp_path / "in.txt", None)
+    assert not is_table("in.txt", b'{"custom_id": "a", "body": {}}')
 
 
-def test_answers_stand_beside_their_rows(read, tmp_path, capsys):
+def test_answers_stand_beside_their_rows(read, capsys):
     sheet = read("Title\nid;text;Answer\n1;a\n\n2;;=A1\n3;c;x;extra\n4;d;y\n5;e;z\n6;f;\n")
     failed = {"error": {"message": "Too long."}}
 
-    assert answered(sheet, tmp_path, ["A", failed, None, "E;\n", "\ud83d"], ";") == [
+    assert answered(sheet, ["A", failed, None, "E;\n", "\ud83d"], ";") == [
         ["Title"],
         ["id", "text", "Answer", "", "answer_2", "finish_reason_2", "error_2"],
         ["1", "a", "", "", "A", "stop", ""],
@@ -202,14 +181,14 @@ def test_answers_stand_beside_their_rows(read, tmp_path, capsys):
         ["5", "e", "z", "", "E;", "stop", ""],
         ["6", "f", "", "", "?", "stop", ""],
     ]
-    assert "may lack quotes: row 6\n" in capsys.readouterr().err
+    assert "may lack quotes: row 6\n" in capsys.readouterr().out
 
 
-def test_no_answer_or_plain_line_is_a_formula_but_numbers_stay(read, tmp_path):
+def test_no_answer_or_plain_line_is_a_formula_but_numbers_stay(read):
     texts = ["=1+1", "+A1", "-2+3", "@SUM(A1)", "\uff1d1", "-1", "+0.5", "a=b"]
     sheet = read("\n".join(texts), None, "in.txt")
 
-    rows = answered(sheet, tmp_path, [f" \n{text}" for text in texts])
+    rows = answered(sheet, [f" \n{text}" for text in texts])
 
     safe = [f"'{text}" for text in texts[:5]] + texts[5:]
     assert [row[:2] for row in rows] == [["text", "answer"], *([text, text] for text in safe)]
@@ -222,9 +201,8 @@ def test_no_answer_or_plain_line_is_a_formula_but_numbers_stay(read, tmp_path):
 def test_any_cells_come_back_unchanged(tmp_path_factory, cells, separator):
     folder = tmp_path_factory.mktemp("sheet")
     rows = [["note", "text"], *([note, f"{text}."] for note, text in cells)]
-    (folder / "in.csv").write_bytes(saved(rows, delimiter=separator).encode())
-    sheet = Sheet(folder / "in.csv", folder, template="{text}")
+    sheet = batch_of(saved(rows, delimiter=separator), "in.csv", folder, prompt="{text}")
 
-    written = answered(sheet, folder, ["A"] * len(cells), separator)
+    result = answered(sheet, ["A"] * len(cells), separator)
 
-    assert [row[:2] for row in written] == rows
+    assert [row[:2] for row in result] == rows

@@ -13,6 +13,7 @@ class Answer:
     text: str = ""
     finish_reason: str = ""
     error: str = ""
+    vector: list[float] | None = None
 
     @classmethod
     def of(cls, outcome: Json) -> Self:
@@ -20,7 +21,9 @@ class Answer:
         if error := outcome.get("error") or body.get("error"):
             return cls(error=error.get("message") or error.get("code") or "No reason was given.")
         if "data" in body:
-            return cls("\n".join(_vector(each["embedding"]) for each in body["data"]))
+            vectors = [each["embedding"] for each in body["data"]]
+            is_one = len(vectors) == 1 and isinstance(vectors[0], list)
+            return cls("\n".join(map(_vector, vectors)), vector=vectors[0] if is_one else None)
         if "output" in body:
             text = "\n".join(part for item in body["output"] for part in _output(item))
             return cls(text.strip(), "length" if body.get("status") == "incomplete" else "stop")

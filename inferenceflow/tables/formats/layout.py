@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from inferenceflow.client.errors import ClientError
-from inferenceflow.client.sheets.prompt import ColumnError, bind
+from inferenceflow.tables.errors import TableError
+from inferenceflow.tables.table import Fits, Row, is_blank, possible_headers
 
 # No decoded text holds a surrogate. With one column, every comma and semicolon is part of a cell.
 NO_SEPARATOR = "\ud800"
@@ -47,7 +47,7 @@ class Layout:
                     lines_read = reader.line_num
                     yield row
             except csv.Error:
-                raise ClientError(
+                raise TableError(
                     f"A quoted cell that begins on line {lines_read + self.declared + 1} does not"
                     ' end as it should; close its quote, and write a quote inside it as "".'
                 ) from None
@@ -56,19 +56,15 @@ class Layout:
 PLAIN_LINES = Layout(header=["text"], quoted=False)
 
 
-def is_blank(cells: list[str]) -> bool:
-    return not _filled(cells)
-
-
-def find_layout(path: Path, template: str, *, is_csv: bool) -> Layout:
+def find_layout(path: Path, fits: Fits, *, is_csv: bool) -> Layout:
     """Return the layout that fits the prompt, else the likeliest, for the error to list columns."""
     found = sorted(_candidates(path), key=lambda each: (each.header_row, -len(each.header)))
     if not is_csv:  # Plain lines, unless the first is a header, as in Excel's "Unicode text".
         first = [each for each in found if each.header_row == 1]
         found = [*(each for each in first if _heads_a_table(each, path)), PLAIN_LINES, *first]
     if not found:
-        raise ClientError("It has no header; give it a row of column names, then the rows.")
-    fitting = (each for each in found if _fits(template, each))
+        raise TableError("It has no header; give it a row of column names, then the rows.")
+    fitting = (each for each in found if fits(each.header))
     regular = (each for each in found if _heads_a_table(each, path))
     likeliest = next(itertools.chain(fitting, regular), found[0] if is_csv else PLAIN_LINES)
     return _with_quoting(likeliest, path)
@@ -79,51 +75,39 @@ def _candidates(path: Path) -> Iterator[Layout]:
         declared = _DECLARATION.fullmatch(file.readline())
     for separator in [declared[1]] if declared else _SEPARATORS:
         layout = Layout(header=[], separator=separator, declared=bool(declared))
-        with contextlib.suppress(ClientError):  # Under a wrong separator, quotes seem misplaced.
+        with contextlib.suppress(TableError):  # Under a wrong separator, quotes seem misplaced.
             yield from _headers(layout, path)
 
 
 def _headers(layout: Layout, path: Path) -> Iterator[Layout]:
     """Yield candidate headers: the first row, and any that heads a table wider than those above."""
-    widest = 0
-    for number, row in enumerate(itertools.islice(layout.rows(path), _SAMPLE_ROWS), 1):
-        if _filled(row) > widest:
-            spaced = all(row) and len(row) > 1 and all(cell.startswith(" ") for cell in row[1:])
-            header = [cell.lstrip() for cell in row] if spaced else row
-            candidate = replace(layout, header=header, header_row=number, spaced=spaced)
-            if not widest or _heads_a_table(candidate, path):
-                yield candidate
-            widest = _filled(row)
+    top = itertools.starmap(Row, enumerate(itertools.islice(layout.rows(path), _SAMPLE_ROWS), 1))
+    for position, row in enumerate(possible_headers(top)):
+        cells = list(row.cells)
+        spaced = all(cells) and len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
+        header = [cell.lstrip() for cell in cells] if spaced else cells
+        candidate = replace(layout, header=header, header_row=row.number, spaced=spaced)
+        if not position or _heads_a_table(candidate, path):
+            yield candidate
 
 
 def _heads_a_table(layout: Layout, path: Path) -> bool:
     """Whether the header has several columns, and most rows below it have as many."""
     votes = 0
-    with contextlib.suppress(ClientError):
+    with contextlib.suppress(TableError):
         rows = itertools.islice(layout.rows(path), layout.header_row, 2 * _SAMPLE_ROWS)
         for row in itertools.filterfalse(is_blank, rows):
             votes += 1 if len(row) == len(layout.header) > 1 else -1
     return votes > 0
 
 
-def _fits(template: str, layout: Layout) -> bool:
-    try:
-        return bool(bind(template, layout.header))
-    except ColumnError:
-        return False
-
-
 def _with_quoting(layout: Layout, path: Path) -> Layout:
     """Turn quoting off for tab-separated text that needs it off, as Google Sheets saves it."""
     try:
         all(True for _ in layout.rows(path))
-    except ClientError:
+    except TableError:
         unquoted = replace(layout, quoted=False)
         if layout.separator != "\t" or len({len(row) for row in unquoted.rows(path) if row}) > 1:
             raise
         return unquoted
     return layout
-
-
-def _filled(cells: list[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)

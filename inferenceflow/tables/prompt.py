@@ -2,10 +2,10 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from inferenceflow.client.errors import ClientError
+from inferenceflow.tables.errors import TableError
 
 _PLACEHOLDER = re.compile(r"\{([^{}]*)\}")
 _PLACEHOLDER_OR_DOUBLED = re.compile(r"\{\{|\}\}|" + _PLACEHOLDER.pattern)
@@ -14,7 +14,7 @@ _POSITION = re.compile(r"#([1-9][0-9]{0,5})")
 _LIKE_A_NAME = re.compile(r"""\s*#?\w[^"':|,\n]*""")
 
 
-class ColumnError(ClientError):
+class ColumnError(TableError):
     """The prompt does not fit a header."""
 
 
@@ -26,7 +26,7 @@ class Prompt:
     def columns(self) -> list[int]:
         return [part for part in self.parts if isinstance(part, int)]
 
-    def fill(self, cells: Sequence[str]) -> str:
+    def fill(self, cells: Mapping[int, str]) -> str:
         return "".join(cells[part] if isinstance(part, int) else part for part in self.parts)
 
 
@@ -34,10 +34,17 @@ def bind(template: str, header: Sequence[str]) -> Prompt:
     prompt = Prompt(_parts(template, header))
     if not prompt.columns:
         raise ColumnError(
-            f"--prompt must name a column, as in --prompt 'Classify: {_example(header)}'."
-            f" {_listing(header)}"
+            f"The prompt must name a column in braces. {_listing(header)}",
+            hint=f"Give one such as --prompt 'Classify: {_example(header)}'.",
         )
     return prompt
+
+
+def bind_column(name: str, header: Sequence[str]) -> Prompt:
+    index = _find(name, header)
+    if index is None:
+        raise ColumnError(f"There is no column {name!r}. {_listing(header)}")
+    return Prompt((index,))
 
 
 def plain_name(name: str) -> str:
@@ -57,16 +64,22 @@ def _parts(template: str, header: Sequence[str]) -> tuple[str | int, ...]:
     return (*parts, template[end:])
 
 
-def _resolve(name: str, header: Sequence[str]) -> str | int:
+def _find(name: str, header: Sequence[str]) -> int | None:
     alike = [n for n, column in enumerate(header) if plain_name(column) == plain_name(name) != ""]
     found = [n for n in alike if header[n] == name] or alike
     if len(found) == 1:
         return found[0]
     if found:
         choices = " or ".join(f"{{#{index + 1}}}" for index in found)
-        raise ColumnError(f"Several columns are named {name!r}; write {choices} in --prompt.")
+        raise ColumnError(f"Several columns are named {name!r}; write {choices} in the prompt.")
     if (position := _POSITION.fullmatch(name)) and int(position[1]) <= len(header):
         return int(position[1]) - 1
+    return None
+
+
+def _resolve(name: str, header: Sequence[str]) -> str | int:
+    if (index := _find(name, header)) is not None:
+        return index
     if _LIKE_A_NAME.fullmatch(name):
         raise ColumnError(
             f"There is no column {name!r}. {_listing(header)}"
