@@ -23,7 +23,7 @@ from inferenceflow.tables.outcomes import custom_id
 from inferenceflow.tables.results import Results
 from inferenceflow.tables.task import Task
 
-ROWS = (20_000, 200_000)
+ROWS = (10_000, 100_000)
 FORMATS = ("csv", "jsonl", "parquet", "xlsx")
 _SCHEMA = {"properties": {"label": {"type": "string"}, "score": {"type": "integer"}}}
 _COLUMNS = ("FORMAT", "SECONDS", "RATIO", "PEAK MB", "RATIO")

@@ -76,7 +76,8 @@ def _write_exchanges(
     exchanges: Iterator[outcomes.Exchange], file: IO[bytes], format: str, folder: Path
 ) -> None:
     """Write a table of each line's id, prompt and answer, for a batch with no table of its own."""
-    prompts, answers, tasks = folder / "prompts", folder / "answers", set()
+    prompts, answers = folder / "prompts", folder / "answers"
+    tasks: set[str] = set()
     count = 0
     with prompts.open("w") as prompt_lines, answers.open("wb") as answer_lines:
         for request, raw in exchanges:

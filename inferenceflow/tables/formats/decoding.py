@@ -30,10 +30,8 @@ def decode(source: Path, target: Path, encoding: str | None, warn: Warn) -> None
             last = ""
             for number, text in enumerate(codecs.iterdecode(_chunks(source), encoding)):
                 file.write(last)
-                last, lines = (
-                    text if number else text.removeprefix("\ufeff"),
-                    lines + text.count("\n"),
-                )
+                last = text if number else text.removeprefix("\ufeff")
+                lines += text.count("\n")
             file.write(last.removesuffix(_END_OF_FILE))
     except LookupError:
         raise TableError(f"The encoding {encoding} is unknown; give one such as cp1251.") from None

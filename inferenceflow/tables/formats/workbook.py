@@ -77,7 +77,8 @@ class WorkbookTable(Table):
 class Workbook(contextlib.ExitStack):
     def __init__(self, path: Path, *, max_bytes: int | None = None) -> None:
         super().__init__()
-        self._path, self._saved_values = path, None
+        self._path = path
+        self._saved_values: Any = None  # The same workbook, loaded for its formulas' values.
         with _as_table_errors(), zipfile.ZipFile(path) as archive:
             if max_bytes and sum(each.file_size for each in archive.infolist()) > max_bytes:
                 raise TableError(f"It holds more than {max_bytes:,} bytes.")
