@@ -284,6 +284,8 @@ class Telemetry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     running: Count | None = None
     waiting: Count | None = None
     kv_usage: Fraction | None = None
+    kv_tokens: Total | None = None  # The size of the KV cache.
+    kv_block_tokens: Count | None = None  # What a prefix cache hit is rounded to, if it has one.
     gpu_utilization: Fraction | None = None
     gpu_memory_used_bytes: Bytes | None = None
     gpu_memory_total_bytes: Bytes | None = None

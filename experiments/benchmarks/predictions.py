@@ -1,12 +1,14 @@
 """Compares first predictions with real finish times, on a new deployment after `calibrate`."""
 
+import math
 import random
 import statistics
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from experiments.benchmarks import batches
+from experiments.benchmarks import batches, generated
 from experiments.benchmarks.harness import Harness, connected_stack, start_workers
+from experiments.benchmarks.workloads import Workload
 from experiments.output import Say
 from inferenceflow.operations.calibration import Calibration
 from inferenceflow.stack.options import StackOptions, default_model
@@ -65,14 +67,29 @@ class Accuracy:
 
 
 def measure(
-    options: StackOptions, *, jobs: int, seed: int, calibrate_for: int, say: Say, arrivals: Arrivals
+    options: StackOptions,
+    *,
+    jobs: int,
+    seed: int,
+    calibrate_for: int,
+    say: Say,
+    arrivals: Arrivals,
+    workload: Workload | None = None,
+    requests: int = 0,
 ) -> Accuracy:
     with connected_stack(options) as stack:
-        model = register_model(options.model or default_model())
+        source = options.model or default_model()
+        if generated.is_generated(source):
+            source = generated.write_chat_model(stack.home.path)
+            options = replace(options, engine_args=generated.ENGINE_ARGUMENTS)
+        model = register_model(source)
         say("Starting an engine")
         with start_workers(stack, model, options) as harness:
             Calibration(model, seconds=calibrate_for, say=say).run()
-            verdicts = _run_waves(harness, jobs, arrivals, random.Random(seed), say)
+            if workload:
+                verdicts = [_run_one(harness, workload, requests, seed + n) for n in range(jobs)]
+            else:
+                verdicts = _run_waves(harness, jobs, arrivals, random.Random(seed), say)
             worker = harness.worker
     return Accuracy(
         engine=worker.engine,
@@ -88,6 +105,13 @@ def measure(
         ),
         verdicts=verdicts,
     )
+
+
+def _run_one(harness: Harness, workload: Workload, requests: int, seed: int) -> JobResult:
+    documents = math.ceil(requests / workload.lines_per_document)
+    lines = workload.lines(harness.model.current_revision.spec, documents, seed)
+    job = batches.submit(batches.new_customer(harness.stack), lines)
+    return _result_of(batches.wait_for_answers(harness, job))
 
 
 def _run_waves(

@@ -7,16 +7,15 @@ from dataclasses import dataclass
 
 import simpy
 
-from experiments.simulation.engine import SLOTS, TRUE_SPEED, Engine, SimRequest
+from experiments.simulation.engine import SMALL_GPU, Engine, SimRequest
 from experiments.simulation.traces import TracedRequest
-from scheduling.policy.speed import Capacity
+from scheduling.policy.capacity import Capacity, WorkerSpeed
 
-WORKERS = 4
+TRACE_FLEET = (SMALL_GPU,) * 4
 TENANTS = 5
 LARGEST_JOB = 1000
 SLACK = (1.5, 20)  # The range of a job's deadline, as a multiple of its run time alone.
 WARM_UP = 0.2
-TRUE_CAPACITY = Capacity.of([(TRUE_SPEED, SLOTS)] * WORKERS)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -38,21 +37,42 @@ class OfferedJob:
 class OfferedLoad:
     jobs: list[OfferedJob]  # In order of arrival.
     output_limit: int
+    fleet: Sequence[WorkerSpeed] = TRACE_FLEET
+    lose_worker_at: float | None = None  # When its first worker dies for good.
+
+
+def true_capacity(fleet: Sequence[WorkerSpeed]) -> Capacity:
+    return Capacity.of(dict(enumerate(fleet)))
 
 
 def offer(trace: Sequence[TracedRequest], *, load: float, seed: int) -> OfferedLoad:
     """Group a trace into jobs. At a load of 1, work arrives as fast as full workers can do it."""
     rng = random.Random(seed)
     groups = _group(trace, rng)
-    span = sum(TRUE_CAPACITY.seconds(r.input, r.output) for r in trace) / load
-    jobs, arrivals = [], _arrivals(trace, len(groups), rng)
+    arrivals = _arrivals(trace, len(groups), rng)
+    jobs = as_jobs(groups, arrivals, TRACE_FLEET, load, rng)
+    return OfferedLoad(jobs, max(request.output for request in trace))
+
+
+def as_jobs(
+    groups: Sequence[list[SimRequest]],
+    arrivals: Sequence[float],
+    fleet: Sequence[WorkerSpeed],
+    load: float,
+    rng: random.Random,
+    tenants: Sequence[int] = (),
+) -> list[OfferedJob]:
+    """Gives each group of requests a deadline. `arrivals` are from 0 to 1, and in order."""
+    capacity = true_capacity(fleet)
+    span = sum(capacity.seconds(r.input, r.output) for group in groups for r in group) / load
     warm_at = min(WARM_UP, arrivals[len(arrivals) // 2])  # A trace's last time may be far off.
+    jobs = []
     for job_id, (requests, at) in enumerate(zip(groups, arrivals, strict=True)):
-        allowed = _run_time_alone(requests) * _log_uniform(rng, *SLACK)
+        allowed = _run_time_alone(requests, fleet) * log_uniform(rng, *SLACK)
         jobs.append(
             OfferedJob(
                 id=job_id,
-                tenant_id=rng.randrange(TENANTS),
+                tenant_id=tenants[job_id] if tenants else rng.randrange(TENANTS),
                 arrival=at * span,
                 deadline=at * span + allowed,
                 strict=rng.random() < 0.5,
@@ -60,7 +80,7 @@ def offer(trace: Sequence[TracedRequest], *, load: float, seed: int) -> OfferedL
                 requests=requests,
             )
         )
-    return OfferedLoad(jobs, max(request.output for request in trace))
+    return jobs
 
 
 def two_backlogs(trace: Sequence[TracedRequest], *, seed: int) -> OfferedLoad:
@@ -70,7 +90,7 @@ def two_backlogs(trace: Sequence[TracedRequest], *, seed: int) -> OfferedLoad:
     jobs = []
     for job_id, part in enumerate(filter(None, parts)):
         requests = [SimRequest(job_id, request.input, request.output) for request in part]
-        deadline = _run_time_alone(requests) * _log_uniform(rng, *SLACK)
+        deadline = _run_time_alone(requests, TRACE_FLEET) * log_uniform(rng, *SLACK)
         jobs.append(
             OfferedJob(
                 id=job_id,
@@ -89,7 +109,7 @@ def _group(trace: Sequence[TracedRequest], rng: random.Random) -> list[list[SimR
     groups: list[list[SimRequest]] = []
     start, largest = 0, min(LARGEST_JOB, len(trace) // 10)
     while start < len(trace):
-        end = start + round(_log_uniform(rng, 1, largest))
+        end = start + round(log_uniform(rng, 1, largest))
         groups.append([SimRequest(len(groups), r.input, r.output) for r in trace[start:end]])
         start = end
     return groups
@@ -102,14 +122,17 @@ def _arrivals(trace: Sequence[TracedRequest], count: int, rng: random.Random) ->
     return sorted((r.at - first) / duration if duration else rng.random() for r in times)
 
 
-def _log_uniform(rng: random.Random, low: float, high: float) -> float:
+def log_uniform(rng: random.Random, low: float, high: float) -> float:
     return math.exp(rng.uniform(math.log(low), math.log(high)))
 
 
-def _run_time_alone(requests: Sequence[SimRequest]) -> float:
+def _run_time_alone(requests: Sequence[SimRequest], fleet: Sequence[WorkerSpeed]) -> float:
+    """Seconds on the idle fleet, with the requests dealt out by its workers' speeds."""
     env = simpy.Environment()
-    engines = [Engine(env, None, lambda _: None, lambda _: None) for _ in range(WORKERS)]
-    for index, request in enumerate(requests):
-        engines[index % WORKERS].take(request, 0)
+    engines = [Engine(env, spec) for spec in fleet]
+    rates = [spec.rate for spec in fleet]
+    for request in requests:
+        index = min(range(len(fleet)), key=lambda n: (engines[n].leased + 1) / rates[n])
+        engines[index].take(request, 0)
     env.run()
     return float(env.now)

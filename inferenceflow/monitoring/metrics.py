@@ -21,7 +21,7 @@ from inferenceflow.monitoring import stats
 from inferenceflow.monitoring.health import redis_is_up
 from inferenceflow.monitoring.server_errors import server_errors
 from providers.models import Finding, Instance
-from scheduling.models import Job, ModelRevision, ServedModel
+from scheduling.models import Job, ModelRevision, PromiseShare, ServedModel
 
 _FINDING_MAX_AGE = timedelta(minutes=5)  # The watchdog renews findings that still hold.
 _STATUS_ENTERED_AT = {
@@ -62,6 +62,17 @@ def _backlogs(now: datetime) -> Iterator[Metric]:
         ["model"],
         {model: at_risk[model] for model in backlogs},
     )
+    yield from _protection({model: backlog.protection for model, backlog in backlogs.items()})
+
+
+def _protection(costs: Mapping[str, PromiseShare]) -> Iterator[Metric]:
+    seconds = {(m, "held"): cost.held_seconds for m, cost in costs.items()}
+    seconds |= {(m, "aborted"): cost.aborted_seconds for m, cost in costs.items()}
+    text = "Estimated seconds of one worker that protecting promises has cost."
+    yield _counter("promise_protection_seconds", text, ["model", "cause"], seconds)
+    aborted = {model: cost.aborted_requests for model, cost in costs.items()}
+    text = "Running requests that were queued again, to protect a promise."
+    yield _counter("promise_aborted_requests", text, ["model"], aborted)
 
 
 def _totals(now: datetime) -> Iterator[Metric]:

@@ -11,7 +11,7 @@ from typing import Any
 from django.db.models import Case, Count, F, Max, OuterRef, Q, QuerySet, Subquery, Sum, When
 
 from scheduling.fleet.workers import is_running, ready_workers, status_of
-from scheduling.models import Job, Prediction, ServedModel, Worker, WorkerSample
+from scheduling.models import Job, Prediction, PromiseShare, ServedModel, Worker, WorkerSample
 
 SPEED_INTERVAL = timedelta(seconds=15)
 GONE_AFTER = timedelta(hours=1)  # Then unlisted: without --name, a restart has a new name.
@@ -21,6 +21,7 @@ GONE_AFTER = timedelta(hours=1)  # Then unlisted: without --name, a restart has 
 class Backlog:
     model: ServedModel
     ready_workers: int
+    protection: PromiseShare  # With what protecting its promises has cost.
     jobs: int = 0
     requests: int = 0
     unfunded_jobs: int = 0  # They wait for their tenant's credit, not for a worker.
@@ -58,8 +59,14 @@ def backlogs(now: datetime) -> list[Backlog]:
         )
     }
     ready = dict(ready_workers(now).values_list("served_model").annotate(Count("pk")))
+    costs = PromiseShare.objects.in_bulk()
     return [
-        Backlog(model=model, ready_workers=ready.get(model.pk, 0), **totals.get(model.pk, {}))
+        Backlog(
+            model=model,
+            ready_workers=ready.get(model.pk, 0),
+            protection=costs.get(model.pk, PromiseShare()),
+            **totals.get(model.pk, {}),
+        )
         for model in ServedModel.objects.all()
     ]
 

@@ -16,6 +16,9 @@ if not (0 <= PROMISE_SHARE <= 1 and 0 <= PROMISE_TENANT_SHARE <= 1):
 # What the control plane adds to the engines' time. The defaults were measured on two cores.
 CONTROL_REQUESTS_PER_SECOND = env.float("CONTROL_REQUESTS_PER_SECOND", default=1500)
 ROUND_TRIP_SECONDS = env.float("ROUND_TRIP_SECONDS", default=0.05)
+RESULT_BYTES_PER_SECOND = env.float("RESULT_BYTES_PER_SECOND", default=20e6)
+if RESULT_BYTES_PER_SECOND < 1:
+    raise ImproperlyConfigured("RESULT_BYTES_PER_SECOND is at least 1")
 if not (CONTROL_REQUESTS_PER_SECOND >= 1 and 0 <= ROUND_TRIP_SECONDS <= 60):
     raise ImproperlyConfigured(
         "CONTROL_REQUESTS_PER_SECOND is at least 1, and ROUND_TRIP_SECONDS from 0 to 60"

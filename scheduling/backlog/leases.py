@@ -64,6 +64,7 @@ class InFlight:
     by_job: Counter[int] = field(default_factory=Counter)
     by_tenant: Counter[int] = field(default_factory=Counter)
     bytes_by_worker: Counter[int] = field(default_factory=Counter)
+    jobs_by_worker: dict[int, Counter[int]] = field(default_factory=lambda: defaultdict(Counter))
     worst_by_job: dict[int, Tokens] = field(default_factory=lambda: defaultdict(Tokens))
     isolation_sizes: dict[int, int] = field(default_factory=dict)  # The lowest, by worker.
 
@@ -71,6 +72,7 @@ class InFlight:
         self.leases.append(lease)
         self.by_worker[lease.worker_id] += lease.requests
         self.by_job[lease.job_id] += lease.requests
+        self.jobs_by_worker[lease.worker_id][lease.job_id] += lease.requests
         self.by_tenant[lease.tenant_id] += lease.requests
         self.bytes_by_worker[lease.worker_id] += lease.size_bytes
         self.worst_by_job[lease.job_id] += Tokens(lease.input_tokens, lease.output_limit)

@@ -12,7 +12,7 @@ from django.db.models import Count, F, QuerySet
 
 from scheduling.backlog.leases import InFlight
 from scheduling.models import Job, Request, ServedModel, Share, Worker
-from scheduling.policy.backlog import OpenJob, Rules, TenantUsage
+from scheduling.policy.backlog import FINISHING_SECONDS, OpenJob, Rules, TenantUsage
 from scheduling.policy.isolation import Suspects
 from scheduling.policy.lease_budget import WorkerLoad
 from scheduling.policy.lengths import Lengths
@@ -30,6 +30,7 @@ def scheduling_rules() -> Rules:
         deadline_aware=settings.SCHEDULER_V2_ENABLED,
         reserved_share=settings.PROMISE_SHARE,
         tenant_share=settings.PROMISE_TENANT_SHARE,
+        loss_seconds=settings.WORKER_SILENT_SECONDS,
     )
 
 
@@ -40,6 +41,7 @@ def worker_loads(workers: Sequence[Worker], flight: InFlight) -> list[WorkerLoad
             slots=worker.slots,
             leased=flight.by_worker[worker.pk],
             running=worker.telemetry.get("in_flight", 0),
+            by_job=flight.jobs_by_worker[worker.pk],
             leased_bytes=flight.bytes_by_worker[worker.pk],
             isolation_size=flight.isolation_sizes.get(worker.pk),
             hardware=worker.hardware,
@@ -77,7 +79,9 @@ def read_backlog(model: ServedModel, revision_id: int, flight: InFlight, now: da
         credit_needed_micro_usd__lte=F("tenant__wallet__available_micro_usd"),
     ).values(
         *("id", "tenant_id", "created_at", "deadline_at", "strict", "lengths"),
-        *("open_output_limit", "longest_input"),
+        *("open_output_limit", "longest_input", "shared_input_share"),
+        *("output_tokens", "result_bytes", "result_bytes_per_token"),
+        unanswered=unanswered,
         left=unanswered - F("open_repeats"),
         input=F("open_input_tokens") - F("open_repeat_input"),
         booked=F("booked_output") - F("output_tokens"),
@@ -89,6 +93,8 @@ def read_backlog(model: ServedModel, revision_id: int, flight: InFlight, now: da
 def _open_job(row: Mapping[str, Any], flight: InFlight, now: datetime) -> OpenJob:
     left, booked = row["left"], row["booked"]
     leased = min(left, flight.by_job[row["id"]])  # Without the model's lock, `flight` may be stale.
+    lengths = Lengths(**row["lengths"])
+    output = row["output_tokens"] + row["unanswered"] * lengths.mean_bound
     return OpenJob(
         id=row["id"],
         tenant_id=row["tenant_id"],
@@ -99,9 +105,18 @@ def _open_job(row: Mapping[str, Any], flight: InFlight, now: datetime) -> OpenJo
         leased=leased,
         mean_input=row["input"] / left,
         longest_input=min(row["longest_input"], row["input"]),
-        lengths=Lengths(**row["lengths"]),
+        shared_input=row["shared_input_share"] * row["input"] / left,
+        lengths=lengths,
+        finishing_seconds=finishing_seconds(
+            row["result_bytes"] + row["result_bytes_per_token"] * output
+        ),
         booked_output=math.inf if booked is None or booked >= row["open_output_limit"] else booked,
     )
+
+
+def finishing_seconds(result_bytes: float) -> float:
+    """The time from a job's last answer until its result files are ready."""
+    return FINISHING_SECONDS + result_bytes / float(settings.RESULT_BYTES_PER_SECOND)
 
 
 def split_off_suspects(backlog: Backlog) -> tuple[list[OpenJob], list[Suspects]]:
@@ -115,7 +130,11 @@ def split_off_suspects(backlog: Backlog) -> tuple[list[OpenJob], list[Suspects]]
             tenant = backlog.tenants[job.tenant_id]
             allowed = count if tenant.limit is None else min(count, tenant.limit - tenant.leased)
             if allowed > 0:
-                suspects.append(Suspects(job_id=job_id, isolation_size=size, count=allowed))
+                suspects.append(
+                    Suspects(
+                        job_id=job_id, isolation_size=size, count=allowed, promised=job.promised
+                    )
+                )
     jobs = [
         replace(job, queued=max(0, job.queued - suspected[job.id])) if job.id in suspected else job
         for job in backlog.jobs

@@ -18,7 +18,7 @@ from scheduling.dispatcher import requeueing
 from scheduling.fleet.broker import WorkerBroker
 from scheduling.fleet.workers import is_silent
 from scheduling.models import Lease, ServedModel, Worker
-from workers.messages import Attempt, Heartbeat, WorkerState
+from workers.messages import Attempt, Heartbeat, Priority, WorkerState
 
 _DELETE_FINISHED = """
     DELETE FROM scheduling_lease AS lease
@@ -96,22 +96,26 @@ def expire_leases(
     `unread` workers may have results waiting in Redis, so only the ceiling applies to them.
     """
     ceiling = now - timedelta(seconds=settings.LEASE_CEILING_SECONDS)
-    aging = Q(expires_at__lte=now + lease_duration() / 2) & ~Q(worker__name__in=unread)
-    leases = Lease.objects.filter(aging | Q(created_at__lte=ceiling), worker__served_model=model)
+    expiring = Q(expires_at__lte=now + lease_duration() / 2)
+    silent_since = now - timedelta(seconds=settings.WORKER_SILENT_SECONDS)
+    promised = Q(priority=Priority.PROMISE, worker__last_seen_at__lt=silent_since)
+    due = ((expiring | promised) & ~Q(worker__name__in=unread)) | Q(created_at__lte=ceiling)
+    leases = Lease.objects.filter(due, worker__served_model=model)
     by_worker: dict[Worker, list[Lease]] = defaultdict(list)
     for lease in leases.select_related("worker__served_model"):
         by_worker[lease.worker].append(lease)
 
-    for worker, aging_leases in by_worker.items():
+    for worker, due_leases in by_worker.items():
         if is_silent(worker, now):
-            if any(lease.expires_at <= now for lease in aging_leases):
+            # A promise cannot wait for its leases to expire.
+            if any(x.expires_at <= now or x.priority == Priority.PROMISE for x in due_leases):
                 broker.clear_queued_leases(worker.address)
                 requeueing.requeue_as_lost(list(worker.leases.values_list("pk", flat=True)))
-        elif overdue := [lease for lease in aging_leases if lease.created_at <= ceiling]:
+        elif overdue := [lease for lease in due_leases if lease.created_at <= ceiling]:
             requeueing.withdraw([lease.pk for lease in overdue if not lease.started])
             requeueing.requeue_as_lost([lease.pk for lease in overdue if lease.started])
         else:
-            _renew_if_queued(worker, aging_leases, now, broker)
+            _renew_if_queued(worker, due_leases, now, broker)
 
 
 def _renew_if_queued(

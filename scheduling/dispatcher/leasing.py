@@ -1,7 +1,7 @@
 """Turning grants into leases: pick, fund, claim and send. The caller holds the model's lock."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 
 from django.db import transaction
@@ -10,14 +10,16 @@ from billing.pricing import Tokens
 from scheduling.backlog import open_jobs
 from scheduling.backlog.leases import InFlight, LeasedRow, in_flight
 from scheduling.dispatcher import claiming, paying, requeueing
-from scheduling.dispatcher.granting import decide
+from scheduling.dispatcher.granting import Decision, decide
 from scheduling.dispatcher.picking import Pick, pick_moved, pick_queued
+from scheduling.dispatcher.protection_cost import count_cost
 from scheduling.fleet.broker import WorkerBroker
 from scheduling.locks import lock_running_jobs
 from scheduling.models import Job, ServedModel, Worker
 from scheduling.policy import stealing
 from scheduling.policy.dispatch import Grant
 from scheduling.policy.lease_budget import WorkerLoad, fit_bytes
+from scheduling.policy.protection import Guard
 from workers.messages import Attempt, Priority, Revocation
 
 PASS_BYTES = 32 * 2**20  # The most that one pass leases, since it is all in memory.
@@ -42,6 +44,7 @@ class Leaser:
         self._workers = {worker.pk: worker for worker in workers}
         self._revision_id = next(iter(workers)).revision_id
         self._bytes_left = PASS_BYTES
+        self._protected = set(self._unread)  # Workers from which no more is taken in this pass.
 
     @property
     def is_out_of_bytes(self) -> bool:
@@ -49,7 +52,44 @@ class Leaser:
 
     def requeue_overdue(self, leased: InFlight) -> bool:
         """Requeue requests that have waited too long for a slot. Returns whether any had."""
-        if not (moves := stealing.overdue(*self._movable(leased))):
+        return self._take_back(stealing.overdue(*self._movable(leased)))
+
+    def lease_requests(self, leased: InFlight) -> None:
+        """Fill the workers' lease budgets from the queue, then by work stealing.
+
+        A job that cannot fill its grants is excluded from the next round, so that others can.
+        """
+        workers, excluded = list(self._workers.values()), set[int]()
+        while not self.is_out_of_bytes:
+            decision = decide(self._model, workers, leased, self._now, excluded=excluded)
+            if self._protect(decision, leased):
+                self.was_urgent = True
+            elif decision.grants:
+                unfilled = self._lease(decision.grants, leased)
+                if not unfilled and all(each.isolation_size is None for each in decision.grants):
+                    return
+                excluded |= unfilled
+            else:
+                if leased.leases:
+                    self._steal(leased, decision.guards)
+                return
+            leased = in_flight(self._model)
+
+    def _protect(self, decision: Decision, leased: InFlight) -> bool:
+        """Requeue the requests that the guards exclude. Returns whether there were any."""
+        if not decision.guards:
+            return False
+        workers = [each for key, each in self._workers.items() if key not in self._protected]
+        loads = open_jobs.worker_loads(workers, leased)
+        leases = open_jobs.held_leases(leased, self._now)
+        waiting, running = stealing.excluded(loads, leases, decision.guards)
+        count_cost(self._model, decision, running, leased, self._now)
+        self._protected |= {move.worker_id for move in (*waiting, *running)}
+        return self._take_back([*waiting, *running])
+
+    def _take_back(self, moves: Sequence[stealing.Move]) -> bool:
+        """Requeue requests, free to their owners and not as suspects. Returns whether any were."""
+        if not moves:
             return False
         picks = pick_moved(moves)
         requeueing.requeue(
@@ -61,24 +101,6 @@ class Leaser:
         )
         self._revoke(moves, picks)
         return True
-
-    def lease_requests(self, leased: InFlight) -> None:
-        """Fill the workers' lease budgets from the queue, then by work stealing.
-
-        A job that cannot fill its grants is excluded from the next round, so that others can.
-        """
-        workers, excluded = list(self._workers.values()), set[int]()
-        while not self.is_out_of_bytes:
-            grants = decide(self._model, workers, leased, self._now, excluded=excluded)
-            if not grants:
-                if leased.leases:
-                    self._steal(leased)
-                return
-            unfilled = self._lease(grants, leased)
-            if not unfilled and all(grant.isolation_size is None for grant in grants):
-                return
-            excluded |= unfilled
-            leased = in_flight(self._model)
 
     def _lease(self, grants: Sequence[Grant], leased: InFlight) -> set[int]:
         """Lease the granted requests. Returns the ids of jobs that could not fill their grants."""
@@ -96,8 +118,13 @@ class Leaser:
             unfilled[grant.job_id] -= len(requests)
         return set(+unfilled)
 
-    def _steal(self, leased: InFlight) -> None:
-        moves = stealing.steal(*self._movable(leased))
+    def _steal(self, leased: InFlight, guards: Mapping[int, Guard]) -> None:
+        moves = [
+            move
+            for move in stealing.steal(*self._movable(leased))
+            if move.worker_id not in guards
+            or not guards[move.worker_id].limits_any({move.lease.job_id})
+        ]
         suspects = open_jobs.waiting_suspects().filter(job__revision=self._revision_id)
         # While suspects wait, one worker is being drained to run them.
         if not moves or suspects.filter(job__status=Job.Status.IN_PROGRESS).exists():

@@ -66,11 +66,12 @@ def requeue_as_lost(lease_ids: Collection[int], loss: Loss = CRASHED) -> None:
     lost = _of_running_jobs(rows, jobs)
     alone = len(rows) == 1
     limit = isolation.isolation_size_after_loss(len(rows))
-    lost.update(
-        lease=None,
+    promises = [job.pk for job in jobs.values() if job.strict]
+    lost.exclude(job__in=promises, was_lost=False).update(
         isolation_size=Least("isolation_size", Value(limit)),  # PostgreSQL's LEAST skips nulls.
         losses_alone=F("losses_alone") + int(alone),
     )
+    lost.update(lease=None, was_lost=True)
     _end(lease_ids, loss.reason)
     for request in lost.filter(losses_alone__gte=isolation.MAX_LOSSES_ALONE):
         _fail_poison(jobs[request.job_id], request, loss)

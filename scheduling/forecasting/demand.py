@@ -10,9 +10,9 @@ from scheduling.backlog.leases import in_flight
 from scheduling.backlog.open_jobs import Backlog, read_backlog, scheduling_rules
 from scheduling.forecasting.speeds import SpeedModel, speed_model_of
 from scheduling.models import ServedModel
+from scheduling.policy.capacity import Overhead
 from scheduling.policy.estimator import DeadlineEstimator
 from scheduling.policy.planner import JobDemand
-from scheduling.policy.speed import Overhead
 
 
 def backlog(model: ServedModel, now: datetime) -> list[JobDemand] | None:

@@ -1,8 +1,16 @@
-"""Reads a tenant's earlier jobs, by their totals alone, to predict a job's output lengths."""
+"""What earlier jobs say of coming ones: their output lengths, and their rate of arrival."""
+
+from datetime import datetime, timedelta
+
+from django.db.models import F, Value
+from django.db.models.functions import Coalesce
 
 from scheduling.models import Job
 from scheduling.policy import lengths
+from scheduling.policy.arrivals import RECENT_JOBS, Arrival, Traffic
 from scheduling.policy.lengths import HISTORY_JOBS, Lengths, OpenRequests, OutputStats
+
+_TRAFFIC_AGE = timedelta(days=1)
 
 
 def lengths_for(job: Job, leased: int = 0) -> Lengths:
@@ -37,4 +45,42 @@ def _output_stats(job: Job) -> OutputStats:
         squares=job.output_squares,
         limits=job.answered_limit,
         longest=job.longest_output,
+    )
+
+
+def recent_traffic(revision_id: int, now: datetime) -> Traffic:
+    """The jobs that were admitted lately. A calibration, whose predictions are deleted, is left
+    out."""
+    jobs = Job.objects.filter(
+        revision=revision_id, predictions__is_first=True, in_progress_at__gt=now - _TRAFFIC_AGE
+    )
+    rows = jobs.order_by("-pk").values(
+        *("tenant_id", "created_at", "deadline_at", "in_progress_at", "strict", "lengths"),
+        ended_at=Coalesce("finalizing_at", "cancelling_at", Value(now)),
+        requests_run=F("total_requests")
+        - F("failed_requests")
+        - F("copied_requests")
+        - F("open_repeats"),
+        input=F("input_tokens")
+        + F("open_input_tokens")
+        - F("copied_input_tokens")
+        - F("open_repeat_input"),
+        computed_share=1 - F("shared_input_share"),
+    )
+    return Traffic.of(
+        [
+            Arrival(
+                tenant_id=row["tenant_id"],
+                created=(now - row["created_at"]).total_seconds(),
+                started=(now - row["in_progress_at"]).total_seconds(),
+                ended=(now - row["ended_at"]).total_seconds(),
+                window=(row["deadline_at"] - row["created_at"]).total_seconds(),
+                promised=row["strict"],
+                requests=row["requests_run"],
+                mean_input=row["computed_share"] * row["input"] / row["requests_run"],
+                mean_output=row["lengths"]["mean"],
+            )
+            for row in rows[:RECENT_JOBS]
+            if row["requests_run"] > 0
+        ]
     )

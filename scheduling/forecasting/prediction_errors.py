@@ -1,69 +1,58 @@
-"""Reads the errors of earlier first predictions, from which `policy.bounds` learns its bounds."""
+"""Reads the errors of earlier first predictions, from which `policy.bounds` learns its margin."""
 
-from dataclasses import dataclass
-from typing import Self
+from datetime import datetime
+from typing import NamedTuple
 
-from django.db.models import Exists, OuterRef
+from django.db.models import Exists, OuterRef, Q, Value
+from django.db.models.functions import Coalesce
 
 from scheduling.models import Job, Prediction, WorkerStart
-from scheduling.policy.bounds import Bound, PastPrediction
+from scheduling.policy.bounds import Forecast
 from scheduling.policy.lengths import SURPRISE_RATIO
 
 _MAX_ERRORS = 200
 
 
-@dataclass(frozen=True, slots=True)
-class PredictionErrors:
-    # A prediction whose outputs were far longer than expected counts only for the tenant given.
-    past: list[tuple[PastPrediction, int | None]]
-    joined_now: int
-
-    @classmethod
-    def read(cls, basis: str) -> Self:
-        joined = Prediction.objects.filter(
-            joined=True, basis=basis, job__status=Job.Status.IN_PROGRESS
-        )
-        return cls(_read_past(basis) if basis else [], joined.count())
-
-    def bound_for(self, tenant_id: int, coming: int = 0) -> Bound:
-        """The tenant's bound. `coming` counts jobs that are submitted but not validated yet."""
-        history = [each for each, only in self.past if only in (None, tenant_id)]
-        return Bound.learn(history, self.joined_now + coming)
+class PastError(NamedTuple):
+    error: float
+    only_for: int | None  # Its tenant, if its outputs were far longer than expected.
 
 
-def _read_past(basis: str) -> list[tuple[PastPrediction, int | None]]:
-    """Completed jobs' first predictions. Jobs that credit stopped or delayed are left out, as are
-    those during which a worker started: one outage would widen every later bound."""
+def errors_for(tenant_id: int, past: list[PastError]) -> list[float]:
+    return [each.error for each in past if each.only_for in (None, tenant_id)]
+
+
+def read_errors(basis: str, now: datetime) -> list[PastError]:
+    """The errors of completed jobs, and the errors so far of running jobs past their bound.
+
+    Jobs that credit stopped or delayed are left out, as are those during which a worker started:
+    one outage would widen every later bound.
+    """
+    if not basis:
+        return []
     starts = WorkerStart.objects.filter(
         worker__served_model=OuterRef("job__revision__served_model"),
-        started_at__range=(OuterRef("made_at"), OuterRef("job__completed_at")),
+        started_at__range=(OuterRef("made_at"), OuterRef("ended_at")),
     )
-    firsts = Prediction.objects.filter(
+    is_overdue = Q(job__status=Job.Status.IN_PROGRESS, finish_by__lt=now)
+    firsts = Prediction.objects.annotate(ended_at=Coalesce("job__completed_at", Value(now))).filter(
         ~Exists(starts),
+        Q(job__status=Job.Status.COMPLETED) | is_overdue,
         is_first=True,
         basis=basis,
-        job__status=Job.Status.COMPLETED,
         job__stop="",
         job__waited_for_credit=False,
-    ).order_by("-pk")
-    rows = firsts.values(
-        "made_at",
-        "finish_at",
-        "contention_delay",
-        "joined",
-        "provenance__lengths__mean",
-        "job__completed_at",
-        "job__tenant",
-        "job__answered_requests",
-        "job__output_tokens",
+    )
+    rows = firsts.order_by("-pk").values(
+        *("made_at", "finish_at", "ended_at", "contention_delay", "provenance__lengths__mean"),
+        *("job__tenant", "job__answered_requests", "job__output_tokens"),
     )
     found = []
     for row in rows[:_MAX_ERRORS]:
-        if completed_at := row["job__completed_at"]:
-            median = (row["finish_at"] - row["made_at"]).total_seconds()
-            real = (completed_at - row["made_at"]).total_seconds()
-            expected = row["job__answered_requests"] * row["provenance__lengths__mean"]
-            is_surprising = row["job__output_tokens"] > SURPRISE_RATIO * expected
-            past = PastPrediction(median, row["contention_delay"], real, row["joined"])
-            found.append((past, row["job__tenant"] if is_surprising else None))
+        median = (row["finish_at"] - row["made_at"]).total_seconds()
+        real = (row["ended_at"] - row["made_at"]).total_seconds()
+        expected = row["job__answered_requests"] * row["provenance__lengths__mean"]
+        is_surprising = row["job__output_tokens"] > SURPRISE_RATIO * expected
+        error = Forecast(median, row["contention_delay"]).error(real)
+        found.append(PastError(error, row["job__tenant"] if is_surprising else None))
     return found

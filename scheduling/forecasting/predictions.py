@@ -3,17 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import timedelta
-from functools import cache
 
 from django.conf import settings
 from django.utils import timezone
 
 from scheduling.forecasting.history import lengths_for
-from scheduling.forecasting.prediction_errors import PredictionErrors
-from scheduling.forecasting.snapshot import Forecast, Snapshot
+from scheduling.forecasting.prediction_errors import errors_for, read_errors
+from scheduling.forecasting.snapshot import Snapshot
 from scheduling.forecasting.speeds import SpeedModel
 from scheduling.models import Job, ModelRevision, Prediction
-from scheduling.policy.bounds import Bound, cap_at_deadline
+from scheduling.policy.bounds import Forecast, conformal_margin
 
 _MAX_SECONDS = 10 * 365 * 86400  # A cap, since a host may report any speed.
 _FIELDS = [
@@ -36,11 +35,8 @@ def predict_new(job: Job, snapshot: Snapshot) -> Prediction | None:
     forecast = snapshot.forecast(speed_model, [job, *_arriving_with(job)]).get(job.pk or 0)
     if forecast is None:
         return None
-    unvalidated = Job.objects.filter(
-        tenant=job.tenant_id, status=Job.Status.VALIDATING, validated_at=None
-    )
-    bound = PredictionErrors.read(speed_model.basis).bound_for(job.tenant_id, unvalidated.count())
-    return _prediction(job, forecast, snapshot, speed_model, bound)
+    errors = errors_for(job.tenant_id, read_errors(speed_model.basis, snapshot.now))
+    return _prediction(job, forecast, snapshot, speed_model, errors)
 
 
 def _arriving_with(job: Job) -> list[Job]:
@@ -48,17 +44,6 @@ def _arriving_with(job: Job) -> list[Job]:
     waiting = Job.objects.filter(status=Job.Status.VALIDATING, revision=job.revision_id)
     others = waiting.select_related("tenant").order_by("pk")
     return [other for other in others if other.lengths and other != job]
-
-
-def note_arrival(job: Job) -> None:
-    """Marks as joined the running jobs whose first prediction could not count this one."""
-    Prediction.objects.filter(
-        is_first=True,
-        joined=False,
-        made_at__lt=job.validated_at,
-        job__status=Job.Status.IN_PROGRESS,
-        job__revision=job.revision_id,
-    ).update(joined=True)
 
 
 def save_predictions(predictions: Sequence[Prediction]) -> None:
@@ -107,23 +92,22 @@ def _predict_running(jobs: dict[int, Job], snapshot: Snapshot) -> list[Predictio
     speed_model = snapshot.speed_model
     if not settings.SCHEDULER_V2_ENABLED or speed_model is None:
         return []
-    bound_for = cache(PredictionErrors.read(speed_model.basis).bound_for)
+    past = read_errors(speed_model.basis, snapshot.now)
     return [
-        _prediction(job, forecast, snapshot, speed_model, bound_for(job.tenant_id))
+        _prediction(job, forecast, snapshot, speed_model, errors_for(job.tenant_id, past))
         for job_id, forecast in snapshot.forecast(speed_model).items()
         if (job := jobs.get(job_id))
     ]
 
 
 def _prediction(
-    job: Job, forecast: Forecast, snapshot: Snapshot, speed_model: SpeedModel, bound: Bound
+    job: Job, forecast: Forecast, snapshot: Snapshot, speed_model: SpeedModel, errors: list[float]
 ) -> Prediction:
     now, kinds = snapshot.now, " and ".join(map(str, speed_model.fits))
     copying = job.open_repeats * speed_model.capacity.overhead.handling
     forecast = forecast._replace(median=max(forecast.median, copying))
-    latest = bound.of(*forecast)
-    if job.strict:
-        latest = cap_at_deadline(latest, forecast.median, (job.deadline_at - now).total_seconds())
+    margin, time_left = conformal_margin(errors), (job.deadline_at - now).total_seconds()
+    latest = forecast.bound_of_promise(margin, time_left) if job.strict else forecast.bound(margin)
     return Prediction(
         job_id=job.pk,
         is_first=False,
@@ -139,6 +123,6 @@ def _prediction(
             "speeds": speed_model.provenance(now),
             "lengths": job.lengths,
             "other_jobs": sum(other.id != job.pk for other in snapshot.backlog.jobs),
-            "measured_errors": bound.evidence,
+            "measured_errors": len(errors),
         },
     )

@@ -34,7 +34,8 @@ def check_promise(job: Job, snapshot: Snapshot) -> None:
             "Too little is known of this model's speed until the operator runs "
             "`inferenceflow calibrate`"
         )
-    test, open_job = snapshot.admission_test(speed_model, job), snapshot.as_open_job(job)
+    test = snapshot.admission_test(speed_model, job)
+    open_job = snapshot.as_open_job(job, with_repeats=True)  # Copying an answer takes time too.
     if test.can_promise(open_job):
         return
     refusal = f"A window of {job.completion_window} cannot be promised"

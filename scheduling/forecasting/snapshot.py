@@ -3,28 +3,32 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import NamedTuple, Self
+from typing import Self
 
 from scheduling.backlog.leases import in_flight
-from scheduling.backlog.open_jobs import Backlog, read_backlog, scheduling_rules
+from scheduling.backlog.open_jobs import (
+    Backlog,
+    finishing_seconds,
+    read_backlog,
+    scheduling_rules,
+    split_off_suspects,
+)
 from scheduling.fleet.workers import ready_workers
+from scheduling.forecasting.history import recent_traffic
 from scheduling.forecasting.speeds import SpeedModel, learn_speeds, speed_model_of
 from scheduling.models import Job, ModelRevision, ServedModel
 from scheduling.policy.admission import AdmissionTest
 from scheduling.policy.backlog import OpenJob, TenantUsage
+from scheduling.policy.bounds import Forecast
 from scheduling.policy.estimator import DeadlineEstimator
 from scheduling.policy.lengths import Lengths
-
-
-class Forecast(NamedTuple):
-    median: float  # Seconds from now.
-    contention_delay: float  # Seconds that later jobs could add; see `policy.bounds`.
 
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
     now: datetime
     model: ServedModel
+    revision_id: int
     backlog: Backlog
     has_workers: bool
     speed_model: SpeedModel | None
@@ -35,13 +39,15 @@ class Snapshot:
         workers = list(ready_workers(now).filter(revision=revision))
         learn_speeds(workers)
         backlog = read_backlog(model, revision.pk, in_flight(model), now)
-        return cls(now, model, backlog, bool(workers), speed_model_of(workers, now))
+        return cls(now, model, revision.pk, backlog, bool(workers), speed_model_of(workers, now))
 
-    def as_open_job(self, new: Job) -> OpenJob:
+    def as_open_job(self, new: Job, *, with_repeats: bool = False) -> OpenJob:
         """A job that is not admitted yet, in the form that the policies take."""
         count, worst = new.requests_to_run, new.worst_case_to_run
-        if new.strict:  # Copying an answer takes time too, so a promise books its repeats.
+        if with_repeats:
             count, worst = new.open_requests, new.open_worst_case
+        lengths = Lengths(**new.lengths)
+        output = new.open_requests * lengths.mean_bound
         return OpenJob(
             id=new.pk or 0,
             tenant_id=new.tenant_id,
@@ -49,23 +55,33 @@ class Snapshot:
             promised=new.strict,
             queued=count,
             mean_input=worst.input / count,
+            shared_input=new.shared_input_share * worst.input / count,
             longest_input=new.longest_input,
-            lengths=Lengths(**new.lengths),
+            lengths=lengths,
+            finishing_seconds=finishing_seconds(
+                new.result_bytes + new.result_bytes_per_token * output
+            ),
         )
 
     def forecast(self, speed_model: SpeedModel, new: Sequence[Job] = ()) -> dict[int, Forecast]:
-        """Forecasts by job id. A job whose tenant has a concurrency limit of 0 gets none."""
+        """Forecasts by job id: of the first new job if there is one, else of all running jobs.
+        A job whose tenant has a concurrency limit of 0 gets none."""
         tenants = self._tenants(new)
         jobs = [*self.backlog.jobs, *map(self.as_open_job, new)]
         runnable = [job for job in jobs if tenants[job.tenant_id].limit != 0]
-        estimator = DeadlineEstimator(speed_model.capacity, scheduling_rules())
-        medians = estimator.medians(runnable, tenants, self.model.virtual_time)
-        contended = estimator.medians(runnable, tenants, self.model.virtual_time, contended=True)
-        return {key: Forecast(end, max(0, contended[key] - end)) for key, end in medians.items()}
+        traffic = recent_traffic(self.revision_id, self.now)
+        estimator = DeadlineEstimator(speed_model.capacity, scheduling_rules(), traffic)
+        wanted = [new[0].pk or 0] if new else None
+        return estimator.forecasts(runnable, tenants, self.model.virtual_time, of=wanted)
 
     def admission_test(self, speed_model: SpeedModel, new: Job) -> AdmissionTest:
-        tenants = self._tenants([new])
-        return AdmissionTest(self.backlog.jobs, tenants, speed_model.capacity, scheduling_rules())
+        return AdmissionTest(
+            self.backlog.jobs,
+            self._tenants([new]),
+            speed_model.capacity.for_promises,
+            scheduling_rules(),
+            split_off_suspects(self.backlog)[1],
+        )
 
     def _tenants(self, new: Sequence[Job]) -> dict[int, TenantUsage]:
         arriving = {

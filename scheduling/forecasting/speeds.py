@@ -1,15 +1,17 @@
 """Fits and stores a speed for each kind of worker: a revision, an engine and its hardware."""
 
 import hashlib
+import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from datetime import datetime, timedelta
 from typing import Any
 
 from django.conf import settings
 
 from scheduling.models import SpeedFit, Worker, WorkerSample
-from scheduling.policy.speed import Capacity, Overhead, Sample, Speed, fit_speed
+from scheduling.policy.capacity import Capacity, Overhead, WorkerSpeed
+from scheduling.policy.speed import KindSpeed, Sample, Speed, fit_kind
 
 _MAX_SAMPLES = 1000
 # A fit is calibrated after this much busy time or, on a very fast engine, this many tokens.
@@ -62,12 +64,26 @@ def speed_model_of(workers: Sequence[Worker], now: datetime) -> SpeedModel | Non
     calibrated = [(worker, fit) for worker, fit in measured if _has_enough_samples(fit, now)]
     if not (counted := calibrated or measured):
         return None
-    # A pause for KV pressure ends by itself, so it does not count as having no slots.
-    speeds = [(Speed(**fit.speed), w.slots or w.configured_slots or 1) for w, fit in counted]
-    used = sorted({fit for _, fit in counted}, key=lambda fit: fit.pk)
-    capacity = Capacity.of(speeds, sum(worker.kv_limited_concurrency for worker, _ in counted))
+    kinds = {fit: _stored_speed(fit) for _, fit in counted}
+    speeds = {worker.pk: _worker_speed(worker, kinds[fit]) for worker, fit in counted}
     overhead = Overhead(1 / settings.CONTROL_REQUESTS_PER_SECOND, settings.ROUND_TRIP_SECONDS)
-    return SpeedModel(replace(capacity, overhead=overhead), len(counted), used, bool(calibrated))
+    used = sorted(kinds, key=lambda fit: fit.pk)
+    return SpeedModel(Capacity.of(speeds, overhead), len(counted), used, bool(calibrated))
+
+
+def _stored_speed(fit: SpeedFit) -> KindSpeed:
+    return KindSpeed(Speed(**fit.speed), {int(key): each for key, each in fit.slowness.items()})
+
+
+def _worker_speed(worker: Worker, kind: KindSpeed) -> WorkerSpeed:
+    return WorkerSpeed(
+        speed=kind.of_worker(worker.pk),
+        # A pause for KV pressure ends by itself, so it does not count as having no slots.
+        slots=worker.slots or worker.configured_slots or 1,
+        kv_limited_concurrency=worker.kv_limited_concurrency,
+        kv_tokens=worker.telemetry.get("kv_tokens") or math.inf,
+        kv_block_tokens=worker.telemetry.get("kv_block_tokens") or math.inf,
+    )
 
 
 def learn_speeds(workers: Sequence[Worker]) -> None:
@@ -81,12 +97,16 @@ def _learn(kind: dict[str, Any]) -> None:
         **kind, busy_seconds__gt=0, steps__gt=0, input_tokens__gte=0, output_tokens__gte=0
     ).order_by("-ended_at")
     newest = samples.values_list("ended_at", flat=True).first()
-    if newest is None or SpeedFit.objects.filter(**kind, newest_sample_at=newest).exists():
+    earlier = SpeedFit.objects.filter(**kind).first()
+    if newest is None or (earlier and earlier.newest_sample_at == newest):
         return
-    rows = [Sample(*row) for row in samples.values_list(*Sample._fields)[:_MAX_SAMPLES]]
-    if speed := fit_speed(rows):
+    latest = samples.values_list("worker", *Sample._fields)[:_MAX_SAMPLES]
+    by_worker = [(worker_id, Sample(*row)) for worker_id, *row in latest]
+    if fit := fit_kind(by_worker, _stored_speed(earlier) if earlier else None):
+        rows = [sample for _, sample in by_worker]
         fields = {
-            "speed": asdict(speed),
+            "speed": asdict(fit.speed),
+            "slowness": fit.slowness,
             "samples": len(rows),
             "busy_seconds": sum(row.busy_seconds for row in rows),
             "input_tokens": int(sum(row.input_tokens for row in rows)),

@@ -78,7 +78,6 @@ def _forecast(job: Job, revision: ModelRevision) -> None:
     if job.strict:
         check_promise(job, snapshot)
         job.booked_output = math.ceil(job.open_requests * Lengths(**job.lengths).mean_bound)
-    predictions.note_arrival(job)
     if prediction := predictions.predict_new(job, snapshot):
         predictions.save_predictions([prediction])
 

@@ -8,6 +8,7 @@ import msgspec
 from scheduling import bulk
 from scheduling.bulk import RequestRow
 from scheduling.intake import repeats
+from scheduling.intake.profile import Profile
 from scheduling.intake.token_counter import CountedRequest
 from scheduling.models import ModelRevision, PromptPrefix
 from scheduling.policy.prefixes import find_shared_prefixes, prefix_key
@@ -26,6 +27,7 @@ class CountedLine(NamedTuple):
 class PackedRequests(NamedTuple):
     prefixes: list[bytes]
     rows: list[RequestRow]  # Until they are stored, `shared_prefix_id` is an index in `prefixes`.
+    profile: Profile
 
 
 def store_requests(job_id: int, packed: PackedRequests) -> None:
@@ -50,7 +52,9 @@ def pack_requests(
         else None
         for line in lines
     ]
-    prefixes, token_ids = _pack_token_ids(_prompts_to_store(lines, digests))
+    prompts = _prompts_to_store(lines, digests)
+    prefixes, uses = find_shared_prefixes([each[0] for each in prompts.values()])
+    token_ids = _pack_token_ids(prompts, uses)
     rows = []
     for index, (number, custom_id, counted) in enumerate(lines):
         is_ordered = model.reorders_requests and counted.prompts and not revision.embedding_size
@@ -67,7 +71,8 @@ def pack_requests(
             *token_ids.get(index, (None, None)),
         )
         rows.append(row)
-    return PackedRequests(prefixes, rows)
+    profile = Profile.of([line.counted for line in lines], prompts, uses)
+    return PackedRequests([msgspec.msgpack.encode(ids) for ids in prefixes], rows, profile)
 
 
 def _prompts_to_store(
@@ -81,15 +86,14 @@ def _prompts_to_store(
 
 
 def _pack_token_ids(
-    prompts: dict[int, Sequence[list[int]]],
-) -> tuple[list[bytes], dict[int, tuple[bytes, int | None]]]:
-    """The shared prefixes, and each line's `TokenIds` with its prefix's index."""
-    prefixes, uses = find_shared_prefixes([each[0] for each in prompts.values()])
+    prompts: dict[int, Sequence[list[int]]], uses: Sequence[tuple[int, int]]
+) -> dict[int, tuple[bytes, int | None]]:
+    """Each line's `TokenIds`, with the index of its shared prefix."""
     packed = {}
     for (index, (first, *others)), (prefix, length) in zip(prompts.items(), uses, strict=True):
         token_ids = msgspec.msgpack.encode(TokenIds(length, [first[length:], *others]))
         packed[index] = (token_ids, prefix if length else None)
-    return [msgspec.msgpack.encode(ids) for ids in prefixes], packed
+    return packed
 
 
 def _size_bytes(counted: CountedRequest, revision: ModelRevision) -> int:

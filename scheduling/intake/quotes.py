@@ -42,6 +42,7 @@ def quote(tenant: Tenant, input_file_id: str, endpoint: str) -> list[Quote]:
         highest_limit=estimate.highest_limit,
         longest_input=estimate.longest_input,
         forces_lengths=estimate.forces_lengths,
+        **estimate.profile,
     )
     job.lengths = asdict(lengths_for(job))
     tiers = rates.tiers_of(snapshot.model.name)

@@ -3,6 +3,7 @@
 import random
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any
 
 from billing.errors import DomainError
 from billing.pricing import Tokens
@@ -10,6 +11,7 @@ from scheduling.catalog.served_models import get_model
 from scheduling.files.store import open_file
 from scheduling.intake.envelope import Envelope, parse_envelope
 from scheduling.intake.errors import LineError
+from scheduling.intake.loading import CountedLine, pack_requests
 from scheduling.intake.reader import Line, read_lines, size_of
 from scheduling.intake.token_counter import CountedRequest, TokenCounter
 from scheduling.intake.validation import file_limits
@@ -38,6 +40,7 @@ class FileEstimate:
     highest_limit: int
     longest_input: int
     forces_lengths: bool
+    profile: dict[str, Any]  # More fields of the job; see `Profile`.
     rejections: list[RejectedLine]
 
 
@@ -58,6 +61,7 @@ def estimate_file(file: StoredFile, endpoint: str) -> FileEstimate:
         causes = " ".join(f"Line {each.line}: {each.message}" for each in rejections)
         raise DomainError(f"No sampled request can run. {causes}", param="input_file_id")
     scale, total = count / len(lines), sum(worst, Tokens())
+    counted = [CountedLine(0, "", each) for each in results if isinstance(each, CountedRequest)]
     return FileEstimate(
         revision=revision,
         requests=round(scale * len(worst)),
@@ -65,6 +69,7 @@ def estimate_file(file: StoredFile, endpoint: str) -> FileEstimate:
         highest_limit=max(each.output for each in worst),
         longest_input=max(each.input for each in worst),
         forces_lengths=any(isinstance(r, CountedRequest) and r.forces_length for r in results),
+        profile=pack_requests(0, revision, counted).profile.job_fields(scale),
         rejections=rejections,
     )
 

@@ -23,6 +23,8 @@ from scheduling.prompts.translating import as_sent, translate
 # Tokenizing megabytes is slow, so a text far longer than the context is first checked by its start.
 _PRECHECK_CHARACTERS_PER_TOKEN = 8
 
+_DECIMAL_BYTES, _BASE64_BYTES = 21, 6  # Of one number of an embedding.
+
 
 @dataclass(frozen=True, slots=True)
 class CountedRequest:
@@ -31,6 +33,9 @@ class CountedRequest:
     forces_length: bool  # By `ignore_eos` or `min_tokens`.
     # Exactly the ids that the engine must run, for each prompt. Empty if only a bound is known.
     prompts: Sequence[list[int]] = ()
+    # The size of its answer, apart from the text around it: so many bytes, and more for each token.
+    answer_bytes: int = 0
+    bytes_per_token: int = 0
 
 
 class TokenCounter:
@@ -43,7 +48,7 @@ class TokenCounter:
         self._vocabulary, self._traits = _vocabulary_size(revision.pk), template.traits
         self._parser, self._prompt_param = _parser(endpoint, template, revision)
         self._is_chat = endpoint in (Job.Endpoint.CHAT, Job.Endpoint.RESPONSES)
-        self._context = revision.context_length
+        self._context, self._dimensions = revision.context_length, revision.embedding_size or 0
         self._default_limit = revision.served_model.default_output_limit
 
     def measure(self, bodies: Sequence[dict[str, Any]]) -> list[CountedRequest | RequestError]:
@@ -112,7 +117,9 @@ class TokenCounter:
         body.max_tokens = engine_limits.fitting_output_limit(body, limit, total, len(prompts))
         worst = Tokens(total, body.max_tokens * body.n * len(prompts))
         forces_length = bool(body.ignore_eos or body.min_tokens)
-        return CountedRequest(msgspec.json.encode(body).decode(), worst, forces_length, prompts)
+        per_input, per_output, _ = engine_limits.bytes_per_token(body)
+        encoded = msgspec.json.encode(body).decode()
+        return CountedRequest(encoded, worst, forces_length, prompts, per_input * total, per_output)
 
     def _fit_embedding(self, body: EmbeddingBody, prompts: list[list[int]]) -> CountedRequest:
         """Count an embedding request. It has no output, so an input may fill the context."""
@@ -121,7 +128,9 @@ class TokenCounter:
             which = f"input[{sizes.index(longest)}]" if len(sizes) > 1 else "the input"
             raise self._too_long(f"{which} has {longest:,}")
         encoded = msgspec.json.encode(body).decode()
-        return CountedRequest(encoded, Tokens(sum(sizes)), False, prompts)
+        numbers = len(prompts) * (body.dimensions or self._dimensions)
+        size = numbers * (_BASE64_BYTES if body.encoding_format == "base64" else _DECIMAL_BYTES)
+        return CountedRequest(encoded, Tokens(sum(sizes)), False, prompts, size)
 
     def _truncate(
         self, parsed: ParsedRequest, prompts: list[list[int]], asked: int

@@ -21,6 +21,7 @@ from scheduling.intake import duplicates, ordering, repeats
 from scheduling.intake.chunks import CheckedChunk, LineChecker
 from scheduling.intake.errors import LineError
 from scheduling.intake.loading import store_requests
+from scheduling.intake.profile import Profile
 from scheduling.intake.reader import FileLimits, read_lines
 from scheduling.models import Job, ModelRevision
 
@@ -55,7 +56,7 @@ def validate_job(job: Job, *, stop_on_cancel: bool = False) -> list[LineError]:
     elif errors := [*loader.errors, *duplicates.find(job, MAX_ERRORS)]:
         return sorted(errors, key=lambda error: error.line or 0)[:MAX_ERRORS]
     check_for_cancel()
-    _mark_validated(job, checker.revision, forces_lengths=loader.forces_lengths)
+    _mark_validated(job, checker.revision, loader)
     return []
 
 
@@ -86,6 +87,7 @@ class _Loader:
         self.job = job
         self.errors: list[LineError] = []
         self.forces_lengths = False
+        self.profile = Profile()
 
     @property
     def has_max_errors(self) -> bool:
@@ -96,11 +98,12 @@ class _Loader:
         self.forces_lengths |= chunk.forces_lengths
         if chunk.requests:
             store_requests(self.job.pk, chunk.requests)
+            self.profile += chunk.requests.profile
         skipped = chunk.errors if self.job.skip_invalid_lines else []
         bulk.add_outcomes([error.as_outcome(self.job.pk) for error in skipped] + chunk.rejections)
 
 
-def _mark_validated(job: Job, revision: ModelRevision, *, forces_lengths: bool) -> None:
+def _mark_validated(job: Job, revision: ModelRevision, loader: _Loader) -> None:
     """Order the job's requests, mark its repeats and store its totals."""
     by_code = dict(job.outcomes.values_list("error_code").annotate(Count("pk")))
     runnable = job.requests.aggregate(
@@ -117,7 +120,8 @@ def _mark_validated(job: Job, revision: ModelRevision, *, forces_lengths: bool) 
     fields = {
         "validated_at": timezone.now(),
         "revision": revision,
-        "forces_lengths": forces_lengths,
+        "forces_lengths": loader.forces_lengths,
+        **loader.profile.job_fields(),
         "total_requests": runnable["count"] + sum(by_code.values()),
         "failed_requests": sum(by_code.values()),
         "errors_by_code": by_code,

@@ -107,6 +107,11 @@ class Job(models.Model):
     late_output_rate = models.PositiveBigIntegerField(default=0)
     booked_output = models.PositiveBigIntegerField(null=True)  # Output tokens reserved for it.
     longest_input = models.PositiveIntegerField(default=0)
+    # The share of its input that repeats the start of an earlier prompt.
+    shared_input_share = models.FloatField(default=0, db_default=0)
+    # The size of its result files: so many bytes, and so many more for each output token.
+    result_bytes = models.PositiveBigIntegerField(default=0, db_default=0)
+    result_bytes_per_token = models.FloatField(default=0, db_default=0)
 
     # While it waits for credit: how much its next request needs.
     credit_needed_micro_usd = models.PositiveBigIntegerField(default=0)

@@ -13,6 +13,7 @@ class SpeedFit(models.Model):
     engine = models.CharField(max_length=200)
     hardware = models.CharField(max_length=200)
     speed = models.JSONField()  # A `policy.speed.Speed`.
+    slowness = models.JSONField(default=dict, db_default={})  # By worker id; see `KindSpeed`.
     samples = models.PositiveIntegerField()
     busy_seconds = models.FloatField()
     input_tokens = models.PositiveBigIntegerField(default=0)
@@ -38,7 +39,6 @@ class Prediction(models.Model):
     finish_by = models.DateTimeField()  # The 95% bound.
     # Seconds by which later arrivals could delay the job.
     contention_delay = models.FloatField(default=0, db_column="exposure")
-    joined = models.BooleanField(default=False)  # An unforeseen job arrived while it ran.
     calibrated = models.BooleanField()
     source = models.TextField()
     provenance = models.JSONField()
@@ -63,6 +63,11 @@ class PromiseShare(models.Model):
 
     served_model = models.OneToOneField(ServedModel, models.CASCADE, primary_key=True)
     owed_seconds = models.FloatField(default=0)
+    # What protecting promises has cost so far, in estimated seconds of one worker.
+    held_seconds = models.FloatField(default=0, db_default=0)
+    aborted_seconds = models.FloatField(default=0, db_default=0)
+    aborted_requests = models.PositiveBigIntegerField(default=0, db_default=0)
+    held_at = models.DateTimeField(null=True)  # The last pass, if it held work off a worker.
 
     def __str__(self) -> str:
         return f"Promises on {self.served_model}"

@@ -94,6 +94,7 @@ class Request(models.Model):
     epoch = models.PositiveIntegerField(db_default=0)  # The count of its leases: a fencing token.
     # The most requests that may run at once with it, after it was lost; see `policy.isolation`.
     isolation_size = models.PositiveIntegerField(null=True, db_column="crowd_limit")
+    was_lost = models.BooleanField(db_default=False)
     losses_alone = models.PositiveSmallIntegerField(db_default=0)
 
     class Meta:

@@ -1,47 +1,53 @@
 """Admission control for strict jobs: an earliest-deadline-first (EDF) feasibility test."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from scheduling.policy.backlog import OVERHEAD_MARGIN, OpenJob, Rules, Tenants, token_seconds
-from scheduling.policy.speed import Capacity
+from scheduling.policy.backlog import OVERHEAD_MARGIN, OpenJob, Rules, Tenants, unfinished_share
+from scheduling.policy.capacity import Capacity
+from scheduling.policy.isolation import Suspects
 
 
 @dataclass(frozen=True, slots=True)
 class AdmissionTest:
     jobs: Sequence[OpenJob]  # All running jobs, promised or not.
     tenants: Tenants
-    capacity: Capacity
+    capacity: Capacity  # The fleet's `for_promises`.
     rules: Rules
+    suspects: Sequence[Suspects] = ()
 
     def can_promise(self, new: OpenJob) -> bool:
         """Whether the new job's deadline can be promised without breaking an earlier promise.
 
-        At its deadline and each later one, the promised work then due must fit in the reserved
-        share, with room for the longest request. Promises due sooner run first, so are unaffected.
+        The promised work due by its deadline, and by each later one, must leave the time that
+        `OpenJob.needed_seconds` asks for. Promises due sooner run first, so are unaffected.
         """
         share = self.rules.reserved_share
         if self.tenants[new.tenant_id].limit == 0 or not share * self.rules.tenant_share:
             return False
         promises = [job for job in self.jobs if job.promised and job.time_left > 0] + [new]
-        pace = self._slowest_pace(new)
-        # Leased requests are not preempted, so those of jobs not yet due can block a promise.
+        # Aborting is a last resort, so a promise books the wait for other jobs' leases.
+        unfinished = unfinished_share(self.jobs, self.capacity)
         blocking = sum(self._leased_seconds(job, new) for job in self.jobs)
-        due = tenant_due = longest = 0.0  # `tenant_due` is the new job's tenant's part of `due`.
+        rerun = self._rerun_seconds()
+        due = tenant_due = 0.0  # `tenant_due` is the new job's tenant's part of `due`.
         any_limited = False
         for job in sorted(promises, key=lambda job: (job.time_left, job is new)):
             seconds = self._booked_seconds(job)
             due += seconds
             tenant_due += seconds if job.tenant_id == new.tenant_id else 0
             blocking -= self._leased_seconds(job, new)
-            longest = max(longest, job.longest_seconds_bound(self.capacity, pace))
-            # A job under a concurrency limit cannot make up for a wait by taking every slot later.
+            # A wait normally comes out of the unreserved share, since a promise can catch up by
+            # taking every slot. One under a concurrency limit cannot, so it books the wait as work.
             any_limited |= self._is_limited(job)
-            behind_leases = due / share + blocking if any_limited else due + blocking
-            tenant_needed = tenant_due / (share * self.rules.tenant_share)
-            needed = max(due / share, behind_leases, tenant_needed)
-            if job.time_left >= new.time_left and needed + longest > job.time_left:
+            work, wait = (
+                (due + share * blocking, 0) if any_limited else (due, unfinished * blocking)
+            )
+            work = max(work, tenant_due / self.rules.tenant_share)
+            needed = job.needed_seconds(work, wait + rerun, self.capacity, self.rules)
+            if job.time_left >= new.time_left and needed > job.time_left:
                 return False
         return True
 
@@ -59,6 +65,18 @@ class AdmissionTest:
         unlimited = job.request_seconds_bound(self.capacity)
         return job.requests * max(unlimited, self.rules.reserved_share * limited)
 
+    def _rerun_seconds(self) -> float:
+        """The time for promises' suspects to rerun, in small batches on one worker. Best-effort
+        suspects take none: they wait for any promise that needs their worker."""
+        jobs, workers = {job.id: job for job in self.jobs}, max(1, len(self.capacity.workers))
+        seconds = 0.0
+        for group in self.suspects:
+            if group.promised and (job := jobs.get(group.job_id)):
+                steps = math.ceil(group.count / group.isolation_size) * job.lengths.longest
+                work = workers * group.count * job.request_seconds(self.capacity)
+                seconds += work + steps * self.capacity.step
+        return seconds
+
     def _is_limited(self, job: OpenJob) -> bool:
         return self._booked_seconds(job) > job.requests * job.request_seconds_bound(self.capacity)
 
@@ -75,8 +93,3 @@ class AdmissionTest:
         round_trip = OVERHEAD_MARGIN * self.capacity.overhead.round_trip
         in_flight = engine_seconds * self.capacity.max_concurrency + round_trip
         return 0 if limit is None else in_flight / max(limit, 1)
-
-    def _slowest_pace(self, new: OpenJob) -> float:
-        """Seconds per output token with every batch full, since other jobs may come at any time."""
-        full_batch = self.capacity.max_concurrency * self.capacity.output
-        return max(full_batch, token_seconds([*self.jobs, new], self.capacity))

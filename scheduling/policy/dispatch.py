@@ -7,14 +7,15 @@ goes next. Counters never lag the virtual time, so neither idleness nor many job
 
 import heapq
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from scheduling.policy.backlog import OpenJob, Rules, Tenants
+from scheduling.policy.capacity import Capacity
 from scheduling.policy.lease_budget import WorkerLoad, much_slower
 from scheduling.policy.priorities import JobOrder, prioritize
+from scheduling.policy.protection import Guard, Placement, protect
 from scheduling.policy.reserve import Reserve
-from scheduling.policy.speed import Capacity
 from workers.messages import Priority
 
 # A tenant's oldest job, once it is this old or late, gets this share of the tenant's leases.
@@ -45,6 +46,7 @@ class SchedulerState:
 class Plan:
     grants: list[Grant]
     state: SchedulerState
+    guards: Mapping[int, Guard]  # By worker id. The caller takes back the leases that they exclude.
 
 
 def plan(
@@ -55,43 +57,67 @@ def plan(
     capacity: Capacity | None,
     rules: Rules,
 ) -> Plan:
-    """Grants leases one by one, until the next job in turn has no room or none is left."""
+    """Grants leases one by one, until no job that is left has room."""
     order = prioritize(jobs, tenants, capacity, rules)
+    guards = protect(order, jobs, workers, capacity, rules) if capacity else {}
     slots, budget = sum(w.slots for w in workers), sum(w.budget for w in workers)
-    room = _Room(workers, tenants, Reserve.of(order, tenants, rules, slots=slots, budget=budget))
+    reserve = Reserve.of(order, tenants, rules, slots=slots, budget=budget)
+    room = _Room(workers, tenants, reserve, Placement(order, workers, guards, capacity, rules))
     promises = deque(order.promises)
     fair = _FairQueue(order, tenants, state.virtual_time, room, rules)
-    owed = state.owed_to_promises
-    while True:
-        promise, other = room.first_promise(promises), fair.peek()
+    owed, others_have_room = state.owed_to_promises, True
+    while room.is_open:
+        promise, other = room.first_promise(promises), fair.peek() if others_have_room else None
         is_shared = promise and other and promise.id not in order.at_risk
         job = promise if promise and (owed >= 0 or not is_shared) else other
-        # A job of long requests has a smaller lease budget. It waits rather than lose its turn.
-        if job is None or not room.has_room_for(job):
+        if job is None:
             break
+        if not room.has_room_for(job):
+            # A job of long requests has a smaller lease budget. It waits rather than lose its turn.
+            room.close_workers_of(job)
+            if job is promise:
+                promises.popleft()
+            else:
+                others_have_room = False
+            continue
         if job is promise:
             count, gain = room.take(job, Priority.PROMISE), rules.reserved_share - 1
         else:
             count, gain = fair.take(job), rules.reserved_share
         # A deficit counter: best-effort leases raise it, and promises' leases lower it.
         owed = owed + gain * count * job.request_seconds(capacity) if is_shared and capacity else 0
-    return Plan(room.grants, SchedulerState(fair.virtual_time(), owed))
+    return Plan(room.grants, SchedulerState(fair.virtual_time(), owed), guards)
 
 
 class _Room:
     """Tracks the free room on the workers, and the grants so far, while a plan is made."""
 
-    def __init__(self, workers: Sequence[WorkerLoad], tenants: Tenants, reserve: Reserve) -> None:
+    def __init__(
+        self,
+        workers: Sequence[WorkerLoad],
+        tenants: Tenants,
+        reserve: Reserve,
+        placement: Placement,
+    ) -> None:
         self.grants: list[Grant] = []
         self.by_job = Counter[int]()
         self.by_tenant = Counter[int]()
         self.slots = max((worker.slots for worker in workers), default=0)
         self.unreserved = reserve.unreserved
-        self._tenants, self._reserve = tenants, reserve
+        self._tenants, self._reserve, self._placement = tenants, reserve, placement
         self._workers = [worker for worker in workers if not worker.is_full]
         self._slow = much_slower(workers)
         self._leased = {worker.id: worker.leased for worker in workers}
         self._budgets: dict[int, list[tuple[WorkerLoad, int]]] = {}  # By job.
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._workers)
+
+    def close_workers_of(self, job: OpenJob) -> None:
+        """Grants nothing more on the workers that could run the job."""
+        self._workers = [w for w in self._workers if not self._placement.limit(job, w.id)]
+        self._budgets.clear()
 
     def has_room_for(self, job: OpenJob) -> bool:
         return bool(self._with_room(job))
@@ -119,10 +145,11 @@ class _Room:
     def take(self, job: OpenJob, priority: Priority) -> int:
         """Grants the job one lease on the emptiest worker, and returns its request count."""
         worker, budget = min(self._with_room(job), key=lambda each: self._fullness(*each))
-        free = budget - self._leased[worker.id]
+        free = min(budget - self._leased[worker.id], self._placement.limit(job, worker.id))
         count = min(self.leasable(job), free, worker.lease_size(job), self._allowance(job))
         self.unreserved -= count * (job.id not in self._reserve.job_ids)
         self._leased[worker.id] += count
+        self._placement.add(job, worker.id, count)
         self.by_job[job.id] += count
         self.by_tenant[job.tenant_id] += count
         self.grants.append(
@@ -138,7 +165,11 @@ class _Room:
                 for worker in self._workers
                 if (budget := worker.budget_for(job)) >= worker.leased + worker.smallest_refill(job)
             ]
-        return [(w, budget) for w, budget in self._budgets[job.id] if self._leased[w.id] < budget]
+        return [
+            (worker, budget)
+            for worker, budget in self._budgets[job.id]
+            if self._leased[worker.id] < budget and self._placement.limit(job, worker.id)
+        ]
 
     def _fullness(self, worker: WorkerLoad, budget: int) -> tuple[bool, bool, float]:
         """A worker's sort key: free slots before spare room; in each, much slower workers last."""

@@ -1,21 +1,24 @@
-"""Predicts when jobs will finish, if dispatch keeps its order and no other job arrives.
+"""Predicts when jobs will finish, if dispatch keeps its order.
 
 A short backlog is replayed request by request (see `replay`). A long one keeps the engines full,
 and is treated as a fluid that the tenants share by weight. An *end* is in seconds from now.
+`arrivals` adds the delay that later jobs will cause.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import chain
 
+from scheduling.policy.arrivals import LaterWork, Traffic
 from scheduling.policy.backlog import OpenJob, Rules, Tenants, token_seconds
+from scheduling.policy.bounds import Forecast
+from scheduling.policy.capacity import Capacity
+from scheduling.policy.lengths import median_longest
 from scheduling.policy.priorities import JobOrder, prioritize
 from scheduling.policy.replay import later_arrivals, replay, requests_of
-from scheduling.policy.speed import Capacity
 
-FINISHING_SECONDS = 0.3  # To deliver the first lease, and to write the result files.
 _MAX_REPLAYED = 4096  # Requests. A longer backlog is estimated from averages.
 _MAX_REPLAYED_BATCHES = 8
 
@@ -24,6 +27,30 @@ _MAX_REPLAYED_BATCHES = 8
 class DeadlineEstimator:
     capacity: Capacity
     rules: Rules
+    traffic: Traffic = field(default_factory=Traffic)
+
+    def forecasts(
+        self,
+        jobs: Sequence[OpenJob],
+        tenants: Tenants,
+        virtual_time: float,
+        *,
+        of: Collection[int] | None = None,
+    ) -> dict[int, Forecast]:
+        """Forecasts by job id, for all jobs or those in `of`, counting on later arrivals."""
+        order = prioritize(jobs, tenants, self.capacity, self.rules)
+        alone = self.medians(jobs, tenants, virtual_time)
+        contended = self.medians(jobs, tenants, virtual_time, contended=True)
+        waits = self.work_by_ends(jobs, tenants, virtual_time)
+        later = LaterWork(self.traffic, order, tenants, self.capacity, self.rules)
+        forecasts = {}
+        for job in jobs:
+            if of is None or job.id in of:
+                load = later.load(job)
+                fuller_batches = load * max(0, contended[job.id] - alone[job.id])
+                median = alone[job.id] + later.delay(job, waits[job.id]) + fuller_batches
+                forecasts[job.id] = Forecast(median, load * median)
+        return forecasts
 
     def medians(
         self,
@@ -33,18 +60,18 @@ class DeadlineEstimator:
         *,
         contended: bool = False,
     ) -> dict[int, float]:
-        """The median seconds until each job ends, by job id. With `contended`, more of the same
-        work queues behind the jobs, and takes each slot that they leave."""
+        """The median seconds until each job ends, by job id, if no other arrives. With `contended`,
+        more of the same work queues behind the jobs, and takes each slot that they leave."""
         order = prioritize(jobs, tenants, self.capacity, self.rules)
         queue_ends = self._queue_ends(order, tenants, virtual_time)
         max_replayed = min(_MAX_REPLAYED, _MAX_REPLAYED_BATCHES * self.capacity.max_concurrency)
         if sum(job.requests for job in jobs) <= max_replayed:
             ends = self._replayed_ends(order, queue_ends, contended)
         else:
-            ends = self._averaged_ends(jobs, queue_ends, contended)
+            ends = self._averaged_ends(order, queue_ends, contended)
         for job_id, end in self._limited_ends(order, tenants, contended).items():
             ends[job_id] = max(ends[job_id], end)
-        return {j.id: max(ends[j.id], self._min_seconds(j)) + FINISHING_SECONDS for j in jobs}
+        return {j.id: max(ends[j.id], self._min_seconds(j)) + j.finishing_seconds for j in jobs}
 
     def work_by_ends(
         self, jobs: Sequence[OpenJob], tenants: Tenants, virtual_time: float
@@ -67,7 +94,7 @@ class DeadlineEstimator:
         for queue in (order.promises, *order.queues.values()):
             start = 0.0
             for job in queue:
-                requests, end = requests_of(job), queue_ends[job.id]
+                requests, end = requests_of(job, self.capacity), queue_ends[job.id]
                 leased += requests[: job.leased]
                 for n, request in enumerate(requests[job.leased :], start=1):
                     starts.append((start + (end - start) * n / job.queued, request))
@@ -83,23 +110,29 @@ class DeadlineEstimator:
         return {job_id: max(end - done, end / 2) for job_id, end in ends.items()}
 
     def _averaged_ends(
-        self, jobs: Sequence[OpenJob], queue_ends: Mapping[int, float], contended: bool
+        self, order: JobOrder, queue_ends: Mapping[int, float], contended: bool
     ) -> dict[int, float]:
         """The jobs' ends, from mean request costs with the engines full."""
-        leased = self._leased_seconds(jobs)
-        idle_at = leased + sum(map(self._queued_seconds, jobs))
-        pace = token_seconds(jobs, self.capacity)
-        requests = sum(job.requests for job in jobs)
-        latency = pace * sum(job.requests * job.lengths.mean for job in jobs) / requests
+        jobs = list(chain(order.promises, *order.queues.values()))
+        idle_at = self._leased_seconds(jobs) + sum(map(self._queued_seconds, jobs))
+        pace, slots = token_seconds(jobs, self.capacity), self.capacity.max_concurrency
+        leased = sum(job.leased * job.request_seconds(self.capacity) for job in jobs)
+        free_slots = slots - sum(job.leased for job in jobs)
+        spare = leased * max(0, -free_slots) / (slots - free_slots or 1)  # Waiting for a slot.
         ends = {}
         for job in jobs:
-            # When its last request starts, the others in the engine are half done.
-            if job.queued:
-                start = max(0, leased + queue_ends[job.id] - latency / 2)
-            else:
-                start = -job.lengths.mean * pace / 2
-            # That request runs among other jobs' if any are left, else in a draining engine.
-            among_others = start + job.lengths.longest * pace
+            lengths = job.lengths
+            start = queue_ends[job.id]
+            if lengths.mean:  # Free slots fill at once, and the pace below counts their work.
+                start -= max(0, free_slots) * job.request_seconds(self.capacity)
+            if not (job.promised or job.id in order.head_starts):  # Those overtake the spare ones.
+                start += spare
+            start = max(0, start) if job.queued else -lengths.mean * pace / 2
+            # Its last requests run among other jobs' if any are left, else in a draining engine.
+            last = median_longest(lengths.mean, lengths.spread, min(job.requests, slots / 4))
+            among_others = max(
+                start + min(last, lengths.longest) * pace, min(0, start) + lengths.longest * pace
+            )
             last_of_all = idle_at + self._draining_steps(job) * self.capacity.step
             ends[job.id] = among_others if contended else min(among_others, last_of_all)
         return ends
@@ -123,7 +156,7 @@ class DeadlineEstimator:
         ends, promised, at_risk = {}, 0.0, 0.0
         for job in order.promises:
             promised += self._queued_seconds(job)
-            at_risk = promised if job.id in order.at_risk else at_risk
+            at_risk = min(promised, order.catch_up)
             shared = at_risk + (promised - at_risk) / max(share, 1e-9)
             ends[job.id] = min(shared, promised + all_fair)
         for job_id, seconds in fair.items():
@@ -139,12 +172,14 @@ class DeadlineEstimator:
         changes = []  # (Counter value, change in seconds per counter unit, the job that ends.)
         for key, queue in order.queues.items():
             tenant = tenants[key]
-            count = max(tenant.served, virtual_time) - order.head_starts.get(queue[0].id, 0)
+            leased = sum(job.leased * job.request_weight for job in queue)
+            count = max(tenant.served, virtual_time) + leased / tenant.weight
             for job in queue:
                 rate = tenant.weight * job.request_seconds(self.capacity) / job.request_weight
-                changes.append((count, rate, -math.inf))
+                head_start = order.head_starts.get(job.id, 0)
+                changes.append((count - head_start, rate, -math.inf))
                 count += job.queued * job.request_weight / tenant.weight
-                changes.append((count, -rate, job.id))
+                changes.append((count - head_start, -rate, job.id))
         ends, seconds, total_rate, last = {}, 0.0, 0.0, 0.0
         for count, rate, job_id in sorted(changes):
             seconds += total_rate * (count - last)
@@ -157,7 +192,10 @@ class DeadlineEstimator:
         """Extra steps as the engine drains. Outputs of equal length end in whole waves."""
         lengths, waves = job.lengths, job.requests / self.capacity.batch
         evenness = math.exp(-2 * (math.ceil(waves) - 1) * lengths.spread / max(lengths.mean, 1))
-        return lengths.longest - lengths.mean + evenness * (math.ceil(waves) - waves) * lengths.mean
+        return (
+            max(0, lengths.longest - lengths.mean)
+            + evenness * (math.ceil(waves) - waves) * lengths.mean
+        )
 
     def _limited_ends(self, order: JobOrder, tenants: Tenants, contended: bool) -> dict[int, float]:
         """The ends of jobs under a tenant's concurrency limit, which runs them one by one."""

@@ -2,6 +2,8 @@
 
 Every request of a lost worker becomes a *suspect*, and reruns in a smaller batch after each loss.
 One worker at a time is set aside for suspects, so that the others keep their full lease budgets.
+
+A promise must survive the loss of a worker, so its requests become suspects only at a second loss.
 """
 
 from collections.abc import Sequence
@@ -23,6 +25,7 @@ class Suspects:
     job_id: int
     isolation_size: int
     count: int
+    promised: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,9 +39,10 @@ def quarantine(workers: Sequence[WorkerLoad], waiting: Sequence[Suspects]) -> Qu
     set_aside = frozenset(worker.id for worker in workers if worker.isolation_size is not None)
     if not waiting:
         return Quarantine(None, set_aside)
-    # The least suspected (largest batch) go first, and so finish before the next crash.
-    group = max(waiting, key=lambda group: (group.isolation_size, -group.job_id))
-    # The emptiest worker stays so once it gets no other work, so the choice is stable.
+    # Promises go first. Then the least suspected (largest batch), to finish before the next crash.
+    group = max(waiting, key=lambda group: (group.promised, group.isolation_size, -group.job_id))
+    # Prefer a worker that has slots, then one already set aside, then the emptiest. That one gets
+    # no other work from now on, so the next pass chooses it again.
     worker = min(workers, key=lambda w: (not w.budget, w.isolation_size is None, w.leased, w.id))
     limit = min(group.isolation_size, worker.isolation_size or worker.budget, worker.budget)
     count = min(group.count, limit - worker.leased)

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 
 from scheduling.policy.backlog import OpenJob
@@ -24,6 +24,7 @@ class WorkerLoad:
     leased: int
     running: int = 0  # At its last heartbeat. After its slots were lowered, it may be more.
     leased_bytes: int = 0
+    by_job: Mapping[int, int] = field(default_factory=dict, compare=False)  # Leased requests.
     isolation_size: int | None = None  # The lowest among its leased requests.
     hardware: str = ""
     throughput: Throughput | None = None

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import NormalDist
 from typing import Self
 
 HISTORY_JOBS = 20
@@ -12,7 +13,6 @@ SURPRISE_RATIO = 1.5  # Outputs this much longer than expected mean that the tas
 _MIN_ANSWERS_FOR_SURPRISE = 4
 _Z = 1.645  # One-sided 95%.
 _MIN_DRIFT = 0.03  # Assumed relative deviation between jobs' means, even if they have agreed.
-_LONGEST_MARGIN = 1.5  # Multiplies the longest output seen.
 _MAX_WEIGHT = 500  # Caps one job's weight, so that a huge job does not swamp the others.
 
 
@@ -59,8 +59,8 @@ class Lengths:
     mean: float
     spread: float  # The standard deviation.
     longest: float
-    mean_bound: float  # The upper bounds are what promises count on.
-    longest_bound: float
+    mean_bound: float  # What promises count on, with 95% confidence.
+    longest_bound: float  # The highest output limit: no history bounds a single answer.
     source: str
     evidence: int = 0  # How many answers this rests on.
 
@@ -101,7 +101,7 @@ def expect_lengths(
 
 
 def _learn(pending: OpenRequests, jobs: Sequence[OutputStats], source: str) -> Lengths:
-    """Lengths from a weighted average of these jobs, with 95% bounds given enough answers."""
+    """Lengths from a weighted average of these jobs, with a 95% bound given enough answers."""
     weights = [_similarity(pending, job) * 0.9**age for age, job in enumerate(jobs)]
 
     def average(values: Sequence[float]) -> float:
@@ -114,28 +114,33 @@ def _learn(pending: OpenRequests, jobs: Sequence[OutputStats], source: str) -> L
     mean = average(means)
     variances = [(job.spread * s) ** 2 for job, s in zip(jobs, scales, strict=True)]
     spread = math.sqrt(average(variances))
-    # The expected maximum of so many normal draws.
-    longest = min(pending.highest_limit, mean + spread * math.sqrt(2 * math.log(pending.count)))
+    longest = min(pending.highest_limit, median_longest(mean, spread, pending.count))
 
     evidence = sum(job.count for job in jobs)
-    mean_bound, longest_bound = pending.limit, pending.highest_limit
+    mean_bound = pending.limit
     if evidence >= MIN_ANSWERS_FOR_A_BOUND:
         stretched = [(job, max(1, ratio)) for job, ratio in zip(jobs, ratios, strict=True)]
         high = average([job.mean * stretch for job, stretch in stretched])
         drift = max(average([(m - mean) ** 2 for m in means]), (_MIN_DRIFT * mean) ** 2)
         sampling = spread**2 * (1 / pending.count + 1 / evidence)
         mean_bound = min(mean_bound, high + _Z * math.sqrt(drift + sampling))
-        longest_seen = max(job.longest * stretch for job, stretch in stretched)
-        longest_bound = min(longest_bound, _LONGEST_MARGIN * longest_seen)
     return Lengths(
         mean=mean,
         spread=spread,
-        longest=min(longest, longest_bound),
+        longest=longest,
         mean_bound=max(mean, mean_bound),
-        longest_bound=longest_bound,
+        longest_bound=pending.highest_limit,
         source=source,
         evidence=evidence,
     )
+
+
+def median_longest(mean: float, spread: float, count: float) -> float:
+    """The median of the longest among so many outputs, if their lengths are log-normal."""
+    if not mean:
+        return 0
+    sigma = math.sqrt(math.log1p((spread / mean) ** 2))
+    return mean * math.exp(sigma * NormalDist().inv_cdf(0.5 ** (1 / max(count, 1))) - sigma**2 / 2)
 
 
 def _similarity(pending: OpenRequests, job: OutputStats) -> float:

@@ -4,19 +4,23 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate
 
-from scheduling.policy.backlog import OpenJob, Rules, Tenants, token_seconds
-from scheduling.policy.speed import Capacity
+from scheduling.policy.backlog import OpenJob, Rules, Tenants, token_seconds, unfinished_share
+from scheduling.policy.capacity import Capacity
 
 # How far urgency may take a tenant ahead of the others, in fleet seconds. VTC repays it later.
 URGENCY_SECONDS = 30
+_LATE_SHARE = 1 / 8  # Of the slack of a tenant's jobs, what its late ones may take.
 
 
 @dataclass(slots=True)
 class JobOrder:
     promises: list[OpenJob] = field(default_factory=list)
     at_risk: set[int] = field(default_factory=set)  # Ids of promises that may take every slot.
+    catch_up: float = 0  # The fleet seconds for which they will, until they are no longer at risk.
+    late: set[int] = field(default_factory=set)  # Ids of jobs that will be late whatever is done.
     # Best-effort jobs, by tenant id.
     queues: dict[int, list[OpenJob]] = field(default_factory=lambda: defaultdict(list))
     head_starts: dict[int, float] = field(default_factory=dict)  # VTC credit, by urgent job id.
@@ -32,38 +36,57 @@ def prioritize(
     if capacity is None:
         order.at_risk = {job.id for job in order.promises}  # With no known speed, assume so.
         return order
-    _rank_promises(order, capacity, rules, token_seconds(jobs, capacity))
+    if order.promises:
+        _rank_promises(order, jobs, capacity.for_promises, rules)
     if rules.deadline_aware:
         _rank_best_effort(order, tenants, capacity, rules, token_seconds(jobs, capacity))
     return order
 
 
-def _rank_promises(order: JobOrder, capacity: Capacity, rules: Rules, pace: float) -> None:
-    """Marks promises that no longer fit the reserved share as at risk. One that overruns its
+def _rank_promises(
+    order: JobOrder, jobs: Sequence[OpenJob], capacity: Capacity, rules: Rules
+) -> None:
+    """Marks promises with less time than admission asks for as at risk. One that overruns its
     booking, or will be late anyway, goes behind any that it would make late."""
     within_booking = [job for job in order.promises if not job.overruns]
     overrunning = [job for job in order.promises if job.overruns]
-    feasible, late, likely, bound = [], [], 0.0, 0.0
-    for job in _merge_by_slack(overrunning, within_booking, 1, capacity, pace):
+    blocking = sum(job.leased * job.request_seconds(capacity) for job in jobs if job.leased)
+    unfinished = unfinished_share(jobs, capacity)
+    feasible, late, likely, due = [], [], 0.0, 0.0
+    for job in _merge_by_slack(overrunning, within_booking, 1, capacity):
         seconds = job.queued * job.request_seconds(capacity)
         if likely + seconds > job.time_left:
             late.append(job)
             continue
         feasible.append(job)
         likely += seconds
-        bound += job.requests * job.request_seconds_bound(capacity)
-        if bound > rules.reserved_share * _time_to_start(job, capacity, pace):
+        due += job.requests * job.request_seconds_bound(capacity)
+        blocking -= job.leased * job.request_seconds(capacity)
+        needed = partial(
+            job.needed_seconds, blocking=unfinished * blocking, capacity=capacity, rules=rules
+        )
+        if (deficit := needed(due) - job.time_left) > 0:
             order.at_risk = {each.id for each in feasible}
-    order.promises = _merge_by_slack(late, feasible, rules.reserved_share, capacity, pace)
+            # At full speed it gains on its share, but not on its tail.
+            gain = 1 / max(rules.reserved_share, 1e-9) - 1
+            recovers = gain > 0 and needed(0) + due <= job.time_left
+            order.catch_up = max(
+                order.catch_up, min(likely, deficit / gain if recovers else likely)
+            )
+    order.late |= {job.id for job in late}
+    order.promises = _merge_by_slack(late, feasible, rules.reserved_share, capacity)
 
 
 def _merge_by_slack(
-    lower: list[OpenJob], higher: list[OpenJob], share: float, capacity: Capacity, pace: float
+    lower: list[OpenJob], higher: list[OpenJob], share: float, capacity: Capacity
 ) -> list[OpenJob]:
-    """Merges `lower` jobs into `higher` by deadline, but behind any with too little slack."""
+    """Merges `lower` into `higher` by deadline, except that a `lower` job goes behind each
+    `higher` one that it would make late."""
+    if not lower:
+        return higher
     due = accumulate(job.requests * job.request_seconds_bound(capacity) for job in higher)
     slacks = [
-        share * _time_to_start(job, capacity, pace) - seconds
+        share * (job.time_left - job.tail_seconds(capacity)) - seconds
         for job, seconds in zip(higher, due, strict=True)
     ]
     min_slack_from = list(accumulate(reversed(slacks), min, initial=math.inf))[::-1]
@@ -79,11 +102,6 @@ def _merge_by_slack(
     return [*merged, *higher[index:]]
 
 
-def _time_to_start(job: OpenJob, capacity: Capacity, pace: float) -> float:
-    """Seconds until the job's last request must have started."""
-    return job.time_left - job.longest_seconds_bound(capacity, pace)
-
-
 def _rank_best_effort(
     order: JobOrder, tenants: Tenants, capacity: Capacity, rules: Rules, pace: float
 ) -> None:
@@ -92,22 +110,31 @@ def _rank_best_effort(
     total_weight = sum(tenants[key].weight for key in order.queues)
     for key, queue in order.queues.items():
         share = free_share * tenants[key].weight / total_weight
-        feasible, late, due = [], [], 0.0
+        feasible, late, due, slack = [], [], 0.0, math.inf
         for job in queue:
             seconds = job.queued * job.request_seconds(capacity)
             # Urgency spent on a job that would be late even so makes other jobs late for nothing.
-            if due + seconds > min(job.time_left, share * job.time_left + URGENCY_SECONDS):
+            most = min(job.time_left, share * job.time_left + URGENCY_SECONDS)
+            if due + seconds > most:
                 late.append(job)
                 continue
             feasible.append(job)
             due += seconds
+            slack = min(slack, most - due)
             if due > share * (job.time_left - job.lengths.longest * pace):
                 _mark_urgent(order, feasible, tenants[key].weight, capacity)
-        order.queues[key] = feasible + late
+        # The late ones go shortest first, and ahead of the others while that hardly delays them.
+        late.sort(key=lambda job: job.queued * job.request_seconds(capacity))
+        totals = accumulate(job.queued * job.request_seconds(capacity) for job in late)
+        ahead = sum(total <= _LATE_SHARE * slack for total in totals)
+        if feasible and feasible[0].id in order.head_starts:
+            _mark_urgent(order, late[:ahead], tenants[key].weight, capacity)
+        order.queues[key] = late[:ahead] + feasible + late[ahead:]
+        order.late |= {job.id for job in late}
 
 
 def _mark_urgent(order: JobOrder, jobs: list[OpenJob], weight: int, capacity: Capacity) -> None:
-    """Gives a head start to the last job, which is urgent, and to those that run before it."""
+    """Gives a head start to these jobs of one tenant: an urgent one, and all that precede it."""
     for job in reversed(jobs):
         if job.id in order.head_starts:
             break

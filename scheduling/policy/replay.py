@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from scheduling.policy.backlog import OpenJob
-from scheduling.policy.speed import Capacity
+from scheduling.policy.capacity import Capacity
 
 _GOLDEN = (math.sqrt(5) - 1) / 2  # Its multiples modulo 1 spread evenly, however few are taken.
 _LATER_BATCHES = 2
@@ -23,14 +23,15 @@ class ReplayedRequest(NamedTuple):
     output: float
 
 
-def requests_of(job: OpenJob) -> list[ReplayedRequest]:
+def requests_of(job: OpenJob, capacity: Capacity) -> list[ReplayedRequest]:
     """Stand-ins for a job's requests, with the expected mean, spread and longest output."""
     lengths = job.lengths
     half_width = min(math.sqrt(3) * lengths.spread, lengths.longest - lengths.mean, lengths.mean)
+    half_width = max(0, half_width)  # The longest of one or two may be under the mean.
     offsets = (2 * ((0.5 + n * _GOLDEN) % 1) - 1 for n in range(job.requests))
     outputs = [lengths.mean + half_width * offset for offset in offsets]
     outputs[outputs.index(max(outputs))] = lengths.longest
-    return [ReplayedRequest(job.id, job.mean_input, output) for output in outputs]
+    return [ReplayedRequest(job.id, job.computed_input(capacity), output) for output in outputs]
 
 
 def later_arrivals(requests: list[ReplayedRequest], capacity: Capacity) -> list[ReplayedRequest]:

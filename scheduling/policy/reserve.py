@@ -20,7 +20,7 @@ from scheduling.policy.priorities import JobOrder
 class Reserve:
     unreserved: int  # How many more requests the jobs outside `job_ids` may be leased.
     tenant_ids: Set[int] = frozenset()  # Tenants whose whole limit goes to their promises.
-    job_ids: Set[int] = frozenset()  # Those promises, and any that rank before them all.
+    job_ids: Set[int] = frozenset()  # Their promises, and the promises that are due sooner.
 
     @classmethod
     def of(

@@ -5,9 +5,11 @@ per input token, and a cost per output token.
 """
 
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +19,8 @@ from workers.messages import MAX_SLOTS
 HALF_LIFE_SECONDS = 300  # Of busy time. An older sample counts for less.
 _BLOCK = 5  # Samples averaged for the margin: a job outlasts the noise of a single one.
 _MARGIN_RANGE = (1.02, 2.0)
+_MIN_STEPS = 8  # In a sample whose pace is taken as measured.
+_MIN_SAMPLES = 3  # Of a worker that is compared with the others of its kind.
 
 
 class Sample(NamedTuple):
@@ -35,6 +39,70 @@ class Speed:
     output: float
     largest_batch: float  # The KV cache may allow fewer requests at once than the slots do.
     margin: float  # Real over fitted time, at the 90th percentile.
+    # The shortest time per step that was measured. Samples of full batches alone cannot tell a
+    # step's cost from its tokens', so the fit by itself could overrate a lone request's speed.
+    best_pace: float | None = None
+
+    @property
+    def lone_pace(self) -> float:
+        """Seconds per output token for a request that has the engine to itself."""
+        if self.best_pace is None:
+            return self.step + self.largest_batch * self.output
+        return max(self.best_pace, self.step + self.output)
+
+    def seconds(self, sample: Sample) -> float:
+        tokens = sample.input_tokens * self.input + sample.output_tokens * self.output
+        return sample.steps * self.step + tokens
+
+    def slowed(self, factor: float) -> "Speed":
+        return replace(
+            self,
+            step=factor * self.step,
+            input=factor * self.input,
+            output=factor * self.output,
+            best_pace=self.best_pace and factor * self.best_pace,
+        )
+
+
+class KindSpeed(NamedTuple):
+    """The speed of one kind of worker: an engine and hardware, on one revision."""
+
+    speed: Speed
+    slowness: Mapping[int, float]  # By worker id: its time over that of the typical worker.
+
+    def of_worker(self, worker_id: int) -> Speed:
+        return self.speed.slowed(self.slowness.get(worker_id, 1))
+
+
+def fit_kind(samples: Sequence[tuple[int, Sample]], earlier: KindSpeed | None) -> KindSpeed | None:
+    """Fits the kind's costs and each worker's slowness in turn, since equal hardware can be
+    throttled or shared. Samples come with their worker's id, newest first."""
+    slowness = dict(earlier.slowness) if earlier else {}
+
+    def fit() -> Speed | None:
+        scaled = (s._replace(busy_seconds=s.busy_seconds / slowness.get(w, 1)) for w, s in samples)
+        return fit_speed(list(scaled))
+
+    if (first := fit()) is None:
+        return None
+    slowness |= _slowness(samples, first)
+    speed = fit() or first
+    # A busy fleet may not run a small batch for days.
+    paces = [pace for pace in (speed.best_pace, earlier and earlier.speed.best_pace) if pace]
+    return KindSpeed(replace(speed, best_pace=min(paces, default=None)), slowness)
+
+
+def _slowness(samples: Sequence[tuple[int, Sample]], speed: Speed) -> dict[int, float]:
+    by_worker = defaultdict(list)
+    for worker_id, sample in samples:
+        by_worker[worker_id].append(sample)
+    ratios = {
+        worker_id: sum(s.busy_seconds for s in own) / max(sum(map(speed.seconds, own)), 1e-9)
+        for worker_id, own in by_worker.items()
+        if len(own) >= _MIN_SAMPLES
+    }
+    typical = statistics.median_low(ratios.values()) if ratios else 1
+    return {worker_id: ratio / typical for worker_id, ratio in ratios.items()}
 
 
 def fit_speed(samples: Sequence[Sample]) -> Speed | None:
@@ -51,12 +119,14 @@ def fit_speed(samples: Sequence[Sample]) -> Speed | None:
     slowness = np.add.reduceat(seconds, blocks) / np.add.reduceat(work @ costs, blocks).clip(1e-9)
     # A step gives each request one token. With no output, only the slots limit a batch.
     batch = float((work[:, 2] / work[:, 0]).max()) or MAX_SLOTS
+    paces = (seconds / work[:, 0])[work[:, 0] >= _MIN_STEPS]
     return Speed(
         step=float(costs[0]),
         input=float(costs[1]),
         output=float(costs[2]),
         largest_batch=max(1.0, batch),
         margin=float(np.clip(np.quantile(slowness, 0.9), *_MARGIN_RANGE)),
+        best_pace=float(paces.min()) if len(paces) else None,
     )
 
 
@@ -73,51 +143,3 @@ def _fit_non_negative(
             if (costs >= 0).all():
                 fits.append(costs)
     return min(fits, key=lambda costs: float(np.square(work @ costs - seconds).sum()))
-
-
-class Overhead(NamedTuple):
-    """The control plane's time per request, in seconds. It limits very short requests."""
-
-    handling: float = 0  # To lease and settle it, while the engines run others.
-    round_trip: float = 0  # From its end until the request that replaces it starts.
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Capacity:
-    """The speed of all ready workers together, with full batches. Costs are fleet seconds."""
-
-    input: float
-    output: float
-    step: float  # The fixed cost of one worker's step.
-    batch: float  # Requests that have been seen to run at once.
-    margin: float
-    kv_limited_concurrency: float = 0  # Requests that the slots and KV caches would admit.
-    lone_input: float = 0  # The cost of an input token on the slowest worker by itself.
-    overhead: Overhead = field(default_factory=Overhead)
-
-    @property
-    def max_concurrency(self) -> float:
-        """The most requests that may run at once. Beyond `batch`, each is assumed to slow the
-        others in proportion, so no throughput is counted on that has not been measured."""
-        return max(self.batch, self.kv_limited_concurrency)
-
-    @classmethod
-    def of(cls, workers: Sequence[tuple[Speed, int]], kv_limited_concurrency: float = 0) -> Self:
-        """Combines the workers, each given as its speed and its slots."""
-        batches = [(speed, min(slots, speed.largest_batch)) for speed, slots in workers]
-        return cls(
-            input=_parallel_cost([speed.input for speed, _ in batches]),
-            output=_parallel_cost([speed.output + speed.step / batch for speed, batch in batches]),
-            step=max(speed.step for speed, _ in batches),
-            batch=sum(batch for _, batch in batches),
-            margin=max(speed.margin for speed, _ in batches),
-            kv_limited_concurrency=kv_limited_concurrency,
-            lone_input=max(speed.input for speed, _ in batches),
-        )
-
-    def seconds(self, input_tokens: float, output_tokens: float) -> float:
-        return input_tokens * self.input + output_tokens * self.output
-
-
-def _parallel_cost(costs: Sequence[float]) -> float:
-    return 1 / sum(1 / max(cost, 1e-12) for cost in costs)

@@ -5,10 +5,11 @@ Running ones move only from a much slower worker (a straggler), since they resta
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from scheduling.policy.lease_budget import SPARE_SECONDS, WorkerLoad, much_slower
+from scheduling.policy.protection import Guard
 
 MAX_EPOCH = 3  # A request that was leased more often stays where it is.
 # On equal hardware a worker may be slow because its work is harder, so only young leases restart.
@@ -71,6 +72,22 @@ def overdue(workers: Sequence[WorkerLoad], leases: Collection[HeldLease]) -> lis
     ]
 
 
+def excluded(
+    workers: Sequence[WorkerLoad], leases: Collection[HeldLease], guards: Mapping[int, Guard]
+) -> tuple[list[Move], list[Move]]:
+    """The requests that guards send back to the queue: those that wait, and those that run."""
+    by_worker = _by_worker(leases)
+    taken_back, aborted = [], []
+    for worker in workers:
+        if guard := guards.get(worker.id):
+            for lease, waiting in _waiting(worker, by_worker[worker.id], worker.slots):
+                if waiting and guard.excludes(lease.job_id):
+                    taken_back.append(Move(lease, waiting, worker.id))
+                if lease.count > waiting and lease.job_id in guard.aborted:
+                    aborted.append(Move(lease, lease.count - waiting, worker.id))
+    return taken_back, aborted
+
+
 def _by_worker(leases: Collection[HeldLease]) -> dict[int, list[HeldLease]]:
     by_worker = defaultdict(list)
     for lease in leases:
@@ -81,10 +98,10 @@ def _by_worker(leases: Collection[HeldLease]) -> dict[int, list[HeldLease]]:
 def _waiting(
     worker: WorkerLoad, leases: Collection[HeldLease], ahead: int
 ) -> list[tuple[HeldLease, int]]:
-    """Each lease, newest first, with how many of its requests have `ahead` others before them.
+    """Each lease, newest first, with how many of its requests come after the first `ahead`.
 
-    A worker starts requests by priority, but an older one may have started before those came. So a
-    request counts only if it is that far back in both orders.
+    A worker starts requests by priority, but an old low-priority one may already be running. So a
+    request counts only if it comes that late both by priority and by age.
     """
 
     def last_ones(in_order: list[HeldLease]) -> dict[HeldLease, int]:

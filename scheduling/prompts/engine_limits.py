@@ -68,7 +68,7 @@ def vocabulary_size(tokenizer_json: str) -> int:
 
 def fitting_output_limit(body: Body, limit: int, input_tokens: int, prompts: int) -> int:
     """An output limit whose answer fits in a worker's report. Only a default limit is lowered."""
-    per_input, per_output, param = _bytes_per_token(body)
+    per_input, per_output, param = bytes_per_token(body)
     room = MAX_REPORT_BYTES - per_input * input_tokens
     if (fitting := room // (per_output * body.n * prompts)) < limit:
         if body.max_tokens or fitting < 1:
@@ -84,7 +84,7 @@ def fitting_output_limit(body: Body, limit: int, input_tokens: int, prompts: int
     return limit
 
 
-def _bytes_per_token(body: Body) -> tuple[int, int, str]:
+def bytes_per_token(body: Body) -> tuple[int, int, str]:
     """The answer's bytes per input token and per output token, and the parameter to blame."""
     per_input, per_output, param = 0, _TOKEN_BYTES, "n"
     listed = body.prompt_logprobs

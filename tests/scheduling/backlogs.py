@@ -7,12 +7,12 @@ output tokens, so ten requests are one second of work.
 from collections import Counter
 
 from scheduling.policy.backlog import OpenJob, Rules, TenantUsage
+from scheduling.policy.capacity import Capacity
 from scheduling.policy.dispatch import SchedulerState, plan
 from scheduling.policy.lease_budget import WorkerLoad
 from scheduling.policy.lengths import OpenRequests, at_limits
-from scheduling.policy.speed import Capacity
 
-CAPACITY = Capacity(input=0, output=0.01, step=0.05, batch=10, margin=1)
+CAPACITY = Capacity(input=0, output=0.01, step=0.05, batch=10, margin=1, lone_output=0.055)
 TENANTS = dict.fromkeys(range(4), TenantUsage())
 DAY = 86_400
 RULES = Rules()

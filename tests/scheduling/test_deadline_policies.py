@@ -1,5 +1,6 @@
 """Dispatch and the estimator, with no database."""
 
+import math
 import random
 from dataclasses import replace
 
@@ -7,13 +8,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from scheduling.policy.backlog import Rules, TenantUsage
-from scheduling.policy.bounds import Bound, PastPrediction, cap_at_deadline
+from scheduling.policy.arrivals import Arrival, Traffic
+from scheduling.policy.backlog import FINISHING_SECONDS, Rules, TenantUsage
+from scheduling.policy.bounds import Forecast, conformal_margin
+from scheduling.policy.capacity import Capacity, WorkerSpeed
 from scheduling.policy.dispatch import SchedulerState, plan
-from scheduling.policy.estimator import FINISHING_SECONDS, DeadlineEstimator
+from scheduling.policy.estimator import DeadlineEstimator
 from scheduling.policy.lease_budget import WorkerLoad
 from scheduling.policy.lengths import OpenRequests, OutputStats, expect_lengths
-from scheduling.policy.speed import Capacity, Sample, fit_speed
+from scheduling.policy.priorities import prioritize
+from scheduling.policy.speed import Sample, fit_kind, fit_speed
 from tests.scheduling.backlogs import CAPACITY, DAY, RULES, TENANTS, granted, grants_of, job
 from workers.messages import Priority
 
@@ -108,9 +112,17 @@ def test_urgency_is_bounded():
 
 @pytest.mark.parametrize("old", [{"time_left": -5}, {"time_left": 7 * DAY, "age": 900}])
 def test_an_old_job_keeps_a_share_behind_its_tenants_newer_ones(old):
-    jobs = [job(1, 1, **{"age": 1} | old), job(2, 1)]
+    jobs = [job(1, 1, **{"age": 1} | old), job(2, 1, time_left=500)]
 
     assert granted(grants_of(jobs)) == {1: 15, 2: 105}
+
+
+def test_late_jobs_go_shortest_first_and_ahead_of_one_that_can_spare_the_time():
+    large, small = job(1, 1, time_left=-9), job(2, 1, 10, time_left=-1)
+
+    order = prioritize([large, small, job(3, 1, time_left=200)], TENANTS, CAPACITY, RULES)
+
+    assert [each.id for each in order.queues[1]] == [2, 3, 1]
 
 
 def medians(*jobs):
@@ -209,78 +221,95 @@ def test_a_prediction_of_work_with_no_output_counts_its_tenants_limit():
     assert limited_medians(own, other, capacity=capacity)[1] == pytest.approx(500, abs=1)
 
 
-def past(*errors, contention_delay=0, joined=False):
-    return [PastPrediction(99, contention_delay, 100 * error - 1, joined) for error in errors]
-
-
-def test_the_bound_comes_from_measured_errors():
-    assert Bound.learn(past(*(1 + n / 100 for n in range(99)))).of(99, 0) == pytest.approx(193)
-    assert Bound.learn(past(0.9, 2, 3)).of(99, 0) == pytest.approx(199)
-    # One miss may be an outlier.
-    assert Bound.learn(past(0.9, 1, 3)).factor == Bound.learn(past(1, 1, 1)).factor
-
-
-@pytest.mark.parametrize(("exact", "factor"), [(0, 1.3), (13, 1.25), (39, 1.15), (99, 1.15)])
-def test_the_bound_tightens_as_predictions_prove_right(exact, factor):
-    assert Bound.learn(past(*[1] * exact, contention_delay=400)).factor == pytest.approx(
-        factor, abs=1e-3
-    )
-
-
-def test_contended_jobs_widen_only_the_bounds_of_jobs_with_a_contention_delay():
-    bound = Bound.learn(past(1, 2, 2) + past(1, 4, 9, contention_delay=400, joined=True))
-    bound = replace(bound, later_arrivals=0)
-
-    assert bound.of(99, 0) == pytest.approx(199)
-    assert bound.of(99, 400) == pytest.approx(399)
-
-
-def test_a_late_job_that_nobody_joined_is_no_sign_of_contention():
-    bound = Bound.learn(past(1, 2, 2, contention_delay=400))
-
-    assert (bound.factor, bound.contention_share) == (2, 0)
+def test_the_margin_is_the_95th_percentile_of_errors():
+    assert conformal_margin([n / 10 for n in range(99)]) == pytest.approx(9.3)
 
 
 @pytest.mark.parametrize(
-    ("alone", "joined", "joined_now", "seconds"),
+    ("errors", "margin"),
+    [([], 1), ([0] * 18, 1), ([0] * 19, 0.5), ([0, 3], 3), ([0] * 38 + [9], 0.5)],
+)
+def test_with_few_errors_the_margin_is_the_worst_of_them_or_the_prior(errors, margin):
+    assert conformal_margin(errors) == margin
+
+
+def test_a_forecast_that_counts_on_later_jobs_has_a_wider_bound():
+    assert Forecast(99).bound(1) == pytest.approx(129)
+    assert Forecast(99, contention_delay=40).bound(1) == pytest.approx(169)
+    assert Forecast(99, contention_delay=40).error(169) == pytest.approx(1)
+
+
+@pytest.mark.parametrize(("time_left", "bound"), [(500, 309), (200, 200), (100, 114)])
+def test_a_promises_bound_is_its_deadline_at_most_unless_it_is_nearly_late(time_left, bound):
+    assert Forecast(99).bound_of_promise(7, time_left) == pytest.approx(bound)
+
+
+def arrivals(tenant_id, count, *, every, window=DAY, promised=False, took=10):
+    """Jobs of one second each."""
+    ages = [every * n for n in range(count + 1)]
+    return [Arrival(tenant_id, age, age, age - took, window, promised, 10, 0, 10) for age in ages]
+
+
+@pytest.mark.parametrize(
+    ("recent", "seconds"),
     [
-        (0, 0, 0, 0),
-        (0, 0, 1, 2.25 * 10),  # With no history, a later job is taken to be like the job itself.
-        (8, 1, 0, 0.09 * 199),
-        (4, 1, 2, 9 * (3 / 8) ** 2 * 199),
-        (0, 1, 9, 400),  # No number of them can cost more than the contention delay.
-        (38, 1, 1, 0),
+        ([], 100),
+        (arrivals(2, 0, every=1), 100),  # One job is not a rate.
+        (arrivals(2, 99, every=5), 125),  # It takes a fifth of the fleet.
+        (arrivals(2, 999, every=0.5), 200),  # It wants twice the fleet, and gets half.
+        (arrivals(2, 10, every=0.1), 110),  # A burst is expected to come once more.
+        (arrivals(1, 99, every=5, window=2 * DAY), 100),  # Its own, but due later.
+        (arrivals(1, 99, every=5, window=3600), 125),
+        (arrivals(1, 99, every=5, window=3600, took=1), 100),  # It waits for each one.
+        (arrivals(2, 999, every=2, promised=True), 200),
     ],
 )
-def test_until_contention_is_measured_it_is_assumed_as_far_as_jobs_overlap(
-    alone, joined, joined_now, seconds
-):
-    history = [PastPrediction(199, 400, 199)] * alone + [
-        PastPrediction(99, 200, 199, joined=True)
-    ] * joined
+def test_a_forecast_counts_on_the_recent_rate_of_arrivals(recent, seconds):
+    estimator = DeadlineEstimator(CAPACITY, RULES, Traffic.of(recent))
 
-    bound = Bound.learn(history, joined_now)
-
-    assert bound.of(10, 400) - bound.of(10, 0) == pytest.approx(seconds)
+    assert estimator.forecasts([job(1, 1)], TENANTS, 0)[1].median == pytest.approx(seconds, abs=1.5)
 
 
-def test_later_jobs_are_allowed_for_less_as_they_prove_harmless():
-    def allowed(*lateness):
-        return Bound.learn(past(*lateness, contention_delay=400, joined=True)).later_arrivals
+@pytest.mark.parametrize(("block", "seconds"), [(16, 108), (128, 164), (math.inf, 400)])
+def test_a_prediction_counts_on_cache_hits_where_the_engine_has_a_prefix_cache(block, seconds):
+    capacity = replace(CAPACITY, input=0.001, kv_block_tokens=block)
+    shared = replace(job(1, 1, tokens=0), mean_input=400, shared_input=300)
 
-    assumed = 9 * (9 / 10) ** 2
-    assert allowed(*[1] * 9) == pytest.approx(assumed / 100)
-    assert allowed(*[1] * 8, 1.7) == pytest.approx(assumed * (1 / 4 + 1 / 100))
-    assert allowed(*[1] * 8, 3) == pytest.approx(assumed)
+    ends = DeadlineEstimator(capacity, RULES).medians([shared], TENANTS, 0)
+
+    assert ends[1] == pytest.approx(seconds, abs=1.5)
+    assert shared.request_seconds_bound(capacity) == pytest.approx(0.4)  # A promise does not.
 
 
-@pytest.mark.parametrize(("time_left", "bound"), [(500, 300), (200, 200), (100, 114)])
-def test_a_promises_bound_is_its_deadline_at_most_unless_it_is_nearly_late(time_left, bound):
-    assert cap_at_deadline(300, 99, time_left) == pytest.approx(bound)
+def test_requests_that_fill_the_kv_cache_share_their_steps_with_fewer():
+    assert replace(CAPACITY, kv_tokens=1000).seconds(50, 50) == pytest.approx(0.5)
+    assert replace(CAPACITY, kv_tokens=1000).seconds(450, 50) == pytest.approx(50 * (0.005 + 0.025))
+
+
+def full_batches(worker_id, slowness=1):
+    return [(worker_id, Sample(slowness * 10 * (0.05 + 16 * 0.01), 10, 0, 160))] * 5
+
+
+def test_each_worker_of_a_kind_gets_its_own_speed():
+    kind = fit_kind(full_batches(1) + full_batches(2) + full_batches(3, slowness=10), None)
+
+    one_sample = Sample(0, 10, 0, 160)
+    seconds = [kind.of_worker(key).seconds(one_sample) for key in (1, 2, 3, 4)]
+    assert seconds == pytest.approx([2.1, 2.1, 21, 2.1])
+
+
+def test_a_lone_request_is_booked_at_no_better_pace_than_was_ever_measured():
+    alone = fit_kind([(1, Sample(0.6, 10, 0, 10)), *full_batches(1)], None)
+
+    assert fit_kind(full_batches(1), None).speed.lone_pace == pytest.approx(0.21)
+    assert alone.speed.lone_pace == pytest.approx(0.06)
+    assert fit_kind(full_batches(1), alone).speed.best_pace == pytest.approx(0.06)
 
 
 def test_no_number_of_workers_speeds_up_one_long_input():
-    capacity = Capacity.of([(fit_speed([Sample(2, 5, 1000, 0)]), 32)] * 4)
+    capacity = Capacity.of(
+        dict.fromkeys(range(4), WorkerSpeed(fit_speed([Sample(2, 5, 1000, 0)]), 32))
+    )
     line = replace(job(1, 1, 1, tokens=0), mean_input=10_000, longest_input=10_000)
 
     ends = DeadlineEstimator(capacity, RULES).medians([line], TENANTS, 0)

@@ -8,10 +8,12 @@ from hypothesis import strategies as st
 
 from scheduling.policy.admission import AdmissionTest
 from scheduling.policy.backlog import Rules, TenantUsage
+from scheduling.policy.capacity import Capacity, Overhead, WorkerSpeed
 from scheduling.policy.dispatch import SchedulerState, plan
 from scheduling.policy.lease_budget import WorkerLoad
+from scheduling.policy.lengths import OpenRequests, OutputStats, expect_lengths
 from scheduling.policy.priorities import prioritize
-from scheduling.policy.speed import Capacity, Overhead, Sample, fit_speed
+from scheduling.policy.speed import Sample, fit_speed
 from tests.scheduling.backlogs import CAPACITY, RULES, TENANTS, granted, job
 
 
@@ -24,8 +26,8 @@ def promise(job_id, seconds_of_work, time_left, tenant_id=1):
 
 
 def test_a_promise_fits_the_reserved_share_with_room_for_one_request():
-    assert admission().can_promise(promise(1, 70, 101.1))
-    assert not admission().can_promise(promise(1, 70, 100.9))
+    assert admission().can_promise(promise(1, 70, 101.9))
+    assert not admission().can_promise(promise(1, 70, 101.7))
 
 
 def test_a_new_promise_never_breaks_an_older_one():
@@ -53,18 +55,18 @@ def test_the_counter_offer_is_the_shortest_window_that_is_accepted(promises, wor
     assert offer == next(s for s in range(1000) if promised.can_promise(replace(new, time_left=s)))
 
 
-def test_a_promise_has_room_for_its_longest_request_in_the_fullest_engine():
-    def shortest(kv_limited_concurrency):
-        empty = AdmissionTest(
-            [], TENANTS, replace(CAPACITY, kv_limited_concurrency=kv_limited_concurrency), RULES
-        )
-        return empty.shortest_window(job(1, 1, 1, tokens=100, promised=True), range(100))
+def test_a_promise_books_its_longest_request_at_its_limit_whatever_history_says():
+    history = [OutputStats(count=5000, mean=10, spread=1, longest=12, limit=2000, input=1)]
+    lengths = expect_lengths(
+        OpenRequests(count=1, limit=2000, input=1, highest_limit=2000), history
+    )
+    usually_short = replace(job(1, 1, 1, promised=True), lengths=lengths)
 
-    assert (shortest(0), shortest(40)) == (12, 42)
+    assert admission().shortest_window(usually_short, range(200)) == 112  # 2,000 at 55 ms.
 
 
 def test_a_promise_of_work_with_no_output_counts_its_tenants_limit():
-    capacity = Capacity.of([(fit_speed([Sample(2, 5, 1000, 0)]), 32)])
+    capacity = Capacity.of({0: WorkerSpeed(fit_speed([Sample(2, 5, 1000, 0)]), 32)})
     two_seconds = replace(job(0, 0, 10, tokens=0, time_left=10, promised=True), mean_input=100)
 
     def is_promised(limit):
@@ -78,16 +80,18 @@ def test_a_promise_of_work_with_no_output_counts_its_tenants_limit():
     "other",
     [{"promised": False}, {"promised": True}, {"promised": True, "time_left": -1}],
 )
-def test_a_promise_must_outlast_the_leases_of_any_job_that_is_not_due_before_it(other):
+def test_a_promise_waits_for_the_running_requests_of_any_job_that_is_not_due_before_it(other):
     thirty_seconds_leased = job(1, 2, 100, tokens=200, leased=15, **other)
 
     offer = admission(thirty_seconds_leased).shortest_window(promise(2, 1, 0), range(100))
 
-    assert 31 < offer <= 33
+    assert 11 < offer <= 13  # Ten are running, and half done. The others can be taken back.
 
 
 def test_a_promise_has_room_for_its_longest_input_on_one_worker():
-    capacity = Capacity.of([(fit_speed([Sample(2, 5, 1000, 0)]), 32)] * 4)
+    capacity = Capacity.of(
+        dict.fromkeys(range(4), WorkerSpeed(fit_speed([Sample(2, 5, 1000, 0)]), 32))
+    )
     line = replace(job(1, 1, 1, tokens=0, promised=True), mean_input=10_000, longest_input=10_000)
 
     assert AdmissionTest([], TENANTS, capacity, RULES).shortest_window(line, range(100)) > 20
@@ -97,7 +101,7 @@ def test_quick_engines_promise_no_more_than_the_control_plane_can_handle():
     instant = replace(CAPACITY, output=1e-9, step=1e-9, overhead=Overhead(handling=0.001))
     many = job(1, 1, 35_000, promised=True)
 
-    assert AdmissionTest([], TENANTS, instant, RULES).shortest_window(many, range(200)) == 101
+    assert AdmissionTest([], TENANTS, instant, RULES).shortest_window(many, range(200)) == 102
 
 
 @pytest.mark.parametrize(("tenant_id", "wait"), [(2, 4), (1, 20)])

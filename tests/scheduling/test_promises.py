@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 from django.core.files.base import ContentFile
+from django.db.models import F
 from django.utils import timezone
 
 from billing.errors import DomainError
@@ -114,7 +115,8 @@ def test_jobs_that_come_together_are_predicted_together(harness, customer, worke
     harness.run_background_tasks()
 
     assert predicted_seconds(first) == pytest.approx(120, abs=1)
-    assert Prediction.objects.filter(is_first=True, joined=False).count() == 21
+    others = Prediction.objects.filter(is_first=True).values_list("provenance__other_jobs")
+    assert max(others) == (20,)
 
 
 def test_a_small_job_waits_a_moment_for_its_tenants_next(
@@ -133,9 +135,7 @@ def test_a_small_job_waits_a_moment_for_its_tenants_next(
 
 
 @pytest.mark.parametrize(("window", "waited"), [("24h", 6), ("1m", 2)])
-def test_a_job_that_can_wait_no_longer_is_admitted_with_room_for_the_rest(
-    harness, customer, worker, window, waited
-):
+def test_a_job_that_can_wait_no_longer_is_admitted_alone(harness, customer, worker, window, waited):
     report_speed()
     first = harness.submit(customer, 1, window=window, admit=False)
     Job.objects.update(created_at=first.created_at - timedelta(seconds=waited))
@@ -146,7 +146,7 @@ def test_a_job_that_can_wait_no_longer_is_admitted_with_room_for_the_rest(
     assert (fresh(first).status, fresh(second).status) == ("in_progress", "validating")
     prediction = first.predictions.get(is_first=True)
     assert (prediction.finish_by - prediction.made_at).total_seconds() == pytest.approx(
-        5.8 * 1.3 - 1 + 3.5
+        4.8 + 0.3 * 5.8, abs=0.01
     )
 
 
@@ -159,16 +159,42 @@ def test_a_prediction_counts_on_the_kv_limited_concurrency(harness, customer, wo
     assert predicted_seconds(short) == pytest.approx(10 * 32 / 100, abs=0.5)
 
 
-def test_once_jobs_overlap_a_bound_allows_for_a_full_engine(harness, customer, worker):
+def test_once_jobs_keep_coming_a_prediction_counts_on_more(harness, customer, worker):
     report_speed()
-    first, second = (harness.submit(customer, 1).predictions.get(is_first=True) for _ in range(2))
-    first.refresh_from_db()
+    other = make_customer("other")
+    for _ in range(2):
+        harness.submit(other, 8)
+        harness.run(worker)
+    Job.objects.update(created_at=F("created_at") - timedelta(seconds=1))
+    Job.objects.update(completed_at=F("in_progress_at") + timedelta(seconds=1))
 
-    assert (first.joined, second.joined) == (True, False)
-    # A hundred steps, each 0.005 seconds longer for every request in the batch.
-    assert (first.contention_delay, second.contention_delay) == pytest.approx((3.5, 3))
-    assert (first.finish_by - first.made_at).total_seconds() == pytest.approx(5.8 * 1.3 - 1)
-    assert (second.finish_by - second.made_at).total_seconds() == pytest.approx(6.3 * 1.3 - 1 + 3)
+    prediction = harness.submit(customer, 80).predictions.get(is_first=True)
+
+    # The second came a second or two after the first, and was 8 seconds of work at its limits.
+    assert 80.3 < predicted_seconds(prediction.job) <= 88.3
+    assert prediction.contention_delay > 0
+
+
+def test_a_prediction_counts_on_the_cache_hits_that_validation_saw(harness, customer, worker):
+    lines = [chat_line(f"r{n}", "x" * 300 + f"{n:100}", max_tokens=1) for n in range(50)]
+
+    job = harness.submit(customer, lines)
+
+    assert job.shared_input_share == pytest.approx(0.95, abs=0.04)
+    assert harness.submit(customer, 50).shared_input_share == 0
+
+
+def test_a_promise_books_the_time_to_write_its_results(harness, customer, worker, settings):
+    report_speed()
+    settings.RESULT_BYTES_PER_SECOND = 1000
+
+    def offer(**body):
+        lines = [chat_line(f"r{n}", max_tokens=100, **body) for n in range(20)]
+        job = harness.submit(customer, lines, window="10s", strict=True)
+        return parse_duration(job.counter_offer).total_seconds()
+
+    # Each of the 2,000 tokens then takes 100 bytes more.
+    assert offer(logprobs=True) - offer() == pytest.approx(1.03 * 200, abs=5)
 
 
 def test_late_predictions_widen_the_next_bound(harness, customer, worker):
@@ -192,6 +218,7 @@ def test_one_tenants_surprising_answers_widen_only_its_own_bounds(harness, custo
         harness.submit(erratic, 8)
         harness.run(worker, output_tokens=100)
     Job.objects.update(completed_at=timezone.now() + timedelta(seconds=36))
+    Job.objects.update(created_at=F("created_at") - timedelta(hours=1))  # So there is no load.
 
     def bound_over_median(sender):
         prediction = harness.submit(sender, 80).predictions.get(is_first=True)

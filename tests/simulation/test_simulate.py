@@ -1,15 +1,24 @@
 import io
 import json
 import random
+from dataclasses import replace
 
 import pytest
+import simpy
 from django.core.management import CommandError, call_command
 
 from experiments.simulation import comparison
-from experiments.simulation.engine import SLOTS
+from experiments.simulation.engine import SMALL_GPU, Engine, SimRequest
+from experiments.simulation.families import FAMILIES
 from experiments.simulation.service import Policy, Service
 from experiments.simulation.traces import TracedRequest, read_trace
-from experiments.simulation.workload import TRUE_CAPACITY, WORKERS, offer
+from experiments.simulation.workload import (
+    TRACE_FLEET,
+    OfferedJob,
+    OfferedLoad,
+    offer,
+    true_capacity,
+)
 from scheduling.policy.priorities import URGENCY_SECONDS
 
 
@@ -98,7 +107,7 @@ def test_under_overload_promises_hold_and_fifo_does_worse():
 def test_every_request_runs_once_though_a_worker_is_lost():
     workload = offer(made_up_trace(1000), load=1.5, seed=0)
 
-    runs = Service(workload, Policy.INFERENCEFLOW, seed=0).run(lose_worker_at=10)
+    runs = Service(replace(workload, lose_worker_at=10), Policy.INFERENCEFLOW, seed=0).run()
 
     assert all(sorted(run.answers) == sorted(run.job.requests) for run in runs)
     assert sum(len(run.answers) for run in runs) == 1000
@@ -109,6 +118,76 @@ def test_the_gap_between_backlogged_tenants_stays_within_their_bounded_urgency()
 
     figures = comparison.fairness(trace, seeds=range(1))
 
-    bound = URGENCY_SECONDS / TRUE_CAPACITY.input + 2 * WORKERS * SLOTS * 10_000  # And two budgets.
+    bound = (
+        URGENCY_SECONDS / true_capacity(TRACE_FLEET).input + 2 * 4 * 32 * 10_000
+    )  # And two budgets.
     assert figures.pop("weighted_tokens_each") > 3 * bound
     assert max(figures.values()) < bound
+
+
+def test_without_a_trace_the_families_run_and_the_worst_is_named():
+    out = io.StringIO()
+
+    call_command("simulate", "--family=code", "--family=slow_worker", "--json", stdout=out)
+
+    figures = json.loads(out.getvalue())
+    families = figures["families"]
+    assert (
+        figures["strict_accepted"]
+        == sum(each["strict_accepted"] for each in families.values())
+        > 20
+    )
+    assert figures["worst_family"]["name"] in families.keys() == {"code", "slow_worker"}
+    assert (figures["strict_late"], "held_out" in figures) == (0, False)
+    assert 0 <= figures["protection_cost"] < 0.05
+    assert figures["finish_by_held"] > 0.8
+
+
+def test_without_protection_the_same_admission_breaks_a_promise(monkeypatch):
+    """Its one answer runs to the limit, while another tenant sends nothing but long prompts."""
+
+    def is_kept():
+        flood = [SimRequest(0, 15_000, 1)] * 800
+        history = [SimRequest(1, 10, 10)] * 200
+        common = {"strict": False, "scored": True, "deadline": 10**6}
+        jobs = [
+            OfferedJob(id=1, tenant_id=1, arrival=0, requests=history, **common),
+            OfferedJob(
+                id=2,
+                tenant_id=1,
+                arrival=20,
+                deadline=45,
+                strict=True,
+                scored=True,
+                requests=[SimRequest(2, 10, 2000)],
+            ),
+            OfferedJob(id=0, tenant_id=0, arrival=21, requests=flood, **common),
+        ]
+        runs = Service(OfferedLoad(jobs, 2000, [SMALL_GPU]), Policy.INFERENCEFLOW, seed=0).run()
+        assert runs[1].promised
+        return runs[1].on_time
+
+    assert is_kept()
+    monkeypatch.setattr("scheduling.policy.dispatch.protect", lambda *_: {})
+    assert not is_kept()
+
+
+@pytest.mark.parametrize(("kv_tokens", "waves"), [(4400, 1), (2200, 2)])
+def test_the_kv_cache_limits_the_batch(kv_tokens, waves):
+    env = simpy.Environment()
+    engine = Engine(env, SMALL_GPU._replace(kv_tokens=kv_tokens))
+    for _ in range(4):
+        engine.take(SimRequest(0, 1000, 100), 0)
+
+    env.run()
+
+    assert env.now == pytest.approx(4000 / 15_000 + 400 * 0.0004 + waves * 100 * 0.008)
+
+
+def test_a_family_is_the_same_for_a_seed_and_half_are_held_out():
+    family = FAMILIES["classify"]
+
+    assert (
+        family.offer(load=1, seed=1) == family.offer(load=1, seed=1) != family.offer(load=1, seed=2)
+    )
+    assert 2 * sum(each.held_out for each in FAMILIES.values()) == len(FAMILIES) >= 12

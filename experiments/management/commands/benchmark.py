@@ -10,6 +10,7 @@ from django.core.management.base import CommandParser
 from billing.errors import DomainError
 from experiments.benchmarks import (
     control,
+    counter_offers,
     embeddings,
     engine,
     fleet,
@@ -39,7 +40,9 @@ class Command(OperatorCommand):
         benchmarks = parser.add_subparsers(dest="benchmark", required=True)
         for name, (about, add_own_arguments) in _BENCHMARKS.items():
             each = benchmarks.add_parser(name, help=about, description=about)
-            tiny = ", or tiny for a generated model" * (name in ("engine", "control"))
+            tiny = ", or tiny for a generated model" * (
+                name in ("engine", "control", "predictions")
+            )
             source = f"a Hugging Face name or a folder{tiny}"
             each.add_argument("--model", metavar="NAME", help=source)
             each.add_argument("--json", action="store_true", help="print every figure, as JSON")
@@ -98,6 +101,8 @@ class Command(OperatorCommand):
             jobs=options["jobs"],
             seed=options["seed"],
             calibrate_for=options["calibrate_for"],
+            workload=WORKLOADS.get(options["workload"]),
+            requests=options["requests"],
             arrivals=predictions.Arrivals(
                 gap=options["gap"], wave=options["wave"], largest_first=options["largest_first"]
             ),
@@ -111,6 +116,9 @@ class Command(OperatorCommand):
         ]
 
     def _promises(self, options: dict[str, Any]) -> tuple[object, list[str]]:
+        if scenario := counter_offers.SCENARIOS.get(options["scenario"]):
+            outcome = scenario(options["model"], self._say)
+            return outcome, [str(outcome)]
         found = promises.measure(options["model"], self._say)
         return found, [
             f"On the simulated engine, {found.accepted_jobs} of {found.offered_jobs} strict jobs "
@@ -218,8 +226,18 @@ def _add_predictions_arguments(parser: CommandParser) -> None:
     parser.add_argument(
         "--largest-first", action="store_true", help="send each wave's jobs by falling size"
     )
+    about = "make every job of this workload (default: four kinds of small job)"
+    chats = [name for name, workload in WORKLOADS.items() if not workload.embeds]
+    parser.add_argument("--workload", choices=chats, help=about)
+    _number(parser, "--requests", 1, 10**6, "in each job of a workload", default=5000)
     _number(parser, "--calibrate-for", 4, 3600, "seconds", default=DEFAULT_SECONDS)
     _add_shared_arguments(parser)
+
+
+def _add_promises_arguments(parser: CommandParser) -> None:
+    scenarios = ["overload", *counter_offers.SCENARIOS]
+    about = "long-prompts uses real vLLM, and the others the simulated engine (default: overload)"
+    parser.add_argument("--scenario", choices=scenarios, default="overload", help=about)
 
 
 _BENCHMARKS: dict[str, tuple[str, Callable[[CommandParser], None]]] = {
@@ -236,5 +254,8 @@ _BENCHMARKS: dict[str, tuple[str, Callable[[CommandParser], None]]] = {
         "First predictions against real finishes, just after calibration.",
         _add_predictions_arguments,
     ),
-    "promises": ("Promises under overload, on the simulated engine.", lambda _: None),
+    "promises": (
+        "Promises under overload, with a slow or dead worker, or beside long prompts.",
+        _add_promises_arguments,
+    ),
 }

@@ -1,26 +1,45 @@
 import json
 from argparse import ArgumentParser
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from billing.errors import DomainError
 from experiments.simulation import comparison, plot
+from experiments.simulation.families import FAMILIES
 from experiments.simulation.traces import TracedRequest, read_trace
 from inferenceflow.management.base import OperatorCommand
 from inferenceflow.output.formats import table
 from inferenceflow.stack.options import IntRange
 
+_GROUPS = {
+    "tuned_on": [name for name, family in FAMILIES.items() if not family.held_out],
+    "held_out": [name for name, family in FAMILIES.items() if family.held_out],
+}
+_FAMILY_COLUMNS = {
+    "Promises": "strict_accepted",
+    "Late": "strict_late",
+    "Kept": "strict_met",
+    "Accepted": "accepted_vs_clairvoyant",
+    "Protection": "protection_cost",
+    "On time": "on_time",
+    "Error": "median_prediction_error",
+    "In bound": "finish_by_held",
+}
 _LOADS = (0.01, 10)
 _SCENARIOS = ["deadlines", "worker-loss", "fairness"]
 
 
 class Command(OperatorCommand):
-    help = "Simulate the scheduling policies on a request trace, with synthetic jobs and deadlines."
+    help = "Simulate the scheduling policies on generated workloads, or on a request trace."
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         add = parser.add_argument
-        add("trace", type=Path, help="in Azure's or Mooncake's format")
+        about = "in Azure's or Mooncake's format (default: the generated families)"
+        add("trace", type=Path, nargs="?", help=about)
+        names = [*FAMILIES, *_GROUPS]
+        about = f"one of {', '.join(names)}; may be repeated (default: all)"
+        add("--family", choices=names, action="append", metavar="NAME", help=about)
         about = "offered work over capacity; may be repeated (default: 1)"
         add("--load", type=float, action="append", help=about)
         add("--seed", type=int, default=0, help="the first seed (default: 0)")
@@ -35,6 +54,13 @@ class Command(OperatorCommand):
         if not all(_LOADS[0] <= load <= _LOADS[1] for load in loads):
             raise DomainError(f"A load is from {_LOADS[0]} to {_LOADS[1]}.")
         seeds = range(options["seed"], options["seed"] + options["seeds"])
+        if options["trace"] is None:
+            if options["scenario"] != "deadlines":
+                raise DomainError(f"The scenario {options['scenario']} needs a trace.")
+            self._families(options["family"] or list(FAMILIES), loads, seeds, options["json"])
+            return
+        if options["family"]:
+            raise DomainError("Give a trace or --family, not both.")
         trace = read_trace(options["trace"])
         if options["scenario"] == "fairness":
             rows = [dict(comparison.fairness(trace, seeds=seeds))]
@@ -63,6 +89,42 @@ class Command(OperatorCommand):
             note = f"The plot could not be written to {path}: {error}"
         self.stderr.write(note, style_func=str)
         return [{"load": load, **each.figures()} for load, each in by_load.items()]
+
+    def _families(self, given: list[str], loads: list[float], seeds: range, as_json: bool) -> None:
+        names = list(dict.fromkeys(name for each in given for name in _GROUPS.get(each, [each])))
+        runs = {load: comparison.compare_families(names, load=load, seeds=seeds) for load in loads}
+
+        def figures(families: Iterable[str], at: Iterable[float] = loads) -> dict[str, Any]:
+            parts = [runs[load][name] for load in at for name in families]
+            return comparison.PolicyResults.pooled(parts).figures()
+
+        families = {name: figures([name]) for name in names}
+        groups = {
+            group: figures(members)
+            for group, every in _GROUPS.items()
+            if (members := [name for name in every if name in names])
+        }
+        by_load, total = {load: figures(names, [load]) for load in loads}, figures(names)
+        worst = max(
+            names, key=lambda n: families[n]["strict_late"] / max(1, families[n]["strict_accepted"])
+        )
+        if as_json:
+            report = {
+                "simulated": True,
+                **total,
+                "worst_family": {"name": worst, **families[worst]},
+            }
+            listed = [{"load": load, **each} for load, each in by_load.items()]
+            parts = {**groups, "loads": listed, "families": families}
+            self.stdout.write(json.dumps(report | parts, indent=2))
+            return
+        rows = families | groups | {f"load {load:g}": each for load, each in by_load.items()}
+        rows |= {"total": total, f"worst: {worst}": families[worst]}
+        lines = [
+            [name, *(_cell(row[k]) for k in _FAMILY_COLUMNS.values())] for name, row in rows.items()
+        ]
+        shown = table(["Family", *_FAMILY_COLUMNS], lines, left=1)
+        self.stdout.write(f"All figures are simulated.\n{shown}")
 
     def _print(self, rows: Sequence[dict[str, Any]], *, as_json: bool) -> None:
         if as_json:

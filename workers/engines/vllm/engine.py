@@ -30,6 +30,7 @@ class VllmEngine:
         self._cores: list[BaseProcess] = []
         self._meter = Meter()
         self._steps = 0
+        self._cache: dict[str, int | None] = {}
         self._own_arguments: OwnArguments | None = None
         self._last_step = Telemetry()
 
@@ -41,6 +42,7 @@ class VllmEngine:
         engine, state = await start.load(self._options, model, self._record_step)
         self._handlers = Handlers(engine, state, model.name)
         self._engine, self._meter = engine, Meter()
+        self._cache = _cache_sizes(engine.vllm_config.cache_config)
         self._cores = multiprocessing.active_children()
         for name in _PROMPT_LEAKING_LOGGERS:
             logging.getLogger(f"vllm.{name}").setLevel(logging.CRITICAL)
@@ -74,6 +76,7 @@ class VllmEngine:
             in_flight=self._meter.in_flight,
             counters=self._meter.read(),
             own_arguments=self._own_arguments,
+            **self._cache,
         )
 
     def close(self) -> None:
@@ -102,3 +105,13 @@ class VllmEngine:
                 waiting=stats.num_waiting_reqs,
                 kv_usage=min(max(stats.kv_cache_usage, 0.0), 1.0),
             )
+
+
+def _cache_sizes(config: Any) -> dict[str, int | None]:
+    """The KV cache's fields of `Telemetry`. An embedding model may have no such cache."""
+    if (config.num_gpu_blocks or 0) <= 1:
+        return {}
+    return {
+        "kv_tokens": config.num_gpu_blocks * config.block_size,
+        "kv_block_tokens": config.block_size if config.enable_prefix_caching else None,
+    }

@@ -1,0 +1,35 @@
+"""Counting the engine time that protecting promises costs. The caller holds the model's lock."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from scheduling.backlog.leases import InFlight
+from scheduling.dispatcher.granting import Decision
+from scheduling.models import PromiseShare, ServedModel
+from scheduling.policy.protection import aborted_seconds, idle_share
+from scheduling.policy.stealing import Move
+
+_LONGEST_PASS_GAP = 2  # Seconds. After a longer one, the hold is a new one.
+
+
+def count_cost(
+    model: ServedModel, decision: Decision, aborted: Sequence[Move], leased: InFlight, now: datetime
+) -> None:
+    """Add this pass's aborts, and the time since the last for which queued work was held off."""
+    speeds = decision.capacity.workers if decision.capacity else {}
+    jobs = {job.id: job for job in decision.jobs}
+    queued = {job.id for job in decision.jobs if job.queued}
+    held = [key for key, guard in decision.guards.items() if guard.limits_any(queued)]
+    if not (held or aborted):
+        return
+    share, _ = PromiseShare.objects.get_or_create(served_model=model)
+    seconds = (now - share.held_at).total_seconds() if share.held_at else 0
+    if 0 < seconds <= _LONGEST_PASS_GAP:
+        idle = sum(idle_share(speeds[key], leased.by_worker[key]) for key in held if key in speeds)
+        share.held_seconds += seconds * idle
+    share.held_at = now if held else None
+    for move in aborted:
+        share.aborted_requests += move.count
+        if (job := jobs.get(move.lease.job_id)) and (alone := speeds.get(move.worker_id)):
+            share.aborted_seconds += move.count * aborted_seconds(job, alone)
+    share.save()
