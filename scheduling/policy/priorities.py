@@ -1,8 +1,9 @@
 """Orders jobs by EDF, and marks the urgent ones. Dispatch and the estimator both use this order."""
 
+import heapq
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
@@ -108,29 +109,55 @@ def _rank_best_effort(
     """Puts each tenant's feasible jobs first. One that needs over its fair share is urgent."""
     free_share = 1 - rules.reserved_share if order.promises else 1
     total_weight = sum(tenants[key].weight for key in order.queues)
+    promised = sum(job.queued * job.request_seconds(capacity) for job in order.promises)
     for key, queue in order.queues.items():
-        share = free_share * tenants[key].weight / total_weight
-        feasible, late, due, slack = [], [], 0.0, math.inf
+        weight = tenants[key].weight
+        share = free_share * weight / total_weight
+        seconds = {job.id: job.queued * job.request_seconds(capacity) for job in queue}
+        # Urgency spent on a job that would be late even so makes other jobs late for nothing.
+        most = {}
         for job in queue:
-            seconds = job.queued * job.request_seconds(capacity)
-            # Urgency spent on a job that would be late even so makes other jobs late for nothing.
-            most = min(job.time_left, share * job.time_left + URGENCY_SECONDS)
-            if due + seconds > most:
-                late.append(job)
-                continue
+            unpromised = max(
+                free_share * (job.time_left - order.catch_up), job.time_left - promised
+            )
+            most[job.id] = min(unpromised, share * job.time_left + URGENCY_SECONDS)
+        late_ids = _fewest_late(queue, seconds, most)
+        feasible, due, slack = [], 0.0, math.inf
+        for job in (job for job in queue if job.id not in late_ids):
             feasible.append(job)
-            due += seconds
-            slack = min(slack, most - due)
+            due += seconds[job.id]
+            slack = min(slack, most[job.id] - due)
             if due > share * (job.time_left - job.lengths.longest * pace):
-                _mark_urgent(order, feasible, tenants[key].weight, capacity)
+                _mark_urgent(order, feasible, weight, capacity)
         # The late ones go shortest first, and ahead of the others while that hardly delays them.
-        late.sort(key=lambda job: job.queued * job.request_seconds(capacity))
-        totals = accumulate(job.queued * job.request_seconds(capacity) for job in late)
+        late = sorted((j for j in queue if j.id in late_ids), key=lambda job: seconds[job.id])
+        totals = accumulate(seconds[job.id] for job in late)
         ahead = sum(total <= _LATE_SHARE * slack for total in totals)
         if feasible and feasible[0].id in order.head_starts:
-            _mark_urgent(order, late[:ahead], tenants[key].weight, capacity)
+            _mark_urgent(order, late[:ahead], weight, capacity)
         order.queues[key] = late[:ahead] + feasible + late[ahead:]
-        order.late |= {job.id for job in late}
+        order.late |= late_ids
+
+
+def _fewest_late(
+    queue: Sequence[OpenJob], seconds: Mapping[int, float], most: Mapping[int, float]
+) -> set[int]:
+    """The fewest jobs to give up on, so that each of the others is done within its `most` seconds.
+
+    This is Moore and Hodgson's rule: in order of deadline, drop the largest so far at each miss.
+    """
+    kept: list[tuple[float, int]] = []  # A heap, the largest first.
+    dropped, due = set(), 0.0
+    for job in queue:
+        if seconds[job.id] > most[job.id]:
+            dropped.add(job.id)
+            continue
+        heapq.heappush(kept, (-seconds[job.id], -job.id))
+        if (due := due + seconds[job.id]) > most[job.id]:
+            negative_seconds, negative_id = heapq.heappop(kept)
+            due += negative_seconds
+            dropped.add(-negative_id)
+    return dropped
 
 
 def _mark_urgent(order: JobOrder, jobs: list[OpenJob], weight: int, capacity: Capacity) -> None:
@@ -139,4 +166,7 @@ def _mark_urgent(order: JobOrder, jobs: list[OpenJob], weight: int, capacity: Ca
         if job.id in order.head_starts:
             break
         tokens_per_second = job.request_weight / job.request_seconds(capacity)
-        order.head_starts[job.id] = URGENCY_SECONDS * tokens_per_second / weight
+        # A large job gets less, so that a small one, which is cheaper to save, goes before it.
+        work = job.queued * job.request_seconds(capacity)
+        seconds = max(URGENCY_SECONDS - work, URGENCY_SECONDS / 2)
+        order.head_starts[job.id] = seconds * tokens_per_second / weight
