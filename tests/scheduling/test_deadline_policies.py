@@ -103,9 +103,21 @@ def test_urgency_never_starves_a_tenant_with_nothing_in_flight():
     }
 
 
+def test_of_two_urgent_jobs_the_smaller_goes_first():
+    jobs = [job(1, 1, 200, time_left=25), job(2, 2, 30, time_left=4), job(3, 3)]
+
+    assert granted(grants_of(jobs, room=30)) == {2: 30}
+
+
+def test_a_tenant_gives_up_its_largest_job_to_save_two():
+    jobs = [job(1, 1, 90, time_left=10), job(2, 1, 50, time_left=11), job(3, 1, 50, time_left=12)]
+
+    assert prioritize(jobs, TENANTS, CAPACITY, RULES).late == {1}
+
+
 def test_urgency_is_bounded():
     jobs = [job(1, 1, 200, time_left=25), job(2, 2)]
-    ahead = TENANTS | {1: TenantUsage(served=30 * 200)}  # Thirty seconds of weighted tokens.
+    ahead = TENANTS | {1: TenantUsage(served=15 * 200)}  # All that a job of 20 seconds may borrow.
 
     assert granted(grants_of(jobs, ahead))[1] == 60
 

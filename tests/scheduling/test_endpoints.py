@@ -101,7 +101,7 @@ def test_embeddings_are_predicted_and_promised_from_their_input(
             **{"slots": 8, "seconds": 1, "busy_seconds": 1, "steps": steps},
             **{"input_tokens": 100, "output_tokens": 0},
         )
-    lines = lines_for(encoder, {str(n): {"input": "x" * 100} for n in range(60)})
+    lines = lines_for(encoder, {str(n): {"input": f"{n:x>100}"} for n in range(60)})
 
     refused, promised = (
         harness.submit(customer, lines, endpoint=EMBEDDINGS, window=window, strict=True)
