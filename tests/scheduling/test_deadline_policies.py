@@ -106,7 +106,7 @@ def test_urgency_never_starves_a_tenant_with_nothing_in_flight():
 def test_of_two_urgent_jobs_the_smaller_goes_first():
     jobs = [job(1, 1, 200, time_left=25), job(2, 2, 30, time_left=4), job(3, 3)]
 
-    assert granted(grants_of(jobs, room=30)) == {2: 30}
+    assert granted(grants_of(jobs, room=30)) == {2: 28, 1: 1, 3: 1}  # Nobody is shut out.
 
 
 def test_a_tenant_gives_up_its_largest_job_to_save_two():
