@@ -18,6 +18,8 @@ from billing.errors import DomainError, UpstreamError
 logger = logging.getLogger(__name__)
 
 _TIMEOUT_SECONDS = 10
+# What Authlib lets through when a reply is not JSON, or is JSON of another shape.
+_MALFORMED_REPLY_ERRORS = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 _ERROR_MESSAGES = {
     "access_denied": "The sign-in was cancelled, or the identity provider refused it.",
     "mismatching_state": "This sign-in has expired, or was begun in another browser.",
@@ -109,6 +111,13 @@ def _safe_errors() -> Iterator[None]:
         logger.warning("a sign-in failed: %.60r %.200r", error.error, error.description)
         unknown = "The identity provider's answer was not accepted; the operator's log says why."
         raise DomainError(_ERROR_MESSAGES.get(error.error or "", unknown)) from error
+    except _MALFORMED_REPLY_ERRORS as error:
+        _registered.cache_clear()  # The reply may have been kept, as its metadata or keys.
+        logger.warning("%s sent a malformed reply: %s", settings.OIDC_ISSUER, type(error).__name__)
+        raise UpstreamError(
+            "The identity provider's reply could not be read. A proxy or a maintenance page may "
+            "have answered in its place: try again, or tell the operator."
+        ) from error
     except OSError as error:  # The base class of every error from Authlib's HTTP session.
         logger.warning("%s does not answer: %s", settings.OIDC_ISSUER, type(error).__name__)
         raise UpstreamError("The identity provider does not answer just now.") from error

@@ -18,6 +18,7 @@ from scheduling.prompts.jinja import compile_template
 from scheduling.prompts.tokenizer import Tokenizer
 from workers.messages import MODEL_NAME
 
+MIN_CONTEXT, MAX_CONTEXT = 2, 2**24 - 1  # The least is a token of input and one of output.
 DEFAULT_MAX_OUTPUT = 4096
 
 
@@ -102,8 +103,10 @@ def _check_tokenizer(snapshot: ModelSnapshot) -> None:
 
 def _context_length(weights: ModelSnapshot, wanted: int | None) -> int:
     # It may exceed the model's own, which engine arguments such as RoPE scaling can extend.
-    if wanted is not None and not 2 <= wanted < 2**24:
-        raise DomainError("The context length must be a positive number of tokens.")
+    if wanted is not None and not MIN_CONTEXT <= wanted <= MAX_CONTEXT:
+        raise DomainError(
+            f"The context length is from {MIN_CONTEXT} to {MAX_CONTEXT:,} tokens, not {wanted:,}."
+        )
     return wanted or weights.default_context
 
 

@@ -28,6 +28,8 @@ class _Handler(BaseHTTPRequestHandler):
                 self.end_headers()
                 self.wfile.write(content)
 
+    do_GET = do_POST  # noqa: N815
+
     def log_message(self, *_):
         pass
 

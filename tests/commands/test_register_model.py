@@ -70,6 +70,8 @@ def test_a_refusal_names_its_cause_and_registers_nothing(folder, tmp_path):
         ([folder, "--rate", "1h=free,1"], "not an amount"),
         ([folder, "--rate", "1h=1,10001"], "at most"),
         ([folder, "--rate", "1h=1,1", "60m=2,2"], "same window"),
+        ([folder, "--context-length", "1"], "from 2 to 16,777,215 tokens, not 1\\."),
+        ([folder, "--context-length", str(2**24)], "16,777,215 tokens, not 16,777,216"),
         ([str(tmp_path / "missing")], "cannot be read"),
     ]:
         with pytest.raises(CommandError, match=cause):

@@ -1,4 +1,5 @@
 import html
+import json
 import re
 import runpy
 
@@ -9,6 +10,7 @@ from django.test import Client
 
 from inferenceflow.settings import sign_in as sign_in_settings
 from inferenceflow.sign_in.models import Identity
+from tests.api.loopback import serving
 from tests.sign_in.conftest import answer
 
 START = "/sign-in/operator"
@@ -136,6 +138,30 @@ def test_each_failure_is_a_page_that_says_why(provider, sign_in, client, setting
     assert (denied.status_code, "was cancelled" in denied.text) == (400, True)
     assert (mistaken.status_code, "invalid_client" in caplog.text) == (400, True)
     assert (absent.status_code, "does not answer" in absent.text) == (502, True)
+
+
+@pytest.mark.parametrize("path", ["/.well-known/openid-configuration", "/token", "/keys"])
+@pytest.mark.parametrize("body", [b"<html>Down for maintenance</html>", b"", b"[]"])
+def test_a_reply_that_cannot_be_read_is_a_page_that_says_so(
+    provider, client, settings, monkeypatch, path, body
+):
+    def reply(call, wire):
+        paths = {"authorization_endpoint": "auth", "token_endpoint": "token", "jwks_uri": "keys"}
+        metadata = {"issuer": site.url} | {key: f"{site.url}/{to}" for key, to in paths.items()}
+        token = {"access_token": "a", "token_type": "Bearer", "id_token": "a.b.c"}
+        sound = json.dumps(token if call.path == "/token" else metadata).encode()
+        return 200, {}, body if call.path == path else sound
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with serving(reply) as site:
+        settings.OIDC_ISSUER = site.url
+        page = client.get(START)
+        if page.status_code == 302:
+            state = re.search(r"state=(\w+)", page.url)[1]
+            page = client.get("/sign-in/callback", {"code": "a", "state": state})
+
+    assert site.calls[-1].path == path
+    assert (page.status_code, "could not be read" in page.text) == (502, True)
 
 
 def test_without_a_provider_there_is_no_sign_in(client, settings):
