@@ -49,3 +49,12 @@ def test_the_examples_run(page, terminal, tmp_path):
 
     assert done.returncode == 0, done.stdout + done.stderr
     assert "BatchError" not in done.stdout  # An example that prints a batch's errors has none.
+
+
+@pytest.mark.parametrize("name", ["README.md", "docs/quick-start.md"])
+def test_a_newcomer_can_paste_each_python_block_by_itself(name):
+    undefined_names = [sys.executable, "-m", "ruff", "check", "--isolated", "--select=F821", "-"]
+    for _, language, code in blocks(ROOT / name):
+        if language == "python":
+            done = subprocess.run(undefined_names, input=code, capture_output=True, text=True)
+            assert done.returncode == 0, done.stdout + done.stderr
