@@ -51,8 +51,13 @@ def _recommend(
     model: ServedModel, rental: Rental | None, free_gpus: int, now: datetime
 ) -> Recommendation:
     startup = _rental_startup(model) if rental else _loading(model)
+    workers = _workers(model, now)
+    paused = set(
+        live_workers(now).filter(served_model=model, paused=True).values_list("name", flat=True)
+    )
     planner = CapacityPlanner(
-        fleet=_fleet(model, now),
+        fleet=[worker for name, worker in workers.items() if name not in paused],
+        drained={name: worker for name, worker in workers.items() if name in paused},
         startup_seconds=startup.seconds,
         rental=rental,
         ceilings=Ceilings(
@@ -95,8 +100,8 @@ def _last_active_at(model: ServedModel) -> datetime:
     return max(moment for moment in moments if moment)
 
 
-def _fleet(model: ServedModel, now: datetime) -> list[PlannedWorker]:
-    """The model's workers and rented machines, whether ready or still starting."""
+def _workers(model: ServedModel, now: datetime) -> dict[str, PlannedWorker]:
+    """The model's workers and rented machines by name, whether ready, drained or starting."""
 
     def left(seconds: float, since: datetime | None) -> float:
         return max(0, seconds - (now - (since or now)).total_seconds())
@@ -109,14 +114,14 @@ def _fleet(model: ServedModel, now: datetime) -> list[PlannedWorker]:
     for worker in live_workers(now).filter(served_model=model):
         is_ready = worker.state == WorkerState.READY
         ready_in[worker.name] = 0 if is_ready else left(loading, worker.started_at)
-        if worker.paused:
-            del ready_in[worker.name]
 
-    fleet = [PlannedWorker(ready_in=s) for name, s in ready_in.items() if name not in instances]
+    fleet = {
+        name: PlannedWorker(ready_in=s) for name, s in ready_in.items() if name not in instances
+    }
     for name, instance in instances.items():
         if name in ready_in and instance.state in (Instance.State.CREATING, Instance.State.ACTIVE):
             gone_in = (instance.ends_at - now).total_seconds()
-            fleet.append(PlannedWorker(ready_in=ready_in[name], gone_in=gone_in, rented=True))
+            fleet[name] = PlannedWorker(ready_in=ready_in[name], gone_in=gone_in, rented=True)
     return fleet
 
 

@@ -20,5 +20,7 @@ class Recommendation(models.Model):
 
     def __str__(self) -> str:
         count = self.workers if self.action == Action.KEEP else self.count
+        if not count:
+            return self.reason
         workers = "1 worker" if count == 1 else f"{count} workers"
         return f"{self.action.capitalize()} {workers}. {self.reason}"

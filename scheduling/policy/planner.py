@@ -7,8 +7,8 @@ is assumed to be as fast as the present ones. Times are seconds from now.
 
 import enum
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 
 from billing.money import format_usd
@@ -82,6 +82,7 @@ class CapacityPlanner:
     startup_seconds: float
     ceilings: Ceilings
     rental: Rental | None = None
+    drained: Mapping[str, PlannedWorker] = field(default_factory=dict)  # By name; not in `fleet`.
 
     def advise_idle(self, idle_seconds: float) -> Advice:
         """Advice for a model with no jobs: release workers after one start-up time of idleness.
@@ -96,6 +97,8 @@ class CapacityPlanner:
         """Advice for a model with jobs to run. `backlog` is None while the speed is unknown."""
         limited = [job for job in backlog or [] if job.is_limited]
         needed, missed, too_late = self._shortfall([j for j in backlog or [] if not j.is_limited])
+        if self.drained and (needed or too_late or not self.fleet):
+            return self._resume(backlog)
         notes = []
         if too_late:
             notes.append(f"A new worker would come too late for {_jobs(too_late)}.")
@@ -153,6 +156,16 @@ class CapacityPlanner:
                 needed = max(needed, more)
                 missed.append(job)
         return needed, missed, too_late
+
+    def _resume(self, backlog: Sequence[JobDemand] | None) -> Advice:
+        """Advice to resume the drained workers, which costs nothing, before any is added."""
+        resume = f"Resume what is drained: {', '.join(sorted(self.drained))}."
+        then = replace(self, fleet=[*self.fleet, *self.drained.values()], drained={})
+        advice = then.advise(backlog)
+        if advice.action == Action.ADD:
+            return replace(advice, reason=f"{resume} That is not enough. {advice.reason}")
+        why = "Jobs would be late with the present workers." if self.fleet else "Jobs are waiting."
+        return Advice(Action.KEEP, 0, f"{why} {resume}", advice.too_late)
 
     def _add(self, needed: int, why: str) -> Advice:
         worker, count = self._new_worker, min(needed, self._allowed)

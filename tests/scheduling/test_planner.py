@@ -36,6 +36,28 @@ def test_work_adds_up_by_deadline_and_a_new_worker_loses_its_start():
     assert all(part in advice.reason for part in ("1 promised", "10m", OFFER.offer_id, "$0.50"))
 
 
+@pytest.mark.parametrize(
+    ("fleet", "backlog", "expected"),
+    [
+        ([], None, ("keep", 0)),
+        ([OWN], [due(2, work=3.5)], ("keep", 0)),
+        ([OWN], [due(0.1, work=0.15)], ("keep", 0)),  # Too soon for a new worker.
+        ([OWN], [due(2, work=5)], ("add", 1)),
+    ],
+)
+def test_a_drained_worker_is_resumed_before_any_is_added(fleet, backlog, expected):
+    advice = replace(planner(*fleet), drained={"gpu-2": OWN}).advise(backlog)
+
+    assert (verdict(advice), advice.too_late) == (expected, False)
+    assert "Resume what is drained: gpu-2." in advice.reason
+
+
+def test_a_drained_worker_that_is_not_needed_is_left_alone():
+    advice = replace(planner(OWN), drained={"gpu-2": OWN}).advise([due(2, work=1)])
+
+    assert advice.reason == "The present workers meet every deadline."
+
+
 def test_a_starting_worker_counts_and_an_expiring_one_only_until_it_ends():
     job = [due(2, work=3.5)]
 
