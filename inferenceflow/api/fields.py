@@ -15,7 +15,7 @@ class Constant(serializers.ChoiceField):
     """A response field with a fixed value, such as `object`."""
 
     def __init__(self, value: str) -> None:
-        super().__init__(choices=[value])
+        super().__init__(choices=[value], help_text=f"Always `{value}`.")
         self._value = value
 
     def get_attribute(self, instance: object) -> str:
@@ -42,7 +42,10 @@ class Endpoint(OneOf):
 
     def __init__(self) -> None:
         paths = Job.Endpoint.values
-        super().__init__([*paths, *(path.removeprefix("/v1") for path in paths)])
+        super().__init__(
+            [*paths, *(path.removeprefix("/v1") for path in paths)],
+            help_text="The endpoint of every line. A model lists those that it serves.",
+        )
 
     def to_internal_value(self, data: Any) -> str:
         return "/v1" + super().to_internal_value(data).removeprefix("/v1")
@@ -86,8 +89,14 @@ class Metadata(serializers.DictField):
 class ExpiresAfter(serializers.Serializer[Any]):
     """When a file is deleted."""
 
-    anchor = OneOf(["created_at"])
-    seconds = serializers.IntegerField(min_value=3_600, max_value=2_592_000)
+    MIN_SECONDS, MAX_SECONDS = 3_600, 2_592_000
+
+    anchor = OneOf(["created_at"], help_text="What the time counts from: the file's creation.")
+    seconds = serializers.IntegerField(
+        min_value=MIN_SECONDS,
+        max_value=MAX_SECONDS,
+        help_text="How long the file is kept, at most as long as the service keeps any.",
+    )
 
     def validate(self, attrs: dict[str, Any]) -> timedelta:
         return timedelta(seconds=attrs["seconds"])

@@ -14,7 +14,14 @@ from inferenceflow.api.authentication import api_key_of
 from inferenceflow.api.base import TenantView
 from inferenceflow.api.bodies import BodyLimit, stated_size
 from inferenceflow.api.fields import Constant, ExpiresAfter, OneOf, UnixTime, validated
-from inferenceflow.api.paging import PageQuery, list_of, list_response, page_of
+from inferenceflow.api.paging import (
+    LIMIT_HELP,
+    ORDER_HELP,
+    PageQuery,
+    list_of,
+    list_response,
+    page_of,
+)
 from scheduling.files import store
 from scheduling.models import StoredFile
 
@@ -29,26 +36,35 @@ _EXPIRY_FIELDS = {
 
 
 class FileSerializer(serializers.Serializer[Any]):
-    id = serializers.CharField(source="public_id")
+    id = serializers.CharField(source="public_id", help_text="The file's id.")
     object = Constant("file")
-    bytes = serializers.IntegerField(source="size_bytes")
-    created_at = UnixTime()
-    expires_at = UnixTime(allow_null=True)
-    filename = serializers.CharField()
-    purpose = serializers.ChoiceField(StoredFile.Purpose.values)
+    bytes = serializers.IntegerField(source="size_bytes", help_text="Its size, as stored.")
+    created_at = UnixTime(help_text="When it was stored.")
+    expires_at = UnixTime(allow_null=True, help_text="When it is deleted.")
+    filename = serializers.CharField(
+        help_text="The name that it was uploaded with, or a result file's."
+    )
+    purpose = serializers.ChoiceField(
+        StoredFile.Purpose.values,
+        help_text="`batch` for an upload, `batch_output` for a result file.",
+    )
     status = Constant("processed")
 
 
 class DeletedFile(serializers.Serializer[Any]):
-    id = serializers.CharField()
+    id = serializers.CharField(help_text="The file's id.")
     object = Constant("file")
-    deleted = serializers.BooleanField()
+    deleted = serializers.BooleanField(help_text="Always true.")
 
 
 class FileQuery(PageQuery):
-    limit = serializers.IntegerField(default=10_000, min_value=1, max_value=10_000)
-    order = OneOf(["asc", "desc"], default="desc")
-    purpose = serializers.CharField(default="", allow_blank=True)
+    limit = serializers.IntegerField(
+        default=10_000, min_value=1, max_value=10_000, help_text=LIMIT_HELP
+    )
+    order = OneOf(["asc", "desc"], default="desc", help_text=ORDER_HELP)
+    purpose = serializers.CharField(
+        default="", allow_blank=True, help_text="Only `batch` or only `batch_output` files."
+    )
 
 
 class Upload(serializers.Serializer[Any]):
@@ -61,7 +77,8 @@ class Upload(serializers.Serializer[Any]):
 
     def to_internal_value(self, data: Any) -> Any:
         fields = dict(data.items())
-        if nested := {part: data[name] for name, part in _EXPIRY_FIELDS.items() if name in data}:
+        # A form sends a field that was left blank as an empty string.
+        if nested := {part: data[name] for name, part in _EXPIRY_FIELDS.items() if data.get(name)}:
             fields["expires_after"] = nested
         return super().to_internal_value(fields)
 
@@ -70,10 +87,28 @@ class Upload(serializers.Serializer[Any]):
 _UPLOAD_FORM = {
     "type": "object",
     "properties": {
-        "file": {"type": "string", "format": "binary"},
-        "purpose": {"type": "string", "enum": [StoredFile.Purpose.BATCH.value]},
-        "expires_after[anchor]": {"type": "string", "enum": ["created_at"]},
-        "expires_after[seconds]": {"type": "integer"},
+        "file": {
+            "type": "string",
+            "format": "binary",
+            "description": "JSON lines, gzipped or not. Each has a `custom_id` and a `body`.",
+        },
+        "purpose": {
+            "type": "string",
+            "enum": [StoredFile.Purpose.BATCH.value],
+            "description": "What the file is for.",
+        },
+        "expires_after[anchor]": {
+            "type": "string",
+            "enum": ["created_at"],
+            "description": "What the expiry counts from. Give both of its parts, or neither.",
+        },
+        "expires_after[seconds]": {
+            "type": "integer",
+            "minimum": ExpiresAfter.MIN_SECONDS,
+            "maximum": ExpiresAfter.MAX_SECONDS,
+            "examples": [ExpiresAfter.MAX_SECONDS],  # Or the reference page fills in 0.
+            "description": "How long the file is kept, at most as long as the service keeps any.",
+        },
     },
     "required": ["file", "purpose"],
 }
@@ -104,7 +139,12 @@ class FilesView(TenantView):
         "createFile", request={"multipart/form-data": _UPLOAD_FORM}, responses=FileSerializer
     )
     def post(self, request: Request) -> Response:
-        """Upload a file with one JSON request on each line."""
+        """Upload a file with one JSON request on each line.
+
+        A line looks like this, and all lines name the same model:
+
+            {"custom_id": "a", "body": {"model": "NAME", "messages": [...], "max_tokens": 64}}
+        """
         upload = validated(Upload, request.data)
         content = upload["file"]
         file = store.save_upload(

@@ -17,12 +17,15 @@ from scheduling.models import Job, StoredFile
 Row = TypeVar("Row", bound=Model)
 Owned = TypeVar("Owned", Job, StoredFile, TopUp, WebhookEndpoint)
 
+LIMIT_HELP = "The most items in one page."
+ORDER_HELP = "`desc` gives the newest first."
+
 
 class PageQuery(serializers.Serializer[Any]):
     after = serializers.CharField(
         default="", allow_blank=True, max_length=200, help_text="The last id of the page before."
     )
-    limit = serializers.IntegerField(default=20, min_value=1, max_value=100)
+    limit = serializers.IntegerField(default=20, min_value=1, max_value=100, help_text=LIMIT_HELP)
 
 
 def page_of(
@@ -68,9 +71,11 @@ def list_of(item: type[serializers.Serializer[Any]]) -> serializers.Serializer[A
     """A serializer that describes `list_body` in the OpenAPI document."""
     fields = {
         "object": Constant("list"),
-        "data": item(many=True),
-        "first_id": serializers.CharField(allow_null=True),
-        "last_id": serializers.CharField(allow_null=True),
-        "has_more": serializers.BooleanField(),
+        "data": item(many=True, help_text="The items of this page."),
+        "first_id": serializers.CharField(allow_null=True, help_text="The first item's id."),
+        "last_id": serializers.CharField(
+            allow_null=True, help_text="The last item's id: the next page's `after`."
+        ),
+        "has_more": serializers.BooleanField(help_text="Whether another page follows."),
     }
     return inline_serializer(f"{item.__name__.removesuffix('Serializer')}List", fields)

@@ -10,17 +10,24 @@ from rest_framework import serializers
 from inferenceflow.api.authentication import ApiKeyAuthentication
 
 _ERRORS = {"4XX": "The request was refused.", "5XX": "The server or the card processor failed."}
+_PATH_PARAMETERS = {
+    "batch_id": "The batch's id, which starts with `batch_`.",
+    "endpoint_id": "The webhook endpoint's id, which starts with `we_`.",
+    "file_id": "The file's id, which starts with `file-`.",
+    "model_id": "The model's name, which may hold `/`.",
+    "top_up_id": "The top-up's id, which starts with `topup_`.",
+}
 
 
 class ErrorDetail(serializers.Serializer[Any]):
-    message = serializers.CharField()
-    type = serializers.CharField()
-    param = serializers.CharField(allow_null=True)
-    code = serializers.CharField(allow_null=True)
+    message = serializers.CharField(help_text="The cause, and what to do about it.")
+    type = serializers.CharField(help_text="The kind of error, as at OpenAI.")
+    param = serializers.CharField(allow_null=True, help_text="The parameter at fault.")
+    code = serializers.CharField(allow_null=True, help_text="The cause, for programs.")
 
 
 class Error(serializers.Serializer[Any]):
-    error = ErrorDetail()
+    error = ErrorDetail(help_text="What went wrong.")
 
 
 class AutoSchema(openapi.AutoSchema):
@@ -40,6 +47,10 @@ class AutoSchema(openapi.AutoSchema):
     def _docstring(self) -> tuple[str, str, str]:
         return super().get_description().partition("\n")
 
+    def _resolve_path_parameters(self, variables: list[str]) -> list[dict[str, Any]]:
+        found = super()._resolve_path_parameters(variables)  # type: ignore[no-untyped-call]
+        return [each | {"description": _PATH_PARAMETERS.get(each["name"], "")} for each in found]
+
     def _get_response_bodies(self, direction: Any = "response") -> Any:
         errors = {
             status: self._get_response_for_code(  # type: ignore[no-untyped-call]
@@ -55,4 +66,4 @@ class _ApiKeyScheme(OpenApiAuthenticationExtension):  # type: ignore[no-untyped-
     name = "apiKey"
 
     def get_security_definition(self, auto_schema: openapi.AutoSchema) -> dict[str, str]:
-        return {"type": "http", "scheme": "bearer"}
+        return {"type": "http", "scheme": "bearer", "description": "A key: `sk-if-…`."}

@@ -17,9 +17,15 @@ from scheduling.prompts.families import Thinking
 
 
 class Tier(serializers.Serializer[Any]):
-    completion_window = serializers.SerializerMethodField()
-    input_micro_usd_per_million = serializers.IntegerField(source="input_rate")
-    output_micro_usd_per_million = serializers.IntegerField(source="output_rate")
+    completion_window = serializers.SerializerMethodField(
+        help_text="The shortest window that gets these rates."
+    )
+    input_micro_usd_per_million = serializers.IntegerField(
+        source="input_rate", help_text="The price of a million input tokens."
+    )
+    output_micro_usd_per_million = serializers.IntegerField(
+        source="output_rate", help_text="The price of a million output tokens."
+    )
 
     def get_completion_window(self, rate: Rate) -> str:
         return format_duration(rate.window)
@@ -30,22 +36,39 @@ class Capabilities(serializers.Serializer[Any]):
         child=serializers.CharField(),
         help_text="Which of `none`, `auto`, `required` and a named `function` can be used.",
     )
-    thinking = serializers.ChoiceField([each.value for each in Thinking])
-    thinks_by_default = serializers.BooleanField()
+    thinking = serializers.ChoiceField(
+        [each.value for each in Thinking],
+        help_text="Whether the model thinks before it answers, and whether a request can choose.",
+    )
+    thinks_by_default = serializers.BooleanField(
+        help_text="Whether a request that does not say gets thinking."
+    )
     exact_input_tokens = serializers.BooleanField(
         help_text="False if quotes and holds use an upper bound. The bill is always exact."
     )
 
 
 class ModelExtension(serializers.Serializer[ServedModel]):
-    endpoints = serializers.SerializerMethodField()
-    embedding_size = serializers.IntegerField(
-        source="current_revision.embedding_size", allow_null=True
+    endpoints = serializers.SerializerMethodField(
+        help_text="The endpoints that its batches may use."
     )
-    context_length = serializers.IntegerField(source="current_revision.context_length")
-    default_output_limit = serializers.IntegerField()
-    capabilities = serializers.SerializerMethodField()
-    rates = serializers.SerializerMethodField()
+    embedding_size = serializers.IntegerField(
+        source="current_revision.embedding_size",
+        allow_null=True,
+        help_text="The dimensions of its vectors; null for a model that writes text.",
+    )
+    context_length = serializers.IntegerField(
+        source="current_revision.context_length",
+        help_text="The most tokens of input and output in one request.",
+    )
+    default_output_limit = serializers.IntegerField(
+        help_text="The output limit of a request that sets none."
+    )
+    capabilities = serializers.SerializerMethodField(help_text="What its chats can do.")
+    rates = serializers.SerializerMethodField(
+        help_text="Its tiers. A batch takes the longest that does not exceed its window, else the "
+        "shortest, and keeps those rates."
+    )
 
     def get_endpoints(self, model: ServedModel) -> list[str]:
         return endpoints_of(model.current_revision)
@@ -69,11 +92,13 @@ class ModelExtension(serializers.Serializer[ServedModel]):
 
 
 class ModelSerializer(serializers.Serializer[Any]):
-    id = serializers.CharField(source="name")
+    id = serializers.CharField(source="name", help_text="The name that a line gives as `model`.")
     object = Constant("model")
-    created = UnixTime(source="created_at")
+    created = UnixTime(source="created_at", help_text="When it was registered.")
     owned_by = Constant("inferenceflow")
-    inferenceflow = ModelExtension(source="*")
+    inferenceflow = ModelExtension(
+        source="*", help_text="What InferenceFlow adds to OpenAI's model: its limits and rates."
+    )
 
 
 class ModelsView(TenantView):

@@ -13,6 +13,10 @@ from scheduling.intake.submission import Submission
 from scheduling.models import Job
 
 MAX_IDEMPOTENCY_KEY = 255
+_WINDOW_HELP = (
+    "The time from now to the deadline: any duration from `10s` to `7d`, such as `37m`. It also "
+    "chooses the model's tier of rates."
+)
 IDEMPOTENCY_KEY = OpenApiParameter(
     "Idempotency-Key",
     {"type": "string", "maxLength": MAX_IDEMPOTENCY_KEY},
@@ -22,18 +26,45 @@ IDEMPOTENCY_KEY = OpenApiParameter(
 
 
 class Options(serializers.Serializer[Any]):
-    admission = OneOf(["best_effort", "strict"], default=None, allow_null=True)
-    max_cost_usd = Usd(default=None, allow_null=True)
-    skip_invalid_lines = serializers.BooleanField(default=None, allow_null=True)
+    admission = OneOf(
+        ["best_effort", "strict"],
+        default=None,
+        allow_null=True,
+        help_text="`strict` asks for a promise: the batch runs only if its deadline fits beside "
+        "earlier promises, and holds its worst-case cost. Otherwise it fails at no "
+        "cost, usually with a `counter_offer`. The default, `best_effort`, is never "
+        "refused for its deadline, and may be late.",
+    )
+    max_cost_usd = Usd(
+        default=None,
+        allow_null=True,
+        help_text="The most that the batch may cost, in dollars. Lines that do not fit end with "
+        "`max_cost_reached`.",
+    )
+    skip_invalid_lines = serializers.BooleanField(
+        default=None,
+        allow_null=True,
+        help_text="If true, malformed lines go to the error file and the rest run. By default "
+        "they fail the batch.",
+    )
 
 
 @extend_schema_serializer(examples=[OpenApiExample("Sooner", {"completion_window": "1h"})])
 class Terms(Options):
     """The terms that a retry may change from those of the original batch."""
 
-    completion_window = serializers.CharField(max_length=20, default=None, allow_null=True)
-    metadata = Metadata(default=None, allow_null=True)
-    output_expires_after = ExpiresAfter(default=None, allow_null=True)
+    completion_window = serializers.CharField(
+        max_length=20, default=None, allow_null=True, help_text=_WINDOW_HELP
+    )
+    metadata = Metadata(
+        default=None,
+        allow_null=True,
+        help_text="Up to 16 pairs of strings. It may also hold `admission`, `max_cost_usd` and "
+        "`skip_invalid_lines`, for a library that passes on nothing else.",
+    )
+    output_expires_after = ExpiresAfter(
+        default=None, allow_null=True, help_text="When the result files are deleted."
+    )
 
     def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
         self._refuse_misspelt_options()
@@ -68,9 +99,9 @@ _EXAMPLE = {
 class BatchRequest(Terms):
     """A new batch. Its options may also be given in `metadata`, as strings."""
 
-    input_file_id = serializers.CharField(max_length=100)
+    input_file_id = serializers.CharField(max_length=100, help_text="The id of an uploaded file.")
     endpoint = Endpoint()
-    completion_window = serializers.CharField(max_length=20, help_text="From 10s to 7d.")
+    completion_window = serializers.CharField(max_length=20, help_text=_WINDOW_HELP)
 
 
 def submission_of(request: Request) -> Submission:

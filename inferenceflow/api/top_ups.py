@@ -3,7 +3,7 @@ from typing import Any
 from django.http import HttpRequest, HttpResponse
 from django.urls import reverse
 from django.views.decorators.http import require_safe
-from drf_spectacular.utils import extend_schema
+from drf_spectacular.utils import OpenApiExample, extend_schema, extend_schema_serializer
 from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
@@ -16,18 +16,31 @@ from inferenceflow.api.paging import PageQuery, list_of, list_response, page_of
 
 
 class TopUpSerializer(serializers.Serializer[Any]):
-    id = serializers.CharField(source="public_id")
+    id = serializers.CharField(source="public_id", help_text="The top-up's id.")
     object = Constant("top_up")
-    amount_micro_usd = serializers.IntegerField()
-    status = serializers.ChoiceField(TopUp.Status.values)
-    url = serializers.CharField()
-    created_at = UnixTime()
+    amount_micro_usd = serializers.IntegerField(help_text="The amount to pay, and to be credited.")
+    status = serializers.ChoiceField(
+        TopUp.Status.values,
+        help_text="Only `paid` is credited. `mismatched` was paid, but not as asked: tell the "
+        "operator.",
+    )
+    url = serializers.CharField(help_text="The card processor's page on which to pay.")
+    created_at = UnixTime(help_text="When it was opened.")
 
 
+@extend_schema_serializer(examples=[OpenApiExample("$25", {"amount_usd": "25"})])
 class TopUpRequest(serializers.Serializer[Any]):
-    amount_usd = Usd()
-    success_url = serializers.URLField(default=None, allow_null=True)
-    cancel_url = serializers.URLField(default=None, allow_null=True)
+    amount_usd = Usd(help_text="In dollars, in whole cents from 0.50.")
+    success_url = serializers.URLField(
+        default=None,
+        allow_null=True,
+        help_text="Where the browser goes after paying. By default, a page of this service.",
+    )
+    cancel_url = serializers.URLField(
+        default=None,
+        allow_null=True,
+        help_text="Where it goes without paying. By default, the same page.",
+    )
 
 
 class TopUpsView(TenantView):

@@ -9,7 +9,7 @@ from rest_framework.response import Response
 
 from inferenceflow.api.base import TenantView
 from inferenceflow.api.fields import Constant, validated
-from inferenceflow.api.paging import PageQuery, list_of, list_response, unknown_cursor
+from inferenceflow.api.paging import LIMIT_HELP, PageQuery, list_of, list_response, unknown_cursor
 from scheduling.jobs.usage import Usage, usage_by
 
 DEFAULT_DAYS = 31
@@ -17,8 +17,12 @@ _GROUP = "(day|model|batch|job|key)"
 
 
 class UsageQuery(PageQuery):
-    after = serializers.CharField(default="", allow_blank=True)
-    limit = serializers.IntegerField(default=1000, min_value=1, max_value=10_000)
+    after = serializers.CharField(
+        default="", allow_blank=True, help_text="The last id of the page before."
+    )
+    limit = serializers.IntegerField(
+        default=1000, min_value=1, max_value=10_000, help_text=LIMIT_HELP
+    )
     group_by = serializers.RegexField(
         rf"^{_GROUP}(,{_GROUP})*$",
         default="day,model,batch",
@@ -45,16 +49,20 @@ class UsageQuery(PageQuery):
 class UsageSerializer(serializers.Serializer[Any]):
     """Usage totals. Of day, model, batch_id and key, the fields not grouped by are null."""
 
-    id = serializers.SerializerMethodField()
+    id = serializers.SerializerMethodField(help_text="The row's id, made of what it is grouped by.")
     object = Constant("usage")
-    day = serializers.DateField(allow_null=True)
-    model = serializers.CharField(allow_null=True)
-    batch_id = serializers.CharField(source="job", allow_null=True)
-    key = serializers.CharField(allow_null=True)
+    day = serializers.DateField(allow_null=True, help_text="The day, in UTC.")
+    model = serializers.CharField(allow_null=True, help_text="The served model.")
+    batch_id = serializers.CharField(source="job", allow_null=True, help_text="The batch.")
+    key = serializers.CharField(
+        allow_null=True, help_text="The API key's name and last characters."
+    )
     requests = serializers.IntegerField(help_text="Answered requests.")
-    input_tokens = serializers.IntegerField()
-    output_tokens = serializers.IntegerField()
-    cost_micro_usd = serializers.IntegerField(help_text="Charges, less refunds.")
+    input_tokens = serializers.IntegerField(help_text="Billed input.")
+    output_tokens = serializers.IntegerField(help_text="Billed output.")
+    cost_micro_usd = serializers.IntegerField(
+        help_text="Charges, less refunds. A refund counts on its own day."
+    )
 
     def get_id(self, usage: Usage) -> str:
         return _id_of(usage)

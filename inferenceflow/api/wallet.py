@@ -8,36 +8,62 @@ from rest_framework.response import Response
 from billing.models import Posting, Wallet
 from inferenceflow.api.base import TenantView
 from inferenceflow.api.fields import Constant, OneOf, UnixTime, validated
-from inferenceflow.api.paging import PageQuery, list_of, list_response, page_after
+from inferenceflow.api.paging import (
+    LIMIT_HELP,
+    ORDER_HELP,
+    PageQuery,
+    list_of,
+    list_response,
+    page_after,
+)
 
 
 class WalletSerializer(serializers.Serializer[Wallet]):
     object = Constant("wallet")
-    available_micro_usd = serializers.IntegerField()
-    held_micro_usd = serializers.IntegerField()
-    debt_micro_usd = serializers.IntegerField()
+    available_micro_usd = serializers.IntegerField(help_text="Credit that new batches can use.")
+    held_micro_usd = serializers.IntegerField(
+        help_text="Credit set aside for unfinished batches. What they do not use comes back."
+    )
+    debt_micro_usd = serializers.IntegerField(
+        help_text="Owed after a card refund or dispute. New credit repays it first."
+    )
 
 
 class LedgerEntry(serializers.Serializer[Any]):
     """One movement of money. The changes of all entries add up to the wallet's three amounts."""
 
-    id = serializers.CharField(source="source")
+    id = serializers.CharField(source="source", help_text="The entry's id.")
     object = Constant("ledger_entry")
-    created_at = UnixTime()
-    kind = serializers.ChoiceField(Posting.Kind.values)
-    amount_micro_usd = serializers.IntegerField()
-    available_change_micro_usd = serializers.IntegerField(source="available_change")
-    held_change_micro_usd = serializers.IntegerField(source="held_change")
-    debt_change_micro_usd = serializers.IntegerField(source="debt_change")
-    batch_id = serializers.CharField(source="hold.reference", allow_null=True)
-    memo = serializers.CharField()
+    created_at = UnixTime(help_text="When the money moved.")
+    kind = serializers.ChoiceField(
+        Posting.Kind.values,
+        help_text="A `credit` adds money, and a `reversal` takes back a card payment. A `hold` "
+        "sets money aside for a batch, a `capture` charges it, and a `release` gives "
+        "back the rest. A `refund` is for a late batch.",
+    )
+    amount_micro_usd = serializers.IntegerField(help_text="The amount moved, always above 0.")
+    available_change_micro_usd = serializers.IntegerField(
+        source="available_change", help_text="The change to the available credit."
+    )
+    held_change_micro_usd = serializers.IntegerField(
+        source="held_change", help_text="The change to the held credit."
+    )
+    debt_change_micro_usd = serializers.IntegerField(
+        source="debt_change", help_text="The change to the debt."
+    )
+    batch_id = serializers.CharField(
+        source="hold.reference", allow_null=True, help_text="The batch that it was for."
+    )
+    memo = serializers.CharField(help_text="The reason, if one was given.")
 
 
 class LedgerQuery(PageQuery):
-    limit = serializers.IntegerField(default=100, min_value=1, max_value=1000)
-    order = OneOf(["asc", "desc"], default="desc")
-    kind = OneOf(Posting.Kind.values, required=False)
-    batch_id = serializers.CharField(required=False, max_length=100)
+    limit = serializers.IntegerField(default=100, min_value=1, max_value=1000, help_text=LIMIT_HELP)
+    order = OneOf(["asc", "desc"], default="desc", help_text=ORDER_HELP)
+    kind = OneOf(Posting.Kind.values, required=False, help_text="Only entries of this kind.")
+    batch_id = serializers.CharField(
+        required=False, max_length=100, help_text="Only this batch's entries."
+    )
 
 
 class WalletView(TenantView):

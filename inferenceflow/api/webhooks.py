@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from drf_spectacular.utils import extend_schema
+from drf_spectacular.utils import OpenApiExample, extend_schema, extend_schema_serializer
 from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
@@ -16,41 +16,61 @@ from inferenceflow.webhooks.models import WebhookEndpoint
 
 
 class EndpointExtension(serializers.Serializer[WebhookEndpoint]):
-    disabled_at = UnixTime(allow_null=True)
-    last_error = serializers.SerializerMethodField()
+    disabled_at = UnixTime(
+        allow_null=True,
+        help_text="When the receiver answered 410. Update the `url` to enable it again.",
+    )
+    last_error = serializers.SerializerMethodField(help_text="Why the last call failed.")
 
     def get_last_error(self, endpoint: WebhookEndpoint) -> str | None:
         return endpoint.last_error or None
 
 
 class EndpointSerializer(serializers.Serializer[Any]):
-    id = serializers.CharField(source="public_id")
+    id = serializers.CharField(source="public_id", help_text="The endpoint's id.")
     object = Constant("webhook_endpoint")
-    name = serializers.CharField()
-    url = serializers.CharField()
-    event_types = serializers.ListField(child=serializers.CharField())
-    signing_secret_hint = serializers.SerializerMethodField()
-    created_at = UnixTime()
-    updated_at = UnixTime()
-    inferenceflow = EndpointExtension(source="*")
+    name = serializers.CharField(help_text="Your label for it.")
+    url = serializers.CharField(help_text="Where its events are posted.")
+    event_types = serializers.ListField(
+        child=serializers.CharField(), help_text="The events that it is sent."
+    )
+    signing_secret_hint = serializers.SerializerMethodField(help_text="The end of its secret.")
+    created_at = UnixTime(help_text="When it was created.")
+    updated_at = UnixTime(help_text="When it was last changed.")
+    inferenceflow = EndpointExtension(
+        source="*", help_text="What InferenceFlow adds to OpenAI's endpoint."
+    )
 
     def get_signing_secret_hint(self, endpoint: WebhookEndpoint) -> str:
         return f"whsec_...{endpoint.secret[-4:]}"
 
 
 class EndpointWithSecret(EndpointSerializer):
-    signing_secret = serializers.CharField(source="secret")
+    signing_secret = serializers.CharField(
+        source="secret",
+        help_text="Verifies each call, as Standard Webhooks specifies. It is not shown again.",
+    )
 
 
+_EXAMPLE = {"name": "nightly", "url": "https://example.com/hook", "event_types": EVENT_TYPES}
+
+
+@extend_schema_serializer(examples=[OpenApiExample("Every event", _EXAMPLE)])
 class EndpointRequest(serializers.Serializer[Any]):
-    name = serializers.CharField(max_length=256)
-    url = serializers.CharField(max_length=2048)
-    event_types = serializers.ListField(child=OneOf(EVENT_TYPES), min_length=1, max_length=100)
+    name = serializers.CharField(max_length=256, help_text="Your label for it.")
+    url = serializers.CharField(
+        max_length=2048,
+        help_text="Where to post events. A private address needs the operator's permission.",
+    )
+    event_types = serializers.ListField(
+        child=OneOf(EVENT_TYPES), min_length=1, max_length=100, help_text="The events to send it."
+    )
 
     def validate_event_types(self, event_types: list[str]) -> list[str]:
         return list(dict.fromkeys(event_types))
 
 
+@extend_schema_serializer(examples=[OpenApiExample("Rename", {"name": "weekly"})])
 class EndpointChanges(EndpointRequest):
     """Changes to an endpoint. Fields that are left out keep their values."""
 
@@ -62,30 +82,38 @@ class EndpointChanges(EndpointRequest):
 
 
 class RotationRequest(serializers.Serializer[Any]):
-    keep_old_secret_active_for_24_hours = serializers.BooleanField(default=False, source="keep_old")
+    keep_old_secret_active_for_24_hours = serializers.BooleanField(
+        default=False,
+        source="keep_old",
+        help_text="If true, calls carry both signatures for a day.",
+    )
 
 
 class SampleRequest(serializers.Serializer[Any]):
-    event_type = OneOf(EVENT_TYPES)
+    event_type = OneOf(EVENT_TYPES, help_text="The event to send, about the batch `batch_test`.")
 
 
 class SampleResult(serializers.Serializer[Any]):
     object = Constant("webhook_endpoint.test")
-    webhook_endpoint_id = serializers.CharField()
-    event_type = serializers.CharField()
+    webhook_endpoint_id = serializers.CharField(help_text="The endpoint's id.")
+    event_type = serializers.CharField(help_text="The event that was sent.")
     status_code = serializers.IntegerField(help_text="The status that the receiver returned.")
-    success = serializers.BooleanField()
+    success = serializers.BooleanField(
+        help_text="True: the receiver answered, with whatever status."
+    )
 
 
 class DeletedEndpoint(serializers.Serializer[Any]):
-    id = serializers.CharField()
+    id = serializers.CharField(help_text="The endpoint's id.")
     object = Constant("webhook_endpoint.deleted")
-    deleted = serializers.BooleanField()
+    deleted = serializers.BooleanField(help_text="Always true.")
 
 
 class EventTypeList(serializers.Serializer[Any]):
     object = Constant("list")
-    data = serializers.ListField(child=serializers.CharField())  # type: ignore[assignment]
+    data = serializers.ListField(  # type: ignore[assignment]
+        child=serializers.CharField(), help_text="The events' names."
+    )
 
 
 class EventTypesView(TenantView):

@@ -44,6 +44,12 @@ def test_a_file_may_be_empty_and_may_expire(sdk):
     assert file.expires_at - file.created_at == pytest.approx(3600, abs=1)
 
 
+def test_an_expiry_that_is_left_blank_is_none(http):
+    fields = {"purpose": "batch", "expires_after[anchor]": "", "expires_after[seconds]": ""}
+
+    assert http.post("/files", files={"file": LINE}, data=fields).status_code == 200
+
+
 def test_an_expiry_may_be_spelt_with_dots(http):
     fields = {"purpose": "batch", "expires_after.anchor": "created_at"}
 

@@ -39,6 +39,28 @@ def test_the_document_is_valid_without_warnings_and_has_every_route(client, tmp_
     assert all(each["summary"] and each["security"] == [{"apiKey": []}] for each in operations)
 
 
+def undescribed(node, path=""):
+    """The paths of the fields and parameters that have no description."""
+    if isinstance(node, dict):
+        parameters = {each["name"]: each for each in node.get("parameters", [])}
+        for name, field in (node.get("properties", {}) | parameters).items():
+            if not field.get("description"):
+                yield f"{path}.{name}"
+        for key, child in node.items():
+            if key not in ("examples", "parameters", "properties"):
+                yield from undescribed(child, f"{path}/{key}")
+
+
+def test_every_field_parameter_and_group_is_described(client):
+    document = client.get("/openapi.json").json()
+    operations = [each for path in document["paths"].values() for each in path.values()]
+    options = document["components"]["schemas"]["BatchRequest"]["properties"]
+
+    assert list(undescribed(document)) == []
+    assert {each["tags"][0] for each in operations} == {tag["name"] for tag in document["tags"]}
+    assert "promise" in options["admission"]["description"]
+
+
 @pytest.fixture
 def no_name_resolves():
     """A webhook connects only to addresses from this lookup, so no made-up URL is contacted."""
@@ -67,6 +89,22 @@ def known(harness, customer):
         "top_up_id": [top_up.public_id],
         "url": ["https://hooks.invalid/"],
     }
+
+
+def test_each_example_is_accepted_once_it_has_real_ids(http, known, no_name_resolves):
+    """Without an example, the reference page would fill in "string" for each field."""
+    paths = http.get(http.base_url.copy_with(path="/openapi.json")).json()["paths"]
+    ids, refused = {name: values[0] for name, values in known.items()}, set()
+    for path, operations in paths.items():
+        content = operations.get("post", {}).get("requestBody", {}).get("content", {})
+        for example in content.get("application/json", {}).get("examples", {}).values():
+            body = {
+                key: ids[key] if key.endswith("_id") else v for key, v in example["value"].items()
+            }
+            reply = http.post(path.removeprefix("/v1").format(**ids), json=body)
+            refused |= {reply.json()["error"]["code"]} if reply.is_error else {None}
+
+    assert refused == {None, "card_payments_disabled"}
 
 
 def test_the_running_api_keeps_to_its_document(live_server, customer, known, no_name_resolves):

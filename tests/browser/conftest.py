@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from unittest import mock
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -24,9 +25,10 @@ def chromium():
 
 @pytest.fixture(scope="module")
 def browser(chromium):
-    """Not for the session: while Playwright's event loop lives, Django refuses every query."""
+    """Not for the session: as Playwright's event loop lives, Django's async check is off."""
     expect.set_options(timeout=PATIENCE_MS)
-    with sync_playwright() as playwright:
+    allow_queries = mock.patch.dict(os.environ, DJANGO_ALLOW_ASYNC_UNSAFE="1")
+    with allow_queries, sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=FLAGS)
         yield browser
         browser.close()

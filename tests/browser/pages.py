@@ -2,6 +2,8 @@
 
 from urllib.parse import urlsplit
 
+from tests.waiting import wait_until
+
 DESKTOP = {"width": 1440, "height": 900}
 PHONE = {"width": 375, "height": 740}
 LOOPBACK = {"127.0.0.1", "localhost", "::1"}
@@ -34,5 +36,9 @@ def assert_fits_a_phone(page):
     """Leaves the page at phone width. A wide table may scroll inside a box of its own."""
     page.set_viewport_size(PHONE)
     page.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
-    width = page.evaluate("document.documentElement.scrollWidth")
-    assert width <= PHONE["width"], f"{page.url} scrolls sideways: it is {width} pixels wide"
+
+    def width():
+        return page.evaluate("document.documentElement.scrollWidth")
+
+    fits = wait_until(lambda: width() <= PHONE["width"], 10)  # The theme animates a resize.
+    assert fits, f"{page.url} scrolls sideways: it is {width()} pixels wide"

@@ -1,30 +1,36 @@
-"""The API's own page, under its Content-Security-Policy. It needs no database."""
+"""The API's own page, under its Content-Security-Policy."""
 
-import threading
-from wsgiref.simple_server import make_server
-
-import pytest
-from django.core.servers.basehttp import ThreadedWSGIServer
-from django.core.wsgi import get_wsgi_application
 from playwright.sync_api import expect
 
+from scheduling.models import StoredFile
 from tests.browser.pages import assert_fits_a_phone
+from tests.factories import chat_line, jsonl, make_customer
 
 
-@pytest.fixture
-def address():
-    with make_server("127.0.0.1", 0, get_wsgi_application(), ThreadedWSGIServer) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
-
-
-def test_the_reference_shows_a_route_with_nothing_from_elsewhere(address, page):
+def test_the_reference_shows_a_route_with_nothing_from_elsewhere(live_server, page):
     page.on("console", lambda line: line.type == "error" and page.faults.append(line.text))
 
-    response = page.goto(f"{address}/docs/")
+    response = page.goto(f"{live_server.url}/docs/")
     page.get_by_text("Create a batch", exact=True).click()
 
     assert "default-src 'self'" in response.headers["content-security-policy"]
     expect(page.get_by_text("Idempotency-Key")).to_be_visible()
+    expect(page.get_by_text("Promises.", exact=True)).to_be_visible()
     assert_fits_a_phone(page)
+
+
+def test_an_upload_works_with_the_values_that_the_page_fills_in(live_server, page):
+    page.goto(f"{live_server.url}/docs/")
+    page.get_by_role("button", name="Authorize").first.click()
+    page.locator("#auth-bearer-value").fill(make_customer().secret)
+    page.get_by_role("button", name="Apply credentials").click()
+    page.get_by_role("button", name="Close").last.click()
+
+    page.get_by_text("Upload a file with one JSON request on each line").click()
+    page.get_by_role("button", name="Try it out").click()
+    file = {"name": "a.jsonl", "mimeType": "text/plain", "buffer": jsonl([chat_line("a")])}
+    page.locator("input[type=file]").set_input_files(file)
+    with page.expect_response("**/v1/files") as upload:
+        page.get_by_role("button", name="Execute").click()
+
+    assert upload.value.json()["id"] == StoredFile.objects.get(filename="a.jsonl").public_id
