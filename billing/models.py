@@ -9,6 +9,7 @@ from django.db import models
 from django.db.models import F, Q
 from django.utils import timezone
 
+from billing.durations import format_duration
 from billing.money import format_usd
 from billing.pricing import Price
 
@@ -18,6 +19,10 @@ def new_cache_salt() -> str:
 
 
 class Tenant(models.Model):
+    class InternalUse(models.TextChoices):
+        CALIBRATION = "calibration"
+        EXPERIMENT = "experiment"
+
     name = models.CharField(max_length=200, unique=True)
     weight = models.PositiveIntegerField(
         default=1,
@@ -31,6 +36,14 @@ class Tenant(models.Model):
         "monthly allowance",
         default=0,
         help_text="Refilled to this once a month; a change counts from the next refill.",
+    )
+    internal_use = models.CharField(
+        max_length=20,
+        choices=InternalUse,
+        blank=True,
+        default="",
+        db_default="",
+        help_text="Set if the service made it for its own work. Its charges are not revenue.",
     )
     # Without it, a cache hit would tell one tenant what another has asked.
     cache_salt = models.CharField(max_length=64, default=new_cache_salt, editable=False)
@@ -198,7 +211,7 @@ class Rate(models.Model):
         ]
 
     def __str__(self) -> str:
-        return f"{self.model_name} within {self.window}"
+        return f"{self.model_name} within {format_duration(self.window)}"
 
     @property
     def price(self) -> Price:

@@ -22,11 +22,10 @@ def set_rates(model_name: str, tiers: Mapping[timedelta, Price]) -> None:
     """Replace all of a model's tiers. Jobs keep the rates that they were admitted with."""
     if any(max(price.input, price.output) > Rate.MAX for price in tiers.values()):
         raise DomainError(f"A rate is at most {format_usd(Rate.MAX)} for a million tokens.")
-    Rate.objects.filter(model_name=model_name).delete()
-    Rate.objects.bulk_create(
-        Rate(model_name=model_name, window=window, input_rate=price.input, output_rate=price.output)
-        for window, price in tiers.items()
-    )
+    Rate.objects.filter(model_name=model_name).exclude(window__in=tiers).delete()
+    for window, price in tiers.items():  # A tier that stays keeps its row, and so its history.
+        prices = {"input_rate": price.input, "output_rate": price.output}
+        Rate.objects.update_or_create(model_name=model_name, window=window, defaults=prices)
 
 
 def tiers_of(model_name: str) -> list[Rate]:

@@ -6,11 +6,14 @@ each queue. So a tenant gains nothing by sending many files, and cannot occupy e
 """
 
 import logging
+import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 
 from django.conf import settings
+from django.db import Error
 from django.db.models import Count, Q, QuerySet
 from django.utils import timezone
 
@@ -33,6 +36,7 @@ MAX_BURST_WAIT = timedelta(seconds=5)
 _BURST_SHARE = 0.02
 _ADMISSIONS_PER_TASK = 16
 _POLL_SECONDS = 0.03
+_INTERRUPTED = "Its process or connection ended"
 _TENANT_LOCKS = {
     Queue.SMALL_INPUTS: Lock.SMALL_INPUTS,
     Queue.LARGE_INPUTS: Lock.LARGE_INPUTS,
@@ -96,7 +100,7 @@ def _due(queue: Queue) -> QuerySet[Job]:
         ~is_new if queue.writes_results else is_new,
         is_large if queue.is_large else ~is_large,
         Q(retry_at=None) | Q(retry_at__lte=timezone.now()),
-        status__in=[Job.Status.VALIDATING, Job.Status.FINALIZING, Job.Status.CANCELLING],
+        status__in=Job.IN_BACKGROUND,
     )
 
 
@@ -112,14 +116,23 @@ def _attempt(step: Callable[[Job], None], job: Job) -> None:
     # Count the attempt first, so that a file which kills this process also runs out of attempts.
     row = Job.objects.filter(pk=job.pk)
     backoff = timedelta(seconds=min(2**job.attempts, 60))
-    row.update(attempts=job.attempts + 1, retry_at=timezone.now() + backoff)
+    failure = job.last_failure or (_INTERRUPTED if job.attempts else "")
+    row.update(attempts=job.attempts + 1, retry_at=timezone.now() + backoff, last_failure=failure)
     try:
         step(job)
-    except Exception:
+    except Exception as error:
         message = "its background task failed while it was %s, and will be retried"
         logger.exception(message, job.status, extra={"job": job.public_id})
+        with suppress(Error):  # The database may be what failed.
+            row.update(last_failure=_cause_of(error))
     else:
-        row.update(attempts=0, retry_at=None)
+        row.update(attempts=0, retry_at=None, last_failure="")
+
+
+def _cause_of(error: Exception) -> str:
+    """The kind of failure, for the admin. An exception's own message may quote a prompt."""
+    number = error.errno if isinstance(error, OSError) else None
+    return os.strerror(number) if isinstance(number, int) else type(error).__name__
 
 
 def _validate_and_admit(jobs: QuerySet[Job], *, large: bool) -> None:

@@ -17,7 +17,6 @@ from billing.pricing import Tokens
 from experiments.models import Run
 from experiments.records.corpus import ENDPOINT, Corpus
 from experiments.runs.worker_set import WorkerSet
-from inferenceflow.operations.internal_tenants import EXPERIMENT_PREFIX
 from scheduling.files.store import save_upload
 from scheduling.intake.errors import LineError
 from scheduling.intake.submission import Submission, submit_job
@@ -77,7 +76,9 @@ def store_run(plan: RunPlan, workers: WorkerSet) -> Run:
     model_name = workers.revision.served_model.name
     worst_cost = max(tier.price.cost(worst) for tier in rates.tiers_of(model_name))
     tenant = tenants.create_tenant(
-        f"{EXPERIMENT_PREFIX}{plan.name}", credit_micro_usd=worst_cost + _SPARE_MICRO_USD
+        f"experiment:{plan.name}",
+        credit_micro_usd=worst_cost + _SPARE_MICRO_USD,
+        internal_use=Tenant.InternalUse.EXPERIMENT,
     )
     tenants.issue_key(tenant, name="experiment")  # Its secret is kept nowhere.
     return Run.objects.create(

@@ -8,24 +8,46 @@ from django.contrib import admin, messages
 from django.db.models import Field, Model
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.response import TemplateResponse
-from django.urls import reverse
+from django.urls import URLPattern, reverse
 from django.utils.http import url_has_allowed_host_and_scheme
 
 from billing.money import format_usd
 from inferenceflow.admin.fields import UsdField
+from inferenceflow.admin.history import describe_changes
+from inferenceflow.admin.repeats import acts_once
 
 if TYPE_CHECKING:  # The theme has no types, and only the stubs make Django's classes generic.
-    ModelAdmin = admin.ModelAdmin[Any]
+    ThemedAdmin = admin.ModelAdmin[Any]
     TabularInline = admin.TabularInline[Any, Any]
 else:
-    from unfold.admin import ModelAdmin, TabularInline
+    from unfold.admin import ModelAdmin as ThemedAdmin
+    from unfold.admin import TabularInline
 
 _MONEY_SUFFIX = "_micro_usd"
 _MAX_ROWS = 500  # Each row is a field of the confirmation form, and Django accepts 1,000.
 _SECRET_FIELDS = {"boot_id", "cache_salt", "digest", "old_secret", "secret"}
 
 
-class RecordAdmin(ModelAdmin):
+class ModelAdmin(ThemedAdmin):
+    """The base of every admin here. Each of its forms acts once, however often it is sent."""
+
+    def get_urls(self) -> list[URLPattern]:
+        patterns = super().get_urls()
+        for pattern in patterns:
+            pattern.callback = acts_once(pattern.callback)
+        return patterns
+
+
+class HistoryAdmin(ModelAdmin):
+    """An admin whose history has the old and new values. Django's has only the fields' names."""
+
+    def construct_change_message(
+        self, request: HttpRequest, form: Any, formsets: Any, add: bool = False
+    ) -> Any:
+        return describe_changes(form, is_new=add)
+
+
+class RecordAdmin(HistoryAdmin):
     """An admin for rows that services create and nobody deletes. Only `editable` fields change."""
 
     editable: tuple[str, ...] = ()

@@ -1,23 +1,25 @@
 """Admin pages for served models and their rates."""
 
+from datetime import timedelta
 from typing import Any
 
 from django import forms
 from django.contrib import admin
 from django.db.models import Count, Q, QuerySet
 from django.http import HttpRequest
-from django.utils.timesince import timesince
 from unfold.widgets import UnfoldAdminSelectWidget
 
 from billing.errors import DomainError
 from billing.models import Rate
 from billing.money import format_usd
-from inferenceflow.admin.base import ModelAdmin, ReadOnlyInline, RecordAdmin, usd
+from inferenceflow.admin.base import HistoryAdmin, ReadOnlyInline, RecordAdmin, usd
 from inferenceflow.admin.fields import UsdField, WindowField
+from inferenceflow.admin.markup import with_code
+from inferenceflow.admin.tags import from_now
 from scheduling.catalog.chats import describe_chats
 from scheduling.fleet.slots import check_override
 from scheduling.fleet.workers import ready_workers
-from scheduling.models import ModelRevision, Recommendation, ServedModel
+from scheduling.models import ModelRevision, ServedModel
 from scheduling.policy.durations import format_duration
 
 
@@ -28,6 +30,11 @@ class RevisionInline(ReadOnlyInline):
 
 
 class ServedModelForm(forms.ModelForm):  # type: ignore[type-arg]
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if field := self.fields.get("adaptive_slots"):  # Django calls the empty choice "Unknown".
+            field.widget.choices = [("unknown", "As the setting says"), *field.widget.choices[1:]]
+
     def clean_default_output_limit(self) -> int:
         limit: int = self.cleaned_data["default_output_limit"]
         context = self.instance.current_revision.context_length
@@ -76,16 +83,16 @@ class ServedModelAdmin(RecordAdmin):
     def workers_ready(self, model: Any) -> int:
         return int(model.ready)
 
-    def chats(self, model: ServedModel) -> str | None:
-        return describe_chats(model.current_revision)
+    def chats(self, model: ServedModel) -> str:
+        return with_code(describe_chats(model.current_revision) or "-")
 
     @admin.display(description="planner's advice")
-    def advice(self, model: ServedModel) -> Recommendation | None:
-        return getattr(model, "recommendation", None)
+    def advice(self, model: ServedModel) -> str:
+        return with_code(getattr(model, "recommendation", "-"))
 
-    def planned(self, model: ServedModel) -> str | None:
-        advice = self.advice(model)
-        return f"{timesince(advice.made_at)} ago" if advice else None
+    def planned(self, model: ServedModel) -> str:
+        advice = getattr(model, "recommendation", None)
+        return from_now(advice.made_at) if advice else "-"
 
 
 def _model_names() -> list[tuple[str, str]]:
@@ -105,9 +112,15 @@ class RateForm(forms.ModelForm):  # type: ignore[type-arg]
     input_rate = UsdField(help_text="USD for a million input tokens.", validators=[_check_rate])
     output_rate = UsdField(help_text="USD for a million output tokens.", validators=[_check_rate])
 
+    def clean_window(self) -> timedelta:
+        window: timedelta = self.cleaned_data["window"]
+        if not window:
+            raise forms.ValidationError("A rate's window is at least 1s.")
+        return window
+
 
 @admin.register(Rate)
-class RateAdmin(ModelAdmin):
+class RateAdmin(HistoryAdmin):
     empty_hint = "A model gets three tiers when it is registered."
     form = RateForm
     list_display = ("model_name", "tier", "input", "output")

@@ -1,7 +1,9 @@
-"""Status badges and progress bars, for the change lists and the templates."""
+"""Status badges, progress bars and code spans, for the change lists and the templates."""
 
-from django.utils.html import format_html
-from django.utils.safestring import SafeString
+import re
+
+from django.utils.html import escape, format_html
+from django.utils.safestring import SafeString, mark_safe
 
 from scheduling.models import Job
 
@@ -17,6 +19,11 @@ _TONE_OF = {status: tone for tone, statuses in _TONES.items() for status in stat
 def badge(status: str) -> SafeString:
     tone = _TONE_OF.get(status, "")
     return format_html('<span class="badge {}">{}</span>', tone, status.replace("_", " "))
+
+
+def with_code(text: object) -> SafeString:
+    """Escape a message, and show what it has in backticks as code."""
+    return mark_safe(re.sub("`(.+?)`", r"<code>\1</code>", escape(text)))
 
 
 def meter(part: float, whole: float, label: str) -> SafeString:

@@ -1,6 +1,5 @@
 """Template filters and tags for the admin's amounts, times and buttons."""
 
-import re
 from datetime import datetime, timedelta
 from typing import Any, cast
 
@@ -8,10 +7,10 @@ from django import template
 from django.contrib import admin
 from django.db.models import Model
 from django.utils import timezone
-from django.utils.html import escape, format_html
-from django.utils.safestring import SafeString, mark_safe
+from django.utils.html import format_html
+from django.utils.safestring import SafeString
 
-from billing.money import MICRO_PER_CENT, format_usd
+from billing.money import format_usd
 from inferenceflow.admin import markup
 from inferenceflow.admin.base import RecordAdmin, list_url, row_url
 from inferenceflow.operations.renting import display
@@ -20,15 +19,13 @@ from scheduling.policy.durations import format_duration
 register = template.Library()
 register.filter("badge", markup.badge)
 register.filter("progress", markup.progress)
+register.filter("with_code", markup.with_code)
 register.filter("row_url", row_url)
-register.filter("usd", format_usd)
 
 
 @register.filter
-def about_usd(micro_usd: int | None) -> str:
-    """Format micro-USD as dollars, rounded to the cent from ten cents up."""
-    is_large = micro_usd is not None and abs(micro_usd) >= 10 * MICRO_PER_CENT
-    return display.usd(round(micro_usd, -4) if micro_usd and is_large else micro_usd)
+def usd(micro_usd: int | None) -> str:
+    return display.UNKNOWN if micro_usd is None else format_usd(micro_usd)
 
 
 @register.filter
@@ -50,11 +47,6 @@ def from_now(moment: datetime) -> SafeString:
     span = apart_from(moment, now)
     text = f"in {span}" if moment > now else f"{span} ago"
     return format_html('<time title="{}">{}</time>', display.moment(moment), text)
-
-
-@register.filter
-def with_code(text: str) -> SafeString:
-    return mark_safe(re.sub("`(.+?)`", r"<code>\1</code>", escape(text)))
 
 
 @register.simple_tag

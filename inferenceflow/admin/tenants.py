@@ -1,5 +1,6 @@
 """Admin pages for tenants and their API keys."""
 
+from datetime import timedelta
 from typing import Any, cast
 
 from django import forms
@@ -7,7 +8,8 @@ from django.contrib import admin, messages
 from django.core.exceptions import PermissionDenied
 from django.db import transaction
 from django.db.models import QuerySet
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.utils import timezone
 from unfold.widgets import UnfoldAdminIntegerFieldWidget, UnfoldAdminSelectWidget
 
 from billing import tenants
@@ -15,11 +17,14 @@ from billing.errors import DomainError
 from billing.models import ApiKey, Tenant
 from inferenceflow.admin.base import ModelAdmin, RecordAdmin, is_confirmed, list_url, usd
 from inferenceflow.admin.fields import TextField, UsdField
+from inferenceflow.admin.repeats import form_digest
+
+_SHOWN_FOR = timedelta(minutes=5)  # A repeat of the form shows its key for this long.
 
 
 class IssuingForm(forms.Form):
-    def issue(self) -> str:
-        """Create what the form describes, and return the new key's secret."""
+    def issue(self, secret: str) -> None:
+        """Create what the form describes, with a key that has this secret."""
         raise NotImplementedError
 
 
@@ -39,7 +44,7 @@ class NewTenantForm(IssuingForm):
     )
 
     @transaction.atomic
-    def issue(self) -> str:
+    def issue(self, secret: str) -> None:
         given = self.cleaned_data
         tenant = tenants.create_tenant(
             given["name"],
@@ -47,15 +52,16 @@ class NewTenantForm(IssuingForm):
             monthly_allowance_micro_usd=given["allowance"] or 0,
             weight=given["weight"] or 1,
         )
-        return tenants.issue_key(tenant)
+        tenants.issue_key(tenant, secret=secret)
 
 
 class NewKeyForm(IssuingForm):
     tenant = forms.ModelChoiceField(Tenant.objects.order_by("name"), widget=UnfoldAdminSelectWidget)
     name = TextField(max_length=200, required=False, help_text="What the key is for.")
 
-    def issue(self) -> str:
-        return tenants.issue_key(self.cleaned_data["tenant"], name=self.cleaned_data["name"])
+    def issue(self, secret: str) -> None:
+        given = self.cleaned_data
+        tenants.issue_key(given["tenant"], name=given["name"], secret=secret)
 
 
 class IssuingAdmin(RecordAdmin):
@@ -77,7 +83,7 @@ class IssuingAdmin(RecordAdmin):
         form = self.add_form(request.POST or None)
         if form.is_valid():
             try:
-                return self._show_secret(request, form.issue())
+                return self._issue(request, form)
             except DomainError as error:
                 form.add_error(None, str(error))
         title, back = f"Add {self.opts.verbose_name}", list_url(self.model)
@@ -85,9 +91,17 @@ class IssuingAdmin(RecordAdmin):
             request, "service_form", form=form, title=title, back=back, button="Create"
         )
 
-    def _show_secret(self, request: HttpRequest, secret: str) -> HttpResponse:
-        key = cast(ApiKey, tenants.authenticate(secret))
-        self.log_addition(request, self.added(key), [{"added": {}}])
+    def _issue(self, request: HttpRequest, form: IssuingForm) -> HttpResponse:
+        # Derived from the form, so that a repeat finds and shows the same key, and none is stored.
+        secret = tenants.secret_from(form_digest(request, "API key"))
+        if (key := tenants.key_with(secret)) is None:
+            form.issue(secret)
+            key = cast(ApiKey, tenants.key_with(secret))
+            self.log_addition(request, self.added(key), [{"added": {}}])
+        elif key.revoked_at or timezone.now() - key.created_at > _SHOWN_FOR:
+            text = f"This form has already issued the key {key}, which cannot be shown again."
+            self.message_user(request, text, messages.WARNING)
+            return HttpResponseRedirect(list_url(self.model))
         # Render a page: a Django message would put the secret in a cookie or the session table.
         return self.page(request, "new_key", title=f"New API key for {key.tenant}", secret=secret)
 
@@ -97,7 +111,7 @@ class TenantAdmin(IssuingAdmin):
     add_form = NewTenantForm
     empty_hint = "A tenant is a customer or a team. Add one to get its first API key."
     editable = ("name", "weight", "monthly_allowance_micro_usd", "max_concurrent_requests")
-    fields = (*editable, "wallet", "available", "held", "created_at")
+    fields = (*editable, "wallet", "available", "held", "internal_use", "created_at")
     list_display = ("name", "available", "held", "monthly_allowance", "weight", "created_at")
     list_select_related = ("wallet",)
     search_fields = ("name",)

@@ -141,8 +141,18 @@ class Calibration:
         return job
 
 
+def _own_tenant() -> Tenant:
+    """Calibration's tenant. It is not found by name, which a customer's tenant could have."""
+    use = Tenant.InternalUse.CALIBRATION
+    if tenant := Tenant.objects.filter(internal_use=use).first():
+        return tenant
+    is_taken = Tenant.objects.filter(name=TENANT).exists()
+    name = f"{TENANT}-{uuid.uuid4().hex[:8]}" if is_taken else TENANT
+    return tenants.create_tenant(name, internal_use=use)
+
+
 def _funded_key() -> ApiKey:
-    tenant = Tenant.objects.filter(name=TENANT).first() or tenants.create_tenant(TENANT)
+    tenant = _own_tenant()
     if (missing := _CREDIT - tenant.wallet.available_micro_usd) > 0:
         ledger.credit(tenant.pk, missing, source=f"calibration:{uuid.uuid4()}", memo="Calibration")
     if not tenant.keys.exists():

@@ -11,6 +11,9 @@ from scheduling.fleet.workers import live_workers
 from scheduling.models import Job, Lease
 from workers.messages import WorkerState
 
+_RETRIED = "The server failed at this step, and will try again."
+_STOPPED = "The tenant's limit on concurrent requests is 0. The operator can raise it."
+
 
 def jobs_of(tenant: Tenant) -> QuerySet[Job]:
     related = ("hold", "input_file", "output_file", "error_file", "revision__served_model")
@@ -26,14 +29,17 @@ def get_job(tenant: Tenant, public_id: str) -> Job:
 
 
 def waiting_reasons(jobs: Sequence[Job]) -> dict[int, str]:
-    """A sentence for each in-progress job that is waiting, saying why, by job id."""
+    """A sentence for each unfinished job that is waiting, saying why, by job id."""
+    retried = {job.pk: _RETRIED for job in jobs if job.is_being_retried}
     running = [job for job in jobs if job.status == Job.Status.IN_PROGRESS]
     if not running:
-        return {}
+        return retried
     states = set(live_workers().filter(paused=False).values_list("revision", "state"))
     leased = set(Lease.objects.filter(job__in=running).values_list("job", flat=True))
+    stopped = set(Tenant.objects.filter(max_concurrent_requests=0).values_list("pk", flat=True))
     reasons = {job.pk: _reason(job, states, is_leased=job.pk in leased) for job in running}
-    return {job_id: reason for job_id, reason in reasons.items() if reason}
+    reasons |= {job.pk: _STOPPED for job in running if job.tenant_id in stopped}
+    return retried | {job_id: reason for job_id, reason in reasons.items() if reason}
 
 
 def _reason(job: Job, states: set[tuple[int, str]], *, is_leased: bool) -> str | None:

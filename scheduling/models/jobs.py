@@ -45,6 +45,7 @@ class Job(models.Model):
         MAX_COST = "max_cost_reached"
 
     ACTIVE = (Status.VALIDATING, Status.IN_PROGRESS, Status.FINALIZING, Status.CANCELLING)
+    IN_BACKGROUND = (Status.VALIDATING, Status.FINALIZING, Status.CANCELLING)  # Awaiting a task.
     TOTALS = (
         *("answered_requests", "failed_requests", "errors_by_code"),
         *("input_tokens", "output_tokens", "cached_tokens", "reasoning_tokens"),
@@ -78,9 +79,10 @@ class Job(models.Model):
     counter_offer = models.CharField(max_length=20, blank=True)  # A feasible completion window.
     output_file = models.ForeignKey(StoredFile, models.PROTECT, null=True, related_name="+")
     error_file = models.ForeignKey(StoredFile, models.PROTECT, null=True, related_name="+")
-    # Failed attempts at its current background task, and when to retry.
+    # Attempts at its current background task, one under way included, and when to retry.
     attempts = models.PositiveIntegerField(default=0, db_column="setbacks")
     retry_at = models.DateTimeField(null=True)
+    last_failure = models.CharField(max_length=200, blank=True, default="", db_default="")
     # Set by the queues for small files, to pass the job on to those for large ones.
     unpacks_large = models.BooleanField(default=False, db_default=False)
     has_large_results = models.BooleanField(default=False, db_default=False)
@@ -165,6 +167,10 @@ class Job(models.Model):
 
     def __str__(self) -> str:
         return self.public_id
+
+    @property
+    def is_being_retried(self) -> bool:
+        return self.status in self.IN_BACKGROUND and bool(self.last_failure)
 
     @property
     def price(self) -> Price:

@@ -12,7 +12,8 @@ from tests.jobs import admitted_job
 
 
 def test_a_job_is_cancelled_from_its_page(operator, job):
-    question = press(operator, operator.get(url("change", Job, job.pk)), "Cancel job")
+    shown = operator.get(url("change", Job, job.pk))
+    question, in_another_tab = (press(operator, shown, "Cancel job") for _ in range(2))
     assert Job.objects.get().status == "in_progress"
 
     page = press(operator, question, "Yes, cancel")
@@ -22,7 +23,7 @@ def test_a_job_is_cancelled_from_its_page(operator, job):
     assert panel(page, "summary").startswith("cancelling")
     assert Job.objects.get().status == "cancelled"
     assert Wallet.objects.get().held_micro_usd == 0
-    assert "nothing left to cancel" in press(operator, question, "Yes, cancel").text
+    assert "nothing left to cancel" in press(operator, in_another_tab, "Yes, cancel").text
 
 
 def test_a_key_is_revoked_from_its_page(operator, customer):

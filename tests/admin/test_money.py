@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from django.utils import timezone
 
-from billing.models import Hold
+from billing.models import Hold, Tenant
 from inferenceflow.admin.overview.money import earnings
 from inferenceflow.admin.overview.periods import MONEY_PERIODS
 from inferenceflow.operations import calibration
@@ -44,7 +44,7 @@ def bill(customer, usd, closed_at, refunded=0):
     Hold.objects.create(
         wallet=customer.wallet,
         reference=str(Hold.objects.count()),
-        captured_micro_usd=usd * USD,
+        captured_micro_usd=round(usd * USD),
         refunded_micro_usd=refunded * USD,
         closed_at=closed_at,
     )
@@ -62,8 +62,9 @@ def test_revenue_is_what_customers_were_charged_less_refunds(customer):
     bill(customer, 5, ago(23.5))
     bill(customer, 7, ago(1), refunded=3)
     bill(customer, 2, None)
-    for name in (calibration.TENANT, "experiment:sweep"):
-        bill(make_customer(name), 1000, ago(1))
+    for use in Tenant.InternalUse:
+        bill(make_customer(use), 1000, ago(1))
+        Tenant.objects.filter(name=use).update(internal_use=use)
 
     assert last_day().revenues == [5 * USD, *[0] * 21, 4 * USD, 2 * USD]
     assert (last_day().cost, last_day().margin) == (0, 11 * USD)
@@ -106,3 +107,41 @@ def test_an_unknown_cost_is_never_taken_for_nothing(operator, customer):
     ServedModel.objects.update(hourly_cost_micro_usd=0)
     assert "$7.00 in the last 30 days" in panel(operator.get("/admin/?period=30d"), "margin")
     assert "$7.00 in the last 24 hours" in panel(operator.get("/admin/?period=x"), "margin")
+
+
+@pytest.mark.parametrize("name", ["experiment: x", calibration.TENANT])
+def test_no_name_makes_a_customer_internal(customer, name):
+    bill(customer, 5, ago(1))
+    Tenant.objects.update(name=name)
+
+    assert last_day().revenue == 5 * USD
+
+
+def test_calibration_keeps_to_its_own_tenant_whoever_has_its_name():
+    namesake = make_customer(calibration.TENANT, 1)
+    own = calibration._funded_key().tenant
+    Tenant.objects.filter(pk=own.pk).update(name="renamed")
+
+    assert calibration._funded_key().tenant == own != namesake.tenant
+    assert namesake.wallet.available_micro_usd == 1
+
+
+@pytest.mark.parametrize(
+    ("revenue", "cost", "shown"),
+    [
+        (1.004, 0.995001, ("$1.00", "$1.00", "$0.00")),
+        (5.126, 2.004, ("$5.13", "$2.00", "$3.13")),
+        (0.043219, 2.004567, ("$0.0432", "$2.0046", "-$1.9614")),
+        (0.000314, 0.25, ("$0.000314", "$0.25", "-$0.249686")),
+        (0, 0.123456, ("$0.00", "$0.12", "-$0.12")),
+    ],
+)
+def test_revenue_less_cost_is_the_margin_as_shown(operator, customer, revenue, cost, shown):
+    now = timezone.now()
+    bill(customer, revenue, now)
+    rent("r1", now, state="gone", gone_at=now, ancillary_micro_usd=round(cost * USD))
+
+    page = operator.get("/admin/")
+
+    assert f"Revenue {shown[0]} GPU cost {shown[1]} " in panel(page, "money")
+    assert f"Margin {shown[2]} in" in panel(page, "margin")

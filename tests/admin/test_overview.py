@@ -86,7 +86,7 @@ TROUBLES = {
     "1 promise is at risk": lambda: Job.objects.update(strict=True, deadline_at=ago(seconds=1)),
     "1 best-effort job is late": lambda: predict(Job.objects.get(), 7200),
     "jobs waiting, and no ready worker": lambda: Worker.objects.update(paused=True),
-    "is retrying 1 job": lambda: Job.objects.update(status="finalizing", attempts=2),
+    "is retrying 1 job": lambda: Job.objects.update(status="finalizing", last_failure="Error"),
     "gpu-1 is silent": lambda: Worker.objects.update(last_seen_at=ago(minutes=11)),
     "gpu-1 crashed": lambda: Worker.objects.update(state="crashed"),
     "tiny: Add 2 workers": lambda: Recommendation.objects.update(action="add", count=2),

@@ -49,5 +49,15 @@ def test_only_the_selected_key_is_revoked(operator, customer):
     assert authenticate(other) == ApiKey.objects.get(revoked_at=None)
 
 
+def test_a_tenants_history_has_the_old_and_new_values(operator, customer):
+    form = {"name": "acme", "weight": 1, "monthly_allowance_micro_usd": "40"}
+    operator.post(f"{TENANTS}{customer.tenant.pk}/change/", form | {"max_concurrent_requests": 0})
+
+    assert (
+        "Changed monthly allowance from $0.00 to $40.00. "
+        "Changed max concurrent requests from empty to 0."
+    ) in operator.get(f"{TENANTS}{customer.tenant.pk}/history/").text
+
+
 def secret_on(page):
     return re.search(r'id="secret"[^>]*>([^<]+)<', page.text)[1]

@@ -3,7 +3,7 @@
 import statistics
 from dataclasses import asdict, dataclass
 
-from inferenceflow.operations.internal_tenants import internal_tenants
+from billing.tenants import internal_tenants
 from scheduling.models import Job, Prediction
 
 RECENT_JOBS = 200

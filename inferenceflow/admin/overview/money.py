@@ -8,26 +8,34 @@ from django.db.models import Exists, F, OuterRef, Q, Sum, Value
 from django.db.models.functions import Coalesce
 
 from billing.models import Hold
+from billing.money import MICRO_PER_USD
+from billing.tenants import internal_tenants
 from inferenceflow.admin.overview.periods import Period
-from inferenceflow.operations.internal_tenants import internal_tenants
 from providers.models import HOUR, Instance
 from scheduling.models import ServedModel, WorkerStart
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Earnings:
-    """Revenue and cost in micro-USD, for each step. A cost is None if part of it is unknown."""
+    """Revenue and cost in micro-USD, for each step. A cost is None if part of it is unknown.
+
+    The totals are rounded alike, and the margin is their difference, so the figures shown add up.
+    """
 
     period: Period
     labels: list[str]
     revenues: list[int]
     costs: list[int | None]
-    known_cost: int
+    exact_known_cost: int
     unpriced: list[ServedModel]  # Models whose workers ran with no hourly cost set.
 
     @property
     def revenue(self) -> int:
-        return sum(self.revenues)
+        return self._rounded(sum(self.revenues))
+
+    @property
+    def known_cost(self) -> int:
+        return self._rounded(self.exact_known_cost)
 
     @property
     def cost(self) -> int | None:
@@ -40,6 +48,12 @@ class Earnings:
     @property
     def plot(self) -> dict[str, object]:
         return {"labels": self.labels, "revenues": self.revenues, "costs": self.costs}
+
+    def _rounded(self, total: int) -> int:
+        """Round to the cent, or more finely if the smaller total would keep under two digits."""
+        least = min(filter(None, [sum(self.revenues), self.exact_known_cost]), default=0)
+        decimals = next((n for n in (2, 4) if least >= 10 * MICRO_PER_USD // 10**n), 6)
+        return round(total, decimals - 6)
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +84,7 @@ def earnings(period: Period, now: datetime) -> Earnings:
         labels=period.labels(starts),
         revenues=[revenues.get(start, 0) for start in starts],
         costs=[None if any(u.within(*step) for u in unpriced) else known[step] for step in steps],
-        known_cost=sum(known.values()),
+        exact_known_cost=sum(known.values()),
         unpriced=list(ServedModel.objects.filter(pk__in={u.model_id for u in unpriced})),
     )
 

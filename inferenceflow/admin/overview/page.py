@@ -11,7 +11,7 @@ from django.utils import timezone
 
 from billing.models import Posting
 from inferenceflow.admin.base import may_view
-from inferenceflow.admin.overview import problems
+from inferenceflow.admin.overview import problems, stalls
 from inferenceflow.admin.overview.accuracy import accuracy
 from inferenceflow.admin.overview.money import earnings
 from inferenceflow.admin.overview.periods import MONEY_PERIODS
@@ -57,11 +57,12 @@ def _work(now: datetime) -> Panel:
     return {
         "queue": queue,
         "backlogs": by_model,
+        "accepts_jobs": any(backlog.model.accepts_jobs for backlog in by_model),
         "requests": sum(backlog.requests for backlog in by_model),
         "finish_at": max(filter(None, finishes)) if finishes and all(finishes) else None,
         "accuracy": accuracy(),
         "predicts": settings.SCHEDULER_V2_ENABLED,
-        "problems": problems.about_jobs(queue, by_model),
+        "problems": [*stalls.of_jobs(now), *problems.about_deadlines(queue)],
     }
 
 
@@ -81,7 +82,8 @@ def _fleet(now: datetime) -> Panel:
 def _planner(now: datetime) -> Panel:
     plans = list(Recommendation.objects.select_related("served_model").order_by("served_model"))
     oldest = ServedModel.objects.order_by("created_at").first()
-    return {"plans": plans, "problems": problems.about_plans(plans, oldest, now)}
+    found = [*stalls.of_models(), *problems.about_plans(plans, oldest, now)]
+    return {"plans": plans, "problems": found}
 
 
 def _money(choice: str, now: datetime) -> Panel:

@@ -10,7 +10,7 @@ from django.template.defaultfilters import pluralize
 from inferenceflow.admin.base import list_url, row_url
 from inferenceflow.admin.overview.queue import Queue
 from inferenceflow.models import BookCheck
-from inferenceflow.monitoring.stats import Backlog, WorkerStats
+from inferenceflow.monitoring.stats import WorkerStats
 from providers.models import Finding
 from providers.watchdog import MISSED_AFTER
 from scheduling.models import Job, Recommendation, ServedModel
@@ -25,27 +25,18 @@ _OPEN_FINDINGS = (Finding.Kind.STRANGER, Finding.Kind.UNCONFIRMED, Finding.Kind.
 @dataclass(frozen=True, slots=True)
 class Problem:
     text: str
-    link: str
+    link: str = ""
     urgent: bool = False
 
 
-def about_jobs(queue: Queue, backlogs: list[Backlog]) -> Iterator[Problem]:
-    jobs = list_url(Job)
-    running = f"{jobs}?status__exact=in_progress"
+def about_deadlines(queue: Queue) -> Iterator[Problem]:
+    running = f"{list_url(Job)}?status__exact=in_progress"
     if count := queue.promises_at_risk:
         text = f"{count:,} {pluralize(count, 'promise is,promises are')} at risk."
         yield Problem(text, f"{running}&strict__exact=1", urgent=True)
-    for backlog in backlogs:
-        if not backlog.ready_workers and backlog.jobs > backlog.unfunded_jobs:
-            text = f"{backlog.model} has jobs waiting, and no ready worker."
-            link = f"{running}&revision__served_model__id__exact={backlog.model.pk}"
-            yield Problem(text, link, urgent=True)
     if count := queue.late:
         text = f"{count:,} best-effort {pluralize(count, 'job is,jobs are')} late, or will be."
         yield Problem(text, f"{running}&strict__exact=0")
-    if count := queue.retrying:
-        text = f"The control worker is retrying {count:,} job{pluralize(count)}: read its log."
-        yield Problem(text, f"{jobs}?status__in=validating,finalizing,cancelling")
 
 
 def about_workers(loads: list[WorkerStats]) -> Iterator[Problem]:

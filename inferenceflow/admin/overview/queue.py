@@ -20,7 +20,6 @@ class Queue:
     promises: int
     promises_at_risk: int
     late: int  # Running jobs that are not promises, and are past their deadline or will be.
-    retrying: int  # Jobs whose validation or result files have failed, and will be tried again.
 
 
 def read_queue(now: datetime) -> Queue:
@@ -35,7 +34,6 @@ def read_queue(now: datetime) -> Queue:
         promises=Count("pk", filter=running & Q(strict=True)),
         promises_at_risk=Count("pk", filter=at_risk),
         late=Count("pk", filter=late & Q(strict=False)),
-        retrying=Count("pk", filter=Q(attempts__gt=0)),
     )
     listed = active.annotate(at_risk=at_risk, finish_at=F("latest__finish_at"))
     listed = listed.select_related("tenant", "revision__served_model")
