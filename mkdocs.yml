@@ -9,6 +9,7 @@ nav:
   - Quick start: quick-start.md
   - For customers:
       - The API: api.md
+      - The console: console.md
       - Tables: tables.md
       - Webhooks: webhooks.md
       - Card payments: payments.md

@@ -40,9 +40,11 @@ def request_task_for(job: Job) -> None:
 
 
 def request_task(queue: Queue) -> None:
-    _after_commit(
-        lambda: current_app.send_task(SERVE_QUEUE_TASK, args=[queue.value], queue=queue.celery_name)
-    )
+    send_task(SERVE_QUEUE_TASK, [queue.value], queue)
+
+
+def send_task(name: str, args: list[object], queue: Queue) -> None:
+    _after_commit(lambda: current_app.send_task(name, args=args, queue=queue.celery_name))
 
 
 def _after_commit(send: Callable[[], object]) -> None:

@@ -7,7 +7,7 @@ from django.conf import settings
 from django.db.models import QuerySet
 
 from billing.errors import DomainError, NotFoundError, UpstreamError
-from billing.models import Tenant, TopUp
+from billing.models import Tenant, TopUp, new_top_up_id
 from billing.money import MICRO_PER_CENT, format_usd
 
 logger = logging.getLogger(__name__)
@@ -28,20 +28,26 @@ def get_top_up(tenant: Tenant, public_id: str) -> TopUp:
     return found
 
 
-def open_top_up(tenant: Tenant, micro_usd: int, *, success_url: str, cancel_url: str) -> TopUp:
+def open_top_up(
+    tenant: Tenant, micro_usd: int, *, success_url: str, cancel_url: str, public_id: str = ""
+) -> TopUp:
+    """Open a payment page. Calls with the same `public_id` get the same page."""
     if not settings.STRIPE_ENABLED:
         message = "This service takes no card payments: ask the operator for credit."
         raise NotFoundError(message, code="card_payments_disabled")
     if not MIN_MICRO_USD <= micro_usd <= MAX_MICRO_USD or micro_usd % MICRO_PER_CENT:
         bounds = f"{format_usd(MIN_MICRO_USD)} to {format_usd(MAX_MICRO_USD)}"
         raise DomainError(f"A top-up is from {bounds}, in whole cents.", param="amount_usd")
+    public_id = public_id or new_top_up_id()
+    if earlier := top_ups_of(tenant).filter(public_id=public_id).first():
+        return earlier
     # Saved only afterwards: if saving fails, nobody gets the session's URL, so nobody can pay it.
-    top_up = TopUp(tenant=tenant, amount_micro_usd=micro_usd)
+    top_up = TopUp(public_id=public_id, tenant=tenant, amount_micro_usd=micro_usd)
     session = _create_session(top_up, success_url, cancel_url)
     top_up.session_id, top_up.url = session.id, session.url or ""
     top_up.livemode = getattr(session, "livemode", False)
-    top_up.save()
-    return top_up
+    TopUp.objects.bulk_create([top_up], ignore_conflicts=True)  # Another call may have saved it.
+    return get_top_up(tenant, public_id)
 
 
 def _create_session(top_up: TopUp, success_url: str, cancel_url: str) -> stripe.checkout.Session:

@@ -53,8 +53,12 @@ def error_response(
     return JsonResponse(refusal.data, status=refusal.status_code, headers=headers)
 
 
+def status_of(error: DomainError) -> int:
+    return next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
+
+
 def _domain_error_response(error: DomainError) -> Response:
-    status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
+    status = status_of(error)
     body = error_body(str(error), status_code=status, code=error.code, param=error.param)
     # The SDK would otherwise retry these calls twice.
     headers = {"x-should-retry": "false"} if status in (409, 429) else None

@@ -170,11 +170,14 @@ class FileContentView(TenantView):
     @extend_schema("downloadFile", responses={(200, "application/octet-stream"): bytes})
     def get(self, request: Request, file_id: str) -> FileResponse:
         """Download a file."""
-        file = store.get_file(self.tenant, file_id)
-        # Never the type that the name suggests: a browser must not render a customer's upload.
-        return FileResponse(
-            store.open_file(file),
-            as_attachment=True,
-            filename=file.filename,
-            content_type="application/octet-stream",
-        )
+        return download_response(store.get_file(self.tenant, file_id))
+
+
+def download_response(file: StoredFile) -> FileResponse:
+    # Never the type that the name suggests: a browser must not render a customer's upload.
+    return FileResponse(
+        store.open_file(file),
+        as_attachment=True,
+        filename=file.filename,
+        content_type="application/octet-stream",
+    )

@@ -39,6 +39,7 @@ def _banner(stack: Stack) -> str:
     sections = {
         "Models": [_model(stack, model) for model in stack.assignment] or ["none"],
         "API": [f"{url}/v1", f"A key with trial credit is in {home.client_env}"],
+        "Console": [f"{url}/", "Sign in with that key"],
         "Docs": [f"{url}/docs/"],
         "Admin": [f"{url}/admin/", f"Sign in as {ADMIN_USER}, with the password in {password}"],
         "Flower": _flower(stack),

@@ -1,6 +1,8 @@
 """Celery beat's schedule: each task's period in seconds."""
 
 _PERIODS = {
+    "console.purge": 60,
+    "console.sweep": 10,
     "renting.refresh_offers": 60,
     "renting.watchdog": 30,
     "inferenceflow.check_books": 30,  # It does nothing until RECONCILE_SECONDS have passed.

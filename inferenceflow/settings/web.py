@@ -17,10 +17,12 @@ INSTALLED_APPS = [
     "providers",
     "scheduling",
     "experiments",
+    "inferenceflow.console",
 ]
 MIDDLEWARE = [
     "inferenceflow.monitoring.routes.middleware",  # First: probes use no TLS, and any host name.
     "django.middleware.security.SecurityMiddleware",
+    "inferenceflow.console.content_security.middleware",
     "whitenoise.middleware.WhiteNoiseMiddleware",
     "django.contrib.sessions.middleware.SessionMiddleware",
     "django.middleware.common.CommonMiddleware",
@@ -42,11 +44,15 @@ TEMPLATES = [
                 "inferenceflow.operations.reconciliation.mismatch_banner",
             ],
             # Not in `templatetags`, which the theme loads while the admin is half imported.
-            "libraries": {"operations": "inferenceflow.admin.tags"},
+            "libraries": {
+                "console": "inferenceflow.console.tags",
+                "operations": "inferenceflow.admin.tags",
+            },
         },
     }
 ]
 ROOT_URLCONF = "inferenceflow.urls"
+CSRF_FAILURE_VIEW = "inferenceflow.console.errors.csrf_failure"
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 TIME_ZONE = "UTC"
 USE_I18N = False

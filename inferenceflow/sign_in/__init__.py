@@ -1,1 +1,1 @@
-"""Sign-in through OpenID Connect: operators to the admin, customers to their account."""
+"""Signing in: customers' sessions, and OpenID Connect for operators and customers."""

@@ -14,6 +14,8 @@ from billing.models import Tenant
 from inferenceflow.sign_in.models import Identity
 from inferenceflow.sign_in.provider import Person
 
+BLOCKED = "This account has been blocked by the service's operator."
+
 
 class NotAllowedError(DomainError):
     code = "not_allowed"
@@ -63,7 +65,7 @@ def _lock_identity(person: Person) -> Identity:
     identities = Identity.objects.select_for_update()
     identity, _ = identities.get_or_create(issuer=person.issuer, subject=person.subject)
     if identity.is_blocked:
-        raise NotAllowedError("This account has been blocked by the service's operator.")
+        raise NotAllowedError(BLOCKED)
     identity.email = person.email
     return identity
 

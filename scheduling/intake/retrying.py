@@ -13,12 +13,17 @@ from django.db import transaction
 from django.db.models import Q
 
 from billing.errors import ConflictError
-from billing.models import ApiKey
 from scheduling.files import store
 from scheduling.files.results import in_index_order
 from scheduling.intake.errors import LineError
 from scheduling.intake.reader import Line, TextLine, read_lines
-from scheduling.intake.submission import Submission, earlier_job, parse_window, submit_job
+from scheduling.intake.submission import (
+    Submission,
+    Submitter,
+    earlier_job,
+    parse_window,
+    submit_job,
+)
 from scheduling.intake.validation import file_limits
 from scheduling.locks import Lock, lock
 from scheduling.models import Job, StoredFile
@@ -27,7 +32,7 @@ _PAGE_ROWS = 10_000
 
 
 def retry_job(
-    api_key: ApiKey,
+    submitter: Submitter,
     job: Job,
     changes: dict[str, Any],
     *,
@@ -39,7 +44,7 @@ def retry_job(
     parse_window(submission.completion_window)
 
     def existing_job() -> Job | None:
-        repeated = earlier_job(api_key, submission, idempotency_key, is_retry)
+        repeated = earlier_job(submitter, submission, idempotency_key, is_retry)
         return repeated or _existing_retry(job, submission)
 
     if retry := existing_job():
@@ -51,7 +56,9 @@ def retry_job(
         with transaction.atomic():
             lock(Lock.SUBMISSION, job.tenant_id)
             with_file = replace(submission, input_file_id=file.public_id)
-            return existing_job() or submit_job(api_key, with_file, idempotency_key=idempotency_key)
+            return existing_job() or submit_job(
+                submitter, with_file, idempotency_key=idempotency_key
+            )
     finally:
         if not file.jobs.exists():  # The retry was refused, or a concurrent call won.
             store.delete_file(job.tenant, file.public_id)

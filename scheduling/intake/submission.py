@@ -10,7 +10,7 @@ from django.db import transaction
 from django.utils import timezone
 
 from billing.errors import ConflictError, DomainError, LimitReachedError
-from billing.models import ApiKey
+from billing.models import ApiKey, Tenant
 from scheduling import notify
 from scheduling.files.store import get_file
 from scheduling.locks import Lock, lock
@@ -20,6 +20,8 @@ from scheduling.policy.durations import LONGEST_WINDOW, SHORTEST_WINDOW, parse_d
 MIN_JOB_LIFETIME = timedelta(hours=24)
 # The SDK waits ten minutes for a reply before it tries again, and tries three times.
 SDK_RETRY_PERIOD = timedelta(minutes=25)
+# The key that a job is sent with, or the tenant itself for a person who signed in without one.
+Submitter = ApiKey | Tenant
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,20 +48,25 @@ class Submission:
 
 @transaction.atomic
 def submit_job(
-    api_key: ApiKey, submission: Submission, *, idempotency_key: str = "", is_retry: bool = False
+    submitter: Submitter,
+    submission: Submission,
+    *,
+    idempotency_key: str = "",
+    is_retry: bool = False,
 ) -> Job:
     """Create a job. `is_retry` marks an SDK's automatic retry, which has no idempotency key."""
     window = parse_window(submission.completion_window)
-    lock(Lock.SUBMISSION, api_key.tenant_id)
-    if earlier := earlier_job(api_key, submission, idempotency_key, is_retry):
+    tenant, api_key = _tenant_and_key(submitter)
+    lock(Lock.SUBMISSION, tenant.pk)
+    if earlier := earlier_job(submitter, submission, idempotency_key, is_retry):
         return earlier
-    _check_active_job_limit(api_key.tenant_id)
+    _check_active_job_limit(tenant.pk)
     now = timezone.now()
     fields = asdict(submission)
     job = Job.objects.create(
-        tenant=api_key.tenant,
+        tenant=tenant,
         api_key=api_key,
-        input_file=_input_file(api_key, fields.pop("input_file_id")),
+        input_file=_input_file(tenant, fields.pop("input_file_id")),
         **fields,
         idempotency_key=idempotency_key,
         submission_digest=submission.digest,
@@ -79,10 +86,11 @@ def parse_window(text: str) -> timedelta:
 
 
 def earlier_job(
-    api_key: ApiKey, submission: Submission, idempotency_key: str, is_retry: bool
+    submitter: Submitter, submission: Submission, idempotency_key: str, is_retry: bool
 ) -> Job | None:
     """The job that this call already made, by idempotency key or, for an SDK retry, by body."""
-    jobs = Job.objects.filter(tenant=api_key.tenant)
+    tenant, api_key = _tenant_and_key(submitter)
+    jobs = Job.objects.filter(tenant=tenant)
     if idempotency_key:
         job = jobs.filter(idempotency_key=idempotency_key).first()
         if job and job.submission_digest != submission.digest:
@@ -97,6 +105,10 @@ def earlier_job(
     return recent.filter(submission_digest=submission.digest).last()
 
 
+def _tenant_and_key(submitter: Submitter) -> tuple[Tenant, ApiKey | None]:
+    return (submitter.tenant, submitter) if isinstance(submitter, ApiKey) else (submitter, None)
+
+
 def _check_active_job_limit(tenant_id: int) -> None:
     limit = settings.MAX_ACTIVE_JOBS
     if Job.objects.filter(tenant=tenant_id, status__in=Job.ACTIVE).count() >= limit:
@@ -106,9 +118,9 @@ def _check_active_job_limit(tenant_id: int) -> None:
         )
 
 
-def _input_file(api_key: ApiKey, public_id: str) -> StoredFile:
+def _input_file(tenant: Tenant, public_id: str) -> StoredFile:
     # Locked, so that a delete either comes first or sees this job and keeps the bytes for it.
-    file = get_file(api_key.tenant, public_id, lock=True, param="input_file_id")
+    file = get_file(tenant, public_id, lock=True, param="input_file_id")
     if file.purpose != StoredFile.Purpose.BATCH:
         message = f"{file} is a result: a batch needs a file uploaded with the purpose 'batch'."
         raise DomainError(message, param="input_file_id")

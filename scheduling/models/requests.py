@@ -135,7 +135,15 @@ class Outcome(models.Model):
     output_tokens = models.PositiveIntegerField(db_default=0)
 
     class Meta:
-        indexes = [models.Index(name="outcomes_in_order", fields=["job", "id"])]
+        indexes = [
+            models.Index(name="outcomes_in_order", fields=["job", "id"]),
+            # For the console's filter. An answer, the usual outcome, adds nothing to it.
+            models.Index(
+                name="failures_by_code",
+                fields=["job", "error_code", "line"],
+                condition=~Q(error_code=""),
+            ),
+        ]
         constraints = [models.UniqueConstraint(name="one_outcome_a_line", fields=["job", "line"])]
 
     def __str__(self) -> str:

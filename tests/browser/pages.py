@@ -25,6 +25,11 @@ def watch(page):
         if response.status >= 400:
             faults.append(f"{response.status} for {response.url}")
 
+    def note_violation(message):
+        if "Content Security Policy" in message.text:
+            faults.append(f"{message.text} on {page.url}")
+
+    page.on("console", note_violation)
     page.route(lambda url: urlsplit(url).hostname not in LOOPBACK, refuse)
     page.on("requestfailed", note_failure)
     page.on("response", note_status)

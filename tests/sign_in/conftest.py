@@ -11,6 +11,7 @@ from django.urls import clear_url_caches
 
 import inferenceflow.sign_in.urls
 import inferenceflow.urls
+from tests.scheduling.conftest import harness, model  # noqa: F401
 
 CLIENT_ID, CLIENT_SECRET = "inferenceflow", "its-secret"
 

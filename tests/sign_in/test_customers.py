@@ -3,14 +3,13 @@ import re
 import pytest
 from django.contrib.auth.models import User
 from django.contrib.sessions.models import Session
-from django.test import Client
 
-from billing import tenants
+from billing import ledger, tenants
 from billing.models import ApiKey, Posting, Tenant
-from inferenceflow.sign_in import identities
-from inferenceflow.sign_in.account import MAX_LIVE_KEYS
+from inferenceflow.sign_in import identities, sessions
 from inferenceflow.sign_in.models import Identity
 from inferenceflow.sign_in.provider import Person
+from tests.console.pages import draft, submit, upload
 from tests.factories import make_customer
 from tests.races import overtaken_by
 from tests.sign_in.conftest import answer
@@ -31,7 +30,7 @@ def test_a_first_sign_in_gives_an_empty_wallet_and_shows_a_key_once(sign_in):
     assert (tenant.name, Posting.objects.count()) == ("sam@example.com", 0)
     assert "no-store" in page.headers["Cache-Control"]
     assert secret_on(page) not in str([each.get_decoded() for each in Session.objects.all()])
-    assert secret_on(page.client.get("/account/")) is None
+    assert secret_on(page.client.get("/account/keys")) is None
 
 
 def test_signing_in_again_opens_the_same_tenant_where_keys_are_made_and_revoked(sign_in):
@@ -64,16 +63,15 @@ def test_a_customer_is_no_operator_even_if_named_as_one(sign_in):
     assert not User.objects.exists()
 
 
-def test_keys_are_limited_and_need_the_pages_own_form(sign_in):
-    client = sign_in(START, "sam", **SAM).client
-    forged = Client(enforce_csrf_checks=True)
-    forged.cookies = client.cookies
+def test_a_person_submits_a_batch_without_a_key_and_is_led_back_to_it(sign_in, harness):
+    browser = sign_in(START, "sam", **SAM).client
+    sam = sessions.Customer(Tenant.objects.get(), None)
+    ledger.credit(sam.tenant.pk, 1_000_000, source="test", memo="Test")
 
-    pages = [client.post("/account/keys", follow=True) for _ in range(MAX_LIVE_KEYS)]
+    job = submit(browser, harness, draft(browser, sam, upload(browser, sam)))
 
-    assert ApiKey.objects.count() == MAX_LIVE_KEYS
-    assert "Revoke one to make another" in pages[-1].text
-    assert forged.post("/account/keys").status_code == 403
+    assert (job.status, job.api_key) == ("in_progress", None)
+    assert sign_in(f"{START}?next=/batches/{job}", "sam").request["PATH_INFO"] == f"/batches/{job}"
 
 
 def test_no_key_is_made_after_signing_out_or_being_blocked(sign_in, admin_client):
@@ -95,8 +93,16 @@ def test_the_switch_also_stops_a_sign_in_that_has_begun(provider, client, settin
 
     settings.PUBLIC_BETA_ENABLED = False
 
-    assert [client.get(path).status_code for path in (callback, START, "/account/")] == [404] * 3
+    assert [client.get(path).status_code for path in (callback, START)] == [404] * 2
     assert not Tenant.objects.exists()
+
+
+def test_the_switch_ends_a_persons_session(sign_in, settings):
+    browser = sign_in(START, "sam").client
+
+    settings.PUBLIC_BETA_ENABLED = False
+
+    assert browser.get("/account/").status_code == 302
 
 
 def test_the_switch_without_a_provider_says_what_is_missing(provider, client, settings):

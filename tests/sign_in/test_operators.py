@@ -167,9 +167,10 @@ def test_a_reply_that_cannot_be_read_is_a_page_that_says_so(
 def test_without_a_provider_there_is_no_sign_in(client, settings):
     settings.SECURE_SSL_REDIRECT = False
 
-    for path in (START, "/sign-in/callback", "/sign-in/customer", "/account/"):
+    for path in (START, "/sign-in/callback", "/sign-in/customer"):
         assert client.get(path).status_code == 404
     assert START not in client.get("/admin/login/").text
+    assert "/sign-in/customer" not in client.get("/sign-in").text
 
 
 @pytest.mark.parametrize(
