@@ -6,6 +6,7 @@ from django.utils import timezone
 from scheduling import background, notify
 from scheduling.files.retention import purge_jobs
 from scheduling.files.store import purge_files
+from scheduling.files.uploads import forget_old_uploads
 from scheduling.fleet import samples
 from scheduling.forecasting import planning, predictions
 from scheduling.jobs.stopping import expire_jobs
@@ -41,6 +42,7 @@ def purge() -> None:
     with try_task_lock("purge") as acquired:
         if acquired:
             purge_jobs()
+            forget_old_uploads()
 
 
 @shared_task(name="scheduling.refresh_forecasts")

@@ -67,11 +67,17 @@ class FileQuery(PageQuery):
     )
 
 
-class Upload(serializers.Serializer[Any]):
-    file = serializers.FileField(
-        allow_empty_file=True,  # Its batch fails with `empty_file`, as it does at OpenAI.
-        error_messages={"invalid": "Send it as a file, in a part that has a filename."},
-    )
+class FormFile(serializers.FileField):
+    """A file in a form. It may be empty: its batch then fails with `empty_file`, as at OpenAI."""
+
+    default_error_messages = {"invalid": "Send it as a file, in a part that has a filename."}
+
+    def __init__(self) -> None:
+        super().__init__(allow_empty_file=True)
+
+
+class NewFile(serializers.Serializer[Any]):
+    file = FormFile()
     purpose = OneOf([StoredFile.Purpose.BATCH.value])
     expires_after = ExpiresAfter(default=None)
 
@@ -83,7 +89,7 @@ class Upload(serializers.Serializer[Any]):
         return super().to_internal_value(fields)
 
 
-# The OpenAPI schema of `Upload`, with the field names that the form uses.
+# The OpenAPI schema of `NewFile`, with the field names that the form uses.
 _UPLOAD_FORM = {
     "type": "object",
     "properties": {
@@ -145,7 +151,7 @@ class FilesView(TenantView):
 
             {"custom_id": "a", "body": {"model": "NAME", "messages": [...], "max_tokens": 64}}
         """
-        upload = validated(Upload, request.data)
+        upload = validated(NewFile, request.data)
         content = upload["file"]
         file = store.save_upload(
             self.tenant, content, filename=content.name, expires_after=upload["expires_after"]

@@ -7,11 +7,13 @@ from inferenceflow.api import (
     results,
     served_models,
     top_ups,
+    uploads,
     usage,
     wallet,
     webhooks,
 )
 
+_UPLOAD = "uploads/<str:upload_id>"
 _WEBHOOK = "webhook_endpoints/<str:endpoint_id>"
 
 app_name = "api"
@@ -19,6 +21,10 @@ urlpatterns = [
     path("files", files.FilesView.as_view(), name="files"),
     path("files/<str:file_id>", files.FileView.as_view(), name="file"),
     path("files/<str:file_id>/content", files.FileContentView.as_view(), name="file-content"),
+    path("uploads", uploads.UploadsView.as_view(), name="uploads"),
+    path(f"{_UPLOAD}/parts", uploads.UploadPartsView.as_view(), name="upload-parts"),
+    path(f"{_UPLOAD}/complete", uploads.UploadCompleteView.as_view(), name="upload-complete"),
+    path(f"{_UPLOAD}/cancel", uploads.UploadCancelView.as_view(), name="upload-cancel"),
     path("batches", batches.BatchesView.as_view(), name="batches"),
     path("batches/<str:batch_id>", batches.BatchView.as_view(), name="batch"),
     path("batches/<str:batch_id>/cancel", batches.BatchCancelView.as_view(), name="batch-cancel"),

@@ -1,5 +1,7 @@
 """Tenants' files, in Django's storage."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import IO, Any
 
@@ -10,7 +12,7 @@ from django.db import transaction
 from django.db.models import Exists, OuterRef, Q, QuerySet, Sum
 from django.utils import timezone
 
-from billing.errors import NotFoundError, TooLargeError
+from billing.errors import DomainError, NotFoundError, TooLargeError
 from billing.models import Tenant
 from scheduling.locks import Lock, lock
 from scheduling.models import Job, StoredFile
@@ -19,38 +21,56 @@ from scheduling.models import Job, StoredFile
 def save_upload(
     tenant: Tenant, content: "File[Any]", *, filename: str, expires_after: timedelta | None = None
 ) -> StoredFile:
-    if content.size > settings.MAX_FILE_BYTES:
-        raise TooLargeError(
-            f"The file has {content.size:,} bytes, and the limit is {settings.MAX_FILE_BYTES:,}: "
-            "split it into several batches.",
-            code="file_too_large",
-            param="file",
-        )
-    filename = _clean_filename(filename)
+    check_file_size(content.size)
+    filename = clean_filename(filename)
     file = StoredFile(tenant=tenant, purpose=StoredFile.Purpose.BATCH, filename=filename)
-    write_content(file, content, name=file.public_id, expires_after=expires_after)
-    try:
-        with transaction.atomic():
-            lock(Lock.SUBMISSION, tenant.pk)  # Concurrent uploads must not share the same room.
-            require_room(tenant, file.size_bytes)
-            file.save()
-    except TooLargeError:
-        default_storage.delete(file.storage_name)
-        raise
+    with storing(file, content, expires_after=expires_after):
+        require_room(tenant, file.size_bytes)
+        file.save()
     return file
 
 
-def require_room(tenant: Tenant, size_bytes: int) -> None:
+@contextmanager
+def storing(
+    file: StoredFile, content: "File[Any]", *, expires_after: timedelta | None = None
+) -> Iterator[None]:
+    """Store a customer's bytes, then open the transaction that saves `file` or refuses it."""
+    write_content(file, content, name=file.public_id, expires_after=expires_after)
+    try:
+        with transaction.atomic():
+            lock(Lock.SUBMISSION, file.tenant_id)  # Two uploads must not share the same room.
+            yield
+    except DomainError:
+        default_storage.delete(file.storage_name)
+        raise
+
+
+def check_file_size(size_bytes: int, *, param: str = "file") -> None:
+    if size_bytes > settings.MAX_FILE_BYTES:
+        raise TooLargeError(
+            f"The file has {size_bytes:,} bytes, and the limit is {settings.MAX_FILE_BYTES:,}: "
+            "split it into several batches.",
+            code="file_too_large",
+            param=param,
+        )
+
+
+def require_room(tenant: Tenant, size_bytes: int, *, param: str = "file") -> None:
     """Raise if an upload is over quota. Results count but, being paid for, are never refused."""
     files = StoredFile.objects.filter(tenant=tenant).exclude(storage_name="")
-    stored = files.aggregate(total=Sum("size_bytes", default=0))["total"]
+    stored = _total_bytes(files)
     if stored + size_bytes > settings.MAX_STORED_BYTES:
-        raise TooLargeError(
+        message = (
             f"Your files take {stored:,} of the {settings.MAX_STORED_BYTES:,} bytes that a tenant "
-            "may store, which leaves no room for this one: delete some.",
-            code="storage_limit_reached",
-            param="file",
+            "may store, which leaves no room for this one: delete some."
         )
+        if in_parts := _total_bytes(files.exclude(part_of=None)):
+            message += f" Of those, unfinished uploads take {in_parts:,} until they end or expire."
+        raise TooLargeError(message, code="storage_limit_reached", param=param)
+
+
+def _total_bytes(files: QuerySet[StoredFile]) -> int:
+    return int(files.aggregate(total=Sum("size_bytes", default=0))["total"])
 
 
 def write_content(
@@ -70,7 +90,7 @@ def write_content(
 
 
 def files_of(tenant: Tenant) -> QuerySet[StoredFile]:
-    return StoredFile.objects.filter(tenant=tenant).exclude(deleted_or_expired())
+    return StoredFile.objects.filter(tenant=tenant, part_of=None).exclude(deleted_or_expired())
 
 
 def get_file(
@@ -97,11 +117,11 @@ def open_file(file: StoredFile) -> IO[bytes]:
 def delete_file(tenant: Tenant, public_id: str) -> None:
     file = StoredFile.objects.filter(pk=get_file(tenant, public_id).pk)
     file.update(deleted_at=timezone.now())
-    _remove_bytes(file)
+    remove_bytes(file)
 
 
 def purge_files() -> None:
-    _remove_bytes(StoredFile.objects.filter(deleted_or_expired()))
+    remove_bytes(StoredFile.objects.filter(deleted_or_expired()))
 
 
 def deleted_or_expired(path: str = "") -> Q:
@@ -110,7 +130,7 @@ def deleted_or_expired(path: str = "") -> Q:
     return deleted | Q((f"{path}expires_at__lte", timezone.now()))
 
 
-def _remove_bytes(files: QuerySet[StoredFile]) -> None:
+def remove_bytes(files: QuerySet[StoredFile]) -> None:
     """Delete the files from storage, except those that a job has yet to validate."""
     readers = Job.objects.filter(
         input_file=OuterRef("pk"), status__in=Job.ACTIVE, validated_at=None
@@ -126,5 +146,5 @@ def _remove_bytes(files: QuerySet[StoredFile]) -> None:
                 row.update(storage_name="")
 
 
-def _clean_filename(filename: str) -> str:
+def clean_filename(filename: str) -> str:
     return "".join(filter(str.isprintable, filename))[-255:] or "upload"

@@ -1,7 +1,7 @@
 """The scheduling app's Django models."""
 
 from scheduling.models.catalog import ModelRevision, ServedModel, Share, TokenizerFiles
-from scheduling.models.files import StoredFile
+from scheduling.models.files import StoredFile, Upload
 from scheduling.models.hosts import Host
 from scheduling.models.jobs import Event, Job
 from scheduling.models.plans import Recommendation
@@ -14,6 +14,6 @@ from scheduling.models.workers import Worker, WorkerStart
 __all__ = [
     "DailyUsage", "Event", "Host", "Job", "Lease", "ModelRevision", "Outcome", "Prediction",
     "PromiseShare", "PromptPrefix", "Recommendation", "RepeatedLine", "Request", "RequestTrace",
-    "ServedModel", "Share", "SpeedFit", "StoredFile", "TokenizerFiles", "Worker", "WorkerSample",
-    "WorkerStart",
+    "ServedModel", "Share", "SpeedFit", "StoredFile", "TokenizerFiles", "Upload", "Worker",
+    "WorkerSample", "WorkerStart",
 ]  # fmt: skip

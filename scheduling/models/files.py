@@ -10,6 +10,10 @@ def new_file_id() -> str:
     return f"file-{secrets.token_hex(12)}"
 
 
+def new_upload_id() -> str:
+    return f"upload_{secrets.token_hex(12)}"
+
+
 class StoredFile(models.Model):
     """An uploaded or result file. Deleting it removes its bytes; the row stays for its jobs."""
 
@@ -26,6 +30,8 @@ class StoredFile(models.Model):
     created_at = models.DateTimeField(default=timezone.now)
     expires_at = models.DateTimeField(null=True)
     deleted_at = models.DateTimeField(null=True)
+    # If set, this is only a part of a file, and the Files API does not show it.
+    part_of = models.ForeignKey("Upload", models.PROTECT, null=True, related_name="parts")
 
     class Meta:
         indexes = [
@@ -38,3 +44,36 @@ class StoredFile(models.Model):
 
     def __str__(self) -> str:
         return self.public_id
+
+
+class Upload(models.Model):
+    """A file that is being sent in parts. Its row lock guards its status and its parts."""
+
+    class Status(models.TextChoices):
+        PENDING = "pending"
+        COMPLETED = "completed"
+        CANCELLED = "cancelled"
+        EXPIRED = "expired"
+
+    public_id = models.CharField(max_length=40, unique=True, default=new_upload_id)
+    tenant = models.ForeignKey(Tenant, models.PROTECT, related_name="uploads")
+    filename = models.CharField(max_length=255)
+    size_bytes = models.PositiveBigIntegerField()
+    file_expires_after = models.DurationField(null=True)
+    created_at = models.DateTimeField(default=timezone.now)
+    expires_at = models.DateTimeField(db_index=True)
+    cancelled_at = models.DateTimeField(null=True)
+    file = models.OneToOneField(StoredFile, models.PROTECT, null=True, related_name="+")
+    # Of the part ids that completed it, to tell a repeated call from a different one.
+    parts_digest = models.CharField(max_length=64, blank=True)
+
+    def __str__(self) -> str:
+        return self.public_id
+
+    @property
+    def status(self) -> Status:
+        if self.file_id:
+            return Upload.Status.COMPLETED
+        if self.cancelled_at:
+            return Upload.Status.CANCELLED
+        return Upload.Status.PENDING if timezone.now() < self.expires_at else Upload.Status.EXPIRED

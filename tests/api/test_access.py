@@ -12,6 +12,7 @@ from django.urls import URLResolver, get_resolver
 from billing.models import TopUp
 from billing.tenants import revoke_key
 from inferenceflow.models import WebhookEndpoint
+from scheduling.files.uploads import create_upload
 from scheduling.models import Job, StoredFile
 from tests.api.calls import create_batch, error_of
 from tests.factories import make_model
@@ -35,6 +36,10 @@ SHARED_VALUES = {
     "url": "http://127.0.0.1:9/",  # Refused before any connection, as it is not listed.
     "event_types": ["batch.completed"],
     "event_type": "batch.completed",
+    "bytes": 0,
+    "filename": "in.jsonl",
+    "purpose": "batch",
+    "part_ids": [],
 }
 
 
@@ -67,6 +72,7 @@ def ids(sdk, customer):
         "file_id": batch.input_file_id,
         "input_file_id": batch.input_file_id,
         "top_up_id": top_up.public_id,
+        "upload_id": create_upload(tenant, filename="in.jsonl", size_bytes=0).public_id,
     }
 
 
@@ -117,7 +123,7 @@ def test_every_route_hides_another_tenants_ids(call, ids, customer, stranger):
     assert ("POST", "v1/batches") in with_ids
     for method, route in with_ids:  # Or the refusals above would prove nothing.
         response, _ = call(method, route, f"Bearer {customer.secret}")
-        assert response.status_code in (200, 400, 409), route
+        assert response.status_code in (200, 400, 409, 415), route
         response.getvalue()  # Closes a download.
 
 

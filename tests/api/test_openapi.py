@@ -16,6 +16,7 @@ from schemathesis.specs.openapi.checks import (
 from billing.models import TopUp
 from inferenceflow.models import WebhookEndpoint
 from inferenceflow.webhooks import targets
+from scheduling.files.uploads import create_upload
 from tests.api.test_access import ROUTES
 from tests.factories import chat_line
 
@@ -80,12 +81,14 @@ def known(harness, customer):
     top_up = TopUp.objects.create(tenant=customer.tenant, amount_micro_usd=10**6, livemode=False)
     return {
         "batch_id": [job.public_id for job in jobs],
+        "bytes": [1],
         "completion_window": ["1h"],
         "endpoint": [ended.endpoint],
         "endpoint_id": [hook.public_id],
         "file_id": [ended.input_file.public_id],
         "input_file_id": [ended.input_file.public_id],
         "model_id": ["tiny"],
+        "part_ids": [[]],
         "top_up_id": [top_up.public_id],
         "url": ["https://hooks.invalid/"],
     }
@@ -119,7 +122,8 @@ def test_the_running_api_keeps_to_its_document(live_server, customer, known, no_
             answered.add(case.operation.label)
 
     for operation in operations:
-        hold_to_document(operation, known, send)
+        pending = create_upload(customer.tenant, filename="in", size_bytes=0)  # A call may end it.
+        hold_to_document(operation, known | {"upload_id": [pending.public_id]}, send)
 
     assert {operation.label for operation in operations} - answered == {
         "POST /v1/wallet/top_ups",  # Cards are off.
