@@ -4,7 +4,7 @@ Functions that take a hold need its wallet's lock: get the hold from `open_hold`
 the same transaction.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 
 from django.db import transaction
@@ -43,12 +43,27 @@ def reverse(tenant_id: int, micro_usd: int, *, source: str, memo: str = "") -> P
 
 
 def open_hold(tenant_id: int, micro_usd: int, *, reference: str) -> Hold:
-    wallet = lock_wallet(tenant_id)
-    _require_credit(wallet, micro_usd)
-    hold = Hold.objects.create(wallet=wallet, reference=reference)
-    with batch() as postings:
-        postings.grow(hold, micro_usd)
+    hold = open_holds(tenant_id, {reference: micro_usd})[reference]
+    if isinstance(hold, InsufficientCreditError):
+        raise hold
     return hold
+
+
+def open_holds(
+    tenant_id: int, micro_usd: Mapping[str, int]
+) -> dict[str, Hold | InsufficientCreditError]:
+    """Open a hold for each reference, in order. One that the wallet cannot cover gets the error."""
+    wallet = lock_wallet(tenant_id)
+    holds: dict[str, Hold | InsufficientCreditError] = {}
+    with batch() as postings:
+        for reference, amount in micro_usd.items():
+            holds[reference] = hold = Hold(wallet=wallet, reference=reference)
+            try:
+                postings.grow(hold, amount)
+            except InsufficientCreditError as error:
+                holds[reference] = error
+        Hold.objects.bulk_create(hold for hold in holds.values() if isinstance(hold, Hold))
+    return holds
 
 
 def lock_wallet(tenant_id: int) -> Wallet:
@@ -134,13 +149,18 @@ def batch() -> Iterator[Batch]:
 
 def close(hold: Hold, *, refund_micro_usd: int = 0, memo: str = "") -> None:
     """Close a hold, once: release what it still holds, and refund some of what it captured."""
-    if not 0 <= refund_micro_usd <= hold.captured_micro_usd:
-        raise LedgerError(f"{hold} cannot refund {refund_micro_usd} of {hold.captured_micro_usd}")
+    close_all({hold: refund_micro_usd}, memo=memo)
+
+
+def close_all(refunds_micro_usd: Mapping[Hold, int], *, memo: str = "") -> None:
     with batch() as postings:
-        postings.release(hold)
-        postings.post_for_hold(hold, Kind.REFUND, refund_micro_usd, memo)
-    hold.closed_at = timezone.now()
-    hold.save(update_fields=["closed_at"])
+        for hold, refund in refunds_micro_usd.items():
+            if not 0 <= refund <= hold.captured_micro_usd:
+                raise LedgerError(f"{hold} cannot refund {refund} of {hold.captured_micro_usd}")
+            postings.release(hold)
+            postings.post_for_hold(hold, Kind.REFUND, refund, memo)
+            hold.closed_at = timezone.now()
+    update_rows(refunds_micro_usd.keys(), ["closed_at"])
 
 
 def _lock_wallets(tenant_ids: Collection[int]) -> dict[int, Wallet]:

@@ -1,16 +1,19 @@
 """The control worker's background tasks (validation, result files), shared fairly by tenants.
 
 A job's status and size put it in one of the `queues`. A message only says that a queue has work:
-the process that gets it serves the least recently served tenant, who has at most one job running in
-each queue. So a tenant gains nothing by sending many files, and cannot occupy every process.
+the process that gets it serves the least recently served tenant, who has at most one turn at a time
+in each queue. So a tenant gains nothing by sending many files, and cannot occupy every process.
+
+A turn takes one large job, or a group of small ones, which share their queries and transactions.
 """
 
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from datetime import timedelta
+from itertools import accumulate, takewhile
 
 from django.conf import settings
 from django.db import Error
@@ -19,16 +22,20 @@ from django.utils import timezone
 
 from scheduling import notify
 from scheduling.files import sizes
-from scheduling.intake.admission import admit_job, fail_job
+from scheduling.files.store import read_files
+from scheduling.intake.admission import admit_jobs, fail_job
 from scheduling.intake.errors import LineError
-from scheduling.intake.validation import ValidationCancelledError, validate_job
-from scheduling.jobs.finishing import finish_job
-from scheduling.locks import Lock, try_lock
+from scheduling.intake.validation import ValidationCancelledError, validate_job, validate_small_jobs
+from scheduling.jobs.finishing import finish_jobs
+from scheduling.locks import Lock, try_lock, update_jobs
 from scheduling.models import Job
 from scheduling.queues import Queue
 
 logger = logging.getLogger(__name__)
 
+Step = Callable[[Sequence[Job]], None]
+
+MAX_GROUP = 100
 MAX_VALIDATION_ATTEMPTS = 10
 # A burst of small files is validated before any is admitted, so each prediction counts the others.
 # No job waits for longer than this, or than this share of its completion window.
@@ -37,6 +44,7 @@ _BURST_SHARE = 0.02
 _ADMISSIONS_PER_TASK = 16
 _POLL_SECONDS = 0.03
 _INTERRUPTED = "Its process or connection ended"
+_TURN_GAP_SECONDS = 0.1  # Between one tenant's turns, so that a stream of small jobs forms groups.
 _TENANT_LOCKS = {
     Queue.SMALL_INPUTS: Lock.SMALL_INPUTS,
     Queue.LARGE_INPUTS: Lock.LARGE_INPUTS,
@@ -49,7 +57,7 @@ _served_at: dict[tuple[Queue, int], float] = {}
 
 
 def serve_queue(queue: Queue) -> None:
-    """Advance one job, of the least recently served tenant."""
+    """Give the least recently served tenant one turn."""
     backlogs = dict(_due(queue).values_list("tenant_id").annotate(Count("pk")))
     for tenant_id in sorted(backlogs, key=lambda t: (_served_at.get((queue, t), 0), backlogs[t])):
         if _serve_tenant(queue, tenant_id):
@@ -85,10 +93,12 @@ def end_cancelled_inputs() -> None:
 
 
 def _serve_tenant(queue: Queue, tenant_id: int) -> bool:
-    """Advance the tenant's next job. Returns False if another process serves it in this queue."""
+    """Give the tenant a turn. Returns False if another process serves it in this queue."""
     with try_lock(_TENANT_LOCKS[queue], tenant_id) as acquired:
         if acquired:
-            work = _finish_one if queue.writes_results else _validate_and_admit
+            if not queue.is_large and (last_turn := _served_at.get((queue, tenant_id))):
+                time.sleep(max(0, last_turn + _TURN_GAP_SECONDS - time.monotonic()))
+            work = _finish if queue.writes_results else _validate_and_admit
             work(_due(queue).filter(tenant=tenant_id).order_by("pk"), large=queue.is_large)
     return acquired
 
@@ -112,21 +122,33 @@ def _has_large_results() -> Q:
     return Q(total_requests__gt=sizes.max_small_result_lines()) | Q(has_large_results=True)
 
 
-def _attempt(step: Callable[[Job], None], job: Job) -> None:
+def _group_of(jobs: QuerySet[Job], *, large: bool) -> list[Job]:
+    """The next jobs, to handle together. One that has failed before goes alone, to fail alone."""
+    group = list(jobs[: 1 if large else MAX_GROUP])
+    return list(takewhile(lambda job: not job.attempts, group)) or group[:1]
+
+
+def _within_small_size(jobs: Sequence[Job], sizes_bytes: Iterable[int]) -> Sequence[Job]:
+    """The first job, and as many more as make up one small file, so that a turn stays short."""
+    count = sum(total <= settings.LARGE_FILE_BYTES for total in accumulate(sizes_bytes))
+    return jobs[: max(1, count)]
+
+
+def _attempt(step: Step, jobs: Sequence[Job]) -> None:
     # Count the attempt first, so that a file which kills this process also runs out of attempts.
-    row = Job.objects.filter(pk=job.pk)
-    backoff = timedelta(seconds=min(2**job.attempts, 60))
-    failure = job.last_failure or (_INTERRUPTED if job.attempts else "")
-    row.update(attempts=job.attempts + 1, retry_at=timezone.now() + backoff, last_failure=failure)
+    ids, first = [job.pk for job in jobs], jobs[0]
+    retry_at = timezone.now() + timedelta(seconds=min(2**first.attempts, 60))
+    failure = first.last_failure or (_INTERRUPTED if first.attempts else "")
+    update_jobs(ids, attempts=first.attempts + 1, retry_at=retry_at, last_failure=failure)
     try:
-        step(job)
+        step(jobs)
     except Exception as error:
         message = "its background task failed while it was %s, and will be retried"
-        logger.exception(message, job.status, extra={"job": job.public_id})
+        logger.exception(message, first.status, extra={"job": first.public_id})
         with suppress(Error):  # The database may be what failed.
-            row.update(last_failure=_cause_of(error))
+            update_jobs(ids, last_failure=_cause_of(error))
     else:
-        row.update(attempts=0, retry_at=None, last_failure="")
+        update_jobs(ids, attempts=0, retry_at=None, last_failure="")
 
 
 def _cause_of(error: Exception) -> str:
@@ -137,23 +159,28 @@ def _cause_of(error: Exception) -> str:
 
 def _validate_and_admit(jobs: QuerySet[Job], *, large: bool) -> None:
     unread, validated = jobs.filter(validated_at=None), jobs.exclude(validated_at=None)
-    if job := unread.first():
-        _attempt_or_fail(_validate_large if large else _validate_if_small, job)
-        if not large and _burst_continues(unread, list(validated)):
+    if group := _group_of(unread.select_related("input_file"), large=large):
+        fitting = _within_small_size(group, (job.input_file.size_bytes for job in group))
+        _attempt_or_fail(_validate_large if large else _validate_if_small, fitting)
+        if not large and _burst_continues(unread, validated):
             return
-    for each in validated[:_ADMISSIONS_PER_TASK]:
-        _attempt_or_fail(lambda job: admit_job(job.pk), each)
+    for _ in range(_ADMISSIONS_PER_TASK):
+        if not (group := _group_of(validated, large=False)):
+            break
+        # A strict job takes a forecast of its own, and so a turn of this loop.
+        _attempt_or_fail(admit_jobs, list(takewhile(lambda j: not j.strict, group)) or group[:1])
 
 
-def _burst_continues(unread: QuerySet[Job], validated: list[Job]) -> bool:
+def _burst_continues(unread: QuerySet[Job], validated: QuerySet[Job]) -> bool:
     """Whether another file has arrived, or does shortly, while the validated jobs can wait."""
-    if not (validated and settings.SCHEDULER_V2_ENABLED):
+    times = list(validated.values_list("created_at", "deadline_at"))
+    if not (times and settings.SCHEDULER_V2_ENABLED):
         return False
     ends_at = min(
-        job.created_at + min(MAX_BURST_WAIT, _BURST_SHARE * (job.deadline_at - job.created_at))
-        for job in validated
+        created_at + min(MAX_BURST_WAIT, _BURST_SHARE * (deadline_at - created_at))
+        for created_at, deadline_at in times
     )
-    quiet_at = validated[-1].created_at + timedelta(seconds=settings.BURST_WAIT_SECONDS)
+    quiet_at = times[-1][0] + timedelta(seconds=settings.BURST_WAIT_SECONDS)
     while (now := timezone.now()) < ends_at:
         if unread.exists():
             return True
@@ -163,37 +190,45 @@ def _burst_continues(unread: QuerySet[Job], validated: list[Job]) -> bool:
     return False
 
 
-def _attempt_or_fail(step: Callable[[Job], None], job: Job) -> None:
-    _attempt(_fail_validation if job.attempts >= MAX_VALIDATION_ATTEMPTS else step, job)
+def _attempt_or_fail(step: Step, jobs: Sequence[Job]) -> None:
+    _attempt(_fail_validation if jobs[0].attempts >= MAX_VALIDATION_ATTEMPTS else step, jobs)
 
 
-def _validate_if_small(job: Job) -> None:
-    """Validate a small file, even if cancelled: it is quick, and lists each line in the results."""
-    if sizes.unpacks_large(job.input_file):
-        Job.objects.filter(pk=job.pk).update(unpacks_large=True)
-    elif errors := validate_job(job):
+def _validate_if_small(jobs: Sequence[Job]) -> None:
+    """Validate small files, even if cancelled: it is quick, and lists each line in the results."""
+    contents = dict(zip(jobs, read_files([job.input_file for job in jobs]), strict=True))
+    small = {job: content for job, content in contents.items() if not sizes.unpacks_large(content)}
+    if large := [job.pk for job in jobs if job not in small]:
+        update_jobs(large, unpacks_large=True)
+    for job, errors in validate_small_jobs(small).items():
         fail_job(job.pk, errors)
 
 
-def _validate_large(job: Job) -> None:
+def _validate_large(jobs: Sequence[Job]) -> None:
+    (job,) = jobs
     with try_lock(Lock.VALIDATION, job.pk) as acquired:
         # `end_cancelled_inputs` may be ending it, or have just done so.
         if acquired and Job.objects.filter(pk=job.pk, status__in=Job.ACTIVE).exists():
             try:
-                if errors := validate_job(job, stop_on_cancel=True):
+                if errors := validate_job(job):
                     fail_job(job.pk, errors)
             except ValidationCancelledError:
                 fail_job(job.pk, [])
 
 
-def _fail_validation(job: Job) -> None:
+def _fail_validation(jobs: Sequence[Job]) -> None:
     message = "The server failed to process this file: submit it again, or tell the operator."
-    fail_job(job.pk, [LineError("internal_error", message)])
+    for job in jobs:
+        fail_job(job.pk, [LineError("internal_error", message)])
 
 
-def _finish_one(jobs: QuerySet[Job], *, large: bool) -> None:
-    if job := jobs.first():
-        if large or not sizes.has_large_results(job):
-            _attempt(lambda job: finish_job(job.pk), job)
-        else:
-            Job.objects.filter(pk=job.pk).update(has_large_results=True)
+def _finish(jobs: QuerySet[Job], *, large: bool) -> None:
+    group: Sequence[Job] = _group_of(jobs, large=large)
+    if group and not large:
+        sized = zip(group, sizes.result_bytes(group), strict=True)
+        small = {job: size for job, size in sized if size <= settings.LARGE_FILE_BYTES}
+        if too_large := [job.pk for job in group if job not in small]:
+            update_jobs(too_large, has_large_results=True)
+        group = _within_small_size(list(small), small.values())
+    if group:
+        _attempt(lambda jobs: finish_jobs([job.pk for job in jobs]), group)

@@ -53,16 +53,16 @@ def not_run_body(code: str, message: str) -> str:
     return json.dumps({"code": code, "message": message})
 
 
-def discard_lines(job: Job) -> None:
-    Request.objects.filter(job=job).delete()
-    Outcome.objects.filter(job=job).delete()
-    discard_shared_rows(job)
+def discard_lines(*jobs: Job) -> None:
+    Request.objects.filter(job__in=jobs).delete()
+    Outcome.objects.filter(job__in=jobs).delete()
+    discard_shared_rows(*jobs)
 
 
-def discard_shared_rows(job: Job) -> None:
-    """Delete the job's prompt prefixes and repeated lines. Call it once its requests are gone."""
-    PromptPrefix.objects.filter(job=job).delete()
-    RepeatedLine.objects.filter(job=job).delete()
+def discard_shared_rows(*jobs: Job) -> None:
+    """Delete the jobs' prompt prefixes and repeated lines. Call it once their requests are gone."""
+    PromptPrefix.objects.filter(job__in=jobs).delete()
+    RepeatedLine.objects.filter(job__in=jobs).delete()
 
 
 def _copy(table: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

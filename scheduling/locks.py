@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 
-from django.db import Error, connection
+from django.db import Error, connection, transaction
 
 from scheduling.models import Job
 
@@ -55,6 +55,17 @@ def try_task_lock(name: str) -> AbstractContextManager[bool]:
 
 def lock_job(job_id: int) -> Job:
     return Job.objects.select_for_update(no_key=True).get(pk=job_id)
+
+
+def lock_jobs(job_ids: Collection[int]) -> list[Job]:
+    return list(Job.objects.filter(pk__in=job_ids).select_for_update(no_key=True).order_by("pk"))
+
+
+@transaction.atomic
+def update_jobs(job_ids: Collection[int], **values: object) -> None:
+    """Update several jobs. A bare UPDATE would lock them in any order, and so could deadlock."""
+    jobs = Job.objects.filter(pk__in=job_ids)
+    jobs.filter(pk__in=jobs.select_for_update(no_key=True).order_by("pk")).update(**values)
 
 
 def lock_running_jobs(job_ids: Collection[int]) -> dict[int, Job]:

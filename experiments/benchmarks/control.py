@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
-from experiments.benchmarks import embeddings, fleet, generated, growth, throughput
+from experiments.benchmarks import embeddings, fleet, generated, growth, small_batches, throughput
 from experiments.benchmarks.harness import connected_stack
 from experiments.benchmarks.load import SIMULATED, ControlConfig, Setup
 from experiments.benchmarks.passes import time_passes
@@ -31,6 +31,7 @@ PARTS: dict[str, Callable[[Setup], Figures]] = {
     "fleet": lambda setup: {"fleet": fleet.large_fleet(setup)},
     "slow_worker": lambda setup: {"slow_worker": fleet.slow_worker(setup)},
     "embeddings": lambda setup: {"embeddings": embeddings.large_vectors(setup)},
+    "small_batches": lambda setup: {"small_batches": small_batches.many_small_batches(setup)},
     "status": lambda setup: {"status_p95_seconds": growth.status_reads(setup)},
     "files": _files,
     "workers": lambda setup: {"workers_requests_per_second": growth.by_workers(setup)},

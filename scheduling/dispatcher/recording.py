@@ -35,10 +35,8 @@ def record_outcomes(rows: Sequence[OutcomeRow], jobs: Mapping[int, Job]) -> None
     record_usage(rows)
     _release_repeats([row for row in rows if jobs[row.job_id].open_repeats])
     paying.capture(touched)
-    update_rows([job for job in touched if job.open_requests], Job.TOTALS)
-    for job in touched:
-        if not job.open_requests:
-            transitions.begin_finalizing(job)
+    update_rows(touched, Job.TOTALS)
+    transitions.begin_finalizing_all([job for job in touched if not job.open_requests])
 
 
 def _release_repeats(rows: Sequence[OutcomeRow]) -> None:

@@ -1,6 +1,7 @@
 """Render a job's outcomes as the lines of OpenAI's output and error files."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 from tempfile import SpooledTemporaryFile
@@ -8,22 +9,34 @@ from typing import NamedTuple
 
 from django.core.files import File
 from django.db import connection, transaction
-from django.db.models import BooleanField, Func, IntegerField, QuerySet
+from django.db.models import BooleanField, Func, IntegerField, Q, QuerySet
 from django.db.models.expressions import RawSQL
 
 from billing.errors import DomainError, NotFoundError
-from scheduling.files.store import write_content
+from scheduling.files.store import map_in_threads, write_content
 from scheduling.models import Job, Outcome, StoredFile
 
 _PAGE_ROWS = 2000
 _PAGE_BYTES = 8 * 2**20  # One answer, such as a list of embeddings, may take megabytes.
 _SPOOL_BYTES = 4 * 2**20
+_LINE_FIELDS = ("line", "custom_id", "status_code", "body")  # What `result_line` takes.
 BODY_BYTES = Func("body", function="octet_length", output_field=IntegerField())
 
 
 class ResultLine(NamedTuple):
     number: int
     json: str
+
+
+class ResultFile(NamedTuple):
+    job: Job
+    kind: str  # "output" or "error".
+
+    @property
+    def outcomes(self) -> QuerySet[Outcome]:
+        answered = Q(error_code="")
+        chosen = answered if self.kind == "output" else ~answered
+        return self.job.outcomes.filter(chosen).order_by("line")
 
 
 @contextmanager
@@ -84,25 +97,40 @@ def _page(job: Job, outcomes: QuerySet[Outcome], limit: int) -> tuple[list[Resul
     if not sizes:
         return [], False
     count = max(1, sum(total <= _PAGE_BYTES for total in accumulate(sizes[:limit])))
-    rows = outcomes.values_list("line", "custom_id", "status_code", "body")[:count]
+    rows = outcomes.values_list(*_LINE_FIELDS)[:count]
     return [ResultLine(row[0], result_line(job, *row)) for row in rows], len(sizes) > count
 
 
-def write_result_files(job: Job) -> tuple[StoredFile | None, StoredFile | None]:
-    """Write the output and error files, in input order. Returns unsaved rows, or None if empty."""
-    answers, failures = job.outcomes.filter(error_code=""), job.outcomes.exclude(error_code="")
-    return (
-        _write(job, "output", answers) if job.answered_requests else None,
-        _write(job, "error", failures) if job.failed_requests else None,
-    )
+def write_result_files(jobs: Sequence[Job]) -> dict[ResultFile, StoredFile]:
+    """Write each output and error file that has a line, in input order. Returns unsaved rows.
+
+    If there are several jobs, their results must be small: they are read in one query.
+    """
+    files = [ResultFile(job, "output") for job in jobs if job.answered_requests]
+    files += [ResultFile(job, "error") for job in jobs if job.failed_requests]
+    if len(jobs) == 1:
+        return {file: _write(file, _pages(file.job, file.outcomes)) for file in files}
+    lines = _small_results(jobs)
+    rows = map_in_threads(lambda file: _write(file, lines[file]), files)
+    return dict(zip(files, rows, strict=True))
 
 
-def _write(job: Job, kind: str, outcomes: QuerySet[Outcome]) -> StoredFile:
+def _small_results(jobs: Sequence[Job]) -> dict[ResultFile, list[str]]:
+    by_id, lines = {job.pk: job for job in jobs}, defaultdict(list)
+    outcomes = Outcome.objects.filter(job__in=jobs).order_by("line")
+    for job_id, error_code, *row in outcomes.values_list("job", "error_code", *_LINE_FIELDS):
+        file = ResultFile(by_id[job_id], "error" if error_code else "output")
+        lines[file].append(f"{result_line(file.job, *row)}\n")
+    return lines
+
+
+def _write(result: ResultFile, texts: Iterable[str]) -> StoredFile:
+    job, kind = result
     name, purpose = f"{job.public_id}_{kind}.jsonl", StoredFile.Purpose.BATCH_OUTPUT
     file = StoredFile(tenant_id=job.tenant_id, purpose=purpose, filename=name)
     with SpooledTemporaryFile(_SPOOL_BYTES) as spool:
-        for page in _pages(job, outcomes.order_by("line")):
-            spool.write(_escape_line_separators(page).encode())
+        for text in texts:
+            spool.write(_escape_line_separators(text).encode())
         content = File(spool, name)
         content.size = spool.tell()
         write_content(file, content, name=name, expires_after=job.output_expires_after)

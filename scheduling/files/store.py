@@ -1,9 +1,10 @@
 """Tenants' files, in Django's storage."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import IO, Any
+from typing import IO, Any, TypeVar, cast
 
 from django.conf import settings
 from django.core.files import File
@@ -16,6 +17,11 @@ from billing.errors import DomainError, NotFoundError, TooLargeError
 from billing.models import Tenant
 from scheduling.locks import Lock, lock
 from scheduling.models import Job, StoredFile
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_TRANSFER_THREADS = ThreadPoolExecutor(8, "storage")  # Kept, since each has its own S3 client.
 
 
 def save_upload(
@@ -112,6 +118,25 @@ def open_file(file: StoredFile) -> IO[bytes]:
     except FileNotFoundError:
         get_file(file.tenant, file.public_id)  # Raises NotFoundError if it was just deleted.
         raise
+
+
+def read_files(files: Sequence[StoredFile]) -> list[bytes]:
+    """The bytes of small files that a job has yet to validate, and that are therefore kept."""
+
+    def read(file: StoredFile) -> bytes:
+        with default_storage.open(file.storage_name, "rb") as stream:
+            return cast(bytes, stream.read())
+
+    return map_in_threads(read, files)
+
+
+def map_in_threads(transfer: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """Like `map`, for many small transfers, which mostly wait for a bucket or for fsync."""
+    if len(items) < 2:
+        return list(map(transfer, items))
+    futures = [_TRANSFER_THREADS.submit(transfer, item) for item in items]
+    wait(futures)  # Even after a failure, or a retry could write the same file at the same time.
+    return [future.result() for future in futures]
 
 
 def delete_file(tenant: Tenant, public_id: str) -> None:

@@ -1,5 +1,6 @@
 """What earlier jobs say of coming ones: their output lengths, and their rate of arrival."""
 
+import functools
 from datetime import datetime, timedelta
 
 from django.db.models import F, Value
@@ -10,23 +11,40 @@ from scheduling.policy import lengths
 from scheduling.policy.arrivals import RECENT_JOBS, Arrival, Traffic
 from scheduling.policy.lengths import HISTORY_JOBS, Lengths, OpenRequests, OutputStats
 
+_ALIKE = ("tenant_id", "revision_id", "endpoint")  # Such jobs have answers of similar lengths.
 _TRAFFIC_AGE = timedelta(days=1)
 
 
+class LengthHistory:
+    """Expected output lengths, for many jobs. Those of one tenant and kind share one query."""
+
+    def __init__(self) -> None:
+        self._earlier = functools.cache(_earlier_outputs)
+
+    def lengths_for(self, job: Job, leased: int = 0) -> Lengths:
+        """The job's lengths. It needs a revision and a request to run, and may be unsaved."""
+        if job.forces_lengths:  # With ignore_eos or min_tokens, natural lengths do not apply.
+            return _expect_lengths(job, [], leased)
+        alike = {name: getattr(job, name) for name in _ALIKE}
+        return _expect_lengths(job, self._earlier(**alike), leased)
+
+
 def lengths_for(job: Job, leased: int = 0) -> Lengths:
-    """The job's expected lengths. It needs a revision and a request to run, and may be unsaved."""
+    return LengthHistory().lengths_for(job, leased)
+
+
+def _earlier_outputs(**alike: object) -> list[OutputStats]:
     # Running jobs are left out: only their short answers are in so far.
     earlier = Job.objects.filter(
-        tenant_id=job.tenant_id,
-        revision_id=job.revision_id,
-        endpoint=job.endpoint,
+        **alike,
         answered_requests__gt=0,
         forces_lengths=False,
         status__in=[Job.Status.FINALIZING, Job.Status.COMPLETED],
     )
-    if job.forces_lengths:  # With ignore_eos or min_tokens, natural lengths do not apply.
-        earlier = earlier.none()
-    history = [_output_stats(each) for each in earlier.order_by("-pk")[:HISTORY_JOBS]]
+    return [_output_stats(each) for each in earlier.order_by("-pk")[:HISTORY_JOBS]]
+
+
+def _expect_lengths(job: Job, history: list[OutputStats], leased: int) -> Lengths:
     pending = OpenRequests(
         count=job.requests_to_run,
         limit=job.worst_case_to_run.output / job.requests_to_run,

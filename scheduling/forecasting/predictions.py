@@ -5,12 +5,15 @@ from dataclasses import asdict
 from datetime import timedelta
 
 from django.conf import settings
+from django.db import transaction
 from django.utils import timezone
 
-from scheduling.forecasting.history import lengths_for
+from billing.rows import update_rows
+from scheduling.forecasting.history import LengthHistory
 from scheduling.forecasting.prediction_errors import errors_for, read_errors
 from scheduling.forecasting.snapshot import Snapshot
 from scheduling.forecasting.speeds import SpeedModel
+from scheduling.locks import lock_jobs
 from scheduling.models import Job, ModelRevision, Prediction
 from scheduling.policy.bounds import Forecast, conformal_margin
 
@@ -29,21 +32,20 @@ _FIELDS = [
 
 def predict_new(job: Job, snapshot: Snapshot) -> Prediction | None:
     """An unsaved prediction for a job that is not in the backlog yet, if one can be made."""
+    return next(iter(predict_all_new([job], snapshot)), None)
+
+
+def predict_all_new(jobs: Sequence[Job], snapshot: Snapshot) -> list[Prediction]:
+    """`predict_new` for jobs that arrive together, from one forecast."""
     speed_model = snapshot.speed_model
     if not settings.SCHEDULER_V2_ENABLED or speed_model is None:
-        return None
-    forecast = snapshot.forecast(speed_model, [job, *_arriving_with(job)]).get(job.pk or 0)
-    if forecast is None:
-        return None
-    errors = errors_for(job.tenant_id, read_errors(speed_model.basis, snapshot.now))
-    return _prediction(job, forecast, snapshot, speed_model, errors)
-
-
-def _arriving_with(job: Job) -> list[Job]:
-    """The other validated jobs, which are about to share the engines with this one."""
-    waiting = Job.objects.filter(status=Job.Status.VALIDATING, revision=job.revision_id)
-    others = waiting.select_related("tenant").order_by("pk")
-    return [other for other in others if other.lengths and other != job]
+        return []
+    by_id = {job.pk or 0: job for job in jobs}
+    # The other validated jobs are about to share the engines with these.
+    waiting = Job.objects.filter(status=Job.Status.VALIDATING, revision=snapshot.revision_id)
+    others = waiting.exclude(pk__in=by_id).exclude(lengths={}).select_related("tenant")
+    forecasts = snapshot.forecast(speed_model, [*jobs, *others.order_by("pk")], of=by_id)
+    return _predictions(by_id, forecasts, snapshot, speed_model)
 
 
 def save_predictions(predictions: Sequence[Prediction]) -> None:
@@ -78,25 +80,33 @@ def refresh_forecasts() -> None:
 
 
 def _relearn_lengths(jobs: dict[int, Job], snapshot: Snapshot) -> bool:
-    changed = False
+    history, changed = LengthHistory(), []
     for open_job in snapshot.backlog.jobs:
         if (job := jobs.get(open_job.id)) and job.requests_to_run:
-            lengths = asdict(lengths_for(job, open_job.leased))
+            lengths = asdict(history.lengths_for(job, open_job.leased))
             if lengths != job.lengths:
-                job.lengths, changed = lengths, True
-                Job.objects.filter(pk=job.pk).update(lengths=lengths)
-    return changed
+                job.lengths = lengths
+                changed.append(job)
+    with transaction.atomic():
+        lock_jobs([job.pk for job in changed])
+        update_rows(changed, ["lengths"])
+    return bool(changed)
 
 
 def _predict_running(jobs: dict[int, Job], snapshot: Snapshot) -> list[Prediction]:
     speed_model = snapshot.speed_model
     if not settings.SCHEDULER_V2_ENABLED or speed_model is None:
         return []
-    past = read_errors(speed_model.basis, snapshot.now)
+    return _predictions(jobs, snapshot.forecast(speed_model, of=jobs), snapshot, speed_model)
+
+
+def _predictions(
+    jobs: dict[int, Job], forecasts: dict[int, Forecast], snapshot: Snapshot, model: SpeedModel
+) -> list[Prediction]:
+    past = read_errors(model.basis, snapshot.now)
     return [
-        _prediction(job, forecast, snapshot, speed_model, errors_for(job.tenant_id, past))
-        for job_id, forecast in snapshot.forecast(speed_model).items()
-        if (job := jobs.get(job_id))
+        _prediction(jobs[key], forecast, snapshot, model, errors_for(jobs[key].tenant_id, past))
+        for key, forecast in forecasts.items()
     ]
 
 

@@ -1,6 +1,6 @@
 """A snapshot of one revision's workers and backlog, on which predictions and admission run."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Self
@@ -63,16 +63,17 @@ class Snapshot:
             ),
         )
 
-    def forecast(self, speed_model: SpeedModel, new: Sequence[Job] = ()) -> dict[int, Forecast]:
-        """Forecasts by job id: of the first new job if there is one, else of all running jobs.
+    def forecast(
+        self, speed_model: SpeedModel, new: Sequence[Job] = (), *, of: Collection[int]
+    ) -> dict[int, Forecast]:
+        """Forecasts for the job ids in `of`, among the running jobs and these new ones.
         A job whose tenant has a concurrency limit of 0 gets none."""
         tenants = self._tenants(new)
         jobs = [*self.backlog.jobs, *map(self.as_open_job, new)]
         runnable = [job for job in jobs if tenants[job.tenant_id].limit != 0]
         traffic = recent_traffic(self.revision_id, self.now)
         estimator = DeadlineEstimator(speed_model.capacity, scheduling_rules(), traffic)
-        wanted = [new[0].pk or 0] if new else None
-        return estimator.forecasts(runnable, tenants, self.model.virtual_time, of=wanted)
+        return estimator.forecasts(runnable, tenants, self.model.virtual_time, of=of)
 
     def admission_test(self, speed_model: SpeedModel, new: Job) -> AdmissionTest:
         return AdmissionTest(

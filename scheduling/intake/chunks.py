@@ -1,7 +1,7 @@
 """Turn a file's lines into database rows, in chunks that can be checked in parallel."""
 
 import json
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 
@@ -30,11 +30,20 @@ class CheckedChunk:
     forces_lengths: bool = False
 
 
+def counter_for(model_name: str, endpoint: str) -> tuple[TokenCounter, ModelRevision]:
+    revision = get_model(model_name).current_revision
+    return TokenCounter(revision, endpoint), revision
+
+
+CounterFor = Callable[[str, str], tuple[TokenCounter, ModelRevision]]
+
+
 class LineChecker:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, find_counter: CounterFor = counter_for) -> None:
         self.revision: ModelRevision | None = None  # Of the first served model that a line names.
         self.file_error: LineError | None = None  # An error of the whole file, which stops reading.
         self._job = job
+        self._find_counter = find_counter
         self._counter: TokenCounter | None = None
         self._unknown_model: tuple[str, str] | None = None
 
@@ -69,11 +78,11 @@ class LineChecker:
         # Cache the last unknown name, as every line may repeat it.
         if self._unknown_model is None or self._unknown_model[0] != envelope.model:
             try:
-                revision = get_model(envelope.model).current_revision
+                found = self._find_counter(envelope.model, self._job.endpoint)
             except NotFoundError as error:
                 self._unknown_model = (envelope.model, str(error))
             else:
-                self._counter, self.revision = TokenCounter(revision, self._job.endpoint), revision
+                self._counter, self.revision = found
                 return line
         return _model_error(envelope, "model_not_found", self._unknown_model[1])
 

@@ -1,51 +1,95 @@
 """Check a job's file and load its lines, a chunk at a time.
 
 Chunks may be checked in other processes, but only this one stores them, and in the file's order.
-Each chunk commits on its own, since a long-open transaction would slow the dispatcher. Nothing
-reads the rows until the job is admitted, and a second attempt starts by discarding them.
+Each chunk of a large file commits on its own, since a long-open transaction would slow the
+dispatcher. Nothing reads the rows until the job is admitted, and a second attempt discards them.
 """
 
+import functools
+import io
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict
+from typing import IO, Any, NamedTuple, cast
 
 from django.conf import settings
+from django.db import transaction
 from django.db.models import Count, Max, Sum
 from django.utils import timezone
 
+from billing.rows import update_rows
 from scheduling import bulk
 from scheduling.files.store import open_file
-from scheduling.forecasting.history import lengths_for
+from scheduling.forecasting.history import LengthHistory
 from scheduling.intake import duplicates, ordering, repeats
-from scheduling.intake.chunks import CheckedChunk, LineChecker
+from scheduling.intake.chunks import CheckedChunk, LineChecker, counter_for
 from scheduling.intake.errors import LineError
 from scheduling.intake.loading import store_requests
 from scheduling.intake.profile import Profile
 from scheduling.intake.reader import FileLimits, read_lines
-from scheduling.models import Job, ModelRevision
+from scheduling.locks import lock_jobs
+from scheduling.models import Job, ModelRevision, Outcome, Request
 
 MAX_ERRORS = 100
 _CANCEL_POLL_SECONDS = 0.1
+_GROUP_SECONDS = 0.5
 
 
 class ValidationCancelledError(Exception):
     """The job was cancelled before its file had been read to the end."""
 
 
-def validate_job(job: Job, *, stop_on_cancel: bool = False) -> list[LineError]:
-    """Load the job's lines and mark it validated, or return the errors that fail it."""
-    check_for_cancel: Callable[[], None] = _CancelPoll(job) if stop_on_cancel else lambda: None
+def validate_job(job: Job) -> list[LineError]:
+    """Load a large file's lines and mark its job validated, or return the errors that fail it.
+
+    Raises ValidationCancelledError as soon as the job is cancelled.
+    """
     bulk.discard_lines(job)
-    checker, loader = LineChecker(job), _Loader(job)
+    loader = _Loader(job)
     with open_file(job.input_file) as stream:
-        lines = read_lines(stream, file_limits(), on_progress=check_for_cancel)
-        with closing(checker.check(lines)) as chunks:
-            for chunk in chunks:
-                check_for_cancel()
-                loader.store(chunk)
-                if loader.has_max_errors:
-                    break
+        errors = _load(loader, LineChecker(job), stream, _CancelPoll(job))
+    if not errors:
+        _mark_validated([loader])
+    return errors
+
+
+@transaction.atomic
+def validate_small_jobs(contents: Mapping[Job, bytes]) -> dict[Job, list[LineError]]:
+    """Validate jobs whose files have been read, and return the errors of those that fail.
+
+    They share one short transaction. Any jobs that it has no time for stay as they were.
+    """
+    bulk.discard_lines(*contents)
+    find_counter, ends_at = functools.cache(counter_for), time.monotonic() + _GROUP_SECONDS
+    valid, failures = [], {}
+    for job, content in contents.items():
+        loader = _Loader(job)
+        if errors := _load(loader, LineChecker(job, find_counter), io.BytesIO(content)):
+            failures[job] = errors
+        else:
+            valid.append(loader)
+        if time.monotonic() > ends_at:
+            break
+    _mark_validated(valid)
+    return failures
+
+
+def _load(
+    loader: "_Loader",
+    checker: LineChecker,
+    stream: IO[bytes],
+    check_for_cancel: Callable[[], None] = lambda: None,
+) -> list[LineError]:
+    """Store the file's lines and set its job's revision, or return the errors that fail it."""
+    job, lines = loader.job, read_lines(stream, file_limits(), on_progress=check_for_cancel)
+    with closing(checker.check(lines)) as chunks:
+        for chunk in chunks:
+            check_for_cancel()
+            loader.store(chunk)
+            if loader.has_max_errors:
+                break
     # Chunks are read ahead, so the file's error may come after the last one that is listed.
     if checker.file_error and not loader.has_max_errors:
         return [*loader.errors[: MAX_ERRORS - 1], checker.file_error]
@@ -53,10 +97,12 @@ def validate_job(job: Job, *, stop_on_cancel: bool = False) -> list[LineError]:
         return loader.errors
     if job.skip_invalid_lines:
         duplicates.skip(job)
-    elif errors := [*loader.errors, *duplicates.find(job, MAX_ERRORS)]:
-        return sorted(errors, key=lambda error: error.line or 0)[:MAX_ERRORS]
+    else:
+        repeated_ids = duplicates.find(job, MAX_ERRORS) if loader.may_repeat_an_id else []
+        if errors := [*loader.errors, *repeated_ids]:
+            return sorted(errors, key=lambda error: error.line or 0)[:MAX_ERRORS]
     check_for_cancel()
-    _mark_validated(job, checker.revision, loader)
+    job.revision = checker.revision
     return []
 
 
@@ -82,11 +128,24 @@ class _CancelPoll:
             self._due_at = time.monotonic() + _CANCEL_POLL_SECONDS
 
 
+class _Runnable(NamedTuple):
+    """The totals of a job's stored requests."""
+
+    requests: int = 0
+    input_tokens: int = 0
+    output_limit: int = 0
+    highest_limit: int = 0
+    longest_input: int = 0
+
+
 class _Loader:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.errors: list[LineError] = []
         self.forces_lengths = False
+        # In a file of one chunk these are known here, which saves a small job two queries.
+        self.may_repeat_an_id = self.may_repeat_a_request = False
+        self._has_chunk = False
         self.profile = Profile()
 
     @property
@@ -96,6 +155,12 @@ class _Loader:
     def store(self, chunk: CheckedChunk) -> None:
         self.errors += chunk.errors[: MAX_ERRORS - len(self.errors)]
         self.forces_lengths |= chunk.forces_lengths
+        rows = chunk.requests.rows if chunk.requests else []
+        ids = [row.custom_id for row in rows] + [row.custom_id for row in chunk.rejections]
+        digests = [row.digest for row in rows if row.digest]
+        self.may_repeat_an_id = self._has_chunk or len(set(ids)) < len(ids)
+        self.may_repeat_a_request = self._has_chunk or len(set(digests)) < len(digests)
+        self._has_chunk = True
         if chunk.requests:
             store_requests(self.job.pk, chunk.requests)
             self.profile += chunk.requests.profile
@@ -103,35 +168,48 @@ class _Loader:
         bulk.add_outcomes([error.as_outcome(self.job.pk) for error in skipped] + chunk.rejections)
 
 
-def _mark_validated(job: Job, revision: ModelRevision, loader: _Loader) -> None:
-    """Order the job's requests, mark its repeats and store its totals."""
-    by_code = dict(job.outcomes.values_list("error_code").annotate(Count("pk")))
-    runnable = job.requests.aggregate(
-        count=Count("*"),
-        input=Sum("input_tokens", default=0),
-        output=Sum("output_limit", default=0),
-        highest=Max("output_limit", default=0),
-        longest_input=Max("input_tokens", default=0),
-    )
-    is_uneven = runnable["highest"] * runnable["count"] > runnable["output"]
+def _mark_validated(loaders: Sequence[_Loader]) -> None:
+    """Order the jobs' requests, mark their repeats and store their totals."""
+    jobs, history = [loader.job for loader in loaders], LengthHistory()
+    failed: dict[int, dict[str, int]] = defaultdict(dict)
+    outcomes = Outcome.objects.filter(job__in=jobs)
+    for job_id, code, count in outcomes.values_list("job", "error_code").annotate(Count("pk")):
+        failed[job_id][code] = count
+    requests = Request.objects.filter(job__in=jobs).values_list("job")
+    sums = (Count("pk"), Sum("input_tokens"), Sum("output_limit"))
+    rows = requests.annotate(*sums, Max("output_limit"), Max("input_tokens"))
+    runnable = {job_id: _Runnable(*totals) for job_id, *totals in rows}
+    names: set[str] = set()
+    for loader in loaders:
+        job = loader.job
+        fields = _prepare(loader, runnable.get(job.pk, _Runnable()), failed[job.pk])
+        vars(job).update(fields)
+        names |= fields.keys()
+        if job.open_requests:
+            job.lengths = asdict(history.lengths_for(job))
+    with transaction.atomic():
+        lock_jobs([job.pk for job in jobs])
+        update_rows(jobs, [*names, "revision_id", "lengths"])
+
+
+def _prepare(loader: _Loader, runnable: _Runnable, by_code: dict[str, int]) -> dict[str, Any]:
+    """Order one job's requests and mark its repeats. Returns its new fields."""
+    job = loader.job
+    is_uneven = runnable.highest_limit * runnable.requests > runnable.output_limit
+    reorders = cast(ModelRevision, job.revision).served_model.reorders_requests
     # Under a cost cap, starting with the most expensive request could end the job with none run.
-    if revision.served_model.reorders_requests and is_uneven and job.max_cost_micro_usd is None:
-        ordering.start_long_requests_first(job, runnable["count"])
-    fields = {
+    if reorders and is_uneven and job.max_cost_micro_usd is None:
+        ordering.start_long_requests_first(job, runnable.requests)
+    return {
         "validated_at": timezone.now(),
-        "revision": revision,
         "forces_lengths": loader.forces_lengths,
         **loader.profile.job_fields(),
-        "total_requests": runnable["count"] + sum(by_code.values()),
+        "total_requests": runnable.requests + sum(by_code.values()),
         "failed_requests": sum(by_code.values()),
         "errors_by_code": by_code,
-        "open_input_tokens": runnable["input"],
-        "open_output_limit": runnable["output"],
-        **repeats.mark_repeats(job),
-        "highest_limit": runnable["highest"],
-        "longest_input": runnable["longest_input"],
+        "open_input_tokens": runnable.input_tokens,
+        "open_output_limit": runnable.output_limit,
+        **(repeats.mark_repeats(job) if loader.may_repeat_a_request else {}),
+        "highest_limit": runnable.highest_limit,
+        "longest_input": runnable.longest_input,
     }
-    if runnable["count"]:
-        validated = Job(tenant_id=job.tenant_id, endpoint=job.endpoint, **fields)
-        fields["lengths"] = asdict(lengths_for(validated))
-    Job.objects.filter(pk=job.pk).update(**fields)

@@ -1,15 +1,17 @@
 """Finishing a job: writing its result files, setting its final status and closing its hold."""
 
+from collections.abc import Collection, Mapping
 from datetime import datetime
 
 from django.db import connection, transaction
 from django.utils import timezone
 
 from billing import ledger
+from billing.rows import update_rows
 from scheduling import bulk, notify
-from scheduling.files.results import write_result_files
+from scheduling.files.results import ResultFile, write_result_files
 from scheduling.jobs import transitions
-from scheduling.locks import lock_job
+from scheduling.locks import lock_jobs
 from scheduling.models import Job, StoredFile
 
 _NOT_RUN = {
@@ -28,40 +30,54 @@ _END_UNRUN = """
 """
 
 
-def finish_job(job_id: int) -> None:
-    """Finish a finalizing or cancelling job. Safe to repeat after a crash at any point."""
-    job = _end_unrun_requests(job_id)
-    if job.status in Job.ACTIVE:
-        _end_job(job_id, *write_result_files(job))
+def finish_jobs(job_ids: Collection[int]) -> None:
+    """Finish finalizing or cancelling jobs: one, or several whose results are small.
+
+    It is safe to repeat after a crash at any point.
+    """
+    if jobs := _end_unrun_requests(job_ids):
+        _end_jobs([job.pk for job in jobs], write_result_files(jobs))
 
 
 @transaction.atomic
-def _end_unrun_requests(job_id: int) -> Job:
-    job = lock_job(job_id)
-    if job.open_requests:
+def _end_unrun_requests(job_ids: Collection[int]) -> list[Job]:
+    """Give each request that never ran an outcome. Returns the jobs that have not ended."""
+    jobs = [job for job in lock_jobs(job_ids) if job.status in Job.ACTIVE]
+    stopped = [job for job in jobs if job.open_requests]
+    for job in stopped:
         stop = Job.Stop(job.stop)
         with connection.cursor() as cursor:
             body = bulk.not_run_body(stop, _NOT_RUN[stop])
             cursor.execute(_END_UNRUN, [job.pk, stop.value, body])
             job.count_failure(stop.value, job.open_worst_case, cursor.rowcount)
         job.open_repeats = job.open_repeat_input = job.open_repeat_limit = 0
-        job.save(update_fields=Job.TOTALS)
-    bulk.discard_shared_rows(job)
-    return job
+    update_rows(stopped, Job.TOTALS)
+    bulk.discard_shared_rows(*jobs)
+    return jobs
 
 
 @transaction.atomic
-def _end_job(job_id: int, output_file: StoredFile | None, error_file: StoredFile | None) -> None:
-    job, now = lock_job(job_id), timezone.now()
-    StoredFile.objects.bulk_create(file for file in (output_file, error_file) if file)
-    job.output_file, job.error_file = output_file, error_file
-    if job.hold_id:
-        hold = ledger.lock_holds([job.hold_id])[job.hold_id]
-        refund = max(0, hold.captured_micro_usd - job.late_price.cost(job.usage))
-        memo = "Late, so repriced at the cheapest tier"
-        ledger.close(hold, refund_micro_usd=refund if _is_repriced(job, now) else 0, memo=memo)
-    transitions.end(job, _FINAL_STATUS.get(job.stop, Job.Status.COMPLETED), now)
+def _end_jobs(job_ids: Collection[int], files: Mapping[ResultFile, StoredFile]) -> None:
+    jobs, now = lock_jobs(job_ids), timezone.now()
+    StoredFile.objects.bulk_create(files.values())
+    for job in jobs:
+        job.output_file = files.get(ResultFile(job, "output"))
+        job.error_file = files.get(ResultFile(job, "error"))
+    update_rows(jobs, ["output_file_id", "error_file_id"])
+    _close_holds(jobs, now)
+    statuses = {job: _FINAL_STATUS.get(job.stop, Job.Status.COMPLETED) for job in jobs}
+    transitions.end_all(statuses, now)
     notify.wake_dispatcher()  # Another job may be waiting for the released credit.
+
+
+def _close_holds(jobs: Collection[Job], now: datetime) -> None:
+    by_hold = {job.hold_id: job for job in jobs if job.hold_id}
+    refunds = {}
+    for hold in ledger.lock_holds(by_hold).values():
+        job = by_hold[hold.pk]
+        overpaid = max(0, hold.captured_micro_usd - job.late_price.cost(job.usage))
+        refunds[hold] = overpaid if _is_repriced(job, now) else 0
+    ledger.close_all(refunds, memo="Late, so repriced at the cheapest tier")
 
 
 def _is_repriced(job: Job, now: datetime) -> bool:

@@ -26,6 +26,8 @@ def test_a_rehearsal_gives_every_row(cli):
     assert (vectors["dimensions"], len(vectors["requests_per_second"])) == (1024, 1)
     assert (large["lines"], large["answered"], large["status"]) == (2, 2, "completed")
     assert large["peak_megabytes"]["dispatcher"] > 0
+    small = figures.pop("small_batches")
+    assert (small["batches"], small["seconds"] > small["creating_seconds"] > 0) == (10, True)
     assert len(figures) == 5
     assert all(row["ratio"] == row["large"] / row["small"] > 0 for row in figures.values())
 

@@ -8,7 +8,7 @@ import scheduling.models.files
 class Migration(migrations.Migration):
     dependencies = [
         ("billing", "0001_initial"),
-        ("scheduling", "0006_protect_promises"),
+        ("scheduling", "0008_index_failures_by_code"),
     ]
 
     operations = [
