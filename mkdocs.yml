@@ -11,6 +11,7 @@ nav:
       - The API: api.md
       - The console: console.md
       - Tables: tables.md
+      - Single requests: single-requests.md
       - Webhooks: webhooks.md
       - Card payments: payments.md
   - For operators:

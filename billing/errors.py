@@ -34,6 +34,18 @@ class LimitReachedError(DomainError):
     code = "limit_reached"
 
 
+class BusyError(DomainError):
+    """There is no room for the request now. There may be soon."""
+
+    code = "no_capacity"
+
+
+class UnavailableError(DomainError):
+    """The request cannot be served now, through no fault of its own."""
+
+    code = "unavailable"
+
+
 class UpstreamError(DomainError):
     """An outside service failed."""
 

@@ -1,5 +1,6 @@
 """Token counts and prices."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 MILLION = 1_000_000
@@ -38,3 +39,9 @@ class Price:
         unused = worst.output - output
         spare = min(unused, unused * self.output // self.input) if self.input else unused
         return Tokens(min(reported.input, worst.input + spare), output)
+
+
+def cost_of(parts: Iterable[tuple[Price, Tokens]]) -> int:
+    """The cost in micro-USD of tokens at several prices, rounded up once."""
+    total = sum(used.input * price.input + used.output * price.output for price, used in parts)
+    return -(-total // MILLION)

@@ -23,6 +23,7 @@ class Lock(enum.IntEnum):
     EXPERIMENT = 8
     LARGE_RESULTS = 9
     VALIDATION = 10
+    SINGLE_REQUESTS = 15
 
 
 def lock(kind: Lock, key: int) -> None:

@@ -12,6 +12,7 @@ from scheduling.forecasting import planning, predictions
 from scheduling.jobs.stopping import expire_jobs
 from scheduling.locks import Lock, try_lock, try_task_lock
 from scheduling.queues import Queue
+from scheduling.singles import sweeping
 
 
 @shared_task(name=notify.SERVE_QUEUE_TASK)
@@ -32,6 +33,7 @@ def sweep() -> None:
     with try_lock(Lock.PERIODIC, 0) as acquired:
         if acquired:
             expire_jobs()
+            sweeping.sweep()
             background.request_due_tasks()
             background.end_cancelled_inputs()
             purge_files()
@@ -43,6 +45,7 @@ def purge() -> None:
         if acquired:
             purge_jobs()
             forget_old_uploads()
+            sweeping.purge()
 
 
 @shared_task(name="scheduling.refresh_forecasts")

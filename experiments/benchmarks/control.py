@@ -3,7 +3,16 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
-from experiments.benchmarks import embeddings, fleet, generated, growth, small_batches, throughput
+from experiments.benchmarks import (
+    embeddings,
+    fleet,
+    generated,
+    growth,
+    open_calls,
+    singles,
+    small_batches,
+    throughput,
+)
 from experiments.benchmarks.harness import connected_stack
 from experiments.benchmarks.load import SIMULATED, ControlConfig, Setup
 from experiments.benchmarks.passes import time_passes
@@ -32,6 +41,9 @@ PARTS: dict[str, Callable[[Setup], Figures]] = {
     "slow_worker": lambda setup: {"slow_worker": fleet.slow_worker(setup)},
     "embeddings": lambda setup: {"embeddings": embeddings.large_vectors(setup)},
     "small_batches": lambda setup: {"small_batches": small_batches.many_small_batches(setup)},
+    "waiting_calls": lambda setup: {"waiting_calls": singles.waiting_calls(setup)},
+    "background": lambda setup: {"background": singles.background_responses(setup)},
+    "open_calls": lambda setup: {"open_calls": open_calls.many_open_calls(setup)},
     "status": lambda setup: {"status_p95_seconds": growth.status_reads(setup)},
     "files": _files,
     "workers": lambda setup: {"workers_requests_per_second": growth.by_workers(setup)},

@@ -50,7 +50,8 @@ def audit_ledger(
         if found != [left, 0, 0]:
             yield f"{customer.name}: available, held and debt are {found}, not {[left, 0, 0]}."
     submitted = sum(len(customer.batches) for customer in customers)
-    if (jobs := len(target.query("SELECT 1 FROM scheduling_job"))) != submitted:
+    jobs = len(target.query("SELECT 1 FROM scheduling_job WHERE kind = 'batch'"))
+    if jobs != submitted:
         yield f"{submitted} batches were submitted, but there are {jobs} jobs."
     if left_over := target.query("SELECT 1 FROM scheduling_request"):
         yield f"{len(left_over)} requests are left over from batches that have ended."

@@ -6,6 +6,7 @@ import random
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import httpx
@@ -82,47 +83,48 @@ class Customer:
 
     def submit(self, lines: Lines, *, poison: str | None = None) -> Batch:
         content = "".join(f"{line.as_json()}\n" for line in lines).encode()
-        file = self._call("POST", "files", files={"file": content}, data={"purpose": "batch"})
+        file = self.call("POST", "files", files={"file": content}, data={"purpose": "batch"})
         order = {"input_file_id": file.json()["id"], "endpoint": CHAT, "completion_window": "24h"}
         headers = {"Idempotency-Key": uuid.uuid4().hex}
-        created = self._call("POST", "batches", json=order, headers=headers)
+        created = self.call("POST", "batches", json=order, headers=headers)
         self.batches.append(Batch(created.json()["id"], self, lines, poison))
         return self.batches[-1]
 
     def cancel(self, batch: Batch) -> None:
         """Cancel a batch. A 409 is allowed, since the batch's last answer may come first."""
-        response = self._call("POST", f"batches/{batch.id}/cancel", allowed=[409])
+        response = self.call("POST", f"batches/{batch.id}/cancel", allowed=[409])
         if response.is_success:
             batch.answered_when_cancelled = response.json()["request_counts"]["completed"]
 
     def collect(self, batch: Batch) -> BatchResults:
-        found = self._call("GET", f"batches/{batch.id}").json()
+        found = self.call("GET", f"batches/{batch.id}").json()
         answers, errors = (self._lines(found[f"{k}_file_id"]) for k in ("output", "error"))
         return BatchResults(found, answers, errors)
 
     def wallet(self) -> dict[str, int]:
-        return dict(self._call("GET", "wallet").json())
+        return dict(self.call("GET", "wallet").json())
 
     def _lines(self, file_id: str | None) -> list[dict[str, Any]]:
-        text = self._call("GET", f"files/{file_id}/content").text if file_id else ""
+        text = self.call("GET", f"files/{file_id}/content").text if file_id else ""
         return [json.loads(line) for line in text.splitlines()]
 
-    def _call(
+    def call(
         self, method: str, path: str, *, allowed: Sequence[int] = (), **content: Any
     ) -> httpx.Response:
         """Call the API, retrying where the OpenAI SDK would, but for longer."""
-
-        def attempt() -> httpx.Response | None:
-            with contextlib.suppress(httpx.TransportError):
-                response = self._http.request(method, path, **content)
-                if not response.is_server_error and response.status_code != 429:
-                    return response
-            return None
-
+        attempt = partial(self.attempt, method, path, **content)
         response = self.target.wait(f"the API to answer {method} {path}", attempt)
         if response.is_error and response.status_code not in allowed:
             raise DrillError(f"{method} {path} gave {response.status_code}: {response.text}")
         return response
+
+    def attempt(self, method: str, path: str, **content: Any) -> httpx.Response | None:
+        """Call the API once. Returns None where the OpenAI SDK would retry."""
+        with contextlib.suppress(httpx.TransportError):
+            response = self._http.request(method, path, **content)
+            if not response.is_server_error and response.status_code != 429:
+                return response
+        return None
 
 
 def create_customer(target: Target, name: str) -> Customer:

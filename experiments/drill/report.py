@@ -28,6 +28,7 @@ class SeedReport:
     findings: list[str] = field(default_factory=list)
     batches: int = 0
     lines: int = 0
+    single_requests: int = 0
     billed_micro_usd: int = 0
 
 
@@ -72,12 +73,15 @@ class Report:
         audited = [seed for seed in self.seeds if seed.batches]
         yield (
             f"\nFaults: {len(self.faults)}. Seeds audited: {len(audited)}, with"
-            f" {sum(seed.batches for seed in audited):,} batches and"
-            f" {sum(seed.lines for seed in audited):,} lines. It took {self.seconds} s."
+            f" {sum(seed.batches for seed in audited):,} batches,"
+            f" {sum(seed.lines for seed in audited):,} lines and"
+            f" {sum(seed.single_requests for seed in audited):,} single requests."
+            f" It took {self.seconds} s."
         )
         timers = ", ".join(f"{name}={seconds}" for name, seconds in TIMERS.items())
         yield f"The engine was simulated, and the timers short: {timers}."
         yield from self.findings or [
             "Every line has one outcome, answers and bills are those of an undisturbed run,"
-            " no hold is left, and the ledger reconciles."
+            " each single request that was paid for was received, no hold is left, and"
+            " the ledger reconciles."
         ]

@@ -21,12 +21,14 @@ from experiments.drill.errors import DrillError
 from experiments.drill.faults import FAULTS
 from experiments.drill.report import Injection, Report, SeedReport
 from experiments.drill.scenario import Scenario
+from experiments.drill.singles import SingleCalls
 from experiments.drill.target import Target
 from experiments.output import Say
 from inferenceflow.stack.errors import StackError
 from inferenceflow.stack.services import PYTHON
 
 TENANTS = ("alder", "birch", "cedar")
+CALLING_TENANT = "dogwood"  # It makes single requests.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +87,9 @@ class _Drill:
         """Run each seed. A finding stops the rest, so that the stack is kept as evidence."""
         self._target.up()
         with ThreadPoolExecutor() as pool:
-            others = pool.map(partial(create_customer, self._target), TENANTS)
+            new = pool.map(partial(create_customer, self._target), (CALLING_TENANT, *TENANTS))
+        caller, *others = new
+        self._calls = SingleCalls(caller)
         self._customers = [Customer(self._target, "trial", self._target.stack.api_key), *others]
         scenarios = [Scenario(report.seed, self._target, self._customers) for report in reports]
         self._run_undisturbed(scenarios)
@@ -116,7 +120,8 @@ class _Drill:
         in_flight = scenario.reach_mid_run()
         began = time.monotonic()
         try:
-            FAULTS[kind](scenario)
+            with self._calls.in_flight():
+                FAULTS[kind](scenario)
             wait_for_end(self._target, [scenario.submit_probe()])
             self._target.wait("the requests in flight", lambda: self._target.have_ended(in_flight))
             self._target.wait_for_workers()
@@ -133,7 +138,10 @@ class _Drill:
             report.batches += 1
             report.lines += len(batch.lines)
             report.billed_micro_usd += results.batch["inferenceflow"]["cost_micro_usd"]
-        report.findings += audit.audit_ledger(self._target, self._customers, self._spent)
+        report.single_requests, self._calls.count = self._calls.count, 0
+        self._spent[CALLING_TENANT] = self._calls.collect()
+        customers = [*self._customers, self._calls.customer]
+        report.findings += audit.audit_ledger(self._target, customers, self._spent)
 
     def _collect(self, batch: Batch) -> BatchResults:
         results = batch.customer.collect(batch)

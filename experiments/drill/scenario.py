@@ -39,8 +39,8 @@ class Scenario:
 
     def batches_in_mid_run(self) -> list[Batch]:
         """The batches that are part answered, those with the most lines left first."""
-        sql = f"""SELECT public_id FROM scheduling_job
-            WHERE status = 'in_progress' AND answered_requests > 0 ORDER BY {_OPEN} DESC"""
+        sql = f"""SELECT public_id FROM scheduling_job WHERE kind = 'batch'
+            AND status = 'in_progress' AND answered_requests > 0 ORDER BY {_OPEN} DESC"""
         by_id = {batch.id: batch for batch in self.batches}
         return [by_id[batch_id] for batch_id in self.target.query(sql)]
 

@@ -30,6 +30,7 @@ WORKERS = 3
 TIMEOUT_SECONDS = 150
 # Far shorter than the defaults, so that a drill does not spend its time waiting for timers.
 TIMERS = {"LEASE_SECONDS": 4, "WORKER_SILENT_SECONDS": 3, "DISPATCHER_STALL_SECONDS": 4}
+TIMERS |= {"UNSENT_ANSWER_SECONDS": 15}
 HANG_SECONDS = 2
 
 

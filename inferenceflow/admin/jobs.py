@@ -36,7 +36,7 @@ class JobAdmin(RecordAdmin):
     fields = ("public_id",)  # The change form's template shows the rest.
     list_display = ("job", "tenant", "served_model", "state", "answered", "cost", "deadline_at")
     list_select_related = ("tenant", "hold", "revision__served_model")
-    list_filter = ("status", "strict", "revision__served_model")
+    list_filter = ("status", "kind", "strict", "revision__served_model")
     search_fields = ("public_id", "tenant__name")
     actions = ("cancel",)
 

@@ -109,18 +109,22 @@ class JSONObjectParser(parsers.JSONParser):
         media_type: str | None = None,
         parser_context: Mapping[str, Any] | None = None,
     ) -> dict[str, Any]:
-        too_deep = f"The body is nested more than {MAX_BODY_DEPTH} levels deep."
-        try:
-            body = json.load(stream)
-        except RecursionError:
-            raise exceptions.ParseError(too_deep) from None
-        except ValueError as error:
-            raise exceptions.ParseError(f"The body is not valid JSON: {error}.") from None
-        if not isinstance(body, dict):
-            raise exceptions.ParseError("The body must be a JSON object.")
-        if is_deeper(body, MAX_BODY_DEPTH):
-            raise exceptions.ParseError(too_deep)
-        return body
+        return parse_object(stream, MAX_BODY_DEPTH)
+
+
+def parse_object(stream: IO[Any], max_depth: int) -> dict[str, Any]:
+    too_deep = f"The body is nested more than {max_depth} levels deep."
+    try:
+        body = json.load(stream)
+    except RecursionError:
+        raise exceptions.ParseError(too_deep) from None
+    except ValueError as error:
+        raise exceptions.ParseError(f"The body is not valid JSON: {error}.") from None
+    if not isinstance(body, dict):
+        raise exceptions.ParseError("The body must be a JSON object.")
+    if is_deeper(body, max_depth):
+        raise exceptions.ParseError(too_deep)
+    return body
 
 
 class OneFormat(DefaultContentNegotiation):

@@ -21,7 +21,9 @@ _STATUSES = {
     errors.ConflictError: 409,
     errors.TooLargeError: 413,
     errors.LimitReachedError: 429,
+    errors.BusyError: 429,
     errors.UpstreamError: 502,
+    errors.UnavailableError: 503,
     errors.DomainError: 400,
 }
 
@@ -61,7 +63,8 @@ def _domain_error_response(error: DomainError) -> Response:
     status = status_of(error)
     body = error_body(str(error), status_code=status, code=error.code, param=error.param)
     # The SDK would otherwise retry these calls twice.
-    headers = {"x-should-retry": "false"} if status in (409, 429) else None
+    is_lasting = isinstance(error, errors.ConflictError | errors.LimitReachedError)
+    headers = {"x-should-retry": "false"} if is_lasting else None
     return Response(body, status, headers=headers)
 
 

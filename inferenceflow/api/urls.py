@@ -12,9 +12,11 @@ from inferenceflow.api import (
     wallet,
     webhooks,
 )
+from inferenceflow.api.singles import calls, responses
 
 _UPLOAD = "uploads/<str:upload_id>"
 _WEBHOOK = "webhook_endpoints/<str:endpoint_id>"
+_RESPONSE = "responses/<str:response_id>"
 
 app_name = "api"
 urlpatterns = [
@@ -30,6 +32,12 @@ urlpatterns = [
     path("batches/<str:batch_id>/cancel", batches.BatchCancelView.as_view(), name="batch-cancel"),
     path("batches/<str:batch_id>/results", results.ResultsView.as_view(), name="batch-results"),
     path("batches/<str:batch_id>/retry", batches.BatchRetryView.as_view(), name="batch-retry"),
+    path("chat/completions", calls.ChatCompletionsView.as_view(), name="chat-completions"),
+    path("completions", calls.CompletionsView.as_view(), name="completions"),
+    path("embeddings", calls.EmbeddingsView.as_view(), name="embeddings"),
+    path("responses", calls.ResponsesView.as_view(), name="responses"),
+    path(_RESPONSE, responses.ResponseView.as_view(), name="response"),
+    path(f"{_RESPONSE}/cancel", responses.ResponseCancelView.as_view(), name="response-cancel"),
     path("models", served_models.ModelsView.as_view(), name="models"),
     path("models/<path:model_id>", served_models.ModelView.as_view(), name="model"),
     path("quotes", quotes.QuotesView.as_view(), name="quotes"),

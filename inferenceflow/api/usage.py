@@ -53,7 +53,9 @@ class UsageSerializer(serializers.Serializer[Any]):
     object = Constant("usage")
     day = serializers.DateField(allow_null=True, help_text="The day, in UTC.")
     model = serializers.CharField(allow_null=True, help_text="The served model.")
-    batch_id = serializers.CharField(source="job", allow_null=True, help_text="The batch.")
+    batch_id = serializers.CharField(
+        source="job", allow_null=True, help_text="The batch. Null for single requests."
+    )
     key = serializers.CharField(
         allow_null=True, help_text="The API key's name and last characters."
     )

@@ -16,6 +16,7 @@ from inferenceflow.api.paging import (
     list_response,
     page_after,
 )
+from scheduling.models import Job
 
 
 class WalletSerializer(serializers.Serializer[Wallet]):
@@ -51,10 +52,14 @@ class LedgerEntry(serializers.Serializer[Any]):
     debt_change_micro_usd = serializers.IntegerField(
         source="debt_change", help_text="The change to the debt."
     )
-    batch_id = serializers.CharField(
-        source="hold.reference", allow_null=True, help_text="The batch that it was for."
+    batch_id = serializers.SerializerMethodField(
+        help_text="The batch that it was for. Null for single requests."
     )
     memo = serializers.CharField(help_text="The reason, if one was given.")
+
+    def get_batch_id(self, posting: Posting) -> str | None:
+        reference = posting.hold.reference if posting.hold else None
+        return None if reference and reference.startswith(Job.ROLLING_PREFIX) else reference
 
 
 class LedgerQuery(PageQuery):

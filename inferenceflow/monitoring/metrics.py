@@ -10,7 +10,7 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from django.conf import settings
-from django.db.models import Count, Max, Min, Sum
+from django.db.models import Count, Max, Min, Q, Sum
 from django.db.models.functions import Coalesce
 from django.utils import timezone
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -79,7 +79,8 @@ def _totals(now: datetime) -> Iterator[Metric]:
     sums = ("answered_requests", "failed_requests", "input_tokens", "output_tokens")
     model_of = dict(ModelRevision.objects.values_list("pk", "served_model__name"))
     totals: Counter[tuple[str, str]] = Counter()
-    groups = Job.objects.values("revision", "status").annotate(*map(Sum, sums), jobs=Count("pk"))
+    batches = Count("pk", filter=Q(kind=Job.Kind.BATCH))
+    groups = Job.objects.values("revision", "status").annotate(*map(Sum, sums), jobs=batches)
     for group in groups:
         model = model_of.get(group["revision"], "")  # A job may fail before its model is known.
         totals[model, group["status"]] += group["jobs"]

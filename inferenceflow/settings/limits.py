@@ -11,6 +11,7 @@ MAX_SCHEMA_BYTES = env.int("MAX_SCHEMA_BYTES", default=256 * 2**10)
 
 # For each tenant.
 MAX_ACTIVE_JOBS = env.int("MAX_ACTIVE_JOBS", default=1000)
+MAX_BACKGROUND_RESPONSES = env.int("MAX_BACKGROUND_RESPONSES", default=1_000_000)
 MAX_STORED_BYTES = env.int("MAX_STORED_BYTES", default=100 * 2**30)
 MAX_REQUESTS_PER_MINUTE = env.int("MAX_REQUESTS_PER_MINUTE", default=60_000)
 MAX_OPEN_CALLS = env.int("MAX_OPEN_CALLS", default=1000)  # In each web process.
@@ -18,6 +19,10 @@ MAX_WEBHOOK_ENDPOINTS = env.int("MAX_WEBHOOK_ENDPOINTS", default=16)
 
 # For each address.
 MAX_KEYLESS_REQUESTS_PER_MINUTE = env.int("MAX_KEYLESS_REQUESTS_PER_MINUTE", default=300)
+
+# For calls that wait: how long they may get no room, and how long an answer may stay unsent.
+CALL_QUEUE_SECONDS = env.float("CALL_QUEUE_SECONDS", default=15)
+UNSENT_ANSWER_SECONDS = env.float("UNSENT_ANSWER_SECONDS", default=30)
 
 UPLOAD_LIFETIME_SECONDS = env.float("UPLOAD_LIFETIME_SECONDS", default=3600)
 RETENTION_DAYS = env.float("RETENTION_DAYS", default=30)

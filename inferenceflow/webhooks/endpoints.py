@@ -17,7 +17,7 @@ from scheduling.locks import Lock, lock, try_task_lock
 from scheduling.models import Job
 
 EVENT_TYPES = [f"batch.{status}" for status in Job.Status.values if status not in Job.ACTIVE]
-SAMPLE_BATCH_ID = "batch_test"
+EVENT_TYPES += [f"response.{end}" for end in ("completed", "incomplete", "failed", "cancelled")]
 _SECRET_OVERLAP = timedelta(hours=24)
 
 
@@ -77,7 +77,8 @@ def send_sample(endpoint: WebhookEndpoint, event_type: str) -> int:
         if not acquired:
             message = "Another of your webhook tests is running: wait for its answer."
             raise LimitReachedError(message, code="webhook_test_running")
-        sample = Delivery(endpoint=endpoint, event_type=event_type, batch_id=SAMPLE_BATCH_ID)
+        subject = "batch_test" if event_type.startswith("batch.") else "resp_test"
+        sample = Delivery(endpoint=endpoint, event_type=event_type, batch_id=subject)
         reply = transport.send(sample)
     if reply.status_code is None:
         raise DomainError(reply.error, code="webhook_unreachable")

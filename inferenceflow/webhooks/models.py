@@ -52,7 +52,7 @@ class Delivery(models.Model):
     endpoint = models.ForeignKey(WebhookEndpoint, models.PROTECT, related_name="deliveries")
     event_id = models.CharField(max_length=40, default=new_event_id)
     event_type = models.CharField(max_length=40)
-    batch_id = models.CharField(max_length=40)
+    batch_id = models.CharField("batch or response", max_length=40)
     created_at = models.DateTimeField(default=timezone.now)
     attempts = models.PositiveSmallIntegerField(default=0)
     next_attempt_at = models.DateTimeField(null=True, default=timezone.now)  # Null once it ends.
@@ -67,7 +67,12 @@ class Delivery(models.Model):
                 name="deliveries_to_make",
                 fields=["next_attempt_at"],
                 condition=Q(next_attempt_at__isnull=False),
-            )
+            ),
+            models.Index(
+                name="deliveries_by_endpoint",
+                fields=["endpoint", "next_attempt_at", "id"],
+                condition=Q(next_attempt_at__isnull=False),
+            ),
         ]
 
     def __str__(self) -> str:

@@ -5,7 +5,7 @@ from datetime import timedelta
 
 from django.conf import settings
 from django.db import transaction
-from django.db.models import QuerySet
+from django.db.models import OuterRef, QuerySet, Subquery
 from django.utils import timezone
 
 from inferenceflow.webhooks.models import Delivery, WebhookEndpoint, new_event_id
@@ -21,13 +21,17 @@ RETRY_DELAYS = [
 # An attempt whose process died is made again after this long.
 CLAIM_TIMEOUT = timedelta(seconds=45)
 _GONE = 410
+_EVENT_FIELDS = ("kind", "response_id", "created_at", "job__public_id", "job__tenant")
+_EVENTS_PER_RELAY = 5000
 
 
 @transaction.atomic
 def relay_events() -> None:
     """Replace each recorded event with a delivery to each endpoint that asked for it."""
     waiting = Event.objects.select_for_update(skip_locked=True, of=["self"])
-    events = list(waiting.select_related("job").order_by("pk")[:1000])
+    events = list(
+        waiting.select_related("job").only(*_EVENT_FIELDS).order_by("pk")[:_EVENTS_PER_RELAY]
+    )
     endpoints = list(_enabled().filter(tenant__in={event.job.tenant_id for event in events}))
     Delivery.objects.bulk_create(row for event in events for row in _deliveries(event, endpoints))
     Event.objects.filter(pk__in=[event.pk for event in events]).delete()
@@ -44,7 +48,7 @@ def _deliveries(event: Event, endpoints: list[WebhookEndpoint]) -> list[Delivery
             endpoint=endpoint,
             event_id=event_id,
             event_type=event.kind,
-            batch_id=event.job.public_id,
+            batch_id=event.response_id or event.job.public_id,
             created_at=event.created_at,
         )
         for endpoint in endpoints
@@ -58,8 +62,10 @@ def due() -> QuerySet[Delivery]:
 
 def claim(count: int, *, busy_endpoints: Collection[int]) -> list[Delivery]:
     """Claim the longest-due deliveries, one per endpoint. Needs the sender's task lock."""
-    free = due().exclude(endpoint__in=busy_endpoints)
-    heads = free.order_by("endpoint", "next_attempt_at").distinct("endpoint").values("pk")
+    # One index lookup for each endpoint, since background responses can leave it a long backlog.
+    its_due = Delivery.objects.filter(endpoint=OuterRef("pk"), next_attempt_at__lte=timezone.now())
+    head = Subquery(its_due.order_by("next_attempt_at", "pk").values("pk")[:1])
+    heads = _enabled().exclude(pk__in=busy_endpoints).values(head=head)
     oldest = Delivery.objects.filter(pk__in=heads).order_by("next_attempt_at")
     claimed = list(oldest.select_related("endpoint")[:count])
     rows = Delivery.objects.filter(pk__in=[delivery.pk for delivery in claimed])

@@ -78,7 +78,7 @@ def read_backlog(model: ServedModel, revision_id: int, flight: InFlight, now: da
         revision_id=revision_id,
         credit_needed_micro_usd__lte=F("tenant__wallet__available_micro_usd"),
     ).values(
-        *("id", "tenant_id", "created_at", "deadline_at", "strict", "lengths"),
+        *("id", "kind", "tenant_id", "created_at", "deadline_at", "strict", "lengths"),
         *("open_output_limit", "longest_input", "shared_input_share"),
         *("output_tokens", "result_bytes", "result_bytes_per_token"),
         unanswered=unanswered,
@@ -101,6 +101,8 @@ def _open_job(row: Mapping[str, Any], flight: InFlight, now: datetime) -> OpenJo
         time_left=(row["deadline_at"] - now).total_seconds(),
         age=(now - row["created_at"]).total_seconds(),
         promised=row["strict"],
+        waiting=row["kind"] == Job.Kind.WAITING,
+        flex=row["kind"] == Job.Kind.FLEX,
         queued=left - leased,
         leased=leased,
         mean_input=row["input"] / left,

@@ -8,7 +8,7 @@ from billing.rows import update_rows
 from scheduling import bulk
 from scheduling.bulk import OutcomeRow
 from scheduling.dispatcher import paying
-from scheduling.jobs import transitions
+from scheduling.jobs import rolling, transitions
 from scheduling.jobs.usage import record_usage
 from scheduling.models import Job
 
@@ -26,7 +26,7 @@ _RELEASE_REPEATS = """
 
 
 def record_outcomes(rows: Sequence[OutcomeRow], jobs: Mapping[int, Job]) -> None:
-    """Store and charge the outcomes, and begin finalizing each job that has no request left.
+    """Store and charge the outcomes, and begin finalizing each batch that has no request left.
 
     The caller holds the jobs' locks, and has added the outcomes to their totals.
     """
@@ -35,8 +35,10 @@ def record_outcomes(rows: Sequence[OutcomeRow], jobs: Mapping[int, Job]) -> None
     record_usage(rows)
     _release_repeats([row for row in rows if jobs[row.job_id].open_repeats])
     paying.capture(touched)
-    update_rows(touched, Job.TOTALS)
-    transitions.begin_finalizing_all([job for job in touched if not job.open_requests])
+    rolling.end_singles([row for row in rows if jobs[row.job_id].is_rolling], jobs)
+    batches = [job for job in touched if not job.is_rolling]
+    update_rows(batches, Job.TOTALS)
+    transitions.begin_finalizing_all([job for job in batches if not job.open_requests])
 
 
 def _release_repeats(rows: Sequence[OutcomeRow]) -> None:

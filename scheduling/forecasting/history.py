@@ -11,7 +11,12 @@ from scheduling.policy import lengths
 from scheduling.policy.arrivals import RECENT_JOBS, Arrival, Traffic
 from scheduling.policy.lengths import HISTORY_JOBS, Lengths, OpenRequests, OutputStats
 
-_ALIKE = ("tenant_id", "revision_id", "endpoint")  # Such jobs have answers of similar lengths.
+_ALIKE = (
+    "tenant_id",
+    "revision_id",
+    "endpoint",
+    "kind",
+)  # Such jobs have answers of similar lengths.
 _TRAFFIC_AGE = timedelta(days=1)
 
 

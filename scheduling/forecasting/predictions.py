@@ -107,6 +107,7 @@ def _predictions(
     return [
         _prediction(jobs[key], forecast, snapshot, model, errors_for(jobs[key].tenant_id, past))
         for key, forecast in forecasts.items()
+        if not jobs[key].is_rolling  # It has no one finish to predict.
     ]
 
 

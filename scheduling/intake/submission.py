@@ -111,7 +111,8 @@ def _tenant_and_key(submitter: Submitter) -> tuple[Tenant, ApiKey | None]:
 
 def _check_active_job_limit(tenant_id: int) -> None:
     limit = settings.MAX_ACTIVE_JOBS
-    if Job.objects.filter(tenant=tenant_id, status__in=Job.ACTIVE).count() >= limit:
+    batches = Job.objects.filter(tenant=tenant_id, kind=Job.Kind.BATCH)
+    if batches.filter(status__in=Job.ACTIVE).count() >= limit:
         raise LimitReachedError(
             f"A tenant has at most {limit:,} unfinished batches: wait for one, or cancel one.",
             code="too_many_active_batches",

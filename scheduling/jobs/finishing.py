@@ -10,7 +10,7 @@ from billing import ledger
 from billing.rows import update_rows
 from scheduling import bulk, notify
 from scheduling.files.results import ResultFile, write_result_files
-from scheduling.jobs import transitions
+from scheduling.jobs import rolling, transitions
 from scheduling.locks import lock_jobs
 from scheduling.models import Job, StoredFile
 
@@ -36,7 +36,8 @@ def finish_jobs(job_ids: Collection[int]) -> None:
     It is safe to repeat after a crash at any point.
     """
     if jobs := _end_unrun_requests(job_ids):
-        _end_jobs([job.pk for job in jobs], write_result_files(jobs))
+        batches = [job for job in jobs if not job.is_rolling]
+        _end_jobs([job.pk for job in jobs], write_result_files(batches))
 
 
 @transaction.atomic
@@ -63,6 +64,8 @@ def _end_jobs(job_ids: Collection[int], files: Mapping[ResultFile, StoredFile]) 
     for job in jobs:
         job.output_file = files.get(ResultFile(job, "output"))
         job.error_file = files.get(ResultFile(job, "error"))
+        if job.is_rolling:
+            rolling.end_the_rest(job)
     update_rows(jobs, ["output_file_id", "error_file_id"])
     _close_holds(jobs, now)
     statuses = {job: _FINAL_STATUS.get(job.stop, Job.Status.COMPLETED) for job in jobs}
@@ -81,5 +84,6 @@ def _close_holds(jobs: Collection[Job], now: datetime) -> None:
 
 
 def _is_repriced(job: Job, now: datetime) -> bool:
-    """Whether the job drops to the cheapest tier: it was late, and never waited for credit."""
-    return (job.cancelling_at or now) > job.deadline_at and not job.waited_for_credit
+    """Whether a batch drops to the cheapest tier: it was late, and never waited for credit."""
+    is_late = (job.cancelling_at or now) > job.deadline_at
+    return is_late and not (job.waited_for_credit or job.is_rolling)

@@ -17,8 +17,8 @@ _STOPPED = "The tenant's limit on concurrent requests is 0. The operator can rai
 
 def jobs_of(tenant: Tenant) -> QuerySet[Job]:
     related = ("hold", "input_file", "output_file", "error_file", "revision__served_model")
-    jobs = Job.objects.filter(tenant=tenant).select_related(*related, "retry_of")
-    return jobs.prefetch_related("predictions")
+    jobs = Job.objects.filter(tenant=tenant, kind=Job.Kind.BATCH)
+    return jobs.select_related(*related, "retry_of").prefetch_related("predictions")
 
 
 def get_job(tenant: Tenant, public_id: str) -> Job:

@@ -7,6 +7,7 @@ from django.db.models import QuerySet
 
 from billing import reconciliation
 from billing.reconciliation import bad_totals, snapshot
+from scheduling.jobs.rolling import repriced_cost
 from scheduling.models import Job, Outcome
 
 _PAGE_JOBS = 500
@@ -48,6 +49,8 @@ def _job_mismatches(jobs: QuerySet[Job]) -> Iterator[str]:
         captured, cost = job.hold.captured_micro_usd if job.hold else 0, job.price.cost(job.usage)
         if captured != cost:
             yield f"{job}: {captured} micro-USD were captured, but its usage costs {cost}."
+        if job.is_rolling and job.hold and job.hold.cost_micro_usd > repriced_cost(job):
+            yield f"{job}: it was refunded too little for its late or unsent answers."
         if job.hold and (job.hold.closed_at is None) != (job.status in Job.ACTIVE):
             state = "closed" if job.hold.closed_at else "open"
             yield f"{job}: it is {job.status}, but its hold is {state}."

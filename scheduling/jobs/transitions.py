@@ -41,7 +41,8 @@ def end(job: Job, status: Job.Status) -> None:
 def end_all(statuses: Mapping[Job, Job.Status], now: datetime) -> None:
     """`end` for many jobs, in two statements. It saves only the fields that it sets."""
     _enter(statuses, now)
-    Event.objects.bulk_create(Event(job=job, kind=f"batch.{job.status}") for job in statuses)
+    batches = [job for job in statuses if not job.is_rolling]
+    Event.objects.bulk_create(Event(job=job, kind=f"batch.{job.status}") for job in batches)
     for job in statuses:
         logger.info("ended as %s", job.status, extra={"job": job.public_id})
 

@@ -14,7 +14,7 @@ GROUPS = {
     "tenant": "tenant.name",
     "key": "trim(concat(api_key.name, ' ', api_key.hint))",
     "model": "model.name",
-    "job": "job.public_id",
+    "job": "CASE job.kind WHEN 'batch' THEN job.public_id END",  # Null for single requests.
 }
 
 _RECORD = """
@@ -38,11 +38,11 @@ _SUM = """
         WHERE day >= %(since)s AND day < %(until)s
         UNION ALL
         SELECT job.id, (posting.created_at AT TIME ZONE 'UTC')::date, 0, 0, 0,
-            CASE kind WHEN 'capture' THEN amount_micro_usd ELSE 0 END,
-            CASE kind WHEN 'refund' THEN amount_micro_usd ELSE 0 END
+            CASE posting.kind WHEN 'capture' THEN amount_micro_usd ELSE 0 END,
+            CASE posting.kind WHEN 'refund' THEN amount_micro_usd ELSE 0 END
         FROM billing_posting AS posting
         JOIN scheduling_job AS job USING (hold_id)
-        WHERE kind IN ('capture', 'refund')
+        WHERE posting.kind IN ('capture', 'refund')
             AND posting.created_at >= %(since_time)s AND posting.created_at < %(until_time)s
             AND (%(tenant)s::bigint IS NULL OR posting.wallet_id = %(tenant)s)
     ) AS used

@@ -7,6 +7,7 @@ from scheduling.models.jobs import Event, Job
 from scheduling.models.plans import Recommendation
 from scheduling.models.predictions import Prediction, PromiseShare, SpeedFit
 from scheduling.models.requests import Lease, Outcome, PromptPrefix, RepeatedLine, Request
+from scheduling.models.singles import SingleRequest, UnansweredCall
 from scheduling.models.telemetry import RequestTrace, WorkerSample
 from scheduling.models.usage import DailyUsage
 from scheduling.models.workers import Worker, WorkerStart
@@ -14,6 +15,6 @@ from scheduling.models.workers import Worker, WorkerStart
 __all__ = [
     "DailyUsage", "Event", "Host", "Job", "Lease", "ModelRevision", "Outcome", "Prediction",
     "PromiseShare", "PromptPrefix", "Recommendation", "RepeatedLine", "Request", "RequestTrace",
-    "ServedModel", "Share", "SpeedFit", "StoredFile", "TokenizerFiles", "Upload", "Worker",
-    "WorkerSample", "WorkerStart",
+    "ServedModel", "Share", "SingleRequest", "SpeedFit", "StoredFile", "TokenizerFiles",
+    "UnansweredCall", "Upload", "Worker", "WorkerSample", "WorkerStart",
 ]  # fmt: skip

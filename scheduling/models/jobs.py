@@ -17,7 +17,15 @@ def new_batch_id() -> str:
 
 
 class Job(models.Model):
-    """One batch. Its row lock guards its status, its totals and its requests."""
+    """One batch, or a rolling job. Its row lock guards its status, its totals and its requests."""
+
+    class Kind(models.TextChoices):
+        """All but a batch are rolling jobs, which gather single requests; see `jobs.rolling`."""
+
+        BATCH = "batch"
+        WAITING = "waiting", "Calls that wait"
+        FLEX = "flex", "Flex calls"
+        BACKGROUND = "background", "Background responses"
 
     class Endpoint(models.TextChoices):
         CHAT = "/v1/chat/completions"
@@ -46,6 +54,8 @@ class Job(models.Model):
 
     ACTIVE = (Status.VALIDATING, Status.IN_PROGRESS, Status.FINALIZING, Status.CANCELLING)
     IN_BACKGROUND = (Status.VALIDATING, Status.FINALIZING, Status.CANCELLING)  # Awaiting a task.
+    WAITED_FOR = (Kind.WAITING, Kind.FLEX)
+    ROLLING_PREFIX = "calls_"  # Of a rolling job's public id.
     TOTALS = (
         *("answered_requests", "failed_requests", "errors_by_code"),
         *("input_tokens", "output_tokens", "cached_tokens", "reasoning_tokens"),
@@ -57,6 +67,7 @@ class Job(models.Model):
 
     # What was asked for.
     public_id = models.CharField(max_length=40, unique=True, default=new_batch_id)
+    kind = models.CharField(max_length=20, choices=Kind, default=Kind.BATCH, db_default="batch")
     tenant = models.ForeignKey(Tenant, models.PROTECT, related_name="jobs")
     api_key = models.ForeignKey(ApiKey, models.PROTECT, null=True, related_name="+")
     input_file = models.ForeignKey(StoredFile, models.PROTECT, related_name="jobs")
@@ -139,6 +150,12 @@ class Job(models.Model):
     copied_input_tokens = models.PositiveBigIntegerField(default=0, db_default=0)
     copied_output_tokens = models.PositiveBigIntegerField(default=0, db_default=0)
 
+    # For a rolling job: when it last ended a request or stopped being idle, and the part of its
+    # usage that was repriced at its late rates.
+    active_at = models.DateTimeField(null=True)
+    late_input_tokens = models.PositiveBigIntegerField(default=0, db_default=0)
+    late_output_tokens = models.PositiveBigIntegerField(default=0, db_default=0)
+
     # Statistics of output lengths so far, and the estimate for the unfinished requests.
     output_squares = models.FloatField(default=0)
     longest_output = models.PositiveIntegerField(default=0)
@@ -173,6 +190,14 @@ class Job(models.Model):
         return self.status in self.IN_BACKGROUND and bool(self.last_failure)
 
     @property
+    def is_rolling(self) -> bool:
+        return self.kind != self.Kind.BATCH
+
+    @property
+    def is_waited_for(self) -> bool:
+        return self.kind in self.WAITED_FOR
+
+    @property
     def price(self) -> Price:
         return Price(self.input_rate, self.output_rate)
 
@@ -183,6 +208,10 @@ class Job(models.Model):
     @property
     def usage(self) -> Tokens:
         return Tokens(self.input_tokens, self.output_tokens)
+
+    @property
+    def late_usage(self) -> Tokens:
+        return Tokens(self.late_input_tokens, self.late_output_tokens)
 
     @property
     def open_requests(self) -> int:
@@ -214,6 +243,10 @@ class Job(models.Model):
         self.copied_output_tokens += billed.output
         self._count_usage(billed, worst, billed.input, reasoning)
 
+    def count_late(self, billed: Tokens) -> None:
+        self.late_input_tokens += billed.input
+        self.late_output_tokens += billed.output
+
     def close_repeat(self, worst: Tokens) -> None:
         """Remove a repeat from the open totals. Also call `count_copy` or `count_failure`."""
         self.open_repeats -= 1
@@ -239,14 +272,17 @@ class Job(models.Model):
 
 
 class Event(models.Model):
-    """A job's change of status, recorded for `inferenceflow` to deliver as a webhook."""
+    """The end of a batch or a background response, for `inferenceflow` to send as a webhook."""
 
     job = models.ForeignKey(Job, models.CASCADE, related_name="events")
     kind = models.CharField(max_length=40)  # "batch.completed", and so on.
+    response_id = models.CharField(max_length=40, blank=True, default="", db_default="")
     created_at = models.DateTimeField(default=timezone.now)
 
     class Meta:
-        constraints = [models.UniqueConstraint(name="one_event_a_kind", fields=["job", "kind"])]
+        constraints = [
+            models.UniqueConstraint(name="one_event_a_kind", fields=["job", "kind", "response_id"])
+        ]
 
     def __str__(self) -> str:
-        return f"{self.kind} {self.job}"
+        return f"{self.kind} {self.response_id or self.job}"

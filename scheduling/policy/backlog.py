@@ -40,6 +40,8 @@ class OpenJob:
     time_left: float
     age: float = 0
     promised: bool = False
+    waiting: bool = False  # Its callers wait, so it goes first among its tenant's best-effort jobs.
+    flex: bool = False  # It gets only slots that no other job wants.
     queued: int  # Requests that could be leased now.
     leased: int = 0
     mean_input: float

@@ -8,7 +8,7 @@ goes next. Counters never lag the virtual time, so neither idleness nor many job
 import heapq
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from scheduling.policy.backlog import OpenJob, Rules, Tenants
 from scheduling.policy.capacity import Capacity
@@ -58,6 +58,8 @@ def plan(
     rules: Rules,
 ) -> Plan:
     """Grants leases one by one, until no job that is left has room."""
+    flex = [job for job in jobs if job.flex]
+    jobs = [replace(job, queued=0) if job.flex else job for job in jobs]
     order = prioritize(jobs, tenants, capacity, rules)
     guards = protect(order, jobs, workers, capacity, rules) if capacity else {}
     slots, budget = sum(w.slots for w in workers), sum(w.budget for w in workers)
@@ -86,6 +88,7 @@ def plan(
             count, gain = fair.take(job), rules.reserved_share
         # A deficit counter: best-effort leases raise it, and promises' leases lower it.
         owed = owed + gain * count * job.request_seconds(capacity) if is_shared and capacity else 0
+    room.fill_free_slots(flex)
     return Plan(room.grants, SchedulerState(fair.virtual_time(), owed), guards)
 
 
@@ -157,6 +160,12 @@ class _Room:
         )
         return count
 
+    def fill_free_slots(self, jobs: Sequence[OpenJob]) -> None:
+        """Grants flex jobs the slots that are still free, to the least served tenant first."""
+        for job in sorted(jobs, key=lambda job: (self._tenants[job.tenant_id].served, job.id)):
+            while self.leasable(job) and self._allowance(job) and self.has_room_for(job):
+                self.take(job, Priority.NORMAL)
+
     def _with_room(self, job: OpenJob) -> list[tuple[WorkerLoad, int]]:
         """The workers that have room for the job, each with its lease budget."""
         if job.id not in self._budgets:
@@ -213,6 +222,7 @@ class _FairQueue:
         # A tenant that cannot fill one worker would spend its limit on waiting behind spare work.
         limit = self._tenants[key].limit
         is_urgent = job.id in self._head_starts or (limit is not None and limit < self._room.slots)
+        is_urgent |= job.waiting
         count = self._room.take(job, Priority.URGENT if is_urgent else Priority.NORMAL)
         self._in_flight[key] += count * job.request_weight / self._tenants[key].weight
         self._push(key)

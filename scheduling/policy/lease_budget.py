@@ -47,15 +47,21 @@ class WorkerLoad:
     def budget_for(self, job: OpenJob) -> int:
         """The lease budget in requests of this job: the slots, and a second of spare work. The
         engine then never waits, yet the order of work is decided late."""
+        if job.flex:
+            return self.slots
         if self.throughput is None:
             return self.budget
         rate = self.throughput.requests_per_second(job.mean_input, job.lengths.mean)
         spare = max(rate * SPARE_SECONDS, self.slots / 4)
+        if job.waiting:  # It need not wait for a backlog to leave room.
+            spare += math.ceil(self.slots / 4)
         return self.slots + math.ceil(min(spare, self._max_spare))
 
     def smallest_refill(self, job: OpenJob) -> int:
         """The free room, in requests, needed for another lease. This keeps messages few."""
-        return max(1, (self.budget_for(job) - self.slots) // 4) if self.throughput else 1
+        if job.waiting or not self.throughput:
+            return 1
+        return max(1, (self.budget_for(job) - self.slots) // 4)
 
     def lease_size(self, job: OpenJob) -> int:
         return max(2 * self.smallest_refill(job) - 1, min(self.slots // 4, _MAX_BASE_LEASE_SIZE))

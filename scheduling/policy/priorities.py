@@ -36,12 +36,18 @@ def prioritize(
         (order.promises if job.promised else order.queues[job.tenant_id]).append(job)
     if capacity is None:
         order.at_risk = {job.id for job in order.promises}  # With no known speed, assume so.
-        return order
-    if order.promises:
+    if capacity and order.promises:
         _rank_promises(order, jobs, capacity.for_promises, rules)
-    if rules.deadline_aware:
+    if capacity and rules.deadline_aware:
         _rank_best_effort(order, tenants, capacity, rules, token_seconds(jobs, capacity))
+    for queue in order.queues.values():
+        queue.sort(key=_by_kind)
     return order
+
+
+def _by_kind(job: OpenJob) -> tuple[bool, bool]:
+    """A sort key: calls that wait, then batches and background responses, then flex calls."""
+    return job.flex, not job.waiting
 
 
 def _rank_promises(

@@ -28,6 +28,7 @@ KEYLESS = (
     "account/",
 )
 SHARED_VALUES = {
+    "model": "unserved",
     "model_id": "tiny",
     "endpoint": "/v1/chat/completions",
     "completion_window": "1h",
@@ -71,6 +72,7 @@ def ids(sdk, customer):
         "endpoint_id": hook.public_id,
         "file_id": batch.input_file_id,
         "input_file_id": batch.input_file_id,
+        "response_id": sdk.responses.create(model="tiny", input="Hello", background=True).id,
         "top_up_id": top_up.public_id,
         "upload_id": create_upload(tenant, filename="in.jsonl", size_bytes=0).public_id,
     }

@@ -17,6 +17,7 @@ from billing.models import TopUp
 from inferenceflow.models import WebhookEndpoint
 from inferenceflow.webhooks import targets
 from scheduling.files.uploads import create_upload
+from scheduling.models import Job
 from tests.api.test_access import ROUTES
 from tests.factories import chat_line
 
@@ -71,7 +72,7 @@ def no_name_resolves():
 
 
 @pytest.fixture
-def known(harness, customer):
+def known(harness, customer, client):
     """Real values for what cannot be guessed, so that calls get past a 404."""
     lines = [chat_line("answered"), chat_line("rejected", n=0), "malformed"]
     ended = harness.submit(customer, lines, skip_invalid_lines=True)
@@ -79,6 +80,9 @@ def known(harness, customer):
     jobs = [ended, harness.submit(customer, ["malformed"]), harness.submit(customer, 1)]
     hook = WebhookEndpoint.objects.create(tenant=customer.tenant, event_types=[])
     top_up = TopUp.objects.create(tenant=customer.tenant, amount_micro_usd=10**6, livemode=False)
+    body, path = {"model": "tiny", "input": "Hello", "background": True}, "/v1/responses"
+    key = {"Authorization": f"Bearer {customer.secret}"}
+    responses = [client.post(path, body, "application/json", headers=key) for _ in range(3)]
     return {
         "batch_id": [job.public_id for job in jobs],
         "bytes": [1],
@@ -89,6 +93,7 @@ def known(harness, customer):
         "input_file_id": [ended.input_file.public_id],
         "model_id": ["tiny"],
         "part_ids": [[]],
+        "response_id": [response.json()["id"] for response in responses],
         "top_up_id": [top_up.public_id],
         "url": ["https://hooks.invalid/"],
     }
@@ -126,6 +131,7 @@ def test_the_running_api_keeps_to_its_document(live_server, customer, known, no_
         hold_to_document(operation, known | {"upload_id": [pending.public_id]}, send)
 
     assert {operation.label for operation in operations} - answered == {
+        *(f"POST {endpoint}" for endpoint in Job.Endpoint.values),  # No served model is named.
         "POST /v1/wallet/top_ups",  # Cards are off.
         "POST /v1/webhook_endpoints/{endpoint_id}/test",  # Nothing can be reached.
     }

@@ -28,6 +28,11 @@ def test_a_rehearsal_gives_every_row(cli):
     assert large["peak_megabytes"]["dispatcher"] > 0
     small = figures.pop("small_batches")
     assert (small["batches"], small["seconds"] > small["creating_seconds"] > 0) == (10, True)
+    calls, background = figures.pop("waiting_calls"), figures.pop("background")
+    assert calls["ratio"]["median"] == calls["call_seconds"][0] / calls["status_seconds"][0]
+    assert background["responses_per_second"][0] > 0
+    held_open = figures.pop("open_calls")
+    assert (held_open["waiting_calls"], held_open["transfers"]) == (5, 2)
     assert len(figures) == 5
     assert all(row["ratio"] == row["large"] / row["small"] > 0 for row in figures.values())
 

@@ -34,7 +34,7 @@ def test_late_reports_lose_nothing_and_charge_once_on_a_stack_of_the_drills_own(
     assert set(report["recovery_seconds"]) == {"late-reports"}
     [seed] = report["seeds"]
     [fault] = seed["faults"]
-    assert min(fault["requests_in_flight"], seed["lines"]) > 0
+    assert min(fault["requests_in_flight"], seed["lines"], seed["single_requests"]) > 0
     assert not cli.home.exists()
 
 

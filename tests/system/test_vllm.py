@@ -3,6 +3,7 @@
 import json
 import re
 
+import openai
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
@@ -244,6 +245,58 @@ def test_responses(running):
     assert (schema.status, cut.incomplete_details.reason) == ("completed", "max_output_tokens")
     assert len(cut.output[0].content[0].logprobs[0].top_logprobs) == 2
     running.assert_billed_for_its_answers(batch)
+
+
+def test_single_requests_of_each_kind_are_billed_once(running):
+    stack, chat = running.stack, {"model": CPU_MODEL, "messages": ask("Hello"), "max_tokens": 8}
+    sdk = openai.OpenAI(
+        base_url=stack.base_url, api_key=stack.api_key, _strict_response_validation=True
+    )
+
+    def billed(call, rate):
+        """`rate` is in micro-USD for an input token. An output token costs four times as much."""
+        before = sdk.get("/wallet", cast_to=object)["available_micro_usd"]
+        usage = call().to_dict()
+        prompt = usage.get("prompt_tokens") or usage["input_tokens"]
+        cost = rate * (prompt + 4 * (usage["total_tokens"] - prompt))
+        wallet = sdk.get("/wallet", cast_to=object)
+        assert abs(before - wallet["available_micro_usd"] - cost) < 1 < cost  # Within rounding.
+
+    def streamed():
+        options = {"stream": True, "stream_options": {"include_usage": True}, "logprobs": True}
+        *chunks, last = sdk.chat.completions.create(**chat, **options)
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+        return last.usage
+
+    def in_background():
+        options = {"background_options": {"completion_window": "8h"}}
+        made = sdk.responses.create(
+            model=CPU_MODEL, input="Hello", max_output_tokens=8, background=True, extra_body=options
+        )
+        *_, last = sdk.responses.retrieve(made.id, stream=True)
+        assert sdk.responses.retrieve(made.id).output_text == last.response.output_text != ""
+        return last.response.usage
+
+    with sdk:
+        billed(lambda: sdk.chat.completions.create(**chat).usage, 0.1)
+        billed(streamed, 0.1)
+        billed(lambda: sdk.chat.completions.create(**chat, service_tier="flex").usage, 0.05)
+        billed(in_background, 0.075)
+        (chunk,) = sdk.completions.create(model=CPU_MODEL, prompt="A", max_tokens=2, stream=True)
+        assert chunk.choices[0].text
+
+
+def test_hanging_up_aborts_the_request_in_the_engine(running):
+    before = running.client.get("/wallet", cast_to=object)
+    endless = {"messages": ask("Hello"), "max_tokens": 7000, "extra_body": {"ignore_eos": True}}
+    impatient = running.client.with_options(timeout=4, max_retries=0)
+
+    with pytest.raises(openai.APITimeoutError):
+        impatient.chat.completions.create(model=CPU_MODEL, **endless)
+
+    assert in_the_engine(running) == 1
+    assert wait_until(lambda: in_the_engine(running) == 0, 20)
+    assert running.client.get("/wallet", cast_to=object) == before
 
 
 def test_the_order_of_requests_changes_no_answer(running):

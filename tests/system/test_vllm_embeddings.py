@@ -78,3 +78,9 @@ def test_embeddings_rank_a_paraphrase_first_and_are_billed_for_their_input(runni
         "no-such-token": "invalid_parameter",
     }
     assert "dimensions" in errors["shortened"]["error"]["message"]
+
+
+def test_a_call_that_waits_gets_its_vectors(running):
+    answer = running.client.embeddings.create(model=MODEL, input=SENTENCES)
+
+    assert [len(each.embedding) for each in answer.data] == [384] * 3

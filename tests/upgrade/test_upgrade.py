@@ -189,7 +189,12 @@ def test_the_releases_workers_finish_its_jobs_and_run_new_ones(upgraded):
         assert_jobs_end_as_under_the_release(upgraded)
         batches = [upgraded.submit(lines, endpoint) for endpoint, lines in new_files().items()]
         batches = [upgraded.wait(batch, seconds=120) for batch in batches]
+        answers = [
+            upgraded.client.post(endpoint[3:], body=json.loads(lines[0])["body"], cast_to=object)
+            for endpoint, lines in new_files().items()
+        ]
 
+    assert all(answer["usage"]["total_tokens"] for answer in answers)  # Of single requests.
     for batch in batches:
         assert (batch.status, batch.request_counts.completed) == ("completed", 8)
         upgraded.assert_billed_for_its_answers(batch)

@@ -194,7 +194,7 @@ def _add_engine_arguments(parser: CommandParser) -> None:
 def _add_control_arguments(parser: CommandParser) -> None:
     parts = list(control.PARTS)
     parser.add_argument("--part", choices=parts, action="append", help="(default: all)")
-    _number(parser, "--rounds", 1, 100, f"of {', '.join(parts[:4])}", default=3)
+    _number(parser, "--rounds", 1, 100, f"of {', '.join(parts[:6])}", default=3)
     _number(parser, "--requests", 1, 10**6, "in each timed job (default: each part's own)")
     _number(parser, "--workers", 2, 1000, "in the fleet", default=fleet.WORKERS)
     about = "requests a second that a worker of fleet or slow_worker can finish"

@@ -2,6 +2,7 @@ import argparse
 import csv
 import io
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import UTC, date, datetime, timedelta
 from pathlib import Path
 from typing import Any
@@ -71,7 +72,7 @@ def _as_csv(month: date, groups: Sequence[str], usages: Sequence[Usage]) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(["month", *groups, *_COUNTS, *(f"{name}_usd" for name in _AMOUNTS)])
-    for usage in usages:
+    for usage in (replace(each, job=each.job or "single requests") for each in usages):
         names = [csv_text(str(getattr(usage, name))) for name in groups]
         counts = [getattr(usage, name) for name in _COUNTS]
         amounts = [as_usd(getattr(usage, f"{name}_micro_usd")) for name in _AMOUNTS]

@@ -1,6 +1,7 @@
 """Runs the watchdog with each worker's activity, and revokes ended instances' Redis access."""
 
 from django.db.models import Max
+from django.db.models.functions import Coalesce
 from django.utils import timezone
 
 from providers import watchdog
@@ -38,7 +39,7 @@ def activity_of(instance: Instance) -> watchdog.Activity:
         return watchdog.Activity(ready_at=ready_at)
     # A short job can come and go between two watchdog runs, and leave no lease to see.
     jobs = Job.objects.filter(revision=worker.revision, in_progress_at__isnull=False)
-    busy_at = jobs.aggregate(last=Max("finalizing_at"))["last"]
+    busy_at = jobs.aggregate(last=Max(Coalesce("active_at", "finalizing_at")))["last"]
     return watchdog.Activity(ready_at=ready_at, busy_at=busy_at)
 
 

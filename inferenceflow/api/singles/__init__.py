@@ -1,0 +1,1 @@
+"""The routes for single requests: calls that wait, and background responses."""

@@ -1,0 +1,1 @@
+"""Single requests: calls that wait, and background responses. Each is a line of a rolling job."""

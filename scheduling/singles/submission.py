@@ -1,0 +1,140 @@
+"""Taking in a single request: it is checked as a line is, funded, and queued in a rolling job."""
+
+import json
+import secrets
+import time
+from collections.abc import Hashable
+from datetime import datetime, timedelta
+from functools import lru_cache
+
+from django.conf import settings
+from django.db import transaction
+from django.db.models import F, Sum
+from django.utils import timezone
+
+from billing.errors import BusyError, DomainError, LimitReachedError, UnavailableError
+from scheduling import notify
+from scheduling.backlog.leases import in_flight
+from scheduling.catalog.served_models import get_model
+from scheduling.fleet.workers import ready_workers
+from scheduling.intake.errors import LineError
+from scheduling.intake.loading import CountedLine, pack_requests
+from scheduling.intake.submission import MIN_JOB_LIFETIME, SDK_RETRY_PERIOD
+from scheduling.intake.token_counter import CountedRequest, TokenCounter
+from scheduling.locks import Lock, lock
+from scheduling.models import Job, ModelRevision, Request, ServedModel, SingleRequest
+from scheduling.prompts.errors import RequestError
+from scheduling.singles import gathering, retries
+from scheduling.singles.calls import LONGEST_WAIT, Call
+from scheduling.singles.gathering import Terms
+
+
+def submit(call: Call) -> SingleRequest:
+    """Queue the call's request, or return the one that it made before. A refusal is free."""
+    revision = get_model(call.model).current_revision
+    counted = _count(call, revision)
+    terms = Terms.of(call, counted.worst)
+    # Raised last: a retry needs no room for its answer, and no credit is the more lasting cause.
+    refusal = _backlog_refusal(call) if call.background else _room_refusal(call, revision)
+    try:
+        with transaction.atomic():
+            lock(Lock.SINGLE_REQUESTS, call.api_key.tenant_id)
+            if earlier := retries.take_over(call):
+                return earlier
+            now = timezone.now()
+            job = gathering.lock_job_for(call, revision, terms, now)
+            gathering.add_request(job, counted, now)
+            gathering.hold_credit(job, counted.worst)
+            if refusal:
+                raise refusal
+            # The dispatcher soon returns to a job with a backlog, so that needs no wake-up.
+            if job.is_waited_for or job.open_requests == 1:
+                notify.wake_dispatcher()
+            return _store(call, job, revision, counted, now, terms.window)
+    except (BusyError, UnavailableError):
+        retries.note_unanswered(call)
+        raise
+
+
+def _count(call: Call, revision: ModelRevision) -> CountedRequest:
+    model = revision.served_model
+    version = (model.default_output_limit, model.thinks_by_default, int(time.monotonic()))
+    try:
+        (counted,) = _token_counter(revision, call.endpoint, version).measure([call.body])
+    except LineError as error:
+        raise DomainError(str(error), code=error.code, param="model") from None
+    if isinstance(counted, RequestError):
+        raise DomainError(str(counted), code=counted.code, param=counted.param)
+    return counted
+
+
+@lru_cache(maxsize=4)
+def _token_counter(revision: ModelRevision, endpoint: str, version: Hashable) -> TokenCounter:
+    """A counter that a burst of calls shares, since making one takes several queries."""
+    return TokenCounter(revision, endpoint)
+
+
+def _backlog_refusal(call: Call) -> DomainError | None:
+    running = Job.objects.filter(tenant=call.api_key.tenant_id, status=Job.Status.IN_PROGRESS)
+    unfinished = Sum(F("total_requests") - F("answered_requests") - F("failed_requests"), default=0)
+    limit = settings.MAX_BACKGROUND_RESPONSES
+    if running.filter(kind=Job.Kind.BACKGROUND).aggregate(count=unfinished)["count"] < limit:
+        return None
+    return LimitReachedError(
+        f"A tenant has at most {limit:,} unfinished background responses: wait, or cancel some.",
+        code="too_many_background_responses",
+    )
+
+
+def _room_refusal(call: Call, revision: ModelRevision) -> DomainError | None:
+    """Why a call that waits cannot run now. A worker of any revision counts, as it may move."""
+    model = revision.served_model
+    slots = sum(ready_workers().filter(served_model=model).values_list("slots", flat=True))
+    if not slots:
+        message = f"No worker is ready for {model}: try later, or send a batch, which can wait."
+        return UnavailableError(message, code="no_worker")
+    if call.api_key.tenant.max_concurrent_requests == 0:
+        message = "The operator has paused this tenant: its concurrency limit is 0."
+        return LimitReachedError(message, code="no_capacity")
+    if call.flex and _leased_to_others(model) >= slots:
+        message = f"{model} has no spare room for a flex call: try later, or drop `service_tier`."
+        return BusyError(message)
+    return None
+
+
+def _leased_to_others(model: ServedModel) -> int:
+    """How many leased requests are not flex calls."""
+    by_job = in_flight(model).by_job
+    others = Job.objects.filter(pk__in=by_job).exclude(kind=Job.Kind.FLEX)
+    return sum(by_job[pk] for pk in others.values_list("pk", flat=True))
+
+
+def _store(
+    call: Call,
+    job: Job,
+    revision: ModelRevision,
+    counted: CountedRequest,
+    now: datetime,
+    window: timedelta,
+) -> SingleRequest:
+    prefix = "resp" if call.endpoint == Job.Endpoint.RESPONSES else "req"
+    public_id = f"{prefix}_{secrets.token_hex(16)}"
+    line = CountedLine(job.total_requests, json.dumps(public_id), counted)
+    (row,) = pack_requests(job.pk, revision, [line]).rows
+    # With no sort key, requests run in the order of their arrival.
+    request = Request.objects.create(**row._replace(prefix=b"", digest=None)._asdict())
+    return SingleRequest.objects.create(
+        public_id=public_id,
+        tenant_id=job.tenant_id,
+        job=job,
+        line=line.number,
+        request_id=request.pk,
+        echoed=call.echoed,
+        idempotency_key=call.idempotency_key,
+        digest=call.digest,
+        retry_count=call.retry_count or 0,
+        created_at=now,
+        deadline_at=now + window,
+        expires_at=now + (max(window, MIN_JOB_LIFETIME) if call.background else LONGEST_WAIT),
+        keep_for=timedelta(days=settings.RETENTION_DAYS) if call.store else SDK_RETRY_PERIOD,
+    )
