@@ -29,7 +29,7 @@ class ThreadPool(ThreadPoolExecutor):
         two calls may get different threads, so a transaction or a lock must stay within one call.
         """
         # The context ends with the task. Leaving it sooner would fail tasks that outlive a request.
-        await ThreadSensitiveContext(executor=self).__aenter__()
+        await ThreadSensitiveContext(executor=self).__aenter__()  # type: ignore[no-untyped-call]
 
 
 VIEW_THREADS = ThreadPool(8, "view")

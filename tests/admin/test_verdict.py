@@ -64,7 +64,7 @@ def test_all_is_well_through_a_healthy_batchs_life(
     def watched(step):
         return lambda *args, **kwargs: look() or step(*args, **kwargs)
 
-    for name in ("validate_job", "admit_job", "finish_job"):
+    for name in ("validate_small_jobs", "admit_jobs", "finish_jobs"):
         monkeypatch.setattr(background, name, watched(getattr(background, name)))
 
     harness.submit(customer, 20)

@@ -1,7 +1,8 @@
 """The four routes that take a single request."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from asgiref.sync import sync_to_async
 from django.conf import settings
@@ -28,6 +29,8 @@ from scheduling.singles.calls import LONGEST_WAIT, Call
 from scheduling.singles.submission import submit
 from scheduling.singles.waiting import wait_for_end
 
+F = TypeVar("F", bound=Callable[..., Any])
+
 _IDEMPOTENCY_KEY = OpenApiParameter(
     "Idempotency-Key",
     {"type": "string", "maxLength": MAX_IDEMPOTENCY_KEY},
@@ -36,7 +39,7 @@ _IDEMPOTENCY_KEY = OpenApiParameter(
 )
 
 
-def _schema(operation_id: str, request: type[CallRequest] = CallRequest) -> Any:
+def _schema(operation_id: str, request: type[CallRequest] = CallRequest) -> Callable[[F], F]:
     return extend_schema(
         operation_id, [_IDEMPOTENCY_KEY], request=request, responses=responses.OBJECT_OR_EVENTS
     )

@@ -61,7 +61,7 @@ def response_stream(events: Iterable[Object], *, first: int = 0, after: int = -1
 
 def _item_events(item: Object) -> Iterator[Object]:
     is_call, of_item = item["type"] == "function_call", {"item_id": item["id"]}
-    empty = {"arguments": ""} if is_call else {"content": []}
+    empty: Object = {"arguments": ""} if is_call else {"content": []}
     yield {"type": "response.output_item.added", "item": item | empty | {"status": "in_progress"}}
     if is_call:
         kind, arguments = "response.function_call_arguments", item["arguments"]

@@ -46,7 +46,8 @@ def current_response(single: SingleRequest) -> Object:
 
 def response_object(single: SingleRequest, status: str) -> Object:
     """The Response object of a request that has no answer."""
-    return _UNANSWERED | json.loads(single.echoed)["given"] | {"status": status} | _own(single)
+    given: Object = json.loads(single.echoed)["given"]
+    return _UNANSWERED | given | {"status": status} | _own(single)
 
 
 def answered_response(single: SingleRequest, outcome: Outcome) -> Object:
