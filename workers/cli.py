@@ -122,6 +122,13 @@ def _parser() -> argparse.ArgumentParser:
         metavar="N",
         help=f"output tokens a second with {FULL_SPEED_REQUESTS} in flight (default: instant)",
     )
+    add(
+        "--simulated-load-seconds",
+        type=_seconds,
+        default=0,
+        metavar="N",
+        help="how long a model takes to load (default: %(default)s)",
+    )
     add("--simulated-die-on", metavar="TEXT", help="die on a prompt that contains this")
     add("--simulated-hang-on", metavar="TEXT", help="hang on a prompt that contains this")
     return parser
@@ -134,7 +141,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     if unknown:
         flag = unknown[0].partition("=")[0]
         raise SetupError(f"The worker has no option {flag}: vLLM's own arguments go after `--`.")
-    simulated = (options.simulated_speed, options.simulated_die_on, options.simulated_hang_on)
+    simulated = [value for name, value in vars(options).items() if name.startswith("simulated_")]
     if options.engine == "vllm" and any(simulated):
         raise SetupError("The --simulated options need `--engine simulated`.")
     if options.engine == "simulated" and options.vllm_arguments:
@@ -158,7 +165,10 @@ def _choose_engine(options: argparse.Namespace) -> _EngineChoice:
     if options.engine == "simulated":
         speed = options.simulated_speed
         engine = SimulatedEngine(
-            speed=speed, die_on=options.simulated_die_on, hang_on=options.simulated_hang_on
+            speed=speed,
+            load_seconds=options.simulated_load_seconds,
+            die_on=options.simulated_die_on,
+            hang_on=options.simulated_hang_on,
         )
         if speed:
             return _EngineChoice(engine, f"simulated, {speed:g} tokens/s", FULL_SPEED_REQUESTS)

@@ -105,8 +105,9 @@ def _run_own_command(name: str, words: list[str]) -> int:
         arguments.engine_args += for_vllm
     else:
         arguments = parser.parse_args(words)
-    if getattr(arguments, "simulated_speed", None) and arguments.engine != "simulated":
-        parser.error("--simulated-speed needs --engine simulated")
+    for option in ("simulated_speed", "simulated_load_seconds"):
+        if getattr(arguments, option, None) and arguments.engine != "simulated":
+            parser.error(f"--{option.replace('_', '-')} needs --engine simulated")
     _treat_stop_signals_as_ctrl_c()
     return int(pkgutil.resolve_name(arguments.handler)(arguments))
 

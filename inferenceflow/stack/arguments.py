@@ -66,6 +66,8 @@ def _add_engine_arguments(group: Any) -> None:
     group.add_argument("--engine", choices=["vllm", "simulated"], default="vllm", help=engine)
     speed = "a simulated worker's output tokens a second (default: instant)"
     group.add_argument("--simulated-speed", type=_speed, metavar="N", help=speed)
+    load = "how long a simulated worker takes to load a model (default: 0)"
+    group.add_argument("--simulated-load-seconds", type=_seconds, metavar="N", help=load)
 
 
 class _AppendModel(argparse.Action):
@@ -107,6 +109,15 @@ def words(text: str) -> tuple[str, ...]:
         return tuple(shlex.split(text))
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error).lower()) from None
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError("give a number of seconds, from 0")
 
 
 def _speed(text: str) -> float:

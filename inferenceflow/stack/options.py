@@ -58,6 +58,7 @@ class StackOptions:
     context_length: int | None = None  # None: as registered, or for a new model what fits.
     engine: str = "vllm"
     simulated_speed: float | None = None
+    simulated_load_seconds: float | None = None
     slots: int | None = None
     gpus: tuple[str, ...] = ()  # Empty: a share of the GPUs that no model names.
     engine_args: tuple[str, ...] = ()

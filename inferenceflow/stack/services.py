@@ -109,6 +109,7 @@ def _worker_command(worker: LocalWorker) -> list[str]:
         "--name": worker.name,
         "--engine": options.engine,
         "--simulated-speed": options.simulated_speed,
+        "--simulated-load-seconds": options.simulated_load_seconds,
         "--slots": options.slots,
         "--drain-seconds": DRAIN_SECONDS,
     }

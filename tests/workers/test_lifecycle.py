@@ -28,6 +28,15 @@ def test_worker_takes_no_lease_until_it_is_assigned(start_worker):
     assert (ready.generation, ready.configured_slots, ready.slots) == (7, 3, 2)
 
 
+def test_a_simulated_load_takes_its_time(start_worker):
+    plane = start_worker("--simulated-load-seconds", "600", ready=False)
+    plane.assign()
+
+    assigned = plane.await_heartbeat(lambda beat: beat.generation == 7)
+
+    assert plane.await_heartbeat(lambda beat: beat.sequence > assigned.sequence).state == "loading"
+
+
 def test_sigterm_finishes_what_is_held_and_takes_no_more(start_worker):
     plane = start_worker("--simulated-speed", "700", "--slots", "1")
     held = plane.lease(lasting(150), lasting(20))

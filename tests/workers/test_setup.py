@@ -40,6 +40,7 @@ def machine(monkeypatch, tmp_path):
         ([*SIMULATED, "--name", "a:b"], "cannot name a worker"),
         ([*SIMULATED, "--", "--dtype", "half"], "takes no vLLM arguments"),
         ([*BASE, "--simulated-speed", "5"], "need `--engine simulated`"),
+        ([*BASE, "--simulated-load-seconds", "5"], "need `--engine simulated`"),
         ([*BASE, "--tensor-parallel-size", "2"], "no option --tensor-parallel-size"),
     ],
 )

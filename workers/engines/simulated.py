@@ -170,8 +170,14 @@ class _Decoder:
 
 class SimulatedEngine:
     def __init__(
-        self, *, speed: float | None = None, die_on: str | None = None, hang_on: str | None = None
+        self,
+        *,
+        speed: float | None = None,
+        load_seconds: float = 0,
+        die_on: str | None = None,
+        hang_on: str | None = None,
     ) -> None:
+        self._load_seconds = load_seconds
         self._decoder = _Decoder(speed) if speed else None
         self._die_on = die_on
         self._hang_on = hang_on
@@ -185,6 +191,7 @@ class SimulatedEngine:
         pass
 
     async def load(self, model: ModelSpec) -> None:
+        await asyncio.sleep(self._load_seconds)
         self._model, self._meter = model, Meter()
 
     async def answer(self, lease: Lease, request: LeasedRequest) -> Answer:
