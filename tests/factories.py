@@ -55,6 +55,17 @@ def make_embedding_model(folder, name="encoder", **options):
     return register_model(str(folder), name=name, **options)
 
 
+def make_reranker(folder, name="reranker", **options):
+    """It has a token for each byte, adds three to a pair, and has a context of 100."""
+    classifier = {"architectures": ["BertForSequenceClassification"], "id2label": {"0": "score"}}
+    write_tiny_model(folder, chat_template="", max_position_embeddings=102, **classifier)
+    (folder / "tokenizer_config.json").write_text('{"model_max_length": 100}')
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    tokenizer["post_processor"] = {"type": "BertProcessing", "cls": ["!", 0], "sep": ["#", 2]}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    return register_model(str(folder), name=name, **options)
+
+
 def chat_line(custom_id, text="Hello", **body):
     body = {"model": "tiny", "messages": [{"role": "user", "content": text}], **body}
     return {"custom_id": custom_id, "method": "POST", "url": CHAT, "body": body}

@@ -79,6 +79,7 @@ class Feature(enum.StrEnum):
     """Optional parts of the protocol, which a worker announces in its heartbeats."""
 
     PREFETCH = "prefetch"  # `Assignment.prefetch`.
+    SCORES = "scores"  # Leases of /v1/score and /v1/rerank.
     TOKEN_IDS = "token_ids"  # `Lease.token_ids`.
     # Its engine is verified to produce the same token ids, so the prompt text can be omitted.
     TEXTLESS_CHAT = "textless_chat"
@@ -138,7 +139,8 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     revision: str
     tokenizer_revision: str
     context_length: int
-    embedding_size: int | None = None  # None for a generative model.
+    embedding_size: int | None = None  # None unless it gives embeddings.
+    scores_pairs: bool = False  # A cross-encoder.
     # vLLM's names. The operator's engine arguments override them.
     tool_parser: str | None = "hermes"  # None if only forced calls can be read.
     reasoning_parser: str | None = None

@@ -11,7 +11,7 @@ _TONES = {
     "good": ("completed", "ready", "active", "paid"),
     "busy": ("validating", "in_progress", "finalizing", "loading", "creating"),
     "warn": ("cancelling", "expired", "paused", "draining", "deleting"),
-    "bad": ("failed", "silent", "crashed", "mismatched"),
+    "bad": ("failed", "silent", "outdated", "crashed", "mismatched"),
 }
 _TONE_OF = {status: tone for tone, statuses in _TONES.items() for status in statuses}
 

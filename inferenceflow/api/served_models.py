@@ -55,7 +55,7 @@ class ModelExtension(serializers.Serializer[ServedModel]):
     embedding_size = serializers.IntegerField(
         source="current_revision.embedding_size",
         allow_null=True,
-        help_text="The dimensions of its vectors; null for a model that writes text.",
+        help_text="The dimensions of its vectors; null unless it gives embeddings.",
     )
     context_length = serializers.IntegerField(
         source="current_revision.context_length",

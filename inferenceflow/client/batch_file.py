@@ -19,7 +19,14 @@ from inferenceflow.tables.outcomes import parse_object
 from inferenceflow.tables.task import CHAT, EMBEDDINGS
 from scheduling.files.decoding import GZIP_MARK, as_text
 
-_AZURE_URLS = ("/chat/completions", "/completions", "/embeddings", "/responses")
+_SHORT_URLS = (
+    "/chat/completions",
+    "/completions",
+    "/embeddings",
+    "/responses",
+    "/rerank",
+    "/score",
+)
 
 
 @dataclass(frozen=True)
@@ -55,12 +62,16 @@ class BatchFile:
         for request in map(Line.request, self.lines()):
             if isinstance(url := request.get("url"), str) and url.startswith("/v1/"):
                 return url
-            if url in _AZURE_URLS:
+            if url in _SHORT_URLS:
                 return f"/v1{url}"
             if "url" not in request and "prompt" in _body(request):
                 return "/v1/completions"
             if "url" not in request and "input" in _body(request):
                 return EMBEDDINGS if self._model_embeds(client) else "/v1/responses"
+            if "url" not in request and "query" in _body(request):
+                return "/v1/rerank"
+            if "url" not in request and _body(request).keys() & {"queries", "text_1", "data_1"}:
+                return "/v1/score"
             if "url" not in request and "messages" in _body(request):
                 break
         return CHAT

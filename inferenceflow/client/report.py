@@ -49,6 +49,8 @@ def question(request: dict[str, Any]) -> str:
     match request.get("body"):
         case {"messages": asked} | {"prompt": asked} | {"input": asked}:
             return _last_text(asked)
+        case {"query": asked} | {"queries": asked} | {"text_1": asked} | {"data_1": asked}:
+            return _last_text(asked)
     return ""
 
 

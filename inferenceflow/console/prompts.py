@@ -29,11 +29,13 @@ def fields_of(line: TextLine) -> dict[str, Any]:
 
 
 def prompt_of(line: TextLine) -> str:
-    """A request's last message, prompt or input. If it has none, the line itself."""
+    """A request's last message, prompt, input or query. If it has none, the line itself."""
     match fields_of(line).get("body"):
         case {"messages": [*_, {"content": content}]} | {"input": [*_, {"content": content}]}:
             text = _content_text(content)
         case {"prompt": given} | {"input": given}:
+            text = as_text(given)
+        case {"query": given} | {"queries": given} | {"text_1": given} | {"data_1": given}:
             text = as_text(given)
         case _:
             text = line.text

@@ -38,11 +38,11 @@ class WorkerStats:
     status: str
     in_flight: int | None = None
     kv_usage: float | None = None
-    tokens_per_second: float | None = None  # Output tokens, or input for an embedding model.
+    tokens_per_second: float | None = None  # Output tokens, or input if it has no output.
 
     @property
     def output_per_second(self) -> float | None:
-        return None if self.worker.embeds else self.tokens_per_second
+        return None if self.worker.has_no_output else self.tokens_per_second
 
 
 def backlogs(now: datetime) -> list[Backlog]:
@@ -97,10 +97,9 @@ def worker_stats(now: datetime) -> list[WorkerStats]:
 
 
 def productive_samples(workers: list[Worker], *, since: datetime) -> QuerySet[Any]:
-    """Samples with `tokens` above zero: output tokens, or input for an embedding model."""
-    tokens = Case(
-        When(revision__embedding_size__gt=0, then="input_tokens"), default="output_tokens"
-    )
+    """Samples with `tokens` above zero: output tokens, or input for a model with no output."""
+    has_no_output = Q(revision__embedding_size__gt=0) | Q(revision__scores_pairs=True)
+    tokens = Case(When(has_no_output, then="input_tokens"), default="output_tokens")
     recent = WorkerSample.objects.filter(worker__in=workers, ended_at__gte=since, seconds__gt=0)
     return recent.annotate(tokens=tokens).filter(tokens__gt=0)
 

@@ -6,6 +6,7 @@ do not affect any customer's predictions.
 
 import json
 import random
+import string
 import time
 import uuid
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from billing import ledger, tenants
 from billing.errors import DomainError
 from billing.models import ApiKey, Tenant
 from billing.money import MICRO_PER_USD
+from scheduling.catalog.served_models import endpoints_of
 from scheduling.files.store import delete_file, save_upload
 from scheduling.fleet.workers import ready_workers
 from scheduling.forecasting.snapshot import Snapshot
@@ -34,7 +36,7 @@ _MAX_REQUESTS = 4096
 _MAX_ROUNDS = 3
 _MAX_JOBS_PER_PHASE = 8
 _NO_WORKER_SECONDS = 30
-_EMBEDDING_INPUTS_PER_LINE = 8
+_INPUTS_PER_LINE = 8
 _TOKEN_IDS = range(100, 250)  # Valid in any vocabulary.
 
 
@@ -53,7 +55,7 @@ PHASES = (
     Phase(name="full batches", slot_share=1.5, input=8, output=16),
     Phase(name="half-full batches", slot_share=0.5, input=32, output=16, grows_output=True),
 )
-EMBEDDING_PHASES = (
+INPUT_PHASES = (  # For models with no output.
     Phase(name="long inputs", slot_share=0.25, input=256, output=0),
     Phase(name="short inputs", slot_share=0.5, input=32, output=0),
 )
@@ -72,7 +74,7 @@ class Calibration:
         self._key = _funded_key()
 
     def run(self) -> SpeedModel:
-        phases = EMBEDDING_PHASES if self._revision.embedding_size else PHASES
+        phases = PHASES if self._revision.writes_text else INPUT_PHASES
         for round_number in range(_MAX_ROUNDS):
             for phase in phases:
                 self._say(f"Measuring {phase.name}")
@@ -102,7 +104,7 @@ class Calibration:
         lines = (self._line(number, input_tokens, output) for number in range(count))
         content = ContentFile("\n".join(lines).encode())
         file = save_upload(self._key.tenant, content, filename="calibration.jsonl")
-        endpoint = Job.Endpoint.COMPLETIONS if output else Job.Endpoint.EMBEDDINGS
+        endpoint = Job.Endpoint.COMPLETIONS if output else endpoints_of(self._revision)[0]
         job = submit_job(self._key, Submission(file.public_id, endpoint, "24h"))
         try:
             job = self._wait_for(job)
@@ -123,11 +125,17 @@ class Calibration:
         def prompt() -> list[int]:
             return random.choices(_TOKEN_IDS, k=input_tokens)  # Never in the prefix cache.
 
+        def text() -> str:
+            return " ".join(random.choices(string.ascii_lowercase, k=input_tokens // 2))
+
         body: dict[str, object] = {"model": self._revision.served_model.name}
         if output:
             body |= {"prompt": prompt(), "max_tokens": output, "ignore_eos": True}
+        elif self._revision.scores_pairs:  # It takes no token ids.
+            query, *documents = (text() for _ in range(1 + _INPUTS_PER_LINE))
+            body |= {"query": query, "documents": documents, "truncate_prompt_tokens": input_tokens}
         else:
-            body["input"] = [prompt() for _ in range(_EMBEDDING_INPUTS_PER_LINE)]
+            body["input"] = [prompt() for _ in range(_INPUTS_PER_LINE)]
         return json.dumps({"custom_id": str(number), "body": body})
 
     def _wait_for(self, job: Job) -> Job:

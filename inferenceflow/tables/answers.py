@@ -1,6 +1,7 @@
 """Extracts an answer's text, finish reason and error from any endpoint's result line."""
 
 import json
+import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
@@ -20,6 +21,11 @@ class Answer:
         body = (outcome.get("response") or {}).get("body") or {}
         if error := outcome.get("error") or body.get("error"):
             return cls(error=error.get("message") or error.get("code") or "No reason was given.")
+        match body:
+            case {"results": ranked}:
+                return cls("\n".join(map(_ranked, ranked)))
+            case {"data": [{"score": _}, *_] as scored}:
+                return cls("\n".join(str(each["score"]) for each in scored))
         if "data" in body:
             vectors = [each["embedding"] for each in body["data"]]
             is_one = len(vectors) == 1 and isinstance(vectors[0], list)
@@ -49,6 +55,12 @@ def _output(item: Json) -> Iterator[str]:
         yield json.dumps({name: item.get(name) for name in ("name", "arguments")})
     elif item.get("type") == "message":
         yield from (part.get("text") or "" for part in item.get("content") or [])
+
+
+def _ranked(result: Json) -> str:
+    """One line of a rerank's answer: a document's score, its index and its start."""
+    start = textwrap.shorten((result["document"].get("text") or "")[:400], 80, placeholder=" ...")
+    return f"{result['relevance_score']:.4f}  [{result['index']}] {start}"
 
 
 def _vector(embedding: list[float] | str) -> str:

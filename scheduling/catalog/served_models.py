@@ -41,6 +41,8 @@ def unknown_model_message(name: str) -> str:
 def endpoints_of(revision: ModelRevision) -> list[str]:
     if revision.embedding_size:
         return [Job.Endpoint.EMBEDDINGS]
+    if revision.scores_pairs:
+        return [Job.Endpoint.RERANK, Job.Endpoint.SCORE]
     with_template = TokenizerFiles.objects.filter(pk=revision.pk, chat_templates__has_key="default")
     if not revision.traits.renderer.uses_template or with_template.exists():
         return [Job.Endpoint.CHAT, Job.Endpoint.RESPONSES, Job.Endpoint.COMPLETIONS]
@@ -63,10 +65,13 @@ def register_model(
     if not MODEL_NAME.fullmatch(name):
         raise DomainError(f"{name!r} cannot name a model: use letters, digits and . _ : / -")
     weights = fetch_snapshot(source, revision)
-    if weights.architecture.endswith(("Classification", "RewardModel")):
+    if (
+        weights.architecture.endswith(("Classification", "RewardModel"))
+        and not weights.scores_pairs
+    ):
         raise DomainError(
-            f"{source} is a {weights.architecture}, which gives scores: choose a model that "
-            "writes text or gives embeddings."
+            f"{source} is a {weights.architecture}, which gives scores for labels or tokens: "
+            "choose a model that writes text, gives embeddings, or reranks with one label."
         )
     tokenizer = fetch_snapshot(source, tokenizer_revision) if tokenizer_revision else weights
     _check_tokenizer(tokenizer)
@@ -122,6 +127,7 @@ def _set_current_revision(
         tokenizer_revision=tokenizer.revision,
         context_length=context,
         embedding_size=weights.embedding_size,
+        scores_pairs=weights.scores_pairs,
     )
     if created:
         TokenizerFiles.objects.create(

@@ -155,7 +155,7 @@ class ModelSnapshot:
             *("max_position_embeddings", "n_positions", "max_seq_len", "seq_length"),
             *("model_max_length", "max_sequence_length", "max_seq_length", "seq_len"),
         ) or _UNSTATED_CONTEXTS.get(self.model_type)
-        if positions is None or not self._embeds:
+        if positions is None or not (self._embeds or self.scores_pairs):
             return positions
         # An encoder is often trained on fewer tokens than it has positions, and vLLM uses that.
         trained = self.fields("sentence_bert_config.json").get("max_seq_length")
@@ -169,7 +169,7 @@ class ModelSnapshot:
 
     @property
     def embedding_size(self) -> int | None:
-        """The dimensions of an embedding, or None for a generative model."""
+        """The dimensions of an embedding, or None for any other kind of model."""
         if not self._embeds:
             return None
         sizes = [self.fields(name).get("out_features") for name in _PROJECTIONS]
@@ -185,8 +185,16 @@ class ModelSnapshot:
         return str((self.config.get("architectures") or [""])[0])
 
     @property
+    def scores_pairs(self) -> bool:
+        """Whether vLLM treats it as a cross-encoder: it classifies a text with a single label."""
+        labels = len(self.config.get("id2label") or ()) or self.config.get("num_labels")
+        return self.architecture.endswith("ForSequenceClassification") and labels == 1
+
+    @property
     def _embeds(self) -> bool:
         """Whether vLLM treats it as an embedding model: it has a pooling layer, or no LM head."""
+        if self.scores_pairs:
+            return False
         name = self.architecture
         is_bare = name.endswith("Model") and not name.endswith(("LMHeadModel", "ChatModel"))
         has_chat = bool(self.chat_templates)  # Some chat models, like ChatGLM, have a bare name.

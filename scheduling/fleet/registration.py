@@ -100,6 +100,7 @@ def _begin_generation(worker: Worker, heartbeat: Heartbeat, now: datetime) -> No
             f"Another worker has since started as {worker.name!r}: give each its own --name."
         )
     worker.revision = _choose_revision(worker, heartbeat.revision, now)
+    worker.is_outdated = worker.revision.scores_pairs and Feature.SCORES not in heartbeat.features
     if worker.pk:
         replaced = worker.starts.filter(generation=worker.generation)
         replaced.update(ended_at=worker.last_seen_at or now)
@@ -108,7 +109,7 @@ def _begin_generation(worker: Worker, heartbeat: Heartbeat, now: datetime) -> No
     worker.state = WorkerState.LOADING
     worker.slots = heartbeat.configured_slots
     worker.sampled_counters, worker.slot_state, worker.recent_work = {}, None, None
-    fields = ["revision", "generation", "boot_id", "started_at", "state", "slots"]
+    fields = ["revision", "generation", "boot_id", "started_at", "state", "slots", "is_outdated"]
     worker.save(update_fields=fields if worker.pk else None)
     WorkerStart.objects.create(
         worker=worker,

@@ -44,5 +44,5 @@ class RevisionDemand:
 
     @cached_property
     def _workers(self) -> list[tuple[int, str]]:
-        workers = live_workers(self._now).filter(served_model=self._model)
+        workers = live_workers(self._now).filter(served_model=self._model, is_outdated=False)
         return list(workers.values_list("revision", "name"))

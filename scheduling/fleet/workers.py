@@ -23,7 +23,7 @@ def live_condition(now: datetime) -> Q:
 
 
 def ready_workers(now: datetime | None = None) -> QuerySet[Worker]:
-    return live_workers(now).filter(state=WorkerState.READY, paused=False)
+    return live_workers(now).filter(state=WorkerState.READY, paused=False, is_outdated=False)
 
 
 def is_ready(worker: Worker, now: datetime) -> bool:
@@ -39,9 +39,11 @@ def is_running(worker: Worker, now: datetime) -> bool:
 
 
 def status_of(worker: Worker, now: datetime) -> str:
-    """The state that the worker reported, unless it is `silent` or `paused`."""
+    """The state that the worker reported, unless it is `silent`, `outdated` or `paused`."""
     if worker.state not in ENDED_STATES and is_silent(worker, now):
         return "silent"
+    if worker.is_outdated and worker.state == WorkerState.READY:
+        return "outdated"
     return "paused" if worker.paused and worker.state == WorkerState.READY else worker.state
 
 

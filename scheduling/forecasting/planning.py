@@ -111,7 +111,7 @@ def _workers(model: ServedModel, now: datetime) -> dict[str, PlannedWorker]:
     for name, instance in instances.items():
         if instance.ready_at is None:
             ready_in[name] = left(_rental_startup(model).seconds, instance.created_at)
-    for worker in live_workers(now).filter(served_model=model):
+    for worker in live_workers(now).filter(served_model=model, is_outdated=False):
         is_ready = worker.state == WorkerState.READY
         ready_in[worker.name] = 0 if is_ready else left(loading, worker.started_at)
 

@@ -47,7 +47,7 @@ def pack_requests(
     """The rows of one chunk of a file. A prefix that several prompts share is included once."""
     model = revision.served_model
     digests = [
-        repeats.digest_of(line.counted.body, embeds=bool(revision.embedding_size))
+        repeats.digest_of(line.counted.body, is_sampled=revision.writes_text)
         if model.runs_repeats_once
         else None
         for line in lines

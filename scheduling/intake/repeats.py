@@ -36,9 +36,9 @@ class _Sampling(msgspec.Struct):
 _sampling_decoder = msgspec.json.Decoder(_Sampling)
 
 
-def digest_of(body: str, *, embeds: bool) -> bytes | None:
+def digest_of(body: str, *, is_sampled: bool) -> bytes | None:
     """A digest of the body, or None if its answer is sampled without a seed."""
-    if not embeds:
+    if is_sampled:
         sampling = _sampling_decoder.decode(body)
         # To vLLM a seed of -1 means no seed.
         if sampling.temperature != 0 and sampling.seed in (None, -1):

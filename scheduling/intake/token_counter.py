@@ -16,6 +16,7 @@ from scheduling.prompts import engine_limits, parsing, prompt_bounds, truncation
 from scheduling.prompts.bodies import Body, ChatBody, EmbeddingBody
 from scheduling.prompts.chat_template import ChatTemplate
 from scheduling.prompts.errors import RequestError
+from scheduling.prompts.pairs import PairCounter
 from scheduling.prompts.parsing import ParsedRequest
 from scheduling.prompts.tokenizer import Tokenizer
 from scheduling.prompts.translating import as_sent, translate
@@ -50,9 +51,20 @@ class TokenCounter:
         self._is_chat = endpoint in (Job.Endpoint.CHAT, Job.Endpoint.RESPONSES)
         self._context, self._dimensions = revision.context_length, revision.embedding_size or 0
         self._default_limit = revision.served_model.default_output_limit
+        self._pairs: PairCounter | None = None
+        if revision.scores_pairs:
+            reranks = endpoint == Job.Endpoint.RERANK
+            self._pairs = PairCounter(self._tokenizer, context=self._context, reranks=reranks)
 
     def measure(self, bodies: Sequence[dict[str, Any]]) -> list[CountedRequest | RequestError]:
         """Each body's counted request, or its error. All texts are tokenized in one batch."""
+        if self._pairs:
+            return [
+                each
+                if isinstance(each, RequestError)
+                else CountedRequest(each.body, Tokens(each.tokens), False, (), each.answer_bytes)
+                for each in self._pairs.measure(bodies)
+            ]
         results = [self._parse(fields) for fields in bodies]
         prompts = [p for each in results if isinstance(each, ParsedRequest) for p in each.prompts]
         encoded = iter(self._encode([prompt for prompt in prompts if isinstance(prompt, str)]))

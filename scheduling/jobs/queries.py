@@ -11,6 +11,7 @@ from scheduling.fleet.workers import live_workers
 from scheduling.models import Job, Lease
 from workers.messages import WorkerState
 
+NEEDS_NEWER_WORKER = "Reranking needs a newer worker than this model has. The operator can add one."
 _RETRIED = "The server failed at this step, and will try again."
 _STOPPED = "The tenant's limit on concurrent requests is 0. The operator can raise it."
 
@@ -34,7 +35,8 @@ def waiting_reasons(jobs: Sequence[Job]) -> dict[int, str]:
     running = [job for job in jobs if job.status == Job.Status.IN_PROGRESS]
     if not running:
         return retried
-    states = set(live_workers().filter(paused=False).values_list("revision", "state"))
+    workers = live_workers().filter(paused=False).values_list("revision", "state", "is_outdated")
+    states = {(key, "outdated" if is_outdated else state) for key, state, is_outdated in workers}
     leased = set(Lease.objects.filter(job__in=running).values_list("job", flat=True))
     stopped = set(Tenant.objects.filter(max_concurrent_requests=0).values_list("pk", flat=True))
     reasons = {job.pk: _reason(job, states, is_leased=job.pk in leased) for job in running}
@@ -49,6 +51,8 @@ def _reason(job: Job, states: set[tuple[int, str]], *, is_leased: bool) -> str |
     if (job.revision_id, WorkerState.READY) not in states:
         if (job.revision_id, WorkerState.LOADING) in states:
             return "No worker is ready for this model yet; one is loading it."
+        if (job.revision_id, "outdated") in states:
+            return NEEDS_NEWER_WORKER
         return "No worker is ready for this model."
     if not is_leased and not job.answered_requests:
         return "Queued behind other requests."

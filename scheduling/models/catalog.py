@@ -68,7 +68,8 @@ class ModelRevision(models.Model):
     revision = models.CharField(max_length=100)
     tokenizer_revision = models.CharField(max_length=100)
     context_length = models.PositiveIntegerField()
-    embedding_size = models.PositiveIntegerField(null=True)  # Null for a model that writes text.
+    embedding_size = models.PositiveIntegerField(null=True)  # Null unless it gives embeddings.
+    scores_pairs = models.BooleanField(default=False, db_default=False)  # A cross-encoder.
     # Empty for a revision that was registered before they were recorded.
     model_type = models.CharField(max_length=100, blank=True, db_default="", default="")
     renderer = models.CharField(max_length=20, blank=True, db_default="", default="")
@@ -86,9 +87,13 @@ class ModelRevision(models.Model):
         return f"{self.repository}@{self.revision[:12]}"
 
     @property
+    def writes_text(self) -> bool:
+        return not (self.embedding_size or self.scores_pairs)
+
+    @property
     def traits(self) -> Traits:
         """The model's family, parsers and chat capabilities."""
-        if self.embedding_size:
+        if not self.writes_text:
             return Traits()
         return _stored_traits(self.pk, self.repository, self.model_type, self.renderer)
 
@@ -103,6 +108,7 @@ class ModelRevision(models.Model):
             tokenizer_revision=self.tokenizer_revision,
             context_length=self.context_length,
             embedding_size=self.embedding_size,
+            scores_pairs=self.scores_pairs,
             tool_parser=traits.tool_parser,
             reasoning_parser=traits.reasoning_parser,
             tokenizer_mode="mistral" if traits.is_mistral_format else "auto",

@@ -32,6 +32,8 @@ class Job(models.Model):
         COMPLETIONS = "/v1/completions"
         EMBEDDINGS = "/v1/embeddings"
         RESPONSES = "/v1/responses"
+        RERANK = "/v1/rerank"
+        SCORE = "/v1/score"
 
     class Status(models.TextChoices):
         """OpenAI's statuses. Each but the first has a `<status>_at` field."""

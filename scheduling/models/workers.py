@@ -42,6 +42,8 @@ class Worker(models.Model):
     slot_state = models.JSONField(null=True)  # A `SlotState`, while slots are adaptive.
     telemetry = models.JSONField(default=dict)
     features = models.JSONField(default=list)  # The `messages.Feature`s that it announces.
+    # It lacks a feature that every request of its revision needs, so it gets no leases.
+    is_outdated = models.BooleanField(default=False, db_default=False)
     recent_work = models.JSONField(null=True)  # A `policy.throughput.Throughput`.
     measured_at = models.DateTimeField(null=True)  # When its telemetry last changed.
     # Counts restarts and counter resets; see `WorkerSample`.
@@ -59,8 +61,9 @@ class Worker(models.Model):
         return self.name
 
     @property
-    def embeds(self) -> bool:
-        return bool(self.revision and self.revision.embedding_size)
+    def has_no_output(self) -> bool:
+        """Whether its model only reads, so that its speed is counted in input tokens."""
+        return bool(self.revision and not self.revision.writes_text)
 
     @property
     def address(self) -> Address:

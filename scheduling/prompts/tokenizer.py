@@ -36,6 +36,11 @@ class Tokenizer:
                 return [_joined(around[0], *(ids[p] for p in each), around[1]) for each in parts]
         return self._encode(list(texts), add_special_tokens)
 
+    def special_tokens_in_a_pair(self) -> int:
+        """How many tokens it adds around and between the two texts of a cross-encoder's input."""
+        (empty,) = self._encode_batch([("", "")], add_special_tokens=True)
+        return len(empty.ids)
+
     def _encode(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
         encodings = self._encode_batch(texts, add_special_tokens=add_special_tokens)
         return [encoding.ids for encoding in encodings]

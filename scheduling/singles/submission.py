@@ -16,11 +16,12 @@ from billing.errors import BusyError, DomainError, LimitReachedError, Unavailabl
 from scheduling import notify
 from scheduling.backlog.leases import in_flight
 from scheduling.catalog.served_models import get_model
-from scheduling.fleet.workers import ready_workers
+from scheduling.fleet.workers import live_workers, ready_workers
 from scheduling.intake.errors import LineError
 from scheduling.intake.loading import CountedLine, pack_requests
 from scheduling.intake.submission import MIN_JOB_LIFETIME, SDK_RETRY_PERIOD
 from scheduling.intake.token_counter import CountedRequest, TokenCounter
+from scheduling.jobs.queries import NEEDS_NEWER_WORKER
 from scheduling.locks import Lock, lock
 from scheduling.models import Job, ModelRevision, Request, ServedModel, SingleRequest
 from scheduling.prompts.errors import RequestError
@@ -92,6 +93,8 @@ def _room_refusal(call: Call, revision: ModelRevision) -> DomainError | None:
     slots = sum(ready_workers().filter(served_model=model).values_list("slots", flat=True))
     if not slots:
         message = f"No worker is ready for {model}: try later, or send a batch, which can wait."
+        if live_workers().filter(served_model=model, is_outdated=True).exists():
+            message = NEEDS_NEWER_WORKER
         return UnavailableError(message, code="no_worker")
     if call.api_key.tenant.max_concurrent_requests == 0:
         message = "The operator has paused this tenant: its concurrency limit is 0."

@@ -38,7 +38,8 @@ def lines_for(model, bodies):
 def run(harness, customer, model, endpoint, bodies):
     """The finished job, and its answers by custom_id."""
     job = harness.submit(customer, lines_for(model, bodies), endpoint=endpoint)
-    worker, engine = harness.start_worker(model=model.name), SimulatedEngine()
+    engine = SimulatedEngine()
+    worker = harness.start_worker(model=model.name, features=engine.features())
     asyncio.run(engine.load(worker.assignment.model))
     worker.take()
     for lease in worker.leases:

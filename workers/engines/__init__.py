@@ -7,7 +7,9 @@ from workers.messages import Feature, Lease, LeasedRequest, ModelSpec, Telemetry
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 EMBEDDINGS = "/v1/embeddings"
+RERANK = "/v1/rerank"
 RESPONSES = "/v1/responses"
+SCORE = "/v1/score"
 
 Answer = tuple[dict[str, Any], Usage]  # OpenAI's response, and the usage to bill.
 

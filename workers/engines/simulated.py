@@ -13,9 +13,19 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 
-from workers.engines import CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES, Answer, RejectedError
+from workers.engines import (
+    CHAT,
+    COMPLETIONS,
+    EMBEDDINGS,
+    RERANK,
+    RESPONSES,
+    SCORE,
+    Answer,
+    RejectedError,
+)
 from workers.engines.responses import answer_by_chat
 from workers.engines.simulated_constraints import OutputConstraints
+from workers.engines.simulated_scores import PairsBody
 from workers.messages import Feature, Lease, LeasedRequest, ModelSpec, Telemetry, Usage
 from workers.meter import Meter
 
@@ -87,7 +97,7 @@ class _EmbeddingBody(msgspec.Struct):
         return list(packing.unpack(packed))
 
 
-_BodyT = TypeVar("_BodyT", _Body, _EmbeddingBody)
+_BodyT = TypeVar("_BodyT", _Body, _EmbeddingBody, PairsBody)
 
 
 def _decode(request: LeasedRequest, body_type: type[_BodyT]) -> _BodyT:
@@ -199,6 +209,8 @@ class SimulatedEngine:
             return await answer_by_chat(self, lease, request)
         if lease.endpoint == EMBEDDINGS and self._model.embedding_size:
             return await self._embed(request, self._model.embedding_size)
+        if lease.endpoint in (RERANK, SCORE) and self._model.scores_pairs:
+            return await self._score(request, reranks=lease.endpoint == RERANK)
         body = self._parse(lease.endpoint, request)
         prompts = body.prompts()
         self._inject_faults(prompts)
@@ -208,7 +220,7 @@ class SimulatedEngine:
         return self._response(lease.endpoint == CHAT, texts, body.max_tokens, usage), usage
 
     def features(self) -> list[Feature]:
-        return []  # Its answers are drawn from the prompts' text.
+        return [Feature.SCORES]  # No token ids: its answers are drawn from the prompts' text.
 
     def is_dead(self) -> bool:
         return self._dead
@@ -262,16 +274,23 @@ class SimulatedEngine:
             {"object": "embedding", "index": index, "embedding": body.draw(prompt, size)}
             for index, prompt in enumerate(prompts)
         ]
-        return {
-            "object": "list",
-            "data": data,
+        return self._without_output({"object": "list", "data": data}, tokens)
+
+    async def _score(self, request: LeasedRequest, *, reranks: bool) -> Answer:
+        body = _decode(request, PairsBody)
+        self._inject_faults(pairs := body.pairs())
+        await self._work(request.input_tokens, parts=len(pairs))
+        return self._without_output(body.answer(reranks=reranks), request.input_tokens)
+
+    def _without_output(self, fields: dict[str, Any], tokens: int) -> Answer:
+        return fields | {
             "model": self._model.name,
             "system_fingerprint": "simulated",
             "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
         }, Usage(tokens)
 
     def _record(self, meter: Meter, *, steps: float, tokens: int, prompt_tokens: int = 0) -> None:
-        if self._model.embedding_size:  # For embeddings, the input tokens take the time.
+        if self._model.embedding_size or self._model.scores_pairs:  # Their input takes the time.
             meter.record(steps=steps, input_tokens=tokens)
         else:
             meter.record(steps=steps, input_tokens=prompt_tokens, output_tokens=tokens)

@@ -40,10 +40,11 @@ def about_deadlines(queue: Queue) -> Iterator[Problem]:
 
 
 def about_workers(loads: list[WorkerStats]) -> Iterator[Problem]:
-    """Silent or crashed workers, except drained ones, which are expected to stop."""
+    """Silent, crashed or outdated workers, except drained ones, which are expected to stop."""
     advice = {
         "silent": "is silent: check it, and the dispatcher",
         "crashed": "crashed: read its log",
+        "outdated": "cannot rerank, so it gets no work: upgrade it",
     }
     for load in loads:
         if load.status in advice and not load.worker.paused:

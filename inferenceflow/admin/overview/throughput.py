@@ -32,4 +32,4 @@ def throughput_plot(workers: list[Worker], now: datetime) -> dict[str, object] |
 
 def _label(worker: Worker) -> str:
     name = worker.served_model.name
-    return f"{name} (input)" if worker.embeds else name
+    return f"{name} (input)" if worker.has_no_output else name

@@ -1,4 +1,4 @@
-"""The four routes that take a single request."""
+"""The routes that take a single request."""
 
 from collections.abc import Callable
 from functools import partial
@@ -87,6 +87,24 @@ class EmbeddingsView(_CallView):
     def post(self, request: Request) -> HttpResponseBase:
         """Embed some texts, while the call waits."""
         return self.take(request, Job.Endpoint.EMBEDDINGS)
+
+
+class RerankView(_CallView):
+    @extend_schema(
+        "createRerank", [_IDEMPOTENCY_KEY], request=CallRequest, responses=OpenApiTypes.OBJECT
+    )
+    def post(self, request: Request) -> HttpResponseBase:
+        """Rank `documents` by their relevance to a `query`, while the call waits."""
+        return self.take(request, Job.Endpoint.RERANK)
+
+
+class ScoreView(_CallView):
+    @extend_schema(
+        "createScore", [_IDEMPOTENCY_KEY], request=CallRequest, responses=OpenApiTypes.OBJECT
+    )
+    def post(self, request: Request) -> HttpResponseBase:
+        """Score pairs of `queries` and `documents`, while the call waits."""
+        return self.take(request, Job.Endpoint.SCORE)
 
 
 class ResponsesView(_CallView):

@@ -21,6 +21,7 @@ from scheduling.singles.calls import Call
 
 SOONEST = "soonest"
 _TIERS = ["auto", "default", "flex", "scale", "priority", "fast", "ultrafast"]
+_STREAMED = (Job.Endpoint.CHAT, Job.Endpoint.COMPLETIONS, Job.Endpoint.RESPONSES)
 _ECHOED = ("instructions", "metadata", "parallel_tool_calls", "tool_choice", "tools")
 
 
@@ -109,7 +110,7 @@ def parse_call(request: Request, api_key: ApiKey, endpoint: str) -> tuple[Call, 
         idempotency_key=idempotency_key_of(request),
         retry_count=_retry_count(request),
     )
-    stream = bool(options["stream"]) and endpoint != Job.Endpoint.EMBEDDINGS
+    stream = bool(options["stream"]) and endpoint in _STREAMED
     return call, Format(stream, bool((options["stream_options"] or {}).get("include_usage")))
 
 

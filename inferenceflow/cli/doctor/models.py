@@ -69,6 +69,8 @@ def _access(snapshot: ModelSnapshot) -> Check:
 def _parsers(snapshot: ModelSnapshot) -> Check:
     if snapshot.embedding_size:
         return Check(Status.OK, "Parsers", "none, since it gives embeddings")
+    if snapshot.scores_pairs:
+        return Check(Status.OK, "Parsers", "none, since it is a reranker")
     try:
         return Check(Status.OK, "Parsers", str(snapshot.traits))
     except DomainError as error:

@@ -40,7 +40,7 @@ def _summary(speed_model: SpeedModel) -> str:
     capacity, kinds = speed_model.capacity, " and ".join(map(str, speed_model.fits))
     reading = f"{1 / capacity.input:,.0f}" if capacity.input > 1e-7 else "over 10,000,000"
     if not any(fit.output_tokens for fit in speed_model.fits):
-        return f"Its workers ({kinds}) embed {reading} tokens a second."
+        return f"Its workers ({kinds}) read {reading} tokens a second."
     return (
         f"In batches of {capacity.batch:.0f}, its workers ({kinds}) read {reading} or "
         f"write {1 / capacity.output:,.0f} tokens a second."

@@ -56,6 +56,8 @@ class Command(OperatorCommand):
         gives = f"a default output limit of {model.default_output_limit:,}"
         if revision.embedding_size:
             gives = f"vectors of {revision.embedding_size:,} dimensions"
+        elif revision.scores_pairs:
+            gives = "a score for each pair of texts"
         self.stdout.write(
             f"{model} is {revision}, with a context of {revision.context_length:,} tokens and "
             f"{gives}."
@@ -64,7 +66,7 @@ class Command(OperatorCommand):
             self.stdout.write(f"Chats: {chats}.")
         self.stdout.write(f"It serves {', '.join(endpoints_of(revision))}. For a million tokens:")
         for rate in tiers_of(model.name):
-            output = "" if revision.embedding_size else f", {format_usd(rate.output_rate)} output"
+            output = f", {format_usd(rate.output_rate)} output" if revision.writes_text else ""
             self.stdout.write(
                 f"{format_duration(rate.window):>6}  {format_usd(rate.input_rate)} input{output}"
             )

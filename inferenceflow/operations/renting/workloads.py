@@ -25,6 +25,7 @@ from scheduling.prompts import parsing
 from scheduling.prompts.bodies import Body
 from scheduling.prompts.chat_template import ChatTemplate
 from scheduling.prompts.errors import RequestError
+from scheduling.prompts.pairs import PairCounter
 from scheduling.prompts.tokenizer import Tokenizer
 
 _CHUNK_LINES = 1000
@@ -75,6 +76,8 @@ def model_named_in(path: Path) -> str:
 def count_tokens(path: Path, model: Model) -> Counts:
     files = model.snapshot
     tokenizer = Tokenizer(files.tokenizer)
+    if files.scores_pairs:
+        return _count_pairs(path, tokenizer, model.context_length)
     template = ChatTemplate(files.chat_templates, files.special_tokens, files.traits, False)
     counts, bodies = Counts(), _bodies(path)
     while group := list(itertools.islice(bodies, _CHUNK_LINES)):
@@ -92,6 +95,19 @@ def count_tokens(path: Path, model: Model) -> Counts:
                 counts.output_tokens += len(prompts) * body.n * limit
         counts.requests += len(group)
         counts.input_tokens += sum(map(len, tokenizer.encode(texts, add_special_tokens=False)))
+    return counts
+
+
+def _count_pairs(path: Path, tokenizer: Tokenizer, context: int) -> Counts:
+    rerank, score = (PairCounter(tokenizer, context=context, reranks=r) for r in (True, False))
+    counts = Counts()
+    for number, fields in _bodies(path):
+        fields.pop("model", None)
+        (counted,) = (rerank if "query" in fields else score).measure([fields])
+        if isinstance(counted, RequestError):
+            raise DomainError(f"Line {number} of {path}: {counted}")
+        counts.requests += 1
+        counts.input_tokens += counted.tokens
     return counts
 
 

@@ -57,7 +57,7 @@ class VllmEngine:
 
     def features(self) -> list[Feature]:
         agreed = self._handlers.token_id_check.features if self._handlers else []
-        return [Feature.TOKEN_IDS, *agreed]
+        return [Feature.SCORES, Feature.TOKEN_IDS, *agreed]
 
     def is_dead(self) -> bool:
         return self._engine is not None and bool(self._engine.errored)

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from workers.engines import CHAT, COMPLETIONS, EMBEDDINGS, Answer, RejectedError
+from workers.engines import CHAT, COMPLETIONS, EMBEDDINGS, RERANK, SCORE, Answer, RejectedError
 from workers.engines.vllm.token_ids import Prompts, TokenIdCheck
 from workers.engines.vllm.tool_grammar import chat_request_type
 from workers.messages import Lease, LeasedRequest, Usage
@@ -33,6 +33,7 @@ class Handlers:
         """`state` is vLLM's app state, which holds its handlers."""
         from vllm.entrypoints.openai.completion.protocol import CompletionRequest
         from vllm.entrypoints.pooling.embed.protocol import EmbeddingCompletionRequest
+        from vllm.entrypoints.pooling.scoring import protocol as scoring
 
         self.token_id_check = TokenIdCheck(self._render)
         self._engine, self._state, self._model_name = engine, state, model_name
@@ -43,6 +44,9 @@ class Handlers:
             self._handlers[COMPLETIONS] = (CompletionRequest, completions.create_completion)
         if embeddings := state.serving_embedding:
             self._handlers[EMBEDDINGS] = (EmbeddingCompletionRequest, embeddings)
+        if scores := state.serving_scores:
+            self._handlers[RERANK] = (scoring.RerankRequest, scores)
+            self._handlers[SCORE] = (scoring.ScoreQueriesDocumentsRequest, scores)
 
     async def answer(self, lease: Lease, request: LeasedRequest) -> Answer:
         if lease.endpoint not in self._handlers:
@@ -70,6 +74,8 @@ class Handlers:
                 fields["prompt"] = prompts
         request_type, handle = self._handlers[endpoint]
         response = _raise_if_error(await handle(request_type(**fields)))
+        if endpoint in (RERANK, SCORE):
+            return _as_scores(response)
         return _as_embeddings(response) if endpoint == EMBEDDINGS else _as_answer(response)
 
     async def _embed(self, fields: dict[str, Any], prompts: Prompts) -> Answer:
@@ -152,6 +158,14 @@ def _as_answer(response: Any) -> Answer:
         (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0,
         (usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0,
     )
+
+
+def _as_scores(response: Any) -> Answer:
+    body = json.loads(response.body)
+    tokens = body["usage"]["prompt_tokens"]
+    body["id"] = f"score-{uuid.uuid4().hex}"
+    body["usage"] = {"prompt_tokens": tokens, "total_tokens": tokens}
+    return body, Usage(tokens)
 
 
 def _as_embeddings(response: Any) -> Answer:

@@ -80,7 +80,10 @@ async def _create_handlers(engine: Any, options: argparse.Namespace) -> SimpleNa
     from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 
     state = SimpleNamespace(
-        openai_serving_chat=None, openai_serving_completion=None, serving_embedding=None
+        openai_serving_chat=None,
+        openai_serving_completion=None,
+        serving_embedding=None,
+        serving_scores=None,
     )
     await init_app_state(engine, state, options, await engine.get_supported_tasks())
     return state
