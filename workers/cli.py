@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import dataclasses
 import gc
 import logging
 import math
@@ -9,15 +10,17 @@ import os
 import re
 import socket
 import sys
+from functools import partial
 from typing import NamedTuple, NoReturn
 
 import redis.connection
 
 from workers import hardware, logs, messages, nvidia
-from workers.engines import Engine, SetupError
+from workers.engines import Engine, SetupError, TemporaryError
 from workers.engines.simulated import FULL_SPEED_REQUESTS, SimulatedEngine
 from workers.engines.vllm.engine import VllmEngine
 from workers.engines.vllm.setup import check_build, fingerprint
+from workers.replicas import Claim
 from workers.vllm_flags import VllmFlags
 from workers.worker import Settings, Worker
 
@@ -58,9 +61,9 @@ def _seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
 
 
-def _slots(text: str) -> int:
-    if not (text.isdecimal() and 1 <= int(text) <= messages.MAX_SLOTS):
-        raise argparse.ArgumentTypeError(f"must be a whole number from 1 to {messages.MAX_SLOTS}")
+def _count(most: int, text: str) -> int:
+    if not (text.isdecimal() and 1 <= int(text) <= most):
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1 to {most}")
     return int(text)
 
 
@@ -90,11 +93,23 @@ def _parser() -> argparse.ArgumentParser:
         metavar="URL",
         help="default: $WORKER_REDIS_URL, then $REDIS_URL",
     )
-    add("--name", default=_default_name(), help="default: the host name and the process id")
+    add("--name", help="default: the host name and the process id")
+    add(
+        "--replicas",
+        type=partial(_count, messages.MAX_REPLICAS),
+        metavar="N",
+        help="take the first free name of NAME.1 to NAME.N, so that this command can run N times",
+    )
+    add(
+        "--exit-when-idle",
+        type=_positive,
+        metavar="SECONDS",
+        help="exit with 0 after this long without a request",
+    )
     add("--revision", type=_revision, help="serve this revision, not the model's current one")
     add(
         "--slots",
-        type=_slots,
+        type=partial(_count, messages.MAX_SLOTS),
         metavar="N",
         help=f"concurrent requests, and the cap on adaptive slots (default: {GPU_SLOTS} on a GPU "
         f"and {CPU_SLOTS} on a CPU, which adaptive slots may exceed)",
@@ -146,6 +161,10 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         raise SetupError("The --simulated options need `--engine simulated`.")
     if options.engine == "simulated" and options.vllm_arguments:
         raise SetupError("The simulated engine takes no vLLM arguments: drop those after `--`.")
+    if options.name is None:
+        if options.replicas:
+            raise SetupError("--replicas needs --name, which all the replicas share.")
+        options.name = _default_name()
     _check_redis_url(options.redis_url)
     return options
 
@@ -188,6 +207,7 @@ def configure(arguments: list[str]) -> tuple[Settings, Engine]:
     options = _parse(arguments)
     try:
         address = messages.Address(options.name, options.model)
+        messages.Address(messages.replica_names(options.name, options.replicas)[-1], options.model)
     except ValueError as error:
         raise SetupError(str(error)) from error
     choice = _choose_engine(options)
@@ -203,12 +223,25 @@ def configure(arguments: list[str]) -> tuple[Settings, Engine]:
         drain_seconds=options.drain_seconds,
         hang_seconds=options.hang_seconds,
         remote_control=options.remote_control,
+        replicas=options.replicas,
+        idle_seconds=options.exit_when_idle,
     )
     return settings, choice.engine
 
 
-async def _run(settings: Settings, engine: Engine) -> NoReturn:
+def _as_replica(settings: Settings) -> tuple[Settings, Claim | None]:
+    """The settings with a free replica's name, and the claim on it, if replicas were asked for."""
+    if not settings.replicas:
+        return settings, None
+    claim = Claim(settings.redis_url, settings.address.worker, settings.replicas)
+    address = dataclasses.replace(settings.address, worker=claim.take(on_loss=partial(_exit, 1)))
+    return dataclasses.replace(settings, address=address), claim
+
+
+async def _run(settings: Settings, engine: Engine, claim: Claim | None) -> NoReturn:
     status = await Worker(settings, engine).run()
+    if claim:
+        claim.release()
     _exit(status.exit_code, status.reason)
 
 
@@ -225,9 +258,12 @@ def main() -> NoReturn:
     gc.set_threshold(20_000)  # Fewer collections, while vLLM is imported and afterwards.
     try:
         settings, engine = configure(sys.argv[1:])
+        settings, claim = _as_replica(settings)
         logs.configure(settings.address)
     except SetupError as error:
         _exit(os.EX_CONFIG, str(error))
+    except TemporaryError as error:
+        _exit(1, str(error))
     # At the default of 5 ms, a busy asyncio loop starves Celery's thread of the GIL.
     sys.setswitchinterval(0.0005)
-    asyncio.run(_run(settings, engine))
+    asyncio.run(_run(settings, engine, claim))

@@ -26,6 +26,7 @@ MAX_REPORT_BYTES: Final = 32 * 1024 * 1024
 MAX_STOP_STRINGS: Final = 64
 MAX_SLOTS: Final = 4096
 MAX_PREFETCH: Final = 4096
+MAX_REPLICAS: Final = 256
 SETUP_SEPARATOR: Final = ", setup "
 MAX_GPU_BYTES: Final = 2**50
 MAX_GPU_WATTS: Final = 10**6
@@ -42,6 +43,7 @@ REVOKE_TASK: Final = "workers.revoke"
 WAKE_CHANNEL: Final = "inferenceflow:wake"
 ORDERS_PREFIX: Final = "inferenceflow:orders:"
 REPORTS_PREFIX: Final = "inferenceflow:reports:"
+CLAIMS_PREFIX: Final = "inferenceflow:claims:"
 
 WORKER_NAME: Final = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
 MODEL_NAME: Final = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:/-]{0,199}")
@@ -131,6 +133,16 @@ class Address:
     def queue_list(self, priority: Priority) -> str:
         """The Redis list in which kombu keeps the queue's messages of one priority."""
         return f"{self.queue}\x06\x16{priority.value}" if priority else self.queue
+
+
+def replica_names(host: str, replicas: int | None) -> list[str]:
+    """The names of a host's workers: `gpu.1`, `gpu.2` and so on, or its own without replicas."""
+    return [f"{host}.{number}" for number in range(1, replicas + 1)] if replicas else [host]
+
+
+def claim_key(worker: str) -> str:
+    """The Redis key that a running replica holds, so that no other takes its name."""
+    return f"{CLAIMS_PREFIX}{worker}"
 
 
 class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):

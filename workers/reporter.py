@@ -10,6 +10,7 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
 from workers import messages
+from workers.engines import SetupError
 from workers.messages import Address, Heartbeat, Wake
 
 log = logging.getLogger(__name__)
@@ -111,6 +112,12 @@ class Reporter:
             outcome, *_ = await pipeline.execute(raise_on_error=False)
         except (redis.RedisError, OSError) as error:
             outcome = error
+        if isinstance(outcome, redis.exceptions.NoPermissionError):
+            raise SetupError(
+                f"This Redis URL is not for a worker {self._address.worker} of "
+                f"{self._address.model}: keep the --name and --model that `add_host` printed. To "
+                "run one command several times, add the host with --replicas."
+            )
         connected = not isinstance(outcome, Exception)
         if connected and not self._connected:
             log.info("Redis accepts reports again.")

@@ -7,6 +7,7 @@ import logging
 import os
 import secrets
 import signal
+import time
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any
@@ -34,6 +35,7 @@ from workers.slots import Slots
 log = logging.getLogger(__name__)
 
 FLUSH_SECONDS = 5
+ASSIGNMENT_SECONDS = 10  # The least that a worker waits for the control plane's first answer.
 
 _ORDER_TYPES: dict[str, type[Order]] = {
     messages.ASSIGN_TASK: Assignment,
@@ -56,6 +58,8 @@ class Settings:
     remote_control: bool
     most_slots: int | None = None
     gpu_count: int = 0  # The engine uses the first N visible GPUs.
+    replicas: int | None = None  # If set, the name in `address` is its host's until it has its own.
+    idle_seconds: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +82,7 @@ class Worker:
         self._exit_status: asyncio.Future[ExitStatus] = self._loop.create_future()
         self._after_drain = ExitStatus(os.EX_OK, "Drained.")
         self._gpu_readings: dict[str, Any] = {}
+        self._busy_at = time.monotonic()
         self._tasks: list[asyncio.Task[None]] = []
         self._inbox = consumer.Inbox(self._receive)
         self._reporter = Reporter(settings.redis_url, settings.address, self._heartbeat)
@@ -92,6 +97,8 @@ class Worker:
             self._spawn(job)
         if self._settings.gpu_count:
             self._spawn(self._watch_gpus())
+        if self._settings.idle_seconds:
+            self._spawn(self._exit_when_idle(self._settings.idle_seconds))
         self._start_consumer()
         status = await self._exit_status
         with contextlib.suppress(TimeoutError):
@@ -148,6 +155,20 @@ class Worker:
         reason = f"The engine made no progress for {limit:g} seconds."
         self._end(ExitStatus(1, reason, WorkerState.CRASHED))
 
+    async def _exit_when_idle(self, limit: float) -> None:
+        """Drains after `limit` seconds without a request. Loading a model is not idleness."""
+        while True:
+            await asyncio.sleep(min(1.0, limit / 4))
+            is_assigned = self._model.done()
+            if len(self._slots) or (is_assigned and self._state is not WorkerState.READY):
+                self._busy_at = time.monotonic()
+            allowed = limit if is_assigned else max(limit, ASSIGNMENT_SECONDS)
+            if time.monotonic() - self._busy_at >= allowed:
+                cause = "No request came" if is_assigned else "The control plane did not answer"
+                self._after_drain = ExitStatus(os.EX_OK, f"{cause} for {allowed:g} seconds.")
+                self._drain()
+                return
+
     async def _watch_gpus(self) -> None:
         sensors = await asyncio.to_thread(GpuSensors, self._settings.gpu_count)
         while True:
@@ -179,6 +200,7 @@ class Worker:
         )
 
     def _report(self, result: bytes) -> None:
+        self._busy_at = time.monotonic()
         self._reporter.send_result(result)
         if len(self._slots) in (1, self._slots.limit):  # The length still includes this request.
             self._reporter.flag_free_slots()

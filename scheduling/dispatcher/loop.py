@@ -58,7 +58,7 @@ class Dispatcher:
     def discover(self) -> None:
         """Find the served models and their workers, and dismiss the workers of unknown models."""
         hosts = all_hosts()
-        self._broker.set_host_limits({host.address: host.max_slots for host in hosts})
+        self._broker.set_host_limits({a: host.max_slots for host in hosts for a in host.addresses})
         with suppress(ResponseError):  # A managed Redis may have no ACL command, and so no hosts.
             sync_users(self._broker, hosts)
         known = live_workers().values_list("name", "served_model__name")

@@ -20,7 +20,15 @@ from django.utils import timezone
 from billing.errors import DomainError
 from scheduling.fleet.broker import WorkerBroker, get_broker
 from scheduling.models import Host, ServedModel, Worker
-from workers.messages import MAX_SLOTS, WAKE_CHANNEL, Address, Priority
+from workers.messages import (
+    MAX_REPLICAS,
+    MAX_SLOTS,
+    WAKE_CHANNEL,
+    Address,
+    Priority,
+    claim_key,
+    replica_names,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -28,12 +36,11 @@ _USER_PREFIX = "inferenceflow-host-"
 
 
 @transaction.atomic
-def issue_host(name: str, model: ServedModel, *, max_slots: int | None = None) -> str:
-    """Create or replace the Redis user of worker `name`. Returns its URL, which is not stored."""
-    try:
-        Address(name, model.name)
-    except ValueError as error:
-        raise DomainError(f"{error}.", param="name") from error
+def issue_host(
+    name: str, model: ServedModel, *, max_slots: int | None = None, replicas: int | None = None
+) -> str:
+    """Create or replace the Redis user of host `name`. Returns its URL, which is not stored."""
+    _check_names(name, model, replicas)
     max_slots = settings.HOST_MAX_SLOTS if max_slots is None else max_slots
     if not 1 <= max_slots <= MAX_SLOTS:
         raise DomainError(f"A host may have from 1 to {MAX_SLOTS} slots.", param="max_slots")
@@ -42,11 +49,13 @@ def issue_host(name: str, model: ServedModel, *, max_slots: int | None = None) -
         "served_model": model,
         "password_digest": hashlib.sha256(password.encode()).hexdigest(),
         "max_slots": max_slots,
+        "replicas": replicas,
         "issued_at": timezone.now(),
     }
     host, _ = Host.objects.update_or_create(name=name, defaults=fields)
     try:
         sync_users(get_broker(), all_hosts())
+        get_broker().redis.unlink(*map(claim_key, host.worker_names))
     except redis.ResponseError as error:
         raise DomainError(
             "The workers' Redis cannot create a restricted user: it must be Redis 7 or later, and "
@@ -57,15 +66,30 @@ def issue_host(name: str, model: ServedModel, *, max_slots: int | None = None) -
     return _url(_user(host), password)
 
 
+def _check_names(name: str, model: ServedModel, replicas: int | None) -> None:
+    if replicas is not None and not 1 <= replicas <= MAX_REPLICAS:
+        raise DomainError(f"A host may have from 1 to {MAX_REPLICAS} replicas.", param="replicas")
+    names = replica_names(name, replicas)
+    try:
+        Address(name, model.name)
+        Address(names[-1], model.name)
+    except ValueError as error:
+        raise DomainError(f"{error}.", param="name") from error
+    for other in Host.objects.exclude(name=name):
+        if shared := set(names).intersection(other.worker_names):
+            raise DomainError(f"{min(shared)} is a worker of the host {other}.", param="name")
+
+
 def revoke_host(name: str) -> bool:
     """Delete a host's Redis user and close its connections. Returns whether the host existed."""
-    addresses = [host.address for host in all_hosts() if host.name == name]
+    addresses = [a for host in all_hosts() if host.name == name for a in host.addresses]
     Host.objects.filter(name=name).delete()
     broker = get_broker()
     try:
         sync_users(broker, all_hosts())
         for address in addresses:
             broker.forget(address)
+            broker.redis.unlink(claim_key(address.worker))
     except redis.RedisError:
         logger.warning("Redis cannot be reached; %s loses its user when it is back", name)
     return bool(addresses)
@@ -76,8 +100,9 @@ def all_hosts() -> list[Host]:
 
 
 def workers_of_host(name: str) -> QuerySet[Worker]:
-    """The host's one worker, or none if there is no such host or it has never connected."""
-    return Worker.objects.filter(name=name, served_model__hosts__name=name)
+    """The host's workers that have ever connected, or none if there is no such host."""
+    names = [worker for host in Host.objects.filter(name=name) for worker in host.worker_names]
+    return Worker.objects.filter(name__in=names, served_model__hosts__name=name)
 
 
 def sync_users(broker: WorkerBroker, hosts: Collection[Host]) -> None:
@@ -100,12 +125,15 @@ def _user(host: Host) -> str:
 
 def _rules(host: Host, database: int) -> list[str]:
     """ACL rules: pop its own orders, push its own reports, publish wake-ups and Celery events."""
-    queues = " ".join(f"~{host.address.queue_list(priority)}" for priority in Priority)
+    queues = " ".join(f"~{a.queue_list(priority)}" for a in host.addresses for priority in Priority)
+    reports = " ".join(f"%W~{address.reports}" for address in host.addresses)
+    claims = " ".join(f"~{claim_key(name)}" for name in host.worker_names)
     return [
         *("reset", "on", f"#{host.password_digest}", "+ping"),
         *([f"+select|{database}"] if database else []),
         f"(+brpop {queues})",
-        f"(+lpush %W~{host.address.reports})",
+        f"(+lpush {reports})",
+        *([f"(+set +expire +del {claims})"] if host.replicas else []),
         f"(+publish &/{database}.celeryev/* &{WAKE_CHANNEL})",
     ]
 

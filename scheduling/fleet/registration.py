@@ -47,14 +47,18 @@ class HeartbeatRecorder:
                 f"{messages.OLDEST_VERSION} to {messages.VERSION}: install the same release on "
                 "both."
             )
+        host = self._hosts.get(worker.name)
         if not worker.generation or heartbeat.boot_id != worker.boot_id:
             _begin_generation(worker, heartbeat, self._now)
+            if worker.paused and host and host.replicas:  # The pause was for another process.
+                worker.paused = False
+                worker.save(update_fields=["paused"])
         elif heartbeat.sequence <= worker.sequence:
             return
         state = _next_state(worker, heartbeat, self._now)
         if sample := samples.record(worker, heartbeat, self._now):
             self._samples.append(sample)
-        slots.adjust(worker, heartbeat, self._now, self._host_limits.get(worker.name))
+        slots.adjust(worker, heartbeat, self._now, host.max_slots if host else None)
         worker.state, worker.last_seen_at = state, self._now
         _copy_fields(heartbeat, worker)
         self._recorded[worker] = heartbeat
@@ -68,8 +72,10 @@ class HeartbeatRecorder:
         return self._recorded
 
     @cached_property
-    def _host_limits(self) -> dict[str, int]:
-        return dict(Host.objects.filter(served_model=self._model).values_list("name", "max_slots"))
+    def _hosts(self) -> dict[str, Host]:
+        """The model's hosts, by the names of their workers."""
+        hosts = Host.objects.filter(served_model=self._model)
+        return {name: host for host in hosts for name in host.worker_names}
 
 
 def reply(worker: Worker, heartbeat: Heartbeat, demand: RevisionDemand) -> Order | None:
@@ -97,7 +103,7 @@ def reply(worker: Worker, heartbeat: Heartbeat, demand: RevisionDemand) -> Order
 def _begin_generation(worker: Worker, heartbeat: Heartbeat, now: datetime) -> None:
     if worker.pk and worker.starts.filter(boot_id=heartbeat.boot_id).exists():
         raise RefusedWorkerError(
-            f"Another worker has since started as {worker.name!r}: give each its own --name."
+            f"Another worker has since started as {worker.name!r}: {_advice_on_names(worker)}."
         )
     worker.revision = _choose_revision(worker, heartbeat.revision, now)
     worker.is_outdated = worker.revision.scores_pairs and Feature.SCORES not in heartbeat.features
@@ -119,6 +125,12 @@ def _begin_generation(worker: Worker, heartbeat: Heartbeat, now: datetime) -> No
         started_at=now,
     )
     logger.info("worker %s began generation %d on %s", worker, worker.generation, worker.revision)
+
+
+def _advice_on_names(worker: Worker) -> str:
+    if Host.objects.filter(name=worker.name).exists():
+        return f"to run its command several times, use `add_host {worker.name} --replicas N`"
+    return "give each its own --name, or all of them --replicas"
 
 
 def _next_state(worker: Worker, heartbeat: Heartbeat, now: datetime) -> WorkerState:

@@ -2,21 +2,26 @@ from django.db import models
 from django.utils import timezone
 
 from scheduling.models.catalog import ServedModel
-from workers.messages import Address
+from workers.messages import Address, replica_names
 
 
 class Host(models.Model):
-    """An untrusted machine, with a restricted Redis user for its one worker."""
+    """An untrusted machine, with a restricted Redis user for its one worker or its replicas."""
 
-    name = models.CharField(max_length=63, unique=True)  # Also its worker's name.
+    name = models.CharField(max_length=63, unique=True)  # Also its worker's, without replicas.
     served_model = models.ForeignKey(ServedModel, models.PROTECT, related_name="hosts")
     password_digest = models.CharField(max_length=64)  # SHA-256, as Redis stores it.
     max_slots = models.PositiveIntegerField()
+    replicas = models.PositiveIntegerField(null=True)  # How many workers may share its user.
     issued_at = models.DateTimeField(default=timezone.now)
 
     def __str__(self) -> str:
         return self.name
 
     @property
-    def address(self) -> Address:
-        return Address(self.name, self.served_model.name)
+    def worker_names(self) -> list[str]:
+        return replica_names(self.name, self.replicas)
+
+    @property
+    def addresses(self) -> list[Address]:
+        return [Address(name, self.served_model.name) for name in self.worker_names]

@@ -12,6 +12,7 @@ from inferenceflow.management.base import OperatorCommand
 from inferenceflow.stack.arguments import gpu_list, split_engine_args, words
 from inferenceflow.stack.gpu_assignment import NAME_PREFIX
 from inferenceflow.stack.gpus import with_parallelism
+from inferenceflow.stack.options import IntRange
 from providers.clients.base import is_loopback
 from scheduling.catalog.served_models import get_model, offered_models
 from scheduling.catalog.sources import is_folder
@@ -19,6 +20,7 @@ from scheduling.fleet.draining import drain_warnings
 from scheduling.fleet.hosts import issue_host, workers_of_host
 from scheduling.fleet.workers import live_workers
 from scheduling.models import Host, ServedModel, Worker
+from workers.messages import MAX_REPLICAS, replica_names
 
 
 class Command(OperatorCommand):
@@ -39,13 +41,15 @@ class Command(OperatorCommand):
         add("--engine-args", type=words, action="extend", metavar="'ARGS'", help="for vLLM")
         add("--engine", choices=["vllm", "simulated"], default="vllm", help="default: vllm")
         add("--max-slots", type=int, metavar="N", help="default: the setting HOST_MAX_SLOTS")
+        replicas = "let the command run this many times at once"
+        add("--replicas", type=IntRange(1, MAX_REPLICAS), metavar="N", help=replicas)
 
     def handle(self, *, name: str | None, model: str | None, **options: Any) -> None:
         served = get_model(model) if model else _only_model()
         name = name or _unused_name()
-        _refuse_taken(name)
+        _refuse_taken(name, options["replicas"])
         warnings = [*_replacement_warnings(name), *_setup_warnings(served)]
-        url = issue_host(name, served, max_slots=options["max_slots"])
+        url = issue_host(name, served, max_slots=options["max_slots"], replicas=options["replicas"])
         self.warn(*warnings)
         self.stderr.write(
             "On the host, install InferenceFlow with its `gpu` extra, and run this. It holds a "
@@ -70,11 +74,12 @@ def _unused_name() -> str:
     return next(name for n in itertools.count(1) if (name := f"gpu-{n}") not in used)
 
 
-def _refuse_taken(name: str) -> None:
+def _refuse_taken(name: str, replicas: int | None) -> None:
     """Refuse the name of one of our own workers, since the host would be given its queue."""
-    is_another = live_workers().filter(name=name).exists() and not workers_of_host(name).exists()
-    if is_another or re.fullmatch(rf"{NAME_PREFIX}\d+", name):
-        raise CommandError(f"{name} is the name of one of this service's own workers.")
+    named = live_workers().filter(name__in=replica_names(name, replicas))
+    other = named.exclude(pk__in=workers_of_host(name)).first()
+    if other or re.fullmatch(rf"{NAME_PREFIX}\d+", name):
+        raise CommandError(f"{other or name} is the name of one of this service's own workers.")
 
 
 def _replacement_warnings(name: str) -> Iterator[str]:
@@ -99,6 +104,7 @@ def _command(url: str, name: str, model: ServedModel, options: dict[str, Any]) -
     # In the environment, since anyone on the host can read a process's arguments.
     env = {"WORKER_REDIS_URL": url, "CUDA_VISIBLE_DEVICES": ",".join(gpus)}
     command = ["inferenceflow", "worker", "--name", name, "--model", model.name]
+    command += ["--replicas", str(options["replicas"])] if options["replicas"] else []
     for_vllm = options["engine_args"] or ()
     if options["engine"] == "vllm":
         for_vllm = with_parallelism(for_vllm, gpus)
