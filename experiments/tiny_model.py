@@ -30,3 +30,17 @@ def write_tiny_model(
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content))
     return folder
+
+
+def write_tiny_vision_model(folder: Path) -> Path:
+    """It counts an image as Qwen2-VL does: a token for each 28 pixels squared, up to 1,280."""
+    template = (
+        "{% for message in messages %}{{ message.role }}:{% for part in message.content %}"
+        "{{ '@' if part.type == 'image' else part.text }}{% endfor %};{% endfor %}"
+    )
+    config = {"vision_config": {"patch_size": 14}, "max_position_embeddings": 8192}
+    write_tiny_model(folder, template, **config)
+    pixels = {"min_pixels": 4 * 28**2, "max_pixels": 1280 * 28**2}
+    processor = {"image_processor_type": "Qwen2VLImageProcessor", **pixels}
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    return folder

@@ -5,8 +5,17 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from django.db import connection
+from django.utils import timezone
 
-from scheduling.models import Job, Outcome, PromptPrefix, RepeatedLine, Request
+from scheduling.models import (
+    Attachment,
+    Job,
+    Outcome,
+    PromptPrefix,
+    RepeatedLine,
+    Request,
+    StoredFile,
+)
 
 
 class RequestRow(NamedTuple):
@@ -60,9 +69,14 @@ def discard_lines(*jobs: Job) -> None:
 
 
 def discard_shared_rows(*jobs: Job) -> None:
-    """Delete the jobs' prompt prefixes and repeated lines. Call it once their requests are gone."""
+    """Delete the jobs' prefixes, repeated lines and images, once their requests are gone."""
     PromptPrefix.objects.filter(job__in=jobs).delete()
     RepeatedLine.objects.filter(job__in=jobs).delete()
+    # The sweep then removes their bytes from storage.
+    if StoredFile.objects.filter(images_of__in=jobs, deleted_at=None).update(
+        deleted_at=timezone.now()
+    ):
+        Attachment.objects.filter(job__in=jobs).delete()
 
 
 def _copy(table: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

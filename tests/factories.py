@@ -8,7 +8,7 @@ from pathlib import Path
 
 from billing import tenants
 from billing.models import ApiKey, Tenant, Wallet
-from experiments.tiny_model import write_tiny_model
+from experiments.tiny_model import write_tiny_model, write_tiny_vision_model
 from scheduling.catalog.served_models import register_model
 
 CHAT = "/v1/chat/completions"
@@ -44,6 +44,12 @@ def _shared_folder():
 
 def make_model(name="tiny", **options):
     return register_model(_shared_folder().name, name=name, **options)
+
+
+def make_vision_model(name="seeing", **options):
+    """It can see. `tests.images` draws what to show it."""
+    folder = write_tiny_vision_model(Path(_shared_folder().name) / "seeing")
+    return register_model(str(folder), name=name, **options)
 
 
 def make_embedding_model(folder, name="encoder", **options):

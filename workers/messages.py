@@ -82,6 +82,7 @@ class Feature(enum.StrEnum):
 
     PREFETCH = "prefetch"  # `Assignment.prefetch`.
     SCORES = "scores"  # Leases of /v1/score and /v1/rerank.
+    IMAGES = "images"  # `Lease.images`.
     TOKEN_IDS = "token_ids"  # `Lease.token_ids`.
     # Its engine is verified to produce the same token ids, so the prompt text can be omitted.
     TEXTLESS_CHAT = "textless_chat"
@@ -207,6 +208,8 @@ class Lease(Order, frozen=True, kw_only=True):
     # By request id: its `TokenIds`, and the key of its prefix. Both are MessagePack.
     token_ids: dict[int, tuple[bytes, int | None]] | msgspec.UnsetType = msgspec.UNSET
     prefixes: dict[int, bytes] | msgspec.UnsetType = msgspec.UNSET
+    # A `data:` URL for each URL by which the requests' `image_url` parts name a stored image.
+    images: dict[str, str] | msgspec.UnsetType = msgspec.UNSET
 
     def prompts_of(self, request: LeasedRequest) -> list[list[int]] | None:
         """The token ids of each of the request's prompts, if they were sent."""

@@ -14,6 +14,7 @@ import msgspec
 
 from workers import messages
 from workers.engines import Engine, RejectedError
+from workers.images import with_images
 from workers.messages import Attempt, Lease, LeasedRequest, Priority, Result, Timing, Usage
 
 log = logging.getLogger(__name__)
@@ -124,7 +125,7 @@ class Slots:
         lease = open_lease.lease
         encode = partial(_encode_result, lease, request, (open_lease.taken, time.monotonic()))
         try:
-            body, usage = await self._engine.answer(lease, request)
+            body, usage = await self._engine.answer(lease, with_images(lease, request))
             return encode(200, body, usage)
         except RejectedError as error:
             return encode(error.status_code, _failure_body(error), Usage())

@@ -196,7 +196,7 @@ class Worker:
             revision=self._settings.revision,
             most_slots=self._settings.most_slots,
             telemetry=msgspec.structs.replace(self._engine.telemetry(), **self._gpu_readings),
-            features=[Feature.PREFETCH, *self._engine.features()],
+            features=[Feature.PREFETCH, Feature.IMAGES, *self._engine.features()],
         )
 
     def _report(self, result: bytes) -> None:

@@ -46,7 +46,7 @@ class FileSerializer(serializers.Serializer[Any]):
     )
     purpose = serializers.ChoiceField(
         StoredFile.Purpose.values,
-        help_text="`batch` for an upload, `batch_output` for a result file.",
+        help_text="The upload's own, or `batch_output` for a result file.",
     )
     status = Constant("processed")
 
@@ -63,7 +63,7 @@ class FileQuery(PageQuery):
     )
     order = OneOf(["asc", "desc"], default="desc", help_text=ORDER_HELP)
     purpose = serializers.CharField(
-        default="", allow_blank=True, help_text="Only `batch` or only `batch_output` files."
+        default="", allow_blank=True, help_text="Only the files with this purpose."
     )
 
 
@@ -78,7 +78,7 @@ class FormFile(serializers.FileField):
 
 class NewFile(serializers.Serializer[Any]):
     file = FormFile()
-    purpose = OneOf([StoredFile.Purpose.BATCH.value])
+    purpose = OneOf(StoredFile.UPLOAD_PURPOSES)
     expires_after = ExpiresAfter(default=None)
 
     def to_internal_value(self, data: Any) -> Any:
@@ -96,12 +96,12 @@ _UPLOAD_FORM = {
         "file": {
             "type": "string",
             "format": "binary",
-            "description": "JSON lines, gzipped or not. Each has a `custom_id` and a `body`.",
+            "description": "JSON lines, gzipped or not, or an image or a PDF.",
         },
         "purpose": {
             "type": "string",
-            "enum": [StoredFile.Purpose.BATCH.value],
-            "description": "What the file is for.",
+            "enum": StoredFile.UPLOAD_PURPOSES,
+            "description": "`batch` for lines; `vision` or `user_data` for an image or a PDF.",
         },
         "expires_after[anchor]": {
             "type": "string",
@@ -145,7 +145,7 @@ class FilesView(TenantView):
         "createFile", request={"multipart/form-data": _UPLOAD_FORM}, responses=FileSerializer
     )
     def post(self, request: Request) -> Response:
-        """Upload a file with one JSON request on each line.
+        """Upload a file with one JSON request on each line, or an image or a PDF for them to name.
 
         A line looks like this, and all lines name the same model:
 
@@ -154,7 +154,11 @@ class FilesView(TenantView):
         upload = validated(NewFile, request.data)
         content = upload["file"]
         file = store.save_upload(
-            self.tenant, content, filename=content.name, expires_after=upload["expires_after"]
+            self.tenant,
+            content,
+            filename=content.name,
+            expires_after=upload["expires_after"],
+            purpose=upload["purpose"],
         )
         return Response(FileSerializer(file).data)
 

@@ -26,7 +26,7 @@ class UploadSerializer(serializers.Serializer[Any]):
     created_at = UnixTime()
     expires_at = UnixTime()
     filename = serializers.CharField()
-    purpose = Constant(StoredFile.Purpose.BATCH.value)
+    purpose = serializers.ChoiceField(StoredFile.UPLOAD_PURPOSES)
     status = serializers.ChoiceField(Upload.Status.values)
     file = FileSerializer(allow_null=True)
 
@@ -42,7 +42,7 @@ class NewUpload(serializers.Serializer[Any]):
     bytes = serializers.IntegerField(min_value=0)
     filename = serializers.CharField(allow_blank=True, trim_whitespace=False)
     mime_type = serializers.CharField(default="", allow_blank=True, help_text="Ignored.")
-    purpose = OneOf([StoredFile.Purpose.BATCH.value])
+    purpose = OneOf(StoredFile.UPLOAD_PURPOSES)
     expires_after = ExpiresAfter(default=None, allow_null=True)
 
 
@@ -66,6 +66,7 @@ class UploadsView(TenantView):
             self.tenant,
             filename=body["filename"],
             size_bytes=body["bytes"],
+            purpose=body["purpose"],
             expires_after=body["expires_after"],
         )
         return Response(UploadSerializer(upload).data)

@@ -9,6 +9,12 @@ MAX_CHOICES = env.int("MAX_CHOICES", default=128)
 MAX_JSON_DEPTH = env.int("MAX_JSON_DEPTH", default=64)
 MAX_SCHEMA_BYTES = env.int("MAX_SCHEMA_BYTES", default=256 * 2**10)
 
+# For images and PDFs.
+MAX_IMAGE_BYTES = env.int("MAX_IMAGE_BYTES", default=50 * 2**20)
+MAX_IMAGE_PIXELS = env.int("MAX_IMAGE_PIXELS", default=2**26)
+MAX_IMAGE_SECONDS = env.float("MAX_IMAGE_SECONDS", default=5)
+MAX_REQUEST_IMAGES = env.int("MAX_REQUEST_IMAGES", default=100)
+
 # For each tenant.
 MAX_ACTIVE_JOBS = env.int("MAX_ACTIVE_JOBS", default=1000)
 MAX_BACKGROUND_RESPONSES = env.int("MAX_BACKGROUND_RESPONSES", default=1_000_000)

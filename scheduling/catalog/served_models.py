@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path
 
+import msgspec
 from django.db import transaction
 from django.db.models import QuerySet
 
@@ -120,7 +121,11 @@ def _set_current_revision(
 ) -> None:
     """Make this revision the model's current one, and store its tokenizer if it is new."""
     revision, created = ModelRevision.objects.update_or_create(
-        defaults={"model_type": weights.model_type[:100], "renderer": tokenizer.renderer},
+        defaults={
+            "model_type": weights.model_type[:100],
+            "renderer": tokenizer.renderer,
+            "image_rule": msgspec.to_builtins(weights.vision),
+        },
         served_model=model,
         repository=weights.repository,
         revision=weights.revision,

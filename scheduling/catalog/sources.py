@@ -17,6 +17,8 @@ from huggingface_hub import errors
 from billing.errors import DomainError
 from scheduling.catalog import vocabularies
 from scheduling.prompts.families import ModelFiles, Renderer, Traits, traits_of
+from scheduling.prompts.tokenizer import Tokenizer
+from scheduling.prompts.vision import Vision, vision_of
 
 # An engine will not start unless its KV cache holds one whole context, so longer ones are opt-in.
 DEFAULT_MAX_CONTEXT = 32_768
@@ -37,7 +39,10 @@ _FILES = (
 )
 # A folder's revision is a digest of `_FILES`, and must not change, so these are listed apart.
 _TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
-_UNDIGESTED_FILES = ("params.json", "tekken.json", "tiktoken.model", _TOOL_TEMPLATE)
+_UNDIGESTED_FILES = (
+    *("params.json", "tekken.json", "tiktoken.model", _TOOL_TEMPLATE),
+    *("preprocessor_config.json", "processor_config.json"),
+)
 
 # The keys of Mistral's params.json, and their names in a config.json.
 _MISTRAL_NAMES = {
@@ -148,6 +153,21 @@ class ModelSnapshot:
             tokenizer=self.tokenizer,
         )
         return traits_of(files)
+
+    @property
+    def vision(self) -> Vision | None:
+        """The rule for an image's tokens, or None if the model cannot see."""
+        if self._embeds or self.scores_pairs:
+            return None
+        processor = self.fields("preprocessor_config.json") | self.fields("processor_config.json")
+        if isinstance(nested := processor.get("image_processor"), dict):
+            processor |= nested
+        tokenizer = functools.cache(lambda: Tokenizer(self.tokenizer))
+
+        def count(text: str) -> int:
+            return len(tokenizer().encode([text], add_special_tokens=False)[0])
+
+        return vision_of(self.config, processor, count)
 
     @property
     def context_length(self) -> int | None:

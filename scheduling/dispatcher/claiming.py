@@ -12,6 +12,7 @@ from django.db import connection
 from billing.models import Tenant
 from scheduling.bulk import array_of
 from scheduling.dispatcher import requeueing
+from scheduling.dispatcher.image_leases import send_with_images
 from scheduling.dispatcher.lease_renewal import lease_duration
 from scheduling.dispatcher.picking import Pick
 from scheduling.fleet.broker import RefusedOrderError, WorkerBroker
@@ -35,6 +36,7 @@ _CLAIM = """
 class OutgoingLease(NamedTuple):
     worker: Worker
     lease: messages.Lease
+    job: Job
 
 
 class _Claimed(NamedTuple):
@@ -87,13 +89,15 @@ def claim(
         message = _message(lease, worker, job, salts[job.tenant_id], rows)
         if Feature.TOKEN_IDS in worker.features:
             message = _with_token_ids(message, rows, prefixes)
-        outgoing.append(OutgoingLease(worker, message))
+        outgoing.append(OutgoingLease(worker, message, job))
     return outgoing
 
 
 def send(outgoing: Sequence[OutgoingLease], broker: WorkerBroker) -> None:
     """Send leases, after the commit so that each result finds its lease. A lost one expires."""
-    for worker, lease in outgoing:
+    if with_images := [(j.pk, w.address, lease) for w, lease, j in outgoing if j.has_images]:
+        send_with_images(with_images, broker)
+    for worker, lease, _ in (each for each in outgoing if not each.job.has_images):
         ids = {"job": lease.job, "lease": lease.id, "worker": worker.name}
         try:
             broker.send(worker.address, lease)

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
+from functools import cached_property
 
 from django.db import transaction
 
@@ -55,11 +56,27 @@ class Leaser:
         return self._take_back(stealing.overdue(*self._movable(leased)))
 
     def lease_requests(self, leased: InFlight) -> None:
-        """Fill the workers' lease budgets from the queue, then by work stealing.
+        """Fill the workers' lease budgets from the queue, then by work stealing."""
+        workers = list(self._workers.values())
+        older = [worker for worker in workers if not worker.takes_images]
+        if not (older and self._jobs_with_images):
+            self._fill(workers, set(), leased)
+            return
+        # Apart, or a job that waits for the newer workers would keep the older ones idle.
+        if newer := [worker for worker in workers if worker.takes_images]:
+            self._fill(newer, set(), leased)
+        self._fill(older, set(self._jobs_with_images), in_flight(self._model))
 
-        A job that cannot fill its grants is excluded from the next round, so that others can.
-        """
-        workers, excluded = list(self._workers.values()), set[int]()
+    @cached_property
+    def _jobs_with_images(self) -> set[int]:
+        running = Job.objects.filter(status=Job.Status.IN_PROGRESS, revision=self._revision_id)
+        return set(running.filter(has_images=True).values_list("pk", flat=True))
+
+    def _can_run(self, worker_id: int, job: Job | None) -> bool:
+        return job is not None and (self._workers[worker_id].takes_images or not job.has_images)
+
+    def _fill(self, workers: Sequence[Worker], excluded: set[int], leased: InFlight) -> None:
+        """A job that cannot fill its grants is excluded from the next round, so that others can."""
         while not self.is_out_of_bytes:
             decision = decide(self._model, workers, leased, self._now, excluded=excluded)
             if self._protect(decision, leased):
@@ -106,7 +123,11 @@ class Leaser:
         """Lease the granted requests. Returns the ids of jobs that could not fill their grants."""
         with transaction.atomic():
             jobs = lock_running_jobs({grant.job_id for grant in grants})
-            picked = [p for p in pick_queued(grants, len(self._workers)) if p.grant.job_id in jobs]
+            picked = [
+                pick
+                for pick in pick_queued(grants, len(self._workers))
+                if self._can_run(pick.grant.worker_id, jobs.get(pick.grant.job_id))
+            ]
             fitting = self._within_bytes(picked, leased)
             paid = _first_of_each_job(fitting, paying.fund(jobs.values(), _costs(fitting), leased))
             outgoing = claiming.claim(paid, jobs, self._workers, self._now)
@@ -131,7 +152,7 @@ class Leaser:
             return
         with transaction.atomic():
             jobs = lock_running_jobs({move.lease.job_id for move in moves})
-            moves = [move for move in moves if move.lease.job_id in jobs]
+            moves = [m for m in moves if self._can_run(m.worker_id, jobs.get(m.lease.job_id))]
             picks = self._within_bytes(pick_moved(moves), leased)
             outgoing = claiming.claim(picks, jobs, self._workers, self._now)
         self._send(outgoing, picks, leased)
@@ -170,7 +191,7 @@ class Leaser:
         self.has_leased |= bool(outgoing)
         self.was_urgent |= any(
             lease.priority != Priority.NORMAL or leased.by_worker[worker.pk] < worker.slots
-            for worker, lease in outgoing
+            for worker, lease, _ in outgoing
         )
         claiming.send(outgoing, self._broker)
 

@@ -25,11 +25,16 @@ _TRANSFER_THREADS = ThreadPoolExecutor(8, "storage")  # Kept, since each has its
 
 
 def save_upload(
-    tenant: Tenant, content: "File[Any]", *, filename: str, expires_after: timedelta | None = None
+    tenant: Tenant,
+    content: "File[Any]",
+    *,
+    filename: str,
+    expires_after: timedelta | None = None,
+    purpose: str = StoredFile.Purpose.BATCH,
 ) -> StoredFile:
     check_file_size(content.size)
     filename = clean_filename(filename)
-    file = StoredFile(tenant=tenant, purpose=StoredFile.Purpose.BATCH, filename=filename)
+    file = StoredFile(tenant=tenant, purpose=purpose, filename=filename)
     with storing(file, content, expires_after=expires_after):
         require_room(tenant, file.size_bytes)
         file.save()
@@ -61,7 +66,7 @@ def check_file_size(size_bytes: int, *, param: str = "file") -> None:
         )
 
 
-def require_room(tenant: Tenant, size_bytes: int, *, param: str = "file") -> None:
+def require_room(tenant: Tenant, size_bytes: int, *, param: str | None = "file") -> None:
     """Raise if an upload is over quota. Results count but, being paid for, are never refused."""
     files = StoredFile.objects.filter(tenant=tenant).exclude(storage_name="")
     stored = _total_bytes(files)
@@ -72,6 +77,8 @@ def require_room(tenant: Tenant, size_bytes: int, *, param: str = "file") -> Non
         )
         if in_parts := _total_bytes(files.exclude(part_of=None)):
             message += f" Of those, unfinished uploads take {in_parts:,} until they end or expire."
+        if in_images := _total_bytes(files.exclude(images_of=None)):
+            message += f" The decoded images of unfinished requests take {in_images:,}."
         raise TooLargeError(message, code="storage_limit_reached", param=param)
 
 
@@ -96,7 +103,8 @@ def write_content(
 
 
 def files_of(tenant: Tenant) -> QuerySet[StoredFile]:
-    return StoredFile.objects.filter(tenant=tenant, part_of=None).exclude(deleted_or_expired())
+    shown = StoredFile.objects.filter(tenant=tenant, part_of=None, images_of=None)
+    return shown.exclude(deleted_or_expired())
 
 
 def get_file(

@@ -40,7 +40,12 @@ _KEPT_AFTER_EXPIRY = timedelta(days=1)  # So that a late call is told what becam
 
 @transaction.atomic
 def create_upload(
-    tenant: Tenant, *, filename: str, size_bytes: int, expires_after: timedelta | None = None
+    tenant: Tenant,
+    *,
+    filename: str,
+    size_bytes: int,
+    expires_after: timedelta | None = None,
+    purpose: str = StoredFile.Purpose.BATCH,
 ) -> Upload:
     store.check_file_size(size_bytes, param="bytes")
     lock(Lock.SUBMISSION, tenant.pk)
@@ -56,6 +61,7 @@ def create_upload(
     return tenant.uploads.create(
         filename=store.clean_filename(filename),
         size_bytes=size_bytes,
+        purpose=purpose,
         file_expires_after=expires_after,
         created_at=now,
         expires_at=now + timedelta(seconds=settings.UPLOAD_LIFETIME_SECONDS),
@@ -182,7 +188,7 @@ def _check_md5(stated: str, real: bytes) -> None:
 
 
 def _new_file(upload: Upload, **fields: Any) -> StoredFile:
-    purpose = StoredFile.Purpose.BATCH
+    purpose = upload.purpose
     return StoredFile(tenant=upload.tenant, purpose=purpose, filename=upload.filename, **fields)
 
 

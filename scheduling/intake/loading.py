@@ -99,5 +99,6 @@ def _pack_token_ids(
 def _size_bytes(counted: CountedRequest, revision: ModelRevision) -> int:
     """An upper bound on the bytes that the request, or its embeddings, take in a message."""
     request = len(counted.body.encode()) + _BYTES_PER_TOKEN * counted.worst.input
+    request += sum(image.size_bytes for image in counted.images) * 4 // 3  # In base64.
     vectors = _BYTES_PER_DIMENSION * (revision.embedding_size or 0) * len(counted.prompts)
     return max(request, vectors)

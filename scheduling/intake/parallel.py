@@ -33,6 +33,10 @@ def use_all_cores() -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # Its threads would not survive a fork.
 
 
+def process_count() -> int:
+    return _processes
+
+
 def map_in_order(
     function: Callable[[Item], Result], items: Iterator[Item]
 ) -> Generator[Result, None, None]:

@@ -123,6 +123,7 @@ def _input_file(tenant: Tenant, public_id: str) -> StoredFile:
     # Locked, so that a delete either comes first or sees this job and keeps the bytes for it.
     file = get_file(tenant, public_id, lock=True, param="input_file_id")
     if file.purpose != StoredFile.Purpose.BATCH:
-        message = f"{file} is a result: a batch needs a file uploaded with the purpose 'batch'."
+        kind = "a result" if file.purpose == StoredFile.Purpose.BATCH_OUTPUT else "an attachment"
+        message = f"{file} is {kind}: a batch needs a file uploaded with the purpose 'batch'."
         raise DomainError(message, param="input_file_id")
     return file

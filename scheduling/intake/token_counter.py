@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
@@ -13,7 +13,7 @@ from scheduling.catalog.served_models import endpoints_of
 from scheduling.intake.errors import LineError
 from scheduling.models import Job, ModelRevision, TokenizerFiles
 from scheduling.prompts import engine_limits, parsing, prompt_bounds, truncation
-from scheduling.prompts.bodies import Body, ChatBody, EmbeddingBody
+from scheduling.prompts.bodies import Body, ChatBody, EmbeddingBody, StoredImage
 from scheduling.prompts.chat_template import ChatTemplate
 from scheduling.prompts.errors import RequestError
 from scheduling.prompts.pairs import PairCounter
@@ -23,6 +23,7 @@ from scheduling.prompts.translating import as_sent, translate
 
 # Tokenizing megabytes is slow, so a text far longer than the context is first checked by its start.
 _PRECHECK_CHARACTERS_PER_TOKEN = 8
+_PLACEHOLDER_TOKENS = 16  # At most, of what vLLM writes for an image if the template does not.
 
 _DECIMAL_BYTES, _BASE64_BYTES = 21, 6  # Of one number of an embedding.
 
@@ -37,6 +38,7 @@ class CountedRequest:
     # The size of its answer, apart from the text around it: so many bytes, and more for each token.
     answer_bytes: int = 0
     bytes_per_token: int = 0
+    images: Sequence[StoredImage] = ()
 
 
 class TokenCounter:
@@ -51,6 +53,8 @@ class TokenCounter:
         self._is_chat = endpoint in (Job.Endpoint.CHAT, Job.Endpoint.RESPONSES)
         self._context, self._dimensions = revision.context_length, revision.embedding_size or 0
         self._default_limit = revision.served_model.default_output_limit
+        self.vision = revision.vision if self._is_chat else None
+        self._places_images = bool(self.vision) and template.places_images
         self._pairs: PairCounter | None = None
         if revision.scores_pairs:
             reranks = endpoint == Job.Endpoint.RERANK
@@ -74,6 +78,13 @@ class TokenCounter:
             else each
             for each in results
         ]
+
+    def measure_read(
+        self, bodies: Sequence[dict[str, Any] | RequestError]
+    ) -> list[CountedRequest | RequestError]:
+        """`measure`, for what an `ImageReader` returned."""
+        counted = iter(self.measure([each for each in bodies if isinstance(each, dict)]))
+        return [next(counted) if isinstance(each, dict) else each for each in bodies]
 
     def _encode(self, texts: Sequence[str]) -> list[list[int]]:
         # A chat template writes the special tokens itself.
@@ -103,6 +114,8 @@ class TokenCounter:
         self, parsed: ParsedRequest, prompts: list[list[int]]
     ) -> CountedRequest | RequestError:
         try:
+            if self.vision and (images := parsing.take_images(parsed.body)):
+                return self._fit_images(parsed, len(prompts[0]), images, self.vision.is_exact)
             if self._traits.has_exact_ids:
                 return self._fit(parsed, prompts)
             # vLLM renders this model's prompts itself, so these ids are only an upper bound.
@@ -132,6 +145,22 @@ class TokenCounter:
         per_input, per_output, _ = engine_limits.bytes_per_token(body)
         encoded = msgspec.json.encode(body).decode()
         return CountedRequest(encoded, worst, forces_length, prompts, per_input * total, per_output)
+
+    def _fit_images(
+        self, parsed: ParsedRequest, text_tokens: int, images: list[StoredImage], is_exact: bool
+    ) -> CountedRequest:
+        """Count a chat with images. It has no token ids, since the engine places its images."""
+        body = cast(ChatBody, parsed.body)
+        if body.truncate_prompt_tokens is not None:
+            message = "A prompt with images cannot be truncated: remove `truncate_prompt_tokens`."
+            raise RequestError(message, param="truncate_prompt_tokens")
+        placeholder = -1 if self._places_images else _PLACEHOLDER_TOKENS
+        total = text_tokens + prompt_bounds.margin(body, self._traits.renderer)
+        total += sum(image.tokens + placeholder for image in images)
+        if not is_exact:  # A bound must not refuse what fits. The engine refuses what does not.
+            limit = body.max_tokens or min(self._default_limit, self._context // 4)
+            total = max(text_tokens, min(total, self._context - limit))
+        return replace(self._fit(parsed, [[0] * total]), prompts=(), images=images)
 
     def _fit_embedding(self, body: EmbeddingBody, prompts: list[list[int]]) -> CountedRequest:
         """Count an embedding request. It has no output, so an input may fill the context."""

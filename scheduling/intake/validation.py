@@ -29,12 +29,14 @@ from scheduling.intake.errors import LineError
 from scheduling.intake.loading import store_requests
 from scheduling.intake.profile import Profile
 from scheduling.intake.reader import FileLimits, read_lines
-from scheduling.locks import lock_jobs
+from scheduling.locks import lock_jobs, update_jobs
+from scheduling.media.reading import OutOfTimeError
 from scheduling.models import Job, ModelRevision, Outcome, Request
 
 MAX_ERRORS = 100
 _CANCEL_POLL_SECONDS = 0.1
 _GROUP_SECONDS = 0.5
+_SMALL_IMAGE_SECONDS = 2  # A small file whose images take longer to decode counts as large.
 
 
 class ValidationCancelledError(Exception):
@@ -47,9 +49,9 @@ def validate_job(job: Job) -> list[LineError]:
     Raises ValidationCancelledError as soon as the job is cancelled.
     """
     bulk.discard_lines(job)
-    loader = _Loader(job)
+    loader, poll = _Loader(job), _CancelPoll(job)
     with open_file(job.input_file) as stream:
-        errors = _load(loader, LineChecker(job), stream, _CancelPoll(job))
+        errors = _load(loader, LineChecker(job, on_progress=poll), stream, poll)
     if not errors:
         _mark_validated([loader])
     return errors
@@ -63,16 +65,23 @@ def validate_small_jobs(contents: Mapping[Job, bytes]) -> dict[Job, list[LineErr
     """
     bulk.discard_lines(*contents)
     find_counter, ends_at = functools.cache(counter_for), time.monotonic() + _GROUP_SECONDS
-    valid, failures = [], {}
+    valid, failures, slow = [], {}, []
     for job, content in contents.items():
         loader = _Loader(job)
-        if errors := _load(loader, LineChecker(job, find_counter), io.BytesIO(content)):
-            failures[job] = errors
-        else:
-            valid.append(loader)
+        until = time.monotonic() + _SMALL_IMAGE_SECONDS
+        checker = LineChecker(job, find_counter, images_until=until)
+        try:
+            if errors := _load(loader, checker, io.BytesIO(content)):
+                failures[job] = errors
+            else:
+                valid.append(loader)
+        except OutOfTimeError:
+            slow.append(job.pk)
         if time.monotonic() > ends_at:
             break
     _mark_validated(valid)
+    if slow:
+        update_jobs(slow, unpacks_large=True)
     return failures
 
 
@@ -142,7 +151,7 @@ class _Loader:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.errors: list[LineError] = []
-        self.forces_lengths = False
+        self.forces_lengths = self.has_images = False
         # In a file of one chunk these are known here, which saves a small job two queries.
         self.may_repeat_an_id = self.may_repeat_a_request = False
         self._has_chunk = False
@@ -155,6 +164,7 @@ class _Loader:
     def store(self, chunk: CheckedChunk) -> None:
         self.errors += chunk.errors[: MAX_ERRORS - len(self.errors)]
         self.forces_lengths |= chunk.forces_lengths
+        self.has_images |= chunk.has_images
         rows = chunk.requests.rows if chunk.requests else []
         ids = [row.custom_id for row in rows] + [row.custom_id for row in chunk.rejections]
         digests = [row.digest for row in rows if row.digest]
@@ -203,6 +213,7 @@ def _prepare(loader: _Loader, runnable: _Runnable, by_code: dict[str, int]) -> d
     return {
         "validated_at": timezone.now(),
         "forces_lengths": loader.forces_lengths,
+        "has_images": loader.has_images,
         **loader.profile.job_fields(),
         "total_requests": runnable.requests + sum(by_code.values()),
         "failed_requests": sum(by_code.values()),

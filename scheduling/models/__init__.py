@@ -6,13 +6,21 @@ from scheduling.models.hosts import Host
 from scheduling.models.jobs import Event, Job
 from scheduling.models.plans import Recommendation
 from scheduling.models.predictions import Prediction, PromiseShare, SpeedFit
-from scheduling.models.requests import Lease, Outcome, PromptPrefix, RepeatedLine, Request
+from scheduling.models.requests import (
+    Attachment,
+    Lease,
+    Outcome,
+    PromptPrefix,
+    RepeatedLine,
+    Request,
+)
 from scheduling.models.singles import SingleRequest, UnansweredCall
 from scheduling.models.telemetry import RequestTrace, WorkerSample
 from scheduling.models.usage import DailyUsage
 from scheduling.models.workers import Worker, WorkerStart
 
 __all__ = [
+    "Attachment",
     "DailyUsage", "Event", "Host", "Job", "Lease", "ModelRevision", "Outcome", "Prediction",
     "PromiseShare", "PromptPrefix", "Recommendation", "RepeatedLine", "Request", "RequestTrace",
     "ServedModel", "Share", "SingleRequest", "SpeedFit", "StoredFile", "TokenizerFiles",

@@ -2,6 +2,7 @@
 
 import functools
 
+import msgspec
 from django.core.validators import MinValueValidator
 from django.db import models
 from django.db.models import Q
@@ -9,6 +10,7 @@ from django.utils import timezone
 
 from billing.models import Tenant
 from scheduling.prompts.families import MISTRAL, ModelFiles, Renderer, Thinking, Traits, traits_of
+from scheduling.prompts.vision import Vision
 from workers.messages import ModelSpec
 
 
@@ -73,6 +75,7 @@ class ModelRevision(models.Model):
     # Empty for a revision that was registered before they were recorded.
     model_type = models.CharField(max_length=100, blank=True, db_default="", default="")
     renderer = models.CharField(max_length=20, blank=True, db_default="", default="")
+    image_rule = models.JSONField(null=True)  # A `prompts.vision.Vision`, if it can see.
     is_current = models.BooleanField(default=False)
     created_at = models.DateTimeField(default=timezone.now)
 
@@ -89,6 +92,10 @@ class ModelRevision(models.Model):
     @property
     def writes_text(self) -> bool:
         return not (self.embedding_size or self.scores_pairs)
+
+    @property
+    def vision(self) -> Vision | None:
+        return msgspec.convert(self.image_rule, Vision) if self.image_rule else None
 
     @property
     def traits(self) -> Traits:

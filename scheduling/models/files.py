@@ -20,6 +20,11 @@ class StoredFile(models.Model):
     class Purpose(models.TextChoices):
         BATCH = "batch"
         BATCH_OUTPUT = "batch_output"
+        # For an image or a PDF, which requests name by its id. The two mean the same here.
+        VISION = "vision"
+        USER_DATA = "user_data"
+
+    UPLOAD_PURPOSES = [Purpose.BATCH.value, Purpose.VISION.value, Purpose.USER_DATA.value]
 
     public_id = models.CharField(max_length=40, unique=True, default=new_file_id)
     tenant = models.ForeignKey(Tenant, models.PROTECT, related_name="files")
@@ -32,6 +37,8 @@ class StoredFile(models.Model):
     deleted_at = models.DateTimeField(null=True)
     # If set, this is only a part of a file, and the Files API does not show it.
     part_of = models.ForeignKey("Upload", models.PROTECT, null=True, related_name="parts")
+    # If set, this holds decoded images of that job, and is not shown either.
+    images_of = models.ForeignKey("Job", models.PROTECT, null=True, related_name="image_packs")
 
     class Meta:
         indexes = [
@@ -59,6 +66,7 @@ class Upload(models.Model):
     tenant = models.ForeignKey(Tenant, models.PROTECT, related_name="uploads")
     filename = models.CharField(max_length=255)
     size_bytes = models.PositiveBigIntegerField()
+    purpose = models.CharField(max_length=20, default="batch", db_default="batch")
     file_expires_after = models.DurationField(null=True)
     created_at = models.DateTimeField(default=timezone.now)
     expires_at = models.DateTimeField(db_index=True)

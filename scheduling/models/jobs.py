@@ -121,6 +121,7 @@ class Job(models.Model):
     late_input_rate = models.PositiveBigIntegerField(default=0)
     late_output_rate = models.PositiveBigIntegerField(default=0)
     booked_output = models.PositiveBigIntegerField(null=True)  # Output tokens reserved for it.
+    has_images = models.BooleanField(default=False, db_default=False)
     longest_input = models.PositiveIntegerField(default=0)
     # The share of its input that repeats the start of an earlier prompt.
     shared_input_share = models.FloatField(default=0, db_default=0)

@@ -7,6 +7,7 @@ foreign key constraints, which would cost a lookup for each row.
 from django.db import models
 from django.db.models import Q
 
+from scheduling.models.files import StoredFile
 from scheduling.models.jobs import Job
 from scheduling.models.workers import Worker
 
@@ -35,6 +36,25 @@ class PromptPrefix(models.Model):
 
     def __str__(self) -> str:
         return f"prefix {self.pk} of {self.job}"
+
+
+class Attachment(models.Model):
+    """An image or a PDF that some of a job's requests name, decoded and stored once."""
+
+    job = models.ForeignKey(
+        Job, models.DO_NOTHING, db_constraint=False, db_index=False, related_name="+"
+    )
+    digest = models.BinaryField()  # Of its base64, or of its file's id.
+    pack = models.ForeignKey(
+        StoredFile, models.DO_NOTHING, db_constraint=False, db_index=False, related_name="+"
+    )
+    entries = models.JSONField()  # A `media.packs.Entry` for each page.
+
+    class Meta:
+        constraints = [models.UniqueConstraint(name="one_attachment", fields=["job", "digest"])]
+
+    def __str__(self) -> str:
+        return f"attachment {self.pk} of {self.job}"
 
 
 class RepeatedLine(models.Model):

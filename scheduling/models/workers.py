@@ -4,7 +4,7 @@ from django.db import models
 from django.utils import timezone
 
 from scheduling.models.catalog import ModelRevision, ServedModel
-from workers.messages import Address, WorkerState
+from workers.messages import Address, Feature, WorkerState
 
 
 class Worker(models.Model):
@@ -64,6 +64,10 @@ class Worker(models.Model):
     def has_no_output(self) -> bool:
         """Whether its model only reads, so that its speed is counted in input tokens."""
         return bool(self.revision and not self.revision.writes_text)
+
+    @property
+    def takes_images(self) -> bool:
+        return Feature.IMAGES in self.features
 
     @property
     def address(self) -> Address:

@@ -51,12 +51,22 @@ IGNORED_FIELDS = frozenset(
 )
 # Validation writes these for the worker. A customer cannot.
 INTERNAL_FIELDS = frozenset({"answer_shape", "given_schema", "tool_schemas"})
+ATTACHMENT_PARTS = ("image_url", "input_image", "file", "input_file")
 
 
-class ContentPart(Struct):
+class StoredImage(Struct, frozen=True):
+    """An image that was decoded and stored. JSON cannot spell one, so no customer can."""
+
+    url: str
+    tokens: int
+    size_bytes: int
+
+
+class ContentPart(Struct, omit_defaults=True):
     type: str
     text: str | None = None
     refusal: str | None = None
+    image_url: Any = None  # Only a `StoredImage` is accepted; see `attachments`.
 
 
 class FunctionCall(Struct):
@@ -79,6 +89,12 @@ class Message(Struct, omit_defaults=True):
     # Validation moves these two to the fields above.
     refusal: str | None = None
     function_call: FunctionCall | None = None
+
+    @property
+    def text(self) -> str:
+        if isinstance(self.content, list):
+            return "\n".join(part.text for part in self.content if part.text)
+        return self.content or ""
 
 
 class Function(Struct, omit_defaults=True):

@@ -26,6 +26,11 @@ class ChatTemplate:
     traits: Traits = field(default_factory=Traits)
     thinks_by_default: bool | None = None  # None leaves it to the template.
 
+    @property
+    def places_images(self) -> bool:
+        """Whether the prompt that is rendered here has a placeholder for each image."""
+        return self.traits.has_exact_ids and takes_parts(self.sources.get("default", ""))
+
     def render(self, body: ChatBody, param: str = "messages") -> str:
         """The chat's prompt or, if vLLM uses no template, its text: see `prompt_bounds`.
 
@@ -74,7 +79,9 @@ class ChatTemplate:
         last = turns[-1]
         is_text = isinstance(last["content"], str)
         holder, key = (last, "content") if is_text else (last["content"][-1], "text")
-        text = holder[key]
+        if (text := holder.get(key)) is None:
+            message = "A message that ends with an image cannot be continued."
+            raise RequestError(message, param="continue_final_message")
         holder[key] = text + _END_MARK
         prompt = self._render(source, turns, body, param)
         start, mark, rest = prompt.rpartition(_END_MARK.strip())
@@ -115,7 +122,11 @@ def _turns(messages: list[Message], source: str) -> list[Turn]:
 def _turn(message: Message, *, as_parts: bool) -> Turn:
     """The fields of a message that vLLM passes to the template, in vLLM's order."""
     turn: Turn = {"role": message.role, "content": message.content}
-    if message.role == "tool":
+    if isinstance(parts := message.content, list):
+        shown = [{"type": "text", "text": p.text} if p.text else {"type": "image"} for p in parts]
+        # A template that takes only text gets its placeholders from vLLM.
+        turn["content"] = shown if as_parts else message.text
+    elif message.role == "tool":
         if message.tool_call_id is not None:
             turn["tool_call_id"] = message.tool_call_id
     elif as_parts:

@@ -122,10 +122,31 @@ def _normalise_chat(body: ChatBody, given: dict[str, Any]) -> None:
 
 
 def _as_text(message: Message, param: str) -> None:
-    """Flatten the message's content to a string. An earlier refusal becomes part of it."""
-    content = message.content or "" if message.role == "assistant" else message.content
-    texts = (text_of(content, param, ("text",)), message.refusal)
-    message.content, message.refusal = "\n".join(filter(None, texts)), None
+    """Flatten content without images to a string. An earlier refusal becomes part of it."""
+    given = message.content or "" if message.role == "assistant" else message.content
+    content = content_of(given, param, ("text",))
+    if isinstance(content, str):
+        content = "\n".join(filter(None, (content, message.refusal)))
+    message.content, message.refusal = content, None
+
+
+def content_of(
+    content: str | list[ContentPart] | None, param: str, kinds: Container[str]
+) -> str | list[ContentPart]:
+    """The content's text or, if it has images, its parts in the form of a chat."""
+    if not isinstance(content, list) or not any(map(_is_image, content)):
+        return text_of(content, param, kinds)
+    parts = []
+    for part in content:
+        if _is_image(part):
+            parts.append(ContentPart("image_url", image_url=part.image_url))
+        elif text := text_of([part], param, kinds):
+            parts.append(ContentPart("text", text))
+    return parts
+
+
+def _is_image(part: ContentPart) -> bool:
+    return isinstance(part.image_url, bodies.StoredImage)
 
 
 def text_of(content: str | list[ContentPart] | None, param: str, kinds: Container[str]) -> str:
@@ -137,7 +158,10 @@ def text_of(content: str | list[ContentPart] | None, param: str, kinds: Containe
     for part in content:
         if part.type == "refusal":
             part.text = part.refusal or ""
+        elif part.type in bodies.ATTACHMENT_PARTS:
+            cause = "This model cannot see images or PDFs: send only text, or use a model that can."
+            raise RequestError(cause, param=param, code="unsupported_content")
         elif part.type not in kinds or part.text is None:
-            cause = f"Only text can be sent, and this content has a part of type {part.type!r:.40}."
+            cause = f"A part of type {part.type!r:.40} cannot be sent, or lacks its `text`."
             raise RequestError(cause, param=param, code="unsupported_content")
     return "\n".join(part.text for part in content if part.text)

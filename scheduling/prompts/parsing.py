@@ -12,6 +12,7 @@ from scheduling.prompts.bodies import (
     EmbeddingBody,
     FunctionsChat,
     Prompts,
+    StoredImage,
 )
 from scheduling.prompts.chat_template import ChatTemplate
 from scheduling.prompts.errors import RequestError
@@ -62,6 +63,17 @@ def parse_embedding(fields: dict[str, Any], size: int) -> ParsedRequest:
     if dimensions == size:  # vLLM refuses any `dimensions` for a non-Matryoshka model.
         body.dimensions = None
     return ParsedRequest(body, prompts)
+
+
+def take_images(body: Body | EmbeddingBody) -> list[StoredImage]:
+    """A chat's images. Their parts are left with only a URL, as the engine's types want."""
+    images = []
+    for message in body.messages if isinstance(body, ChatBody) else ():
+        for part in message.content if isinstance(message.content, list) else ():
+            if part.image_url:
+                images.append(part.image_url)
+                part.image_url = {"url": part.image_url.url}
+    return images
 
 
 def _check_choices(body: Body, prompts: list[Prompt]) -> ParsedRequest:

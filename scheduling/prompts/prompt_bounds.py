@@ -49,7 +49,7 @@ def text_of(body: ChatBody) -> str:
     """All the text of the request that reaches the prompt."""
     texts = []
     for message in body.messages:
-        texts += [str(message.content), message.name, message.tool_call_id]
+        texts += [message.text, message.name, message.tool_call_id]
         for call in message.tool_calls or ():
             # The name recurs with the call's result, and the arguments may be re-serialised.
             name, arguments = call.function.name, _as_json(arguments_of(call))

@@ -25,7 +25,7 @@ from scheduling.prompts.bodies import (
     TopCount,
 )
 from scheduling.prompts.errors import RequestError
-from scheduling.prompts.parameters import check_body, required, text_of
+from scheduling.prompts.parameters import check_body, content_of, required, text_of
 from scheduling.prompts.tools import normalise_tools
 
 _STATEFUL = ("background", "context_management", "conversation", "previous_response_id", "prompt")
@@ -148,8 +148,8 @@ def _messages(body: ResponsesBody) -> list[Message]:
 def _add_item(messages: list[Message], item: Item, param: str) -> None:
     match item.type:
         case "message":
-            text = text_of(item.content, f"{param}.content", _TEXT_PARTS)
-            messages.append(Message(required(item.role, f"{param}.role"), text))
+            content = content_of(item.content, f"{param}.content", _TEXT_PARTS)
+            messages.append(Message(required(item.role, f"{param}.role"), content))
         case "function_call":
             if not messages or messages[-1].role != "assistant":
                 messages.append(Message("assistant", ""))

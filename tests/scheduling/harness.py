@@ -14,6 +14,7 @@ from django.core.files.base import ContentFile
 from django.utils import timezone
 
 from scheduling import background
+from scheduling.dispatcher.image_leases import wait_until_sent
 from scheduling.dispatcher.loop import Dispatcher
 from scheduling.files.store import open_file, save_upload
 from scheduling.fleet.broker import get_broker
@@ -60,6 +61,7 @@ class Harness:
         dispatcher = Dispatcher(self.broker)
         dispatcher.discover()
         dispatcher.run_passes(now=timezone.now() + self.ahead)
+        wait_until_sent()
 
     def start_worker(self, name="w1", model="tiny", **options):
         worker = FakeWorker(self.broker.redis, Address(name, model), **options)
