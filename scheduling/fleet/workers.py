@@ -7,9 +7,10 @@ from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 from scheduling.models import Worker
-from workers.messages import WorkerState
+from workers.messages import Feature, WorkerState
 
 ENDED_STATES = (WorkerState.STOPPED, WorkerState.CRASHED)
+TAKES_IMAGES = Q(features__contains=[Feature.IMAGES])
 
 
 def live_workers(now: datetime | None = None) -> QuerySet[Worker]:

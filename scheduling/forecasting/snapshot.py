@@ -34,11 +34,21 @@ class Snapshot:
     speed_model: SpeedModel | None
 
     @classmethod
-    def read(cls, revision: ModelRevision, now: datetime) -> Self:
+    def read(cls, revision: ModelRevision, now: datetime, *, for_images: bool = False) -> Self:
+        """Where there are images to run, it counts only on the workers that take them."""
         model = ServedModel.objects.get(pk=revision.served_model_id)
         workers = list(ready_workers(now).filter(revision=revision))
         learn_speeds(workers)
         backlog = read_backlog(model, revision.pk, in_flight(model), now)
+        if revision.image_rule and (newer := [w for w in workers if w.takes_images]) != workers:
+            running = Job.objects.filter(pk__in=[job.id for job in backlog.jobs])
+            with_images = set(running.filter(has_images=True).values_list("pk", flat=True))
+            if for_images or (with_images and newer):
+                workers = newer
+            else:  # They wait for a newer worker, and so delay no other job.
+                backlog = backlog._replace(
+                    jobs=[j for j in backlog.jobs if j.id not in with_images]
+                )
         return cls(now, model, revision.pk, backlog, bool(workers), speed_model_of(workers, now))
 
     def as_open_job(self, new: Job, *, with_repeats: bool = False) -> OpenJob:

@@ -40,7 +40,9 @@ def admit_jobs(jobs: Sequence[Job]) -> None:
     The jobs are one tenant's, and get its credit in their order. Neighbours that are best-effort
     and share a revision are admitted together, with one forecast and in one transaction.
     """
-    for _, alike in groupby(jobs, lambda job: (job.revision_id, job.strict and job.pk)):
+    for _, alike in groupby(
+        jobs, lambda job: (job.revision_id, job.has_images, job.strict and job.pk)
+    ):
         group = list(alike)
         try:
             refusals = _admit(group)
@@ -92,7 +94,7 @@ def _forecast(jobs: Sequence[Job], revision: ModelRevision) -> list[Prediction]:
     if not (jobs and (jobs[0].strict or settings.SCHEDULER_V2_ENABLED)):
         return []
     prefetch_related_objects(jobs, "tenant")
-    snapshot = Snapshot.read(revision, timezone.now())
+    snapshot = Snapshot.read(revision, timezone.now(), for_images=jobs[0].has_images)
     if (job := jobs[0]).strict:
         check_promise(job, snapshot)
         job.booked_output = math.ceil(job.open_requests * Lengths(**job.lengths).mean_bound)

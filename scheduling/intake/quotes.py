@@ -30,7 +30,7 @@ class Quote:
 
 def quote(tenant: Tenant, input_file_id: str, endpoint: str) -> list[Quote]:
     estimate = estimate_file(get_file(tenant, input_file_id, param="input_file_id"), endpoint)
-    snapshot = Snapshot.read(estimate.revision, timezone.now())
+    snapshot = Snapshot.read(estimate.revision, timezone.now(), for_images=estimate.has_images)
     job = Job(
         tenant=tenant,
         endpoint=endpoint,

@@ -7,11 +7,14 @@ from django.db.models import QuerySet
 from billing.errors import NotFoundError
 from billing.models import Tenant
 from billing.money import format_usd
-from scheduling.fleet.workers import live_workers
+from scheduling.fleet.workers import TAKES_IMAGES, live_workers
 from scheduling.models import Job, Lease
 from workers.messages import WorkerState
 
 NEEDS_NEWER_WORKER = "Reranking needs a newer worker than this model has. The operator can add one."
+IMAGES_NEED_NEWER_WORKER = (
+    "Images need a newer worker than this model has. The operator can add one."
+)
 _RETRIED = "The server failed at this step, and will try again."
 _STOPPED = "The tenant's limit on concurrent requests is 0. The operator can raise it."
 
@@ -40,6 +43,12 @@ def waiting_reasons(jobs: Sequence[Job]) -> dict[int, str]:
     leased = set(Lease.objects.filter(job__in=running).values_list("job", flat=True))
     stopped = set(Tenant.objects.filter(max_concurrent_requests=0).values_list("pk", flat=True))
     reasons = {job.pk: _reason(job, states, is_leased=job.pk in leased) for job in running}
+    if with_images := [job for job in running if job.has_images]:
+        served = set(
+            live_workers().filter(TAKES_IMAGES, paused=False).values_list("revision", flat=True)
+        )
+        older = {revision for revision, _ in states} - served
+        reasons |= {j.pk: IMAGES_NEED_NEWER_WORKER for j in with_images if j.revision_id in older}
     reasons |= {job.pk: _STOPPED for job in running if job.tenant_id in stopped}
     return retried | {job_id: reason for job_id, reason in reasons.items() if reason}
 

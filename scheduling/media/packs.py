@@ -89,6 +89,8 @@ class Pack:
 
     def attach_to(self, job: Job) -> None:
         """Make the images the job's, except for those that it has already."""
+        if not self._entries:
+            return
         if new := self._entries.keys() - stored_entries(job, self._entries).keys():
             self._file.images_of, self._file.expires_at = job, None
             self._file.save()

@@ -62,9 +62,7 @@ def content_of(source: Source, file: StoredFile | None) -> bytes:
     """The source's base64, or the bytes of its file. Raises RequestError."""
     size = file.size_bytes if file else len(source.base64) * 3 // 4
     if size > (limit := settings.MAX_IMAGE_BYTES):
-        message = (
-            f"The image or PDF has {size:,} bytes, and the limit is {settings.MAX_IMAGE_BYTES:,}."
-        )
+        message = f"The image or PDF has {size:,} bytes, and the limit is {limit:,}: compress it."
         raise RequestError(message, code="image_file_too_large")
     if not source.file_id:
         return source.base64

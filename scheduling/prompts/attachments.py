@@ -13,6 +13,7 @@ from scheduling.prompts.errors import RequestError
 _ADVICE = "send its bytes as a `data:` URL, or upload it to /v1/files and give its `file_id`"
 _DATA_URL = re.compile(r"\s*data:[^,]{0,400}?(;\s*base64)?,", re.IGNORECASE)
 _ADDRESS = re.compile(r"\s*([a-z][a-z0-9+.-]{0,20}:|//)", re.IGNORECASE)
+_BASE64 = re.compile(r'("data:[^",]{0,400};base64,)[^"]*')
 # The second form is an escaped letter, with which JSON may spell any of the others.
 _MENTION = re.compile("|".join([*(f'"{name}"' for name in ATTACHMENT_PARTS), r"\\u00[5-7]"]))
 
@@ -33,6 +34,15 @@ class Source:
 def may_have_attachments(json_text: str) -> bool:
     """A quick test of a line that is not yet parsed. It may err only by saying yes."""
     return _MENTION.search(json_text) is not None
+
+
+def without_base64(json_text: str) -> str:
+    """A line without the data of its `data:` URLs."""
+    return _BASE64.sub(r"\1", json_text)
+
+
+def has_attachments(body: dict[str, Any]) -> bool:
+    return any(_is_attachment(part) for message, key, _ in _contents(body) for part in message[key])
 
 
 def find_sources(body: dict[str, Any]) -> list[Source]:

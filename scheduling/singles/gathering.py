@@ -34,10 +34,11 @@ class Terms:
     window: timedelta
     price: Price
     late_price: Price
+    has_images: bool
 
     @classmethod
-    def of(cls, call: Call, worst: Tokens) -> Self:
-        tiers = rates.tiers_of(call.model)
+    def of(cls, call: Call, counted: CountedRequest) -> Self:
+        tiers, worst = rates.tiers_of(call.model), counted.worst
         cheapest = min(tiers, key=lambda tier: tier.price.cost(worst))
         tier = cheapest if call.flex else rates.tier_for(call.window or timedelta(), tiers)
         window = call.window or min(tier.window, LONGEST_WINDOW)
@@ -46,7 +47,13 @@ class Terms:
         else:  # For a call that waits, a late answer is one that was never sent.
             kind, late_price = Job.Kind.FLEX if call.flex else Job.Kind.WAITING, Price(0, 0)
             window = window if call.flex else LONGEST_WAIT
-        return cls(kind=kind, window=window, price=tier.price, late_price=late_price)
+        return cls(
+            kind=kind,
+            window=window,
+            price=tier.price,
+            late_price=late_price,
+            has_images=bool(counted.images),
+        )
 
 
 def lock_job_for(call: Call, revision: ModelRevision, terms: Terms, now: datetime) -> Job:
@@ -62,6 +69,7 @@ def lock_job_for(call: Call, revision: ModelRevision, terms: Terms, now: datetim
         "output_rate": terms.price.output,
         "late_input_rate": terms.late_price.input,
         "late_output_rate": terms.late_price.output,
+        "has_images": terms.has_images,  # Such a job runs only on workers that take images.
         "waited_for_credit": False,  # That ends repricing, which a new request has not forfeited.
     }
     deadline_at, early = now + terms.window, _EARLY_SHARE * terms.window

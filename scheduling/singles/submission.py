@@ -2,10 +2,8 @@
 
 import json
 import secrets
-import time
-from collections.abc import Hashable
+from contextlib import closing
 from datetime import datetime, timedelta
-from functools import lru_cache
 
 from django.conf import settings
 from django.db import transaction
@@ -16,16 +14,15 @@ from billing.errors import BusyError, DomainError, LimitReachedError, Unavailabl
 from scheduling import notify
 from scheduling.backlog.leases import in_flight
 from scheduling.catalog.served_models import get_model
-from scheduling.fleet.workers import live_workers, ready_workers
-from scheduling.intake.errors import LineError
+from scheduling.fleet.workers import TAKES_IMAGES, live_workers, ready_workers
 from scheduling.intake.loading import CountedLine, pack_requests
 from scheduling.intake.submission import MIN_JOB_LIFETIME, SDK_RETRY_PERIOD
-from scheduling.intake.token_counter import CountedRequest, TokenCounter
-from scheduling.jobs.queries import NEEDS_NEWER_WORKER
+from scheduling.intake.token_counter import CountedRequest
+from scheduling.jobs.queries import IMAGES_NEED_NEWER_WORKER, NEEDS_NEWER_WORKER
 from scheduling.locks import Lock, lock
+from scheduling.media.packs import Pack
 from scheduling.models import Job, ModelRevision, Request, ServedModel, SingleRequest
-from scheduling.prompts.errors import RequestError
-from scheduling.singles import gathering, retries
+from scheduling.singles import counting, gathering, retries
 from scheduling.singles.calls import LONGEST_WAIT, Call
 from scheduling.singles.gathering import Terms
 
@@ -33,10 +30,18 @@ from scheduling.singles.gathering import Terms
 def submit(call: Call) -> SingleRequest:
     """Queue the call's request, or return the one that it made before. A refusal is free."""
     revision = get_model(call.model).current_revision
-    counted = _count(call, revision)
-    terms = Terms.of(call, counted.worst)
+    with closing(Pack(call.api_key.tenant)) as pack:
+        counted = counting.count(call, revision, pack)
+        with pack.writing():
+            return _queue(call, revision, counted, pack)
+
+
+def _queue(
+    call: Call, revision: ModelRevision, counted: CountedRequest, pack: Pack
+) -> SingleRequest:
+    terms = Terms.of(call, counted)
     # Raised last: a retry needs no room for its answer, and no credit is the more lasting cause.
-    refusal = _backlog_refusal(call) if call.background else _room_refusal(call, revision)
+    refusal = _backlog_refusal(call) if call.background else _room_refusal(call, revision, terms)
     try:
         with transaction.atomic():
             lock(Lock.SINGLE_REQUESTS, call.api_key.tenant_id)
@@ -48,6 +53,7 @@ def submit(call: Call) -> SingleRequest:
             gathering.hold_credit(job, counted.worst)
             if refusal:
                 raise refusal
+            pack.attach_to(job)
             # The dispatcher soon returns to a job with a backlog, so that needs no wake-up.
             if job.is_waited_for or job.open_requests == 1:
                 notify.wake_dispatcher()
@@ -55,24 +61,6 @@ def submit(call: Call) -> SingleRequest:
     except (BusyError, UnavailableError):
         retries.note_unanswered(call)
         raise
-
-
-def _count(call: Call, revision: ModelRevision) -> CountedRequest:
-    model = revision.served_model
-    version = (model.default_output_limit, model.thinks_by_default, int(time.monotonic()))
-    try:
-        (counted,) = _token_counter(revision, call.endpoint, version).measure([call.body])
-    except LineError as error:
-        raise DomainError(str(error), code=error.code, param="model") from None
-    if isinstance(counted, RequestError):
-        raise DomainError(str(counted), code=counted.code, param=counted.param)
-    return counted
-
-
-@lru_cache(maxsize=4)
-def _token_counter(revision: ModelRevision, endpoint: str, version: Hashable) -> TokenCounter:
-    """A counter that a burst of calls shares, since making one takes several queries."""
-    return TokenCounter(revision, endpoint)
 
 
 def _backlog_refusal(call: Call) -> DomainError | None:
@@ -87,7 +75,7 @@ def _backlog_refusal(call: Call) -> DomainError | None:
     )
 
 
-def _room_refusal(call: Call, revision: ModelRevision) -> DomainError | None:
+def _room_refusal(call: Call, revision: ModelRevision, terms: Terms) -> DomainError | None:
     """Why a call that waits cannot run now. A worker of any revision counts, as it may move."""
     model = revision.served_model
     slots = sum(ready_workers().filter(served_model=model).values_list("slots", flat=True))
@@ -96,6 +84,8 @@ def _room_refusal(call: Call, revision: ModelRevision) -> DomainError | None:
         if live_workers().filter(served_model=model, is_outdated=True).exists():
             message = NEEDS_NEWER_WORKER
         return UnavailableError(message, code="no_worker")
+    if terms.has_images and not ready_workers().filter(TAKES_IMAGES, served_model=model).exists():
+        return UnavailableError(IMAGES_NEED_NEWER_WORKER, code="no_worker")
     if call.api_key.tenant.max_concurrent_requests == 0:
         message = "The operator has paused this tenant: its concurrency limit is 0."
         return LimitReachedError(message, code="no_capacity")

@@ -159,7 +159,7 @@ def test_the_limits(sdk, settings, web_url, customer):
         return refusal_of(open_call(web_url, "POST", path, customer.secret, Content_Length=size))
 
     assert refusal(start, sdk, 1001) == (413, "file_too_large")
-    assert refusal(start, sdk, -1) == refusal(start, sdk, 1, purpose="vision")
+    assert refusal(start, sdk, -1) == refusal(start, sdk, 1, purpose="fine-tune")
     assert unsent_part(upload_id, 65 * 2**20) == (413, "part_too_large")
     assert unsent_part("upload_unknown", 10) == (404, "upload_not_found")
     with mock.patch.multiple(uploads, MAX_PART_BYTES=3, MAX_PARTS=1, MAX_PENDING_UPLOADS=1):

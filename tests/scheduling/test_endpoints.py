@@ -211,7 +211,7 @@ def test_a_response_that_needs_state_media_or_a_built_in_tool_is_refused(model):
         ({"conversation": "conv_1"}, "conversation", "Nothing is kept"),
         ({"background": True}, "background", "Nothing is kept"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0]", "Nothing is kept"),
-        ({"input": [image]}, "input[0].content", "Only text"),
+        ({"input": [image]}, "input[0].content", "cannot see"),
         ({"input": [{"type": "web_search_call"}]}, "input[0].type", "Only messages"),
         ({"input": [{"content": "Hi"}]}, "input[0].role", "required"),
         ({"input": [{"type": "reasoning"}]}, "input", "no message"),

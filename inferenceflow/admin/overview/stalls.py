@@ -13,13 +13,14 @@ from inferenceflow.admin.base import list_url, row_url
 from inferenceflow.admin.overview.problems import Problem
 from inferenceflow.monitoring.disks import failing_disks
 from inferenceflow.monitoring.server_errors import has_recent_server_error
-from scheduling.fleet.workers import ready_workers
-from scheduling.models import Job, ModelRevision, ServedModel
+from scheduling.fleet.workers import TAKES_IMAGES, ready_workers
+from scheduling.models import Job, ModelRevision, ServedModel, Worker
 
 
 def of_jobs(now: datetime) -> Iterator[Problem]:
     yield from _server()
     yield from _without_a_worker(now)
+    yield from _without_a_worker_for_images(now)
     yield from _stopped_tenants()
     yield from _retried()
 
@@ -58,6 +59,15 @@ def _without_a_worker(now: datetime) -> Iterator[Problem]:
         name = model.name if revision.is_current else f"An earlier revision of {model}"
         link = f"{list_url(Job)}?status__exact=in_progress&revision__id__exact={revision.pk}"
         yield Problem(f"{name} has jobs waiting, and no ready worker.", link, urgent=True)
+
+
+def _without_a_worker_for_images(now: datetime) -> Iterator[Problem]:
+    ready = ready_workers(now).filter(revision__isnull=False)
+    jobs = _waiting_jobs().filter(has_images=True, revision__in=ready.values("revision"))
+    unserved = jobs.exclude(revision__in=ready.filter(TAKES_IMAGES).values("revision"))
+    for name in sorted(set(unserved.values_list("revision__served_model__name", flat=True))):
+        text = f"{name} has jobs with images waiting, which its workers cannot run: upgrade one."
+        yield Problem(text, list_url(Worker), urgent=True)
 
 
 def _stopped_tenants() -> Iterator[Problem]:
