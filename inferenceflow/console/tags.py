@@ -10,6 +10,7 @@ from django.utils.html import format_html
 from django.utils.safestring import SafeString
 
 from billing.money import format_usd
+from scheduling.models import Job
 from scheduling.policy.durations import format_duration
 
 register = template.Library()
@@ -38,10 +39,16 @@ def change(micro_usd: int) -> str:
 
 
 @register.filter
+def purpose(reference: str) -> str:
+    """What a hold was for. A rolling job's id would mean nothing to its tenant."""
+    return "Single requests" if reference.startswith(Job.ROLLING_PREFIX) else reference
+
+
+@register.filter
 def predicted(moment: datetime) -> str:
     """The time until a predicted moment, no more exactly than a prediction deserves."""
     seconds = (moment - timezone.now()).total_seconds()
     if seconds < 1:
-        return "any moment"
+        return "in a moment"
     unit = 3600 if seconds > 86400 else 60 if seconds > 120 else 1
     return f"in {format_duration(timedelta(seconds=round(seconds / unit) * unit))}"

@@ -37,14 +37,18 @@ _SUM = """
         FROM scheduling_dailyusage
         WHERE day >= %(since)s AND day < %(until)s
         UNION ALL
-        SELECT job.id, (posting.created_at AT TIME ZONE 'UTC')::date, 0, 0, 0,
-            CASE posting.kind WHEN 'capture' THEN amount_micro_usd ELSE 0 END,
-            CASE posting.kind WHEN 'refund' THEN amount_micro_usd ELSE 0 END
-        FROM billing_posting AS posting
+        SELECT job.id, day, 0, 0, 0, charged, refunded
+        FROM (  -- A job has a posting for each settlement, so they are summed before any join.
+            SELECT hold_id, (created_at AT TIME ZONE 'UTC')::date AS day,
+                sum(CASE kind WHEN 'capture' THEN amount_micro_usd ELSE 0 END) AS charged,
+                sum(CASE kind WHEN 'refund' THEN amount_micro_usd ELSE 0 END) AS refunded
+            FROM billing_posting
+            WHERE kind IN ('capture', 'refund')
+                AND created_at >= %(since_time)s AND created_at < %(until_time)s
+                AND (%(tenant)s::bigint IS NULL OR wallet_id = %(tenant)s)
+            GROUP BY hold_id, day
+        ) AS posted
         JOIN scheduling_job AS job USING (hold_id)
-        WHERE posting.kind IN ('capture', 'refund')
-            AND posting.created_at >= %(since_time)s AND posting.created_at < %(until_time)s
-            AND (%(tenant)s::bigint IS NULL OR posting.wallet_id = %(tenant)s)
     ) AS used
     JOIN scheduling_job AS job ON job.id = used.job_id
     JOIN billing_tenant AS tenant ON tenant.id = job.tenant_id

@@ -3,8 +3,13 @@ import pytest
 from billing import ledger
 from billing.models import TopUp
 from billing.money import format_usd
+from scheduling.models import Job
+from scheduling.singles.calls import Call
+from scheduling.singles.submission import submit
+from tests.api.single_calls import MESSAGES
 from tests.api.test_top_ups import stand_in  # noqa: F401
 from tests.console.pages import answer, link, text_of, token_of
+from tests.factories import CHAT
 from tests.scheduling.harness import fresh
 
 WALLET = "/account/"
@@ -46,3 +51,17 @@ def test_a_top_up_sent_twice_opens_one_payment_page(browser, stand_in):  # noqa:
 def test_a_bad_amount_is_explained(browser, amount, cause):
     assert cause in text_of(browser.post("/account/top-up", {"amount": amount}, follow=True))
     assert not TopUp.objects.exists()
+
+
+def test_single_requests_count_as_usage_but_are_not_among_the_batches(browser, customer, harness):
+    worker = harness.start_worker()
+    submit(Call(api_key=customer.key, endpoint=CHAT, model="tiny", body={"messages": MESSAGES}))
+    answer(harness, worker)
+    rolling = Job.objects.get()
+
+    page = browser.get(WALLET)
+
+    assert f"{format_usd(rolling.hold.cost_micro_usd)} for 1 answer</title>" in page.text
+    assert ("Single requests" in page.text, rolling.public_id in page.text) == (True, False)
+    assert "No batches yet" in browser.get("/").text
+    assert browser.get(f"/batches/{rolling}").status_code == 404
