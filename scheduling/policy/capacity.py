@@ -48,7 +48,7 @@ class Capacity:
 
     input: float
     output: float
-    step: float  # The fixed cost of a step on the slowest worker.
+    step: float  # The fixed cost of a step on the slowest worker, not counting much slower ones.
     batch: float  # Requests that have been seen to run at once.
     margin: float
     kv_limited_concurrency: float = 0  # Requests that the slots and KV caches would admit.
@@ -75,6 +75,8 @@ class Capacity:
             surviving_share=1 - max(rates) / sum(rates) if len(workers) >= REDUNDANT_FLEET else 1,
         )
         whole = cls._sum(workers.values(), overhead)
+        # A much slower worker gets few requests, and loses the last ones to work stealing.
+        whole = replace(whole, step=for_promises.step, lone_input=for_promises.lone_input)
         return replace(whole, workers=alone, _fast_workers=for_promises)
 
     @classmethod

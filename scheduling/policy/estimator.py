@@ -100,14 +100,21 @@ class DeadlineEstimator:
                     starts.append((start + (end - start) * n / job.queued, request))
                 start, oldest = end, max(oldest, job.age if job.leased else 0)
         queued = [request for _, request in sorted(starts, key=lambda pair: pair[0])]
-        # Running requests are half done, on average, unless their jobs have only just arrived.
-        running = replay(leased[: round(self.capacity.max_concurrency)], self.capacity)
-        done = min(oldest, max(running.values(), default=0) / 2)
-        requests = leased + queued
+        slots = round(self.capacity.max_concurrency)
+        running, waiting = leased[:slots], leased[slots:] + queued
+        # In the engines, promises and urgent jobs overtake the other requests that wait for a slot.
+        first = {job.id for job in order.promises} | order.head_starts.keys()
+        next_leased = slice(2 * slots)
+        waiting[next_leased] = sorted(waiting[next_leased], key=lambda r: r.job_id not in first)
+        # Running requests are prefilled and half decoded, unless their jobs have only just arrived.
+        prefill = sum(request.input for request in running) * self.capacity.input
+        drained = max(replay(running, self.capacity).values(), default=0)
+        done = min(oldest, (prefill + drained) / 2)
+        requests = running + waiting
         if contended:
             requests += later_arrivals(requests, self.capacity)
         ends = replay(requests, self.capacity)
-        return {job_id: max(end - done, end / 2) for job_id, end in ends.items()}
+        return {key: max(end - done, (end - min(done, prefill)) / 2) for key, end in ends.items()}
 
     def _averaged_ends(
         self, order: JobOrder, queue_ends: Mapping[int, float], contended: bool

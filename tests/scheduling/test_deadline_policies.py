@@ -178,6 +178,32 @@ def test_leased_requests_are_half_done_unless_their_job_is_newer(age, left):
     assert medians(replace(running, queued=0, leased=10))[1] == pytest.approx(left, abs=1)
 
 
+@pytest.mark.parametrize(("age", "left"), [(0, 200), (120, 80), (500, 50)])
+def test_running_requests_have_been_prefilled_unless_their_job_is_newer(age, left):
+    running = replace(job(1, 1, 10, tokens=1000, age=age), queued=0, leased=10, mean_input=1000)
+    estimator = DeadlineEstimator(replace(CAPACITY, input=0.01), RULES)
+
+    assert estimator.medians([running], TENANTS, 0)[1] == pytest.approx(left, abs=1)
+
+
+@pytest.mark.parametrize(("promised", "seconds"), [(True, 101), (False, 201)])
+def test_a_promise_overtakes_the_leases_that_wait_for_a_slot(promised, seconds):
+    other = replace(job(2, 2, 20, tokens=1000), queued=0, leased=20)
+
+    assert medians(job(1, 1, 1, promised=promised), other)[1] == pytest.approx(seconds, abs=1)
+
+
+def test_a_much_slower_worker_does_not_set_the_pace_of_a_small_job():
+    speed = fit_speed([Sample(2, 100, 0, 100)])
+    two = dict.fromkeys(range(2), WorkerSpeed(speed, 32))
+    fleets = two, two | {2: WorkerSpeed(speed.slowed(10), 32)}
+    jobs = [job(1, 1, 1, tokens=1000)]
+
+    ends = [DeadlineEstimator(Capacity.of(f), RULES).medians(jobs, TENANTS, 0)[1] for f in fleets]
+
+    assert ends[1] == pytest.approx(ends[0], rel=0.1)
+
+
 @pytest.mark.parametrize(("requests", "alone", "contended"), [(1, 55, 100), (10, 100, 100)])
 def test_later_work_slows_a_job_only_through_the_slots_that_it_leaves(requests, alone, contended):
     jobs, estimator = [job(1, 1, requests, tokens=1000)], DeadlineEstimator(CAPACITY, RULES)
