@@ -9,7 +9,7 @@ LOCKS := requirements/worker-$(DEVICE).txt requirements/dev.txt
 INSTALL := $(UV) pip install --python $(BIN)/python --no-deps --compile-bytecode
 COMPILE := $(UV) pip compile --quiet --universal --python-version 3.11 --generate-hashes \
 	--custom-compile-command "make lock"
-# Whole files go to two processes, in the order that tests/conftest.py gives them.
+# Whole files go to three processes, in the order that tests/conftest.py gives them.
 PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 # It needs no database, and would warn that there is none.
 MAKEMIGRATIONS := $(BIN)/python -W ignore::RuntimeWarning -m django makemigrations \
