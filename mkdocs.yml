@@ -24,6 +24,7 @@ nav:
       - Monitoring: monitoring.md
       - Sign-in: sign-in.md
       - GPU workers: workers.md
+      - Existing servers: servers.md
       - Renting GPUs: providers.md
       - Experiments: experiments.md
       - Reliability: reliability.md

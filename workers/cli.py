@@ -17,6 +17,7 @@ import redis.connection
 
 from workers import hardware, logs, messages, nvidia
 from workers.engines import Engine, SetupError, TemporaryError
+from workers.engines.server import options as server
 from workers.engines.simulated import FULL_SPEED_REQUESTS, SimulatedEngine
 from workers.engines.vllm.engine import VllmEngine
 from workers.engines.vllm.setup import check_build, fingerprint
@@ -112,7 +113,7 @@ def _parser() -> argparse.ArgumentParser:
         type=partial(_count, messages.MAX_SLOTS),
         metavar="N",
         help=f"concurrent requests, and the cap on adaptive slots (default: {GPU_SLOTS} on a GPU "
-        f"and {CPU_SLOTS} on a CPU, which adaptive slots may exceed)",
+        f"and {CPU_SLOTS} on a CPU, which adaptive slots may exceed; {server.SLOTS} on a server)",
     )
     add(
         "--drain-seconds",
@@ -129,7 +130,8 @@ def _parser() -> argparse.ArgumentParser:
         help="exit when a busy engine does nothing for this long (default: %(default)s)",
     )
     add("--remote-control", action="store_true", help="answer Flower and `celery inspect`")
-    add("--engine", choices=["vllm", "simulated"], default="vllm", help="default: %(default)s")
+    add("--engine", choices=["vllm", "server", "simulated"], default="vllm", help="default: vllm")
+    server.add_arguments(parser)
     add = parser.add_argument_group("simulated engine").add_argument
     add(
         "--simulated-speed",
@@ -156,11 +158,12 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     if unknown:
         flag = unknown[0].partition("=")[0]
         raise SetupError(f"The worker has no option {flag}: vLLM's own arguments go after `--`.")
-    simulated = [value for name, value in vars(options).items() if name.startswith("simulated_")]
-    if options.engine == "vllm" and any(simulated):
-        raise SetupError("The --simulated options need `--engine simulated`.")
-    if options.engine == "simulated" and options.vllm_arguments:
-        raise SetupError("The simulated engine takes no vLLM arguments: drop those after `--`.")
+    for engine in ("server", "simulated"):
+        own = [value for name, value in vars(options).items() if name.startswith(f"{engine}_")]
+        if options.engine != engine and any(own):
+            raise SetupError(f"The --{engine} options need `--engine {engine}`.")
+        if options.engine == engine and options.vllm_arguments:
+            raise SetupError(f"The {engine} engine takes no vLLM arguments: drop those after `--`.")
     if options.name is None:
         if options.replicas:
             raise SetupError("--replicas needs --name, which all the replicas share.")
@@ -181,6 +184,11 @@ def _check_redis_url(url: str | None) -> None:
 
 
 def _choose_engine(options: argparse.Namespace) -> _EngineChoice:
+    if options.engine == "server":
+        from workers.engines.server.engine import ServerEngine  # Others need not import aiohttp.
+
+        given = server.ServerOptions.of(options)
+        return _EngineChoice(ServerEngine(given), given.hardware, given.slots)
     if options.engine == "simulated":
         speed = options.simulated_speed
         engine = SimulatedEngine(

@@ -262,6 +262,7 @@ class Result(Report, frozen=True, kw_only=True):
 class WorkerState(enum.StrEnum):
     LOADING = "loading"  # Waiting for its assignment, or starting the engine.
     READY = "ready"
+    STANDBY = "standby"  # Its server is down, in use by others, or outside its hours.
     DRAINING = "draining"  # Takes no more leases, and finishes what it holds.
     STOPPED = "stopped"  # The last heartbeat of an orderly stop.
     CRASHED = "crashed"  # The last heartbeat after the engine died or hung.
@@ -309,13 +310,14 @@ class Telemetry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     gpu_power_watts: Annotated[float, msgspec.Meta(ge=0, le=MAX_GPU_WATTS)] | None = None
     counters: Counters | None = None
     own_arguments: OwnArguments | None = None
+    usable_slots: SlotCount | None = None  # Only from an engine that shares its machine.
 
 
 class Heartbeat(Report, frozen=True, kw_only=True):
     sequence: Serial  # Increases within a boot, so that a late heartbeat can be detected.
     generation: Count  # From the assignment; 0 before it.
     state: WorkerState
-    engine: Label  # "vllm" or "simulated".
+    engine: Label  # "vllm", "server" or "simulated".
     hardware: Label
     configured_slots: SlotCount  # The number that it was started with.
     slots: SlotCount  # Its current limit.

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from workers import messages
-from workers.engines import Engine, RejectedError
+from workers.engines import Engine, PostponedError, RejectedError
 from workers.images import with_images
 from workers.messages import Attempt, Lease, LeasedRequest, Priority, Result, Timing, Usage
 
@@ -97,31 +97,43 @@ class Slots:
                 open_lease.end_one()
         self._on_change()
 
+    def give_back_waiting(self) -> None:
+        """Drops the requests that have no slot. The next heartbeat gets them requeued."""
+        self.revoke([attempt for waiting in self._waiting.values() for attempt in waiting])
+
     def freeze(self) -> None:
         """Stops reporting and refilling, so that the final heartbeat is the last report."""
         self._frozen = True
 
     def _fill(self) -> None:
+        limit = min(self.limit, self._engine.room())
         for waiting in self._waiting.values():
-            while waiting and len(self._running) < self.limit:
+            while waiting and len(self._running) < limit:
                 attempt, request = waiting.popitem(last=False)
                 run = self._run(self._held[attempt], request)
                 self._running[attempt] = task = asyncio.create_task(run)
-                task.add_done_callback(partial(self._end, attempt))
+                task.add_done_callback(partial(self._end, attempt, request))
         self._on_change()
 
-    def _end(self, attempt: Attempt, task: asyncio.Task[bytes | None]) -> None:
+    def _end(
+        self, attempt: Attempt, request: LeasedRequest, task: asyncio.Task[bytes | None]
+    ) -> None:
         if self._frozen or self._engine.is_dead():
             # The request is not to blame. It stays held, so that the last heartbeat lists it.
             self._on_change()
             return
-        if not (task.cancelled() or task.cancelling()) and (result := task.result()):
+        is_revoked = task.cancelled() or task.cancelling()
+        if result := None if is_revoked else task.result():
             self._report(result)
         del self._running[attempt]
-        self._held.pop(attempt).end_one()
+        if result or is_revoked:
+            self._held.pop(attempt).end_one()
+        else:
+            self._waiting[self._held[attempt].lease.priority][attempt] = request
         self._fill()
 
     async def _run(self, open_lease: _OpenLease, request: LeasedRequest) -> bytes | None:
+        """Returns the encoded result, or None if the request must run again."""
         lease = open_lease.lease
         encode = partial(_encode_result, lease, request, (open_lease.taken, time.monotonic()))
         try:
@@ -129,6 +141,8 @@ class Slots:
             return encode(200, body, usage)
         except RejectedError as error:
             return encode(error.status_code, _failure_body(error), Usage())
+        except PostponedError:
+            return None
         except Exception as error:
             if self._engine.is_dead():
                 return None
@@ -157,10 +171,7 @@ def _encode_result(
         )
     )
     if len(result) > messages.MAX_REPORT_BYTES:
-        raise RejectedError(
-            f"The response is larger than {messages.MAX_REPORT_BYTES // 2**20} MB: "
-            "ask for fewer choices, tokens or logprobs."
-        )
+        raise RejectedError.too_large()
     return result
 
 

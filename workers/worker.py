@@ -36,7 +36,9 @@ log = logging.getLogger(__name__)
 
 FLUSH_SECONDS = 5
 ASSIGNMENT_SECONDS = 10  # The least that a worker waits for the control plane's first answer.
+FOLLOW_SECONDS = 0.1
 
+_LOADED = (WorkerState.READY, WorkerState.STANDBY)
 _ORDER_TYPES: dict[str, type[Order]] = {
     messages.ASSIGN_TASK: Assignment,
     messages.DISMISS_TASK: Dismissal,
@@ -139,7 +141,10 @@ class Worker:
         await self._engine.load(model)
         if self._state is WorkerState.LOADING:
             log.info("Ready, with %d slots.", self._slots.limit)
-            self._set_state(WorkerState.READY)
+            usable = self._engine.telemetry().usable_slots
+            self._set_state(WorkerState.STANDBY if usable == 0 else WorkerState.READY)
+            if usable is not None:
+                self._spawn(self._follow_shared_engine())
             await self._watch_engine()
 
     async def _watch_engine(self) -> None:
@@ -155,12 +160,25 @@ class Worker:
         reason = f"The engine made no progress for {limit:g} seconds."
         self._end(ExitStatus(1, reason, WorkerState.CRASHED))
 
+    async def _follow_shared_engine(self) -> None:
+        """Stands by while the engine has no usable slot, and fills those that it gains."""
+        while True:
+            await asyncio.sleep(FOLLOW_SECONDS)
+            is_usable = self._engine.telemetry().usable_slots
+            if is_usable:
+                self._slots.resize(self._slots.limit)
+            else:
+                self._slots.give_back_waiting()
+            state = WorkerState.READY if is_usable else WorkerState.STANDBY
+            if self._state in _LOADED and self._state is not state:
+                self._set_state(state)
+
     async def _exit_when_idle(self, limit: float) -> None:
         """Drains after `limit` seconds without a request. Loading a model is not idleness."""
         while True:
             await asyncio.sleep(min(1.0, limit / 4))
             is_assigned = self._model.done()
-            if len(self._slots) or (is_assigned and self._state is not WorkerState.READY):
+            if len(self._slots) or (is_assigned and self._state not in _LOADED):
                 self._busy_at = time.monotonic()
             allowed = limit if is_assigned else max(limit, ASSIGNMENT_SECONDS)
             if time.monotonic() - self._busy_at >= allowed:
@@ -265,7 +283,7 @@ class Worker:
         self._drain()
 
     def _drain(self) -> None:
-        if self._state in (WorkerState.LOADING, WorkerState.READY):
+        if self._state in (WorkerState.LOADING, *_LOADED):
             log.info("Draining %d requests. A second signal stops at once.", len(self._slots.held))
             self._loop.call_later(self._settings.drain_seconds, self._abort_drain)
             self._set_state(WorkerState.DRAINING)

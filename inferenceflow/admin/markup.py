@@ -10,7 +10,7 @@ from scheduling.models import Job
 _TONES = {
     "good": ("completed", "ready", "active", "paid"),
     "busy": ("validating", "in_progress", "finalizing", "loading", "creating"),
-    "warn": ("cancelling", "expired", "paused", "draining", "deleting"),
+    "warn": ("cancelling", "expired", "paused", "draining", "standby", "deleting"),
     "bad": ("failed", "silent", "outdated", "crashed", "mismatched"),
 }
 _TONE_OF = {status: tone for tone, statuses in _TONES.items() for status in statuses}

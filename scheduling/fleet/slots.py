@@ -60,6 +60,8 @@ def adjust(worker: Worker, heartbeat: Heartbeat, now: datetime, host_limit: int 
         policy = AdaptiveSlots(initial=heartbeat.configured_slots, ceiling=ceiling)
         state = policy.decide(msgspec.convert(worker.slot_state, SlotState | None), reading, now)
         worker.slots, worker.slot_state = state.slots, msgspec.to_builtins(state)
+    if (usable := heartbeat.telemetry.usable_slots) is not None:
+        worker.slots = min(worker.slots, max(1, usable))
     worker.kv_limited_concurrency = min(ceiling, _kv_limited_concurrency(worker, reading))
 
 

@@ -18,6 +18,12 @@ def live_workers(now: datetime | None = None) -> QuerySet[Worker]:
     return Worker.objects.filter(live_condition(now or timezone.now()))
 
 
+def standby_workers(now: datetime | None = None) -> QuerySet[Worker]:
+    """Workers that wait for their server. Nothing counts on them, so they are not live."""
+    since = _silence_cutoff(now or timezone.now())
+    return Worker.objects.filter(state=WorkerState.STANDBY, last_seen_at__gte=since)
+
+
 def live_condition(now: datetime) -> Q:
     states = [WorkerState.LOADING, WorkerState.READY]
     return Q(state__in=states, last_seen_at__gte=_silence_cutoff(now))

@@ -29,6 +29,11 @@ def check_promise(job: Job, snapshot: Snapshot) -> None:
         raise _uncalibrated("This service has promises switched off")
     if not snapshot.has_workers:
         raise _unachievable("No worker is ready for this model, so no deadline can be promised.")
+    if speed_model and speed_model.gives_way:
+        raise _unachievable(
+            "This model runs on a server that gives way to other traffic, so no deadline can be "
+            "promised: send the batch as best_effort."
+        )
     if speed_model is None or not speed_model.calibrated:
         raise _uncalibrated(
             "Too little is known of this model's speed until the operator runs "

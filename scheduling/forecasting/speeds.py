@@ -30,6 +30,7 @@ class SpeedModel:
     workers: int
     fits: list[SpeedFit]
     has_enough_samples: bool
+    gives_way: bool = False  # All of the counted workers do.
 
     @property
     def calibrated(self) -> bool:
@@ -68,7 +69,9 @@ def speed_model_of(workers: Sequence[Worker], now: datetime) -> SpeedModel | Non
     speeds = {worker.pk: _worker_speed(worker, kinds[fit]) for worker, fit in counted}
     overhead = Overhead(1 / settings.CONTROL_REQUESTS_PER_SECOND, settings.ROUND_TRIP_SECONDS)
     used = sorted(kinds, key=lambda fit: fit.pk)
-    return SpeedModel(Capacity.of(speeds, overhead), len(counted), used, bool(calibrated))
+    gives_way = all(speed.gives_way for speed in speeds.values())
+    capacity = Capacity.of(speeds, overhead)
+    return SpeedModel(capacity, len(counted), used, bool(calibrated), gives_way)
 
 
 def _stored_speed(fit: SpeedFit) -> KindSpeed:
@@ -83,6 +86,7 @@ def _worker_speed(worker: Worker, kind: KindSpeed) -> WorkerSpeed:
         kv_limited_concurrency=worker.kv_limited_concurrency,
         kv_tokens=worker.telemetry.get("kv_tokens") or math.inf,
         kv_block_tokens=worker.telemetry.get("kv_block_tokens") or math.inf,
+        gives_way="usable_slots" in worker.telemetry,
     )
 
 

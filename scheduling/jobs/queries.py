@@ -7,7 +7,7 @@ from django.db.models import QuerySet
 from billing.errors import NotFoundError
 from billing.models import Tenant
 from billing.money import format_usd
-from scheduling.fleet.workers import TAKES_IMAGES, live_workers
+from scheduling.fleet.workers import TAKES_IMAGES, live_workers, standby_workers
 from scheduling.models import Job, Lease
 from workers.messages import WorkerState
 
@@ -38,15 +38,14 @@ def waiting_reasons(jobs: Sequence[Job]) -> dict[int, str]:
     running = [job for job in jobs if job.status == Job.Status.IN_PROGRESS]
     if not running:
         return retried
-    workers = live_workers().filter(paused=False).values_list("revision", "state", "is_outdated")
+    unpaused = (live_workers() | standby_workers()).filter(paused=False)
+    workers = unpaused.values_list("revision", "state", "is_outdated")
     states = {(key, "outdated" if is_outdated else state) for key, state, is_outdated in workers}
     leased = set(Lease.objects.filter(job__in=running).values_list("job", flat=True))
     stopped = set(Tenant.objects.filter(max_concurrent_requests=0).values_list("pk", flat=True))
     reasons = {job.pk: _reason(job, states, is_leased=job.pk in leased) for job in running}
     if with_images := [job for job in running if job.has_images]:
-        served = set(
-            live_workers().filter(TAKES_IMAGES, paused=False).values_list("revision", flat=True)
-        )
+        served = set(unpaused.filter(TAKES_IMAGES).values_list("revision", flat=True))
         older = {revision for revision, _ in states} - served
         reasons |= {j.pk: IMAGES_NEED_NEWER_WORKER for j in with_images if j.revision_id in older}
     reasons |= {job.pk: _STOPPED for job in running if job.tenant_id in stopped}
@@ -60,6 +59,8 @@ def _reason(job: Job, states: set[tuple[int, str]], *, is_leased: bool) -> str |
     if (job.revision_id, WorkerState.READY) not in states:
         if (job.revision_id, WorkerState.LOADING) in states:
             return "No worker is ready for this model yet; one is loading it."
+        if (job.revision_id, WorkerState.STANDBY) in states:
+            return "Waiting for this model's server: it is in use, down, or outside its hours."
         if (job.revision_id, "outdated") in states:
             return NEEDS_NEWER_WORKER
         return "No worker is ready for this model."

@@ -26,6 +26,7 @@ class WorkerSpeed(NamedTuple):
     kv_limited_concurrency: float = 0
     kv_tokens: float = math.inf
     kv_block_tokens: float = math.inf  # Infinite without a prefix cache.
+    gives_way: bool = False  # To other users of its machine, so promises cannot count on it.
 
     @property
     def batch(self) -> float:
@@ -67,12 +68,13 @@ class Capacity:
     def of(cls, workers: Mapping[int, WorkerSpeed], overhead: Overhead | None = None) -> Self:
         overhead = overhead or Overhead()
         alone = {key: cls._sum([worker], overhead) for key, worker in workers.items()}
-        fast = _fast_workers(workers)
+        own = {key: worker for key, worker in workers.items() if not worker.gives_way} or workers
+        fast = _fast_workers(own)
         rates = [worker.rate for worker in fast.values()]
         for_promises = replace(
             cls._sum(fast.values(), overhead),
             workers={key: alone[key] for key in fast},
-            surviving_share=1 - max(rates) / sum(rates) if len(workers) >= REDUNDANT_FLEET else 1,
+            surviving_share=1 - max(rates) / sum(rates) if len(own) >= REDUNDANT_FLEET else 1,
         )
         whole = cls._sum(workers.values(), overhead)
         # A much slower worker gets few requests, and loses the last ones to work stealing.
@@ -97,7 +99,7 @@ class Capacity:
 
     @property
     def for_promises(self) -> "Capacity":
-        """The part that promises count on: all but much slower workers."""
+        """The part that promises count on: all but much slower workers and those that give way."""
         return self._fast_workers or self
 
     @property

@@ -22,7 +22,7 @@ from scheduling.models import Job, Prediction, SpeedFit, Worker, WorkerSample
 from scheduling.policy.durations import parse_duration
 from tests.factories import CHAT, chat_line, jsonl, make_customer
 from tests.scheduling.harness import fresh
-from workers.messages import Priority
+from workers.messages import Priority, Telemetry
 
 
 def report_speed(samples=10, **changes):
@@ -408,3 +408,19 @@ def test_a_quote_of_a_large_file_is_close(harness, customer, monkeypatch, read):
 def test_a_file_that_cannot_be_quoted_says_why(harness, customer, lines, cause):
     with pytest.raises(DomainError, match=cause):
         quote(customer.tenant, upload(customer, lines), CHAT)
+
+
+def test_promises_count_on_no_worker_that_gives_way_to_live_traffic(harness, customer, worker):
+    report_speed()
+    shared = harness.start_worker("shared", slots=64, telemetry=Telemetry(usable_slots=8))
+    assert shared.take() == []
+    assert shared.assignment.slots == 8
+
+    assert refusal(harness.submit(customer, 80, window="100s", strict=True))
+    assert predicted_seconds(harness.submit(customer, 80)) < 60
+
+    worker.beat("stopped")
+    harness.dispatch()
+    refused = harness.submit(customer, 1, strict=True)
+    assert refusal(refused) == "deadline_unachievable"
+    assert "gives way to other traffic" in refused.errors[0]["message"]

@@ -24,6 +24,9 @@ class SlotsHarness:
         finally:
             del self.running[request.id]
 
+    def room(self):
+        return 1000
+
     def is_dead(self):
         return False
 

@@ -1,8 +1,16 @@
 """The interface between the worker and an inference engine."""
 
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
-from workers.messages import Feature, Lease, LeasedRequest, ModelSpec, Telemetry, Usage
+from workers.messages import (
+    MAX_REPORT_BYTES,
+    Feature,
+    Lease,
+    LeasedRequest,
+    ModelSpec,
+    Telemetry,
+    Usage,
+)
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
@@ -30,6 +38,17 @@ class RejectedError(Exception):
         self.status_code = status_code
         self.param = param
 
+    @classmethod
+    def too_large(cls) -> Self:
+        return cls(
+            f"The response is larger than {MAX_REPORT_BYTES // 2**20} MB: "
+            "ask for fewer choices, tokens or logprobs."
+        )
+
+
+class PostponedError(Exception):
+    """The engine cannot run the request now, so it waits for a slot again."""
+
 
 class Engine(Protocol):
     """An inference engine. Every method runs on the worker's asyncio loop and must not block it."""
@@ -42,6 +61,9 @@ class Engine(Protocol):
 
     async def answer(self, lease: Lease, request: LeasedRequest) -> Answer:
         """Runs one request, or raises RejectedError. Cancelling the call aborts the request."""
+
+    def room(self) -> int:
+        """The most requests that it can run at once just now, whatever the worker's slots."""
 
     def features(self) -> list[Feature]:
         """The optional forms of a lease that the engine currently supports."""

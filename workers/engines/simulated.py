@@ -26,7 +26,7 @@ from workers.engines import (
 from workers.engines.responses import answer_by_chat
 from workers.engines.simulated_constraints import OutputConstraints
 from workers.engines.simulated_scores import PairsBody
-from workers.messages import Feature, Lease, LeasedRequest, ModelSpec, Telemetry, Usage
+from workers.messages import MAX_SLOTS, Feature, Lease, LeasedRequest, ModelSpec, Telemetry, Usage
 from workers.meter import Meter
 
 MAX_RANDOM_TOKENS = 256
@@ -218,6 +218,9 @@ class SimulatedEngine:
         usage = Usage(request.input_tokens, sum(text.tokens for text in texts))
         await self._work(usage.output_tokens, prompt_tokens=usage.input_tokens)
         return self._response(lease.endpoint == CHAT, texts, body.max_tokens, usage), usage
+
+    def room(self) -> int:
+        return MAX_SLOTS
 
     def features(self) -> list[Feature]:
         return [Feature.SCORES]  # No token ids: its answers are drawn from the prompts' text.

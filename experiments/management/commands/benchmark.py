@@ -2,6 +2,7 @@ import argparse
 import logging
 import shlex
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from experiments.benchmarks import (
     plot,
     predictions,
     promises,
+    shared_server,
     slots,
 )
 from experiments.benchmarks.workloads import WORKLOADS
@@ -127,6 +129,13 @@ class Command(OperatorCommand):
             f"postings. A newcomer's ten lines took {found.newcomer_seconds:.1f} s."
         ]
 
+    def _server(self, options: dict[str, Any]) -> tuple[object, list[str]]:
+        stack = replace(_stack(options), engine_args=tuple(options["engine_args"]))
+        found = shared_server.measure(
+            stack, slots=options["slots"], seconds=options["seconds"], say=self._say
+        )
+        return found, found.describe()
+
     def _slots(self, options: dict[str, Any]) -> tuple[object, list[str]]:
         caches = [options["cache"]] if options["cache"] else list(_SWEEPS)
         config = slots.SlotsConfig(
@@ -219,6 +228,15 @@ def _add_slots_arguments(parser: CommandParser) -> None:
     _add_shared_arguments(parser)
 
 
+def _add_server_arguments(parser: CommandParser) -> None:
+    _number(parser, "--slots", 1, MAX_SLOTS, "the batch's most requests at once", default=16)
+    _number(parser, "--seconds", 4, 3000, "of the live client beside the batch", default=_SECONDS)
+    parser.add_argument(
+        "--engine-args", type=shlex.split, default=[], metavar="TEXT", help="for the server"
+    )
+    _number(parser, "--simulated-speed", 1, 10**6, "rehearse on a simulated server, this fast")
+
+
 def _add_predictions_arguments(parser: CommandParser) -> None:
     _number(parser, "--jobs", 1, 1000, "to predict", default=24)
     _number(parser, "--wave", 1, 1000, "jobs sent together (default: one to three)")
@@ -249,6 +267,10 @@ _BENCHMARKS: dict[str, tuple[str, Callable[[CommandParser], None]]] = {
     "slots": (
         "Adaptive slots against the best fixed number. The defaults suit a CPU.",
         _add_slots_arguments,
+    ),
+    "server": (
+        "A live client's latency on a vLLM server that a batch shares.",
+        _add_server_arguments,
     ),
     "predictions": (
         "First predictions against real finishes, just after calibration.",

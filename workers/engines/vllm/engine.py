@@ -14,7 +14,15 @@ from workers.engines import RESPONSES, Answer, responses
 from workers.engines.vllm import start
 from workers.engines.vllm.arguments import default_arguments, own_arguments
 from workers.engines.vllm.handlers import Handlers
-from workers.messages import Feature, Lease, LeasedRequest, ModelSpec, OwnArguments, Telemetry
+from workers.messages import (
+    MAX_SLOTS,
+    Feature,
+    Lease,
+    LeasedRequest,
+    ModelSpec,
+    OwnArguments,
+    Telemetry,
+)
 from workers.meter import Meter
 
 # These log a request's errors with the text that caused them.
@@ -54,6 +62,9 @@ class VllmEngine:
             raise RuntimeError("The model is not loaded.")
         with self._meter.request():
             return await self._handlers.answer(lease, request)
+
+    def room(self) -> int:
+        return MAX_SLOTS
 
     def features(self) -> list[Feature]:
         agreed = self._handlers.token_id_check.features if self._handlers else []

@@ -1,0 +1,1 @@
+"""The server engine, which forwards to an OpenAI-compatible server that someone else runs."""
