@@ -25,6 +25,7 @@ nav:
       - Sign-in: sign-in.md
       - GPU workers: workers.md
       - Existing servers: servers.md
+      - Autoscaling: autoscaling.md
       - Renting GPUs: providers.md
       - Experiments: experiments.md
       - Reliability: reliability.md

@@ -13,6 +13,7 @@ x-isolated: &isolated
     REDIS_URL: redis://:${REDIS_PASSWORD}@redis:6379/0
     HOST_REDIS_URL: ""
     STORAGE_ROOT: /var/lib/inferenceflow/files
+    AUTOSCALE_ENABLED: "false"
     PROVISIONING_ENABLED: "false"
     REVIEWED_GPU_EXPERIMENT_ENABLED: "false"
     GUARD_ENABLED: "false"

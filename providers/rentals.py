@@ -38,6 +38,11 @@ class Terms:
     duration: timedelta
     budget_micro_usd: int
     key: str = ""
+    name: str = ""  # Empty for a random one.
+
+
+def new_name() -> str:
+    return NAME_PREFIX + secrets.token_hex(8)
 
 
 def rented_gpus() -> int:
@@ -75,7 +80,7 @@ def store_intent(offer: Offer, terms: Terms) -> tuple[Instance, bool]:
     _check_offer(offer)
     now = timezone.now()
     return Instance.objects.create(
-        name=NAME_PREFIX + secrets.token_hex(8),
+        name=terms.name or new_name(),
         key=terms.key,
         provider=offer.provider,
         key_fingerprint=runpod().fingerprint,

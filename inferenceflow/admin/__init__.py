@@ -7,6 +7,7 @@ from inferenceflow.admin import (  # noqa: F401 - importing a module registers i
     identities,
     instances,
     jobs,
+    launches,
     operators,
     reconciliation,
     tenants,

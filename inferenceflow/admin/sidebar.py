@@ -15,6 +15,7 @@ PAGES = {
         ("scheduling.Job", "Jobs", "stacks"),
         ("scheduling.Worker", "Workers", "memory"),
         ("scheduling.ServedModel", "Served models", "deployed_code"),
+        ("scheduling.Launch", "Launches", "rocket_launch"),
     ],
     "Customers": [
         ("billing.Tenant", "Tenants", "groups"),

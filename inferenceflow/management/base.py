@@ -1,3 +1,5 @@
+import signal
+import threading
 from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError
@@ -19,3 +21,12 @@ class OperatorCommand(BaseCommand):
     def warn(self, *warnings: str) -> None:
         for warning in warnings:
             self.stderr.write(f"Warning: {warning}", self.style.WARNING)
+
+
+def stop_on_signals() -> threading.Event:
+    """An event that SIGTERM or SIGINT sets."""
+    stop = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        # Set from a thread: the handler may interrupt `stop.wait()` while that holds the lock.
+        signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
+    return stop

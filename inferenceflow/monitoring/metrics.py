@@ -21,7 +21,8 @@ from inferenceflow.monitoring import stats
 from inferenceflow.monitoring.health import redis_is_up
 from inferenceflow.monitoring.server_errors import server_errors
 from providers.models import Finding, Instance
-from scheduling.models import Job, ModelRevision, PromiseShare, ServedModel
+from scheduling.forecasting.scaling import desired_workers
+from scheduling.models import Job, ModelRevision, PromiseShare, ScalingPlan, ServedModel
 
 _FINDING_MAX_AGE = timedelta(minutes=5)  # The watchdog renews findings that still hold.
 _STATUS_ENTERED_AT = {
@@ -37,7 +38,7 @@ Values = Mapping[Any, float | None]
 class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         now = timezone.now()
-        for read in (_backlogs, _totals, _workers, _background_tasks, _rentals, _servers):
+        for read in (_backlogs, _totals, _workers, _scaling, _background_tasks, _rentals, _servers):
             yield from read(now)
 
 
@@ -115,6 +116,18 @@ def _workers(now: datetime) -> Iterator[Metric]:
         ("worker_output_tokens_per_second", "output_per_second", "Its recent speed."),
     ):
         yield _gauge(name, text, labels, {key: getattr(w, field) for key, w in loads.items()})
+
+
+def _scaling(now: datetime) -> Iterator[Metric]:
+    text = "Workers that should be ready or starting now, to meet every deadline."
+    yield _gauge("desired_workers", text, ["model"], desired := desired_workers(now))
+    deferred = ScalingPlan.objects.current(now).filter(wanted=0, blocker="", starts_at__gt=now)
+    starts = deferred.order_by("-starts_at").values_list(
+        "revision__served_model__name", "starts_at"
+    )
+    left = {model: (at - now).total_seconds() for model, at in starts if at}
+    text = "Time until `autoscale` starts the first worker for jobs that can wait."
+    yield _gauge("start_deferred_seconds", text, ["model"], dict.fromkeys(desired, 0.0) | left)
 
 
 def _background_tasks(now: datetime) -> Iterator[Metric]:

@@ -6,6 +6,14 @@ from billing.errors import DomainError
 from billing.money import parse_usd
 from inferenceflow.settings.environment import env
 
+
+def _micro_usd(name: str, *, default: str) -> int:
+    try:
+        return parse_usd(env.str(name, default=default))
+    except DomainError as error:
+        raise ImproperlyConfigured(f"{name}: {str(error).rstrip('.')}") from None
+
+
 # A provider with no key is never contacted.
 RUNPOD_API_KEY = env.str("RUNPOD_API_KEY", default="")
 RUNPOD_API_URL = env.str("RUNPOD_API_URL", default="https://api.runpod.io/v2")
@@ -20,10 +28,10 @@ REVIEWED_GPU_EXPERIMENT_ENABLED = env.bool("REVIEWED_GPU_EXPERIMENT_ENABLED", de
 
 MAX_RENTED_GPUS = env.int("MAX_RENTED_GPUS", default=1)
 MAX_RENTAL_HOURS = env.float("MAX_RENTAL_HOURS", default=4)
-try:
-    MAX_RENTAL_SPEND_MICRO_USD = parse_usd(env.str("MAX_RENTAL_SPEND_USD", default="10"))
-except DomainError as error:
-    raise ImproperlyConfigured(f"MAX_RENTAL_SPEND_USD: {str(error).rstrip('.')}") from None
+MAX_RENTAL_SPEND_MICRO_USD = _micro_usd("MAX_RENTAL_SPEND_USD", default="10")
+
+AUTOSCALE_ENABLED = env.bool("AUTOSCALE_ENABLED", default=False)
+AUTOSCALE_DAILY_BUDGET_MICRO_USD = _micro_usd("AUTOSCALE_DAILY_BUDGET_USD", default="20")
 
 # Pulling the image and the weights can take ten minutes.
 RENTAL_START_SECONDS = env.float("RENTAL_START_SECONDS", default=20 * 60)

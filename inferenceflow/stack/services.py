@@ -50,7 +50,7 @@ def web(home: Home, env: Mapping[str, str], addresses: Addresses, port: int) -> 
 
 
 def flower(home: Home, env: Mapping[str, str], addresses: Addresses, port: int) -> Process:
-    env = _without_secrets(env) | {"FLOWER_PASSWORD": env["FLOWER_PASSWORD"]}
+    env = without_secrets(env) | {"FLOWER_PASSWORD": env["FLOWER_PASSWORD"]}
     return HttpService("flower", home, env, addresses, port)
 
 
@@ -84,7 +84,7 @@ def gpu_worker(home: Home, env: Mapping[str, str], worker: LocalWorker) -> Proce
         worker.name,
         _worker_command(worker),
         logs=home.logs,
-        env=_without_secrets(env) | ({"CUDA_VISIBLE_DEVICES": gpus} if gpus else {}),
+        env=without_secrets(env) | ({"CUDA_VISIBLE_DEVICES": gpus} if gpus else {}),
         stop_seconds=DRAIN_SECONDS + 10,
     )
 
@@ -97,9 +97,10 @@ def gpu_workers(
     return [gpu_worker(home, env, replace(worker, model=model)) for worker in workers]
 
 
-def _without_secrets(env: Mapping[str, str]) -> dict[str, str]:
+def without_secrets(env: Mapping[str, str]) -> dict[str, str]:
     allowed = {name: value for name, value in env.items() if not _NOT_FOR_WORKERS.search(name)}
-    return allowed | {"WORKER_REDIS_URL": env.get("WORKER_REDIS_URL") or env["REDIS_URL"]}
+    url = env.get("WORKER_REDIS_URL") or env.get("REDIS_URL", "")
+    return allowed | {"WORKER_REDIS_URL": url}
 
 
 def _worker_command(worker: LocalWorker) -> list[str]:

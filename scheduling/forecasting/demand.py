@@ -25,11 +25,13 @@ def backlog(model: ServedModel, now: datetime) -> list[JobDemand] | None:
         speed_model = speed_model_of(list(revision.workers.all()), now)
         if speed_model is None:
             return None
-        demands += _demands(waiting, speed_model, model.virtual_time)
+        demands += demands_of(waiting, speed_model, model.virtual_time)
     return demands
 
 
-def _demands(waiting: Backlog, speed_model: SpeedModel, virtual_time: float) -> Iterator[JobDemand]:
+def demands_of(
+    waiting: Backlog, speed_model: SpeedModel, virtual_time: float
+) -> Iterator[JobDemand]:
     # More workers would not make the control plane quicker.
     capacity, rules = replace(speed_model.capacity, overhead=Overhead()), scheduling_rules()
     # Dispatch puts a late job last, but with enough workers it would get its plain fair share.
@@ -52,4 +54,6 @@ def _demands(waiting: Backlog, speed_model: SpeedModel, virtual_time: float) -> 
             shortest_seconds=job.lengths.longest * capacity.step,
             limited_seconds=0 if limit is None else serial / limit if limit else math.inf,
             promised=job.promised,
+            is_waited_for=job.waiting or job.flex,
+            window=job.age + job.time_left,
         )

@@ -50,8 +50,8 @@ def refresh_recommendations(now: datetime) -> list[Recommendation]:
 def _recommend(
     model: ServedModel, rental: Rental | None, free_gpus: int, now: datetime
 ) -> Recommendation:
-    startup = _rental_startup(model) if rental else _loading(model)
-    workers = _workers(model, now)
+    startup = _rental_startup(model) if rental else loading_time(model)
+    workers = planned_workers(model, now)
     paused = set(
         live_workers(now).filter(served_model=model, paused=True).values_list("name", flat=True)
     )
@@ -100,14 +100,14 @@ def _last_active_at(model: ServedModel) -> datetime:
     return max(moment for moment in moments if moment)
 
 
-def _workers(model: ServedModel, now: datetime) -> dict[str, PlannedWorker]:
+def planned_workers(model: ServedModel, now: datetime) -> dict[str, PlannedWorker]:
     """The model's workers and rented machines by name, whether ready, drained or starting."""
 
     def left(seconds: float, since: datetime | None) -> float:
         return max(0, seconds - (now - (since or now)).total_seconds())
 
     instances = {each.name: each for each in Instance.objects.open().filter(model_name=model.name)}
-    loading, ready_in = _loading(model).seconds, {}
+    loading, ready_in = loading_time(model).seconds, {}
     for name, instance in instances.items():
         if instance.ready_at is None:
             ready_in[name] = left(_rental_startup(model).seconds, instance.created_at)
@@ -138,7 +138,7 @@ def _starts(model: ServedModel) -> QuerySet[WorkerStart]:
     return WorkerStart.objects.filter(worker__served_model=model)
 
 
-def _loading(model: ServedModel) -> _Startup:
+def loading_time(model: ServedModel) -> _Startup:
     """The median time from a worker's first heartbeat to ready, on the latest engine."""
     starts = _starts(model).order_by("-started_at")
     engine = starts.values_list("engine", flat=True).first()
@@ -150,7 +150,7 @@ def _loading(model: ServedModel) -> _Startup:
 def _rental_startup(model: ServedModel) -> _Startup:
     rented = Instance.objects.filter(model_name=model.name).exclude(ready_at=None)
     spans = rented.order_by("-created_at").values_list("created_at", "ready_at")
-    guess = _Startup(GUESSED_RENTING_SECONDS + _loading(model).seconds, 0)
+    guess = _Startup(GUESSED_RENTING_SECONDS + loading_time(model).seconds, 0)
     return _median(spans[:RECENT_STARTS]) or guess
 
 

@@ -11,10 +11,12 @@ from django.utils import timezone
 from billing.rows import update_rows
 from scheduling.forecasting.history import LengthHistory
 from scheduling.forecasting.prediction_errors import errors_for, read_errors
+from scheduling.forecasting.scaling import ComingWorkers, coming_workers
 from scheduling.forecasting.snapshot import Snapshot
 from scheduling.forecasting.speeds import SpeedModel
 from scheduling.locks import lock_jobs
 from scheduling.models import Job, ModelRevision, Prediction
+from scheduling.models.scaling import format_moment
 from scheduling.policy.bounds import Forecast, conformal_margin
 
 _MAX_SECONDS = 10 * 365 * 86400  # A cap, since a host may report any speed.
@@ -37,15 +39,13 @@ def predict_new(job: Job, snapshot: Snapshot) -> Prediction | None:
 
 def predict_all_new(jobs: Sequence[Job], snapshot: Snapshot) -> list[Prediction]:
     """`predict_new` for jobs that arrive together, from one forecast."""
-    speed_model = snapshot.speed_model
-    if not settings.SCHEDULER_V2_ENABLED or speed_model is None:
+    if not settings.SCHEDULER_V2_ENABLED:
         return []
     by_id = {job.pk or 0: job for job in jobs}
     # The other validated jobs are about to share the engines with these.
     waiting = Job.objects.filter(status=Job.Status.VALIDATING, revision=snapshot.revision_id)
     others = waiting.exclude(pk__in=by_id).exclude(lengths={}).select_related("tenant")
-    forecasts = snapshot.forecast(speed_model, [*jobs, *others.order_by("pk")], of=by_id)
-    return _predictions(by_id, forecasts, snapshot, speed_model)
+    return _predict(by_id, [*jobs, *others.order_by("pk")], snapshot)
 
 
 def save_predictions(predictions: Sequence[Prediction]) -> None:
@@ -72,7 +72,7 @@ def refresh_forecasts() -> None:
         snapshot = Snapshot.read(revision, timezone.now())
         if _relearn_lengths(jobs, snapshot):
             snapshot = Snapshot.read(revision, timezone.now())
-        made = _predict_running(jobs, snapshot)
+        made = _predict(jobs, [], snapshot) if settings.SCHEDULER_V2_ENABLED else []
         save_predictions(made)
         unpredicted = jobs.keys() - {prediction.job_id for prediction in made}
         Prediction.objects.filter(job__in=unpredicted, is_first=False).delete()
@@ -93,11 +93,24 @@ def _relearn_lengths(jobs: dict[int, Job], snapshot: Snapshot) -> bool:
     return bool(changed)
 
 
-def _predict_running(jobs: dict[int, Job], snapshot: Snapshot) -> list[Prediction]:
-    speed_model = snapshot.speed_model
-    if not settings.SCHEDULER_V2_ENABLED or speed_model is None:
+def _predict(jobs: dict[int, Job], new: Sequence[Job], snapshot: Snapshot) -> list[Prediction]:
+    """Predictions on the ready workers, or else on those that `autoscale` will start."""
+    coming = coming_workers(snapshot, new)
+    if not (speed_model := coming.speed_model if coming else snapshot.speed_model):
         return []
-    return _predictions(jobs, snapshot.forecast(speed_model, of=jobs), snapshot, speed_model)
+    made = _predictions(jobs, snapshot.forecast(speed_model, new, of=jobs), snapshot, speed_model)
+    return [_after_start(each, coming) for each in made] if coming else made
+
+
+def _after_start(prediction: Prediction, coming: ComingWorkers) -> Prediction:
+    wait = timedelta(seconds=coming.ready_in)
+    prediction.finish_at += wait
+    prediction.finish_by += wait
+    how = "starts late, to be shared with later jobs," if coming.is_deferred else "is starting,"
+    ready_at = format_moment(prediction.made_at + wait)
+    prediction.source += f"; a worker {how} and should be ready at {ready_at}"
+    prediction.basis = ""  # Another job may bring the start forward, which is no error of speed.
+    return prediction
 
 
 def _predictions(

@@ -73,13 +73,15 @@ class Snapshot:
             ),
         )
 
+    def backlog_with(self, new: Sequence[Job]) -> Backlog:
+        return Backlog([*self.backlog.jobs, *map(self.as_open_job, new)], self._tenants(new))
+
     def forecast(
         self, speed_model: SpeedModel, new: Sequence[Job] = (), *, of: Collection[int]
     ) -> dict[int, Forecast]:
         """Forecasts for the job ids in `of`, among the running jobs and these new ones.
         A job whose tenant has a concurrency limit of 0 gets none."""
-        tenants = self._tenants(new)
-        jobs = [*self.backlog.jobs, *map(self.as_open_job, new)]
+        jobs, tenants = self.backlog_with(new)
         runnable = [job for job in jobs if tenants[job.tenant_id].limit != 0]
         traffic = recent_traffic(self.revision_id, self.now)
         estimator = DeadlineEstimator(speed_model.capacity, scheduling_rules(), traffic)

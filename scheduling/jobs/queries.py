@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 
 from django.db.models import QuerySet
+from django.utils import timezone
 
 from billing.errors import NotFoundError
 from billing.models import Tenant
 from billing.money import format_usd
 from scheduling.fleet.workers import TAKES_IMAGES, live_workers, standby_workers
-from scheduling.models import Job, Lease
+from scheduling.models import Job, Lease, ScalingPlan
+from scheduling.models.scaling import format_moment
 from workers.messages import WorkerState
 
 NEEDS_NEWER_WORKER = "Reranking needs a newer worker than this model has. The operator can add one."
@@ -43,7 +45,11 @@ def waiting_reasons(jobs: Sequence[Job]) -> dict[int, str]:
     states = {(key, "outdated" if is_outdated else state) for key, state, is_outdated in workers}
     leased = set(Lease.objects.filter(job__in=running).values_list("job", flat=True))
     stopped = set(Tenant.objects.filter(max_concurrent_requests=0).values_list("pk", flat=True))
-    reasons = {job.pk: _reason(job, states, is_leased=job.pk in leased) for job in running}
+    plans = ScalingPlan.objects.current(timezone.now()).in_bulk()
+    reasons = {
+        job.pk: _reason(job, states, plans.get(job.revision_id), is_leased=job.pk in leased)
+        for job in running
+    }
     if with_images := [job for job in running if job.has_images]:
         served = set(unpaused.filter(TAKES_IMAGES).values_list("revision", flat=True))
         older = {revision for revision, _ in states} - served
@@ -52,7 +58,9 @@ def waiting_reasons(jobs: Sequence[Job]) -> dict[int, str]:
     return retried | {job_id: reason for job_id, reason in reasons.items() if reason}
 
 
-def _reason(job: Job, states: set[tuple[int, str]], *, is_leased: bool) -> str | None:
+def _reason(
+    job: Job, states: set[tuple[int, str]], plan: ScalingPlan | None, *, is_leased: bool
+) -> str | None:
     if job.credit_needed_micro_usd:
         needed = format_usd(job.credit_needed_micro_usd)
         return f"Waiting for credit: the next request needs {needed} available in the wallet."
@@ -63,7 +71,21 @@ def _reason(job: Job, states: set[tuple[int, str]], *, is_leased: bool) -> str |
             return "Waiting for this model's server: it is in use, down, or outside its hours."
         if (job.revision_id, "outdated") in states:
             return NEEDS_NEWER_WORKER
-        return "No worker is ready for this model."
+        return _coming_start(plan) if plan else "No worker is ready for this model."
     if not is_leased and not job.answered_requests:
         return "Queued behind other requests."
     return None
+
+
+def _coming_start(plan: ScalingPlan) -> str:
+    """What `autoscale` will do, in words for a customer, who is not told the operator's limits."""
+    if plan.blocker:
+        return "No worker is ready for this model, and none can be started just now."
+    if plan.wanted:
+        return "No worker is ready for this model yet; one is starting."
+    if not plan.starts_at:
+        return "No worker is ready for this model yet; one will start in time for the deadline."
+    return (
+        f"A worker starts at {format_moment(plan.starts_at)}, in time for the deadline, or sooner "
+        "if another job needs it. It starts late so that more jobs can share it."
+    )

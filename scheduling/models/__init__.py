@@ -14,15 +14,16 @@ from scheduling.models.requests import (
     RepeatedLine,
     Request,
 )
+from scheduling.models.scaling import Launch, ScalingPlan
 from scheduling.models.singles import SingleRequest, UnansweredCall
 from scheduling.models.telemetry import RequestTrace, WorkerSample
 from scheduling.models.usage import DailyUsage
 from scheduling.models.workers import Worker, WorkerStart
 
 __all__ = [
-    "Attachment",
-    "DailyUsage", "Event", "Host", "Job", "Lease", "ModelRevision", "Outcome", "Prediction",
-    "PromiseShare", "PromptPrefix", "Recommendation", "RepeatedLine", "Request", "RequestTrace",
-    "ServedModel", "Share", "SingleRequest", "SpeedFit", "StoredFile", "TokenizerFiles",
-    "UnansweredCall", "Upload", "Worker", "WorkerSample", "WorkerStart",
+    "Attachment", "DailyUsage", "Event", "Host", "Job", "Launch", "Lease", "ModelRevision",
+    "Outcome", "Prediction", "PromiseShare", "PromptPrefix", "Recommendation", "RepeatedLine",
+    "Request", "RequestTrace", "ScalingPlan", "ServedModel", "Share", "SingleRequest", "SpeedFit",
+    "StoredFile", "TokenizerFiles", "UnansweredCall", "Upload", "Worker", "WorkerSample",
+    "WorkerStart",
 ]  # fmt: skip

@@ -5,7 +5,7 @@ from scheduling.policy.planner import Action
 
 
 class Recommendation(models.Model):
-    """The capacity planner's latest advice for a served model. Nothing acts on it automatically."""
+    """The capacity planner's latest advice for a served model."""
 
     served_model = models.OneToOneField(ServedModel, models.CASCADE, primary_key=True)
     action = models.CharField(max_length=10, choices=[(each.value, each.value) for each in Action])

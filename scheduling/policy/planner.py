@@ -9,10 +9,9 @@ import enum
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from datetime import timedelta
 
 from billing.money import format_usd
-from scheduling.policy.durations import format_duration
+from scheduling.policy.durations import format_roughly
 
 # Workers are released only if the rest would be at most this busy. This hysteresis keeps the
 # advice from flapping, and leaves promises their reserved share.
@@ -36,6 +35,8 @@ class JobDemand:
     shortest_seconds: float = 0  # Its shortest duration, with any number of workers.
     limited_seconds: float = 0  # Its shortest duration under its tenant's concurrency limit.
     promised: bool = False
+    is_waited_for: bool = False  # Its callers hold their connections open.
+    window: float = 0  # From its arrival to its deadline.
 
     @property
     def is_limited(self) -> bool:
@@ -90,7 +91,9 @@ class CapacityPlanner:
         # The last of the operator's own workers stays: without one, nothing can be promised.
         spare = len(self.fleet) - any(not worker.rented for worker in self.fleet)
         if spare and idle_seconds >= max(self.startup_seconds, MIN_IDLE_SECONDS):
-            return Advice(Action.RELEASE, spare, f"No job has run for {_duration(idle_seconds)}.")
+            return Advice(
+                Action.RELEASE, spare, f"No job has run for {format_roughly(idle_seconds)}."
+            )
         return _keep("No job is waiting.")
 
     def advise(self, backlog: Sequence[JobDemand] | None) -> Advice:
@@ -112,7 +115,7 @@ class CapacityPlanner:
         elif backlog is None:
             advice = _keep("The workers' speed is not known yet: run `inferenceflow calibrate`.")
         elif too_late:
-            advice = _keep(f"A worker takes {_duration(self.startup_seconds)} to start.")
+            advice = _keep(f"A worker takes {format_roughly(self.startup_seconds)} to start.")
         elif limited:
             advice = _keep("More workers would not help.")
         elif spare := self._spare(backlog):
@@ -169,9 +172,9 @@ class CapacityPlanner:
 
     def _add(self, needed: int, why: str) -> Advice:
         worker, count = self._new_worker, min(needed, self._allowed)
-        start = f"A worker takes {_duration(self.startup_seconds)} to start"
+        start = f"A worker takes {format_roughly(self.startup_seconds)} to start"
         if worker.gone_in <= worker.ready_in:
-            lifetime = _duration(worker.gone_in)
+            lifetime = format_roughly(worker.gone_in)
             limit = f"the ceilings on length and spend end a rental after {lifetime}"
             return _keep(f"{why} {start}, but {limit}.")
         if not count:
@@ -188,14 +191,14 @@ class CapacityPlanner:
         """How many rented workers can go. The operator's own may as well run the jobs."""
         order = sorted(self.fleet, key=lambda worker: (not worker.rented, worker.gone_in))
         most = min(sum(worker.rented for worker in order), len(order) - 1)
-        return next((n for n in range(most, 0, -1) if _fits_easily(backlog, order[n:])), 0)
+        return next((n for n in range(most, 0, -1) if fits_easily(backlog, order[n:])), 0)
 
 
 def _supply(fleet: Sequence[PlannedWorker], due_in: float) -> float:
     return sum(worker.seconds_by(due_in) for worker in fleet)
 
 
-def _fits_easily(backlog: Sequence[JobDemand], fleet: Sequence[PlannedWorker]) -> bool:
+def fits_easily(backlog: Sequence[JobDemand], fleet: Sequence[PlannedWorker]) -> bool:
     ahead = 0.0
     for job in sorted(backlog, key=lambda job: job.due_in):
         ahead += job.worker_seconds
@@ -206,11 +209,6 @@ def _fits_easily(backlog: Sequence[JobDemand], fleet: Sequence[PlannedWorker]) -
 
 def _keep(reason: str) -> Advice:
     return Advice(Action.KEEP, 0, reason)
-
-
-def _duration(seconds: float) -> str:
-    rounded = max(1, seconds) if seconds < 600 else round(seconds / 60) * 60
-    return format_duration(timedelta(seconds=rounded))
 
 
 def _jobs(jobs: Sequence[JobDemand]) -> str:

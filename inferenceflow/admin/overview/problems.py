@@ -13,7 +13,7 @@ from inferenceflow.models import BookCheck
 from inferenceflow.monitoring.stats import WorkerStats
 from providers.models import Finding
 from providers.watchdog import MISSED_AFTER
-from scheduling.models import Job, Recommendation, ServedModel
+from scheduling.models import Job, Recommendation, ScalingPlan, ServedModel
 from scheduling.policy.planner import Action
 
 _PLANNER_MISSED_AFTER = timedelta(minutes=2)
@@ -59,8 +59,9 @@ def about_plans(
     if oldest and now - (planned_at or oldest.created_at) > _PLANNER_MISSED_AFTER:
         yield Problem(f"The planner is not running. {_BEAT}", row_url(oldest), urgent=True)
         return
+    scaled = {*ScalingPlan.objects.current(now).values_list("revision__served_model", flat=True)}
     for plan in plans:
-        if plan.action == Action.ADD:
+        if plan.action == Action.ADD and plan.served_model_id not in scaled:
             yield Problem(f"{plan.served_model}: {plan}", row_url(plan.served_model))
 
 

@@ -14,7 +14,7 @@ from inferenceflow.admin.overview.problems import Problem
 from inferenceflow.monitoring.disks import failing_disks
 from inferenceflow.monitoring.server_errors import has_recent_server_error
 from scheduling.fleet.workers import TAKES_IMAGES, ready_workers
-from scheduling.models import Job, ModelRevision, ServedModel, Worker
+from scheduling.models import Job, ModelRevision, ScalingPlan, ServedModel, Worker
 
 
 def of_jobs(now: datetime) -> Iterator[Problem]:
@@ -54,11 +54,15 @@ def _without_a_worker(now: datetime) -> Iterator[Problem]:
     served = ready_workers(now).filter(revision__isnull=False).values("revision")
     funded = _waiting_jobs().filter(credit_needed_micro_usd=0)
     unserved = ModelRevision.objects.filter(pk__in=funded.values("revision")).exclude(pk__in=served)
+    plans = ScalingPlan.objects.current(now).in_bulk()
     for revision in unserved.select_related("served_model").order_by("pk"):
+        if (plan := plans.get(revision.pk)) and not plan.blocker:
+            continue  # `autoscale` will start one in time.
         model = revision.served_model
         name = model.name if revision.is_current else f"An earlier revision of {model}"
         link = f"{list_url(Job)}?status__exact=in_progress&revision__id__exact={revision.pk}"
-        yield Problem(f"{name} has jobs waiting, and no ready worker.", link, urgent=True)
+        text = f"{name} has jobs waiting, and no ready worker. {plan or ''}".strip()
+        yield Problem(text, link, urgent=True)
 
 
 def _without_a_worker_for_images(now: datetime) -> Iterator[Problem]:

@@ -42,6 +42,7 @@ def rent(
     budget_micro_usd: int,
     disk_gb: int = DEFAULT_DISK_GB,
     key: str = "",
+    name: str = "",
     worker_arguments: Sequence[str] = (),
     share_hf_token: bool = False,
     registry: str = "",
@@ -54,12 +55,13 @@ def rent(
         duration=duration,
         budget_micro_usd=budget_micro_usd,
         key=key,
+        name=name,
     )
     try:
         rentals.check_terms(terms)
         if earlier := rentals.rental_with_key(key):
             return earlier
-        _check_real_rental(model)
+        check_real_rental(model)
         env = _hub_token() if share_hf_token else {}
         offer = _live_offer(offer_id)
         instance, is_new = rentals.store_intent(offer, terms)
@@ -140,7 +142,7 @@ def _is_local(host: str) -> bool:
         return "." not in host or host.endswith((".localhost", ".local", ".internal", ".lan"))
 
 
-def _check_real_rental(model: ServedModel) -> None:
+def check_real_rental(model: ServedModel) -> None:
     if is_rehearsal():
         return
     if blocker := redis_blocker() or watchdog_blocker():
