@@ -2,6 +2,7 @@
 
 import base64
 import io
+import random
 
 from PIL import Image
 
@@ -15,6 +16,11 @@ def saved(image, kind="PNG", **options) -> bytes:
 
 def picture(colour="red", size=(112, 56), kind="PNG") -> bytes:
     return saved(Image.new("RGB", size, colour), kind)
+
+
+def noise(size) -> bytes:
+    """A PNG of three bytes for each pixel."""
+    return saved(Image.frombytes("RGB", size, random.Random(0).randbytes(3 * size[0] * size[1])))
 
 
 def pdf(*colours, size=(280, 140)) -> bytes:

@@ -46,6 +46,10 @@ class Capabilities(serializers.Serializer[Any]):
     exact_input_tokens = serializers.BooleanField(
         help_text="False if quotes and holds use an upper bound. The bill is always exact."
     )
+    images = serializers.BooleanField(help_text="Whether it can see images and PDFs.")
+    exact_image_tokens = serializers.BooleanField(
+        help_text="The same as `exact_input_tokens`, for requests with images."
+    )
 
 
 class ModelExtension(serializers.Serializer[ServedModel]):
@@ -77,13 +81,15 @@ class ModelExtension(serializers.Serializer[ServedModel]):
     def get_capabilities(self, model: ServedModel) -> Any:
         revision = model.current_revision
         settings = chat_settings(revision)
-        traits = settings.traits
+        traits, vision = settings.traits, revision.vision
         choices = ["none", *(["auto"] if traits.chooses_tools else []), "required", "function"]
         return {
             "tool_choice": choices if Job.Endpoint.CHAT in endpoints_of(revision) else [],
             "thinking": traits.thinking.value,
             "thinks_by_default": settings.thinks_by_default,
             "exact_input_tokens": traits.has_exact_ids,
+            "images": vision is not None,
+            "exact_image_tokens": bool(vision and vision.is_exact and traits.has_exact_ids),
         }
 
     @extend_schema_field(Tier(many=True))

@@ -48,9 +48,10 @@ def describe_chats(revision: ModelRevision) -> str | None:
     if Job.Endpoint.CHAT not in endpoints_of(revision):
         return None
     settings = chat_settings(revision)
-    if settings.traits.thinking is not Thinking.OPTIONAL:
-        return str(settings.traits)
-    return f"{settings.traits}, {'on' if settings.thinks_by_default else 'off'} by default"
+    text = str(settings.traits)
+    if settings.traits.thinking is Thinking.OPTIONAL:
+        text += f", {'on' if settings.thinks_by_default else 'off'} by default"
+    return f"{text}; {vision}" if (vision := revision.vision) else text
 
 
 def _operator_arguments(model: ServedModel) -> list[OwnArguments]:

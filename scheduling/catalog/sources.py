@@ -227,12 +227,16 @@ class ModelSnapshot:
 
     @property
     def chat_templates(self) -> dict[str, str]:
-        found = (
-            self.texts.get("chat_template.jinja")
-            or self.fields("tokenizer_config.json").get("chat_template")
-            or self.fields("chat_template.json").get("chat_template")
-            or []
-        )
+        of_tokenizer = self.fields("tokenizer_config.json").get("chat_template")
+        found = self.texts.get("chat_template.jinja") or of_tokenizer
+        if "chat_template.jinja" not in self.texts:
+            of_processor = self.fields("chat_template.json").get("chat_template")
+            # vLLM prefers an image processor's template, except for a chat with tools.
+            has_both = isinstance(found, str) and of_processor not in (None, found)
+            if has_both and "preprocessor_config.json" in self.texts:
+                return {"default": of_processor, "tool_use": found}
+            found = found or of_processor
+        found = found or []
         if not isinstance(found, str):
             return {entry["name"]: entry["template"] for entry in found}
         for_tools = self.texts.get(_TOOL_TEMPLATE)

@@ -10,6 +10,7 @@ from itertools import chain
 from billing.errors import NotFoundError, TooLargeError
 from scheduling.bulk import OutcomeRow
 from scheduling.catalog.served_models import get_model
+from scheduling.intake import oversized
 from scheduling.intake.envelope import Envelope, parse_envelope
 from scheduling.intake.errors import LineError
 from scheduling.intake.loading import CountedLine, PackedRequests, pack_requests
@@ -67,7 +68,12 @@ class LineChecker:
         self._reader: ImageReader | None = None  # From the first line that may have an image.
 
     def check(self, lines: Iterator[Line]) -> Generator[CheckedChunk, None, None]:
-        chunks = self._chunks(lines)
+        try:
+            yield from self._check_chunks(self._chunks(lines))
+        except TooLargeError as error:
+            self.file_error = LineError(error.code, f"The batch's images cannot be kept. {error}")
+
+    def _check_chunks(self, chunks: Iterator[list[Line]]) -> Iterator[CheckedChunk]:
         for chunk in chunks:
             if self.revision and not self._reader:
                 # No more queries are needed, so forked processes can take over.
@@ -77,8 +83,6 @@ class LineChecker:
                 yield from (self._check_chunk(each, self._reader) for each in with_images)
             else:
                 yield self._check_chunk(chunk, self._reader)
-            if self.file_error and self.file_error.code == "storage_limit_reached":
-                return
 
     def _until_images(
         self, chunks: Iterator[list[Line]], with_images: list[list[Line]]
@@ -148,12 +152,17 @@ class LineChecker:
         checked = CheckedChunk(errors=[each for each in parsed if isinstance(each, LineError)])
         if not (self.revision and self._counter):
             return checked
+        for error in [each for each in checked.errors if each.code == oversized.CODE]:
+            checked.errors.remove(error)
+            alone = RequestError(str(error), code=error.code)
+            row = _rejection_row(self._job.pk, error.line or 0, json.dumps(error.custom_id), alone)
+            checked.rejections.append(row)
         envelopes = [each for each in parsed if isinstance(each, Envelope)]
         bodies = [envelope.body for envelope in envelopes]
         if reader:
             with closing(Pack(self._job.tenant)) as pack:
                 results = self._counter.measure_read(reader.read(bodies, pack))
-                self._store(pack)
+                pack.save(self._job)
         else:
             results = self._counter.measure(bodies)
         runnable = []
@@ -167,12 +176,6 @@ class LineChecker:
                 runnable.append(CountedLine(line, custom_id, result))
         checked.requests = pack_requests(self._job.pk, self.revision, runnable)
         return checked
-
-    def _store(self, pack: Pack) -> None:
-        try:
-            pack.save(self._job)
-        except TooLargeError as error:
-            self.file_error = LineError(error.code, f"The batch's images cannot be kept. {error}")
 
     def _check_model(self, envelope: Envelope | LineError) -> Envelope | LineError:
         name = self.revision.served_model.name if self.revision else None

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import IO, NamedTuple, cast
 
 from scheduling.files.decoding import GZIP_MARK, as_text
+from scheduling.intake import oversized
 from scheduling.intake.errors import LineError
 
 JSONL_ADVICE = "A batch file is JSON Lines: one whole JSON object on each line."
@@ -120,8 +121,11 @@ def _lines(text: io.TextIOWrapper, limits: FileLimits) -> Iterator[Line]:
 
 
 def _bounded_lines(text: IO[str], limits: FileLimits) -> Iterator[tuple[int, str, bool]]:
-    """Yield each line's number, its text up to the limit, and whether it is over the limit."""
-    number, total, within_line = 0, 0, False
+    """Yield each line's number, its text up to the limit, and whether it is over the limit.
+
+    A line that an image makes too long is read to its end, and that end is added to its text.
+    """
+    number, total, within_line, start, end = 0, 0, False, "", ""
     while piece := text.readline(limits.line_bytes + 1):
         size = len(piece) if piece.isascii() else len(piece.encode(errors="replace"))
         total += size
@@ -130,7 +134,18 @@ def _bounded_lines(text: IO[str], limits: FileLimits) -> Iterator[tuple[int, str
         is_rest_of_long_line, within_line = within_line, not piece.endswith("\n")
         if not is_rest_of_long_line:
             number += 1
-            yield number, piece, size - (not within_line) > limits.line_bytes
+            is_too_long = size - (not within_line) > limits.line_bytes
+            if is_too_long and within_line and oversized.has_image(piece):
+                start, end = piece, ""
+            else:
+                yield number, piece, is_too_long
+        elif start:
+            end = (end + piece)[-oversized.TAIL_CHARACTERS :]
+            if not within_line:
+                yield number, start + end, True
+                start = ""
+    if start:
+        yield number, start + end, True
 
 
 def _text_line(number: int, content: str, encoding: str) -> Line:
@@ -154,6 +169,8 @@ def _too_large(limits: FileLimits) -> LineError:
 
 
 def _too_long(number: int, start: str, limits: FileLimits) -> LineError:
+    if error := oversized.image_error(number, start, limits.line_bytes):
+        return error
     advice = f" It seems to be a JSON array. {JSONL_ADVICE}" if start.startswith("[") else ""
     message = f"The line is longer than {limits.line_bytes:,} bytes.{advice}"
     return LineError("line_too_long", message, line=number)

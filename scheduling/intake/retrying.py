@@ -15,6 +15,7 @@ from django.db.models import Q
 from billing.errors import ConflictError
 from scheduling.files import store
 from scheduling.files.results import in_index_order
+from scheduling.intake import oversized
 from scheduling.intake.errors import LineError
 from scheduling.intake.reader import Line, TextLine, read_lines
 from scheduling.intake.submission import (
@@ -137,9 +138,10 @@ def _write_unanswered(job: Job, copy: IO[bytes]) -> None:
         lines = read_lines(stream, file_limits(), precheck=False)
         for number in _unanswered(job):
             line = next(line for line in lines if _number_of(line) == number)
-            if isinstance(line, LineError):
+            if isinstance(line, TextLine):
+                copy.write(line.text.encode(errors="surrogatepass") + b"\n")
+            elif line.code != oversized.CODE:
                 raise line
-            copy.write(line.text.encode(errors="surrogatepass") + b"\n")
 
 
 def _number_of(line: Line) -> int | None:

@@ -161,6 +161,8 @@ def test_the_api_says_what_a_model_can_do(register, name, thinking, by_default, 
         "thinking": thinking,
         "thinks_by_default": by_default,
         "exact_input_tokens": exact,
+        "images": False,
+        "exact_image_tokens": False,
     }
 
 

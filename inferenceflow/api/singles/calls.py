@@ -51,7 +51,8 @@ class _CallView(WaitingView):
     @staticmethod
     def body_limit(request: HttpRequest) -> BodyLimit:
         limit = settings.MAX_LINE_BYTES
-        return BodyLimit(limit, f"A request's body is at most {limit:,} bytes.")
+        advice = "Upload a large image or PDF to /v1/files, and give its `file_id`."
+        return BodyLimit(limit, f"A request's body is at most {limit:,} bytes. {advice}")
 
     def take(self, request: Request, endpoint: str) -> HttpResponseBase:
         call, form = parse_call(request, self.api_key, endpoint)

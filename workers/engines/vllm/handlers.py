@@ -1,12 +1,14 @@
 """Runs one request through vLLM's OpenAI handlers, from its token ids if it has them."""
 
 import asyncio
+import hashlib
 import json
 import uuid
 from typing import Any
 
 import msgspec
 
+from workers import images
 from workers.engines import CHAT, COMPLETIONS, EMBEDDINGS, RERANK, SCORE, Answer, RejectedError
 from workers.engines.vllm.token_ids import Prompts, TokenIdCheck
 from workers.engines.vllm.tool_grammar import chat_request_type
@@ -53,6 +55,8 @@ class Handlers:
             raise RejectedError(f"This model does not serve {lease.endpoint}.")
         ours = {"request_id": f"{request.id}-{request.epoch}", "cache_salt": lease.cache_salt}
         fields = json.loads(bytes(request.body)) | ours
+        if lease.images:
+            _salt_images(fields, lease.cache_salt)
         try:
             return await self._answer(lease.endpoint, fields, lease.prompts_of(request))
         except RejectedError:
@@ -120,6 +124,12 @@ class Handlers:
             texts = [{"prompt": text} for text in ([given] if isinstance(given, str) else given)]
             inputs = await self._engine.renderer.render_cmpl_async(texts, params)
         return [each.get("prompt_token_ids") for each in inputs]
+
+
+def _salt_images(fields: dict[str, Any], salt: str) -> None:
+    """Give each image a key of its tenant's own: vLLM's image caches ignore `cache_salt`."""
+    for image in images.parts_of(fields):
+        image["uuid"] = hashlib.sha256((salt + image["image_url"]["url"]).encode()).hexdigest()
 
 
 def _raise_if_error(response: Any) -> Any:

@@ -1,0 +1,235 @@
+"""Files as people have them, and files made to hurt, through a real decoder process."""
+
+import base64
+import io
+import struct
+import threading
+import zlib
+from contextlib import ExitStack
+
+import pytest
+from PIL import ExifTags, Image, ImageOps
+
+from billing.errors import BusyError
+from scheduling.media import sandbox, turns
+from scheduling.media.protocol import Limits, Task
+from scheduling.prompts.errors import RequestError
+from scheduling.prompts.vision import Fixed
+from tests.images import noise, pdf, picture, saved
+
+RED, BLUE, WHITE, BLACK = (255, 0, 0), (0, 0, 255), (255, 255, 255), (0, 0, 0)
+LIMITS = {"pixels": 2**26, "images": 100, "tokens": 1000, "cpu_seconds": 5}
+
+
+def decode(content, is_base64=False, **limits):
+    limits = Limits(**LIMITS | limits)
+    task = Task(content=content, is_base64=is_base64, vision=Fixed(count=1), limits=limits)
+    pages = sandbox.decode(task)
+    images = [Image.open(io.BytesIO(page.content)) for page in pages]
+    assert [(each.size, each.get_format_mimetype()) for each in images] == [
+        (page.size, page.media_type) for page in pages
+    ]
+    assert not any(image.getexif() for image in images)
+    return images
+
+
+def refusal(content, **options):
+    with pytest.raises(RequestError) as raised:
+        decode(content, **options)
+    return raised.value
+
+
+def halves(left=RED, right=BLUE, mode="RGB", size=(80, 40)):
+    image = Image.new(mode, size, right)
+    image.paste(Image.new(mode, (size[0] // 2, size[1]), left))
+    return image
+
+
+def assert_halves(image, left=RED, right=BLUE, size=(80, 40)):
+    assert image.size == size
+    seen = [image.convert("RGB").getpixel((size[0] * n // 4, size[1] // 2)) for n in (1, 3)]
+    assert seen == [pytest.approx(left, abs=12), pytest.approx(right, abs=12)]
+
+
+def exif_of(orientation):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    return exif
+
+
+def pdf_of(content=b"", *, page=b"", root=b"", more=(), trailer=b"") -> bytes:
+    """A page of 72 by 36 points, written by hand. `more` are the objects from number 5."""
+    objects = [
+        b"<</Type/Catalog/Pages 2 0 R%s>>" % root,
+        b"<</Type/Pages/Kids[3 0 R]/Count 1>>",
+        b"<</Type/Page/Parent 2 0 R/MediaBox[0 0 72 36]/Contents 4 0 R%s>>" % page,
+        stream(content),
+        *more,
+    ]
+    body = b"".join(b"%d 0 obj\n%s\nendobj\n" % each for each in enumerate(objects, 1))
+    return b"%%PDF-1.4\n%strailer\n<</Root 1 0 R%s>>\n%%%%EOF" % (body, trailer)
+
+
+def stream(content, fields=b"") -> bytes:
+    packed = zlib.compress(content, 1)
+    return b"<</Length %d/Filter/FlateDecode%s>>stream\n%s\nendstream" % (
+        len(packed),
+        fields,
+        packed,
+    )
+
+
+def png_claiming(width, height) -> bytes:
+    content = bytearray(picture())
+    content[16:24] = struct.pack(">II", width, height)
+    content[29:33] = struct.pack(">I", zlib.crc32(content[12:29]))
+    return bytes(content)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF"])
+def test_each_format_is_read(kind):
+    (image,) = decode(saved(halves(), kind))
+    assert_halves(image)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
+def test_a_photo_is_turned_upright(kind):
+    for orientation in range(1, 9):
+        stored = halves()
+        stored.getexif().update(exif_of({6: 8, 8: 6}.get(orientation, orientation)))
+        content = saved(ImageOps.exif_transpose(stored), kind, exif=exif_of(orientation))
+        assert_halves(decode(content)[0])
+
+
+def test_a_large_photo_is_turned_and_scaled_to_what_the_model_uses():
+    sideways = halves(size=(4400, 1100)).transpose(Image.Transpose.ROTATE_90)
+    assert_halves(decode(saved(sideways, "JPEG", exif=exif_of(6)))[0], size=(2048, 512))
+
+
+@pytest.mark.parametrize(
+    ("image", "kind", "left", "right"),
+    [
+        (halves().convert("CMYK"), "JPEG", RED, BLUE),
+        (halves().convert("CMYK"), "TIFF", RED, BLUE),
+        (halves().convert("P"), "PNG", RED, BLUE),
+        (halves(0, 1, "1"), "TIFF", BLACK, WHITE),
+        (halves(0x4000, 0xC000, "I;16"), "PNG", (64,) * 3, (191,) * 3),
+        (halves(0x4000, 0xC000, "I;16"), "TIFF", (64,) * 3, (191,) * 3),
+        (halves(0x4040, 0xC0C0, "I;16B"), "TIFF", (64,) * 3, (191,) * 3),
+        (halves((*RED, 255), (*BLACK, 0), "RGBA"), "PNG", RED, WHITE),
+        (halves((*RED, 255), (*BLACK, 0), "RGBA"), "WEBP", RED, WHITE),
+        (halves((*RED, 255), (*BLACK, 0), "RGBA"), "GIF", RED, WHITE),
+        (halves((0, 255), (0, 0), "LA"), "PNG", BLACK, WHITE),
+        (halves((*WHITE, 255), (*BLACK, 0), "RGBA"), "PNG", WHITE, BLACK),
+    ],
+)
+def test_colours_are_what_a_viewer_shows(image, kind, left, right):
+    assert_halves(decode(saved(image, kind))[0], left, right)
+
+
+def test_a_tiff_has_pages_but_a_phones_jpeg_has_one():
+    others = {"save_all": True, "append_images": [halves(BLUE, RED, size=(40, 80))]}
+    first, second = decode(saved(halves(), "TIFF", compression="tiff_lzw", **others))
+    assert_halves(first)
+    assert_halves(second, BLUE, RED, (40, 80))
+
+    (photo,) = decode(saved(halves(), "MPO", **others))
+    assert_halves(photo)
+
+
+def test_a_pdf_page_is_drawn_as_a_viewer_shows_it():
+    paint = b"1 0 0 rg 0 0 36 36 re f"
+    assert_halves(decode(b"\xef\xbb\xbf\n" + pdf_of(paint))[0], RED, WHITE, (150, 75))
+    assert_halves(decode(pdf_of(paint, page=b"/Rotate 180"))[0], WHITE, RED, (150, 75))
+    assert decode(pdf_of(paint, page=b"/Rotate 90"))[0].size == (75, 150)
+    assert decode(pdf_of(page=b"/MediaBox[0 0 14400 7200]"))[0].size == (2048, 1024)
+
+
+def test_a_pdf_forms_fields_are_filled_in():
+    field = b"<</Type/Annot/Subtype/Widget/FT/Tx/T(n)/V(MM)/Rect[0 0 72 36]/DA(/Helv 30 Tf 0 g)>>"
+    form = b"/AcroForm<</Fields[5 0 R]/NeedAppearances true>>"
+    (page,) = decode(pdf_of(page=b"/Annots[5 0 R]", root=form, more=[field]))
+    assert sum(page.convert("L").histogram()[:50]) > 500
+
+
+def test_base64_is_read_as_programs_write_it():
+    content = noise((21, 20))
+    for text in (
+        base64.encodebytes(content),
+        base64.urlsafe_b64encode(content).rstrip(b"="),
+        base64.b64encode(content).replace(b"+", b"%2B").replace(b"=", b"%3D"),
+    ):
+        assert decode(text, is_base64=True)[0].tobytes() == decode(content)[0].tobytes()
+    assert ".decode()" in str(refusal(str(base64.b64encode(content)).encode(), is_base64=True))
+
+
+ENCRYPTION = b"<</Filter/Standard/V 1/R 2/P -4/O(%s)/U(%s)>>" % (b"o" * 32, b"u" * 32)
+HUGE_IMAGE = b"/Subtype/Image/Width 40000/Height 25000/ColorSpace/DeviceGray/BitsPerComponent 1"
+DRAWS_5 = b"/Resources<</XObject<</X 5 0 R>>>>"
+REFUSED = {
+    "empty": (b"", "empty_image_file", "empty"),
+    "text": (b"Hello", "invalid_image_format", "neither an image nor a PDF"),
+    "heic": (b"\0\0\0\x18ftypheic" + bytes(99), "invalid_image_format", "HEIC"),
+    "svg": (b'<?xml version="1.0"?><svg/>', "invalid_image_format", "SVG"),
+    "postscript": (saved(halves(), "EPS"), "invalid_image_format", "neither"),
+    "animation": (
+        saved(halves(), "GIF", save_all=True, append_images=[halves(BLUE, RED)]),
+        "invalid_image_format",
+        "animation",
+    ),
+    "floats": (saved(halves(0, 1, "F"), "TIFF"), "invalid_image_mode", "32-bit"),
+    "cut png": (noise((50, 50))[:4000], "invalid_image", "cut short"),
+    "cut jpeg": (saved(halves(), "JPEG")[:-40], "invalid_image", "cut short"),
+    "cut pdf": (pdf("red")[:300], "invalid_pdf", "damaged"),
+    "password": (
+        pdf_of(more=[ENCRYPTION], trailer=b"/Encrypt 5 0 R/ID[(a)(a)]"),
+        "encrypted_pdf",
+        "password",
+    ),
+    "billion pixels": (png_claiming(40_000, 25_000), "image_too_large", "40,000 by 25,000"),
+    "billion pixels in a pdf": (
+        pdf_of(b"/X Do", page=DRAWS_5, more=[stream(b"", HUGE_IMAGE)]),
+        "image_too_large",
+        "40,000 by 25,000",
+    ),
+    "pages": (pdf(*["red"] * 101, size=(9, 9)), "too_many_images", "at least 101"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_file_that_cannot_be_read_is_refused_with_the_cause(name):
+    content, code, cause = REFUSED[name]
+    error = refusal(content)
+    assert (error.code, cause in str(error)) == (code, True), error
+
+
+def test_a_pdf_that_takes_too_long_ends_only_its_decoder():
+    endless = pdf_of(b"0 0 9999 9999 re f\n" * 200_000, page=b"/MediaBox[0 0 2000 2000]")
+    assert refusal(endless, cpu_seconds=0.2).code == "image_too_complex"
+    assert_halves(decode(saved(halves()))[0])
+
+
+def test_a_pdf_that_unpacks_past_a_decoders_memory_is_refused():
+    spaces = zlib.compressobj(1)
+    block = spaces.compress(b" " * 2**20) + spaces.flush(zlib.Z_FULL_FLUSH)
+    again = spaces.compress(b" " * 2**20) + spaces.flush(zlib.Z_FULL_FLUSH)
+    packed = block + again * 900
+    content = b"<</Length %d/Filter/FlateDecode>>stream\n%s\nendstream" % (len(packed), packed)
+
+    error = refusal(pdf_of(page=b"/Contents 5 0 R", more=[content]), pixels=1)
+    assert "too much memory" in str(error)
+
+
+def test_a_tenant_whose_files_are_slow_cannot_hold_every_thread(monkeypatch):
+    with ExitStack() as held:
+        for _ in range(turns.MAX_TURNS - 1):
+            held.enter_context(turns.decoding_turn(1))
+        with ExitStack() as last:
+            last.enter_context(turns.decoding_turn(1))
+            threading.Timer(0.05, last.pop_all().close).start()
+        held.enter_context(turns.decoding_turn(1))  # It waits for the turn that ends.
+
+        monkeypatch.setattr(turns, "_STALLED_SECONDS", 0)
+        with pytest.raises(BusyError):
+            held.enter_context(turns.decoding_turn(1))
+        held.enter_context(turns.decoding_turn(2))
