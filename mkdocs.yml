@@ -12,6 +12,7 @@ nav:
       - The console: console.md
       - Tables: tables.md
       - Single requests: single-requests.md
+      - Images and PDFs: images-and-pdfs.md
       - Reranking: reranking.md
       - Webhooks: webhooks.md
       - Card payments: payments.md

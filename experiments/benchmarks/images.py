@@ -1,6 +1,7 @@
 """How time and memory grow with the number of images in a batch."""
 
 import base64
+import functools
 import io
 import random
 import time
@@ -16,7 +17,7 @@ from experiments.benchmarks.memory import peak_megabytes
 from experiments.benchmarks.ratios import Growth
 from experiments.tiny_model import write_tiny_vision_model
 from scheduling.catalog.served_models import register_model
-from scheduling.models import Job
+from scheduling.models import Job, ServedModel
 
 IMAGES = (200, 2000)
 _SIZE = (1000, 750)
@@ -26,7 +27,7 @@ _SIZE = (1000, 750)
 class ImageGrowth:
     images: Growth
     file_megabytes: Growth
-    seconds: Growth  # From the start of the upload until the output file was ready.
+    seconds: Growth  # From the start of writing the file until the output file was ready.
     peak_megabytes: dict[str, Growth]  # Of the largest process of each service.
 
     def __str__(self) -> str:
@@ -48,8 +49,7 @@ def by_image_count(setup: Setup) -> ImageGrowth:
     if setup.config.requests:
         counts = [max(1, setup.config.requests // 10), setup.config.requests]
     setup.say(f"Running batches of {counts[0]:,} and {counts[1]:,} photos")
-    folder = write_tiny_vision_model(setup.stack.home.path / "seeing")
-    with setup.workers(register_model(str(folder), name="images"), [None]) as harness:
+    with setup.workers(seeing_model(setup, "images"), [None]) as harness:
         run_job(harness, _lines(harness.model.name, counts[0]))  # Starts the decoders.
         (small_mb, small, before), (large_mb, large, after) = (_run(harness, n) for n in counts)
     return ImageGrowth(
@@ -69,17 +69,26 @@ def _run(harness: Harness, count: int) -> tuple[float, float, dict[str, float]]:
     return job.input_file.size_bytes / 10**6, seconds, peaks
 
 
-def _lines(model: str, count: int) -> Iterator[bytes]:
-    """Chats with distinct photos. Each is stored sideways, so that it must be encoded again."""
+def seeing_model(setup: Setup, name: str) -> ServedModel:
+    folder = write_tiny_vision_model(setup.stack.home.path / "seeing")
+    return register_model(str(folder), name=name, context_length=32_768)
+
+
+@functools.cache
+def photo() -> bytes:
+    """A JPEG that is stored sideways, so that it must be turned and encoded again."""
     coarse = (_SIZE[0] // 6, _SIZE[1] // 6)
     noise = Image.frombytes("RGB", coarse, random.Random(0).randbytes(3 * coarse[0] * coarse[1]))
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
-    noise.resize(_SIZE).save(photo := io.BytesIO(), "JPEG", quality=80, exif=exif)
+    noise.resize(_SIZE).save(jpeg := io.BytesIO(), "JPEG", quality=80, exif=exif)
+    return jpeg.getvalue()
 
+
+def _lines(model: str, count: int) -> Iterator[bytes]:
     def body(number: int) -> dict[str, object]:
         # Bytes after the end of a JPEG make it another file, at no cost to this process.
-        encoded = base64.b64encode(photo.getvalue() + number.to_bytes(4)).decode()
+        encoded = base64.b64encode(photo() + number.to_bytes(4)).decode()
         image = {"type": "image_url", "image_url": {"url": f"data:image/jpeg;base64,{encoded}"}}
         content = [image, {"type": "text", "text": "What is this?"}]
         return {"messages": [{"role": "user", "content": content}], "max_tokens": 16}

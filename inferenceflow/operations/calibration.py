@@ -4,6 +4,8 @@ It runs as ordinary jobs of an internal tenant, so no customer pays for it, and 
 do not affect any customer's predictions.
 """
 
+import base64
+import io
 import json
 import random
 import string
@@ -14,6 +16,7 @@ from dataclasses import dataclass
 
 from django.core.files.base import ContentFile
 from django.utils import timezone
+from PIL import Image
 
 from billing import ledger, tenants
 from billing.errors import DomainError
@@ -27,7 +30,7 @@ from scheduling.forecasting.speeds import SpeedModel
 from scheduling.intake.submission import Submission, submit_job
 from scheduling.jobs.queries import get_job
 from scheduling.jobs.stopping import cancel_job
-from scheduling.models import Job, ServedModel
+from scheduling.models import Job, ModelRevision, ServedModel
 
 TENANT = "inferenceflow-calibration"
 DEFAULT_SECONDS = 60
@@ -38,6 +41,8 @@ _MAX_JOBS_PER_PHASE = 8
 _NO_WORKER_SECONDS = 30
 _INPUTS_PER_LINE = 8
 _TOKEN_IDS = range(100, 250)  # Valid in any vocabulary.
+_IMAGE_SIZE = (1024, 256)
+_USUAL_IMAGE_TOKENS = 2048  # Of one of that size, where only a bound is known.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -47,11 +52,12 @@ class Phase:
     input: int
     output: int
     grows_output: bool = False  # Later jobs get longer answers, not more requests.
+    may_have_images: bool = False  # On a model that sees. Their tokens cost the most.
 
 
 PHASES = (
     Phase(name="lone requests", slot_share=0, input=8, output=16, grows_output=True),
-    Phase(name="long prompts", slot_share=0.25, input=256, output=2),
+    Phase(name="long prompts", slot_share=0.25, input=256, output=2, may_have_images=True),
     Phase(name="full batches", slot_share=1.5, input=8, output=16),
     Phase(name="half-full batches", slot_share=0.5, input=32, output=16, grows_output=True),
 )
@@ -66,9 +72,9 @@ class Calibration:
         self, model: ServedModel, *, say: Callable[[str], None], seconds: float = DEFAULT_SECONDS
     ) -> None:
         self._revision, self._seconds, self._say = model.current_revision, seconds, say
-        self._slots = sum(
-            worker.slots for worker in ready_workers().filter(revision=self._revision)
-        )
+        workers = ready_workers().filter(revision=self._revision)
+        self._slots = sum(worker.slots for worker in workers)
+        self._uses_images = _fits_an_image(self._revision) and all(w.takes_images for w in workers)
         if not self._slots:
             raise DomainError(f"No worker is ready for {model}: start one, then calibrate.")
         self._key = _funded_key()
@@ -88,8 +94,10 @@ class Calibration:
         """Run jobs for about `seconds`, each sized by the last: engines differ a thousandfold."""
         max_tokens = self._revision.context_length // 2
         count, output = max(1, round(phase.slot_share * self._slots)), phase.output
+        images = phase.may_have_images and self._uses_images
         for _ in range(_MAX_JOBS_PER_PHASE):
-            took = self._run_job(count, min(phase.input, max_tokens), min(output, max_tokens))
+            sizes = (min(phase.input, max_tokens), min(output, max_tokens))
+            took = self._run_job(count, *sizes, images=images)
             seconds -= took
             growth = min(8, seconds / took)
             if growth < 0.5:
@@ -99,12 +107,13 @@ class Calibration:
             else:
                 count = min(_MAX_REQUESTS, max(1, round(count * growth)))
 
-    def _run_job(self, count: int, input_tokens: int, output: int) -> float:
+    def _run_job(self, count: int, input_tokens: int, output: int, *, images: bool) -> float:
         """Run a job of `count` requests, and return its running time in seconds."""
-        lines = (self._line(number, input_tokens, output) for number in range(count))
+        lines = (self._line(number, input_tokens, output, images) for number in range(count))
         content = ContentFile("\n".join(lines).encode())
         file = save_upload(self._key.tenant, content, filename="calibration.jsonl")
         endpoint = Job.Endpoint.COMPLETIONS if output else endpoints_of(self._revision)[0]
+        endpoint = Job.Endpoint.CHAT if images else endpoint
         job = submit_job(self._key, Submission(file.public_id, endpoint, "24h"))
         try:
             job = self._wait_for(job)
@@ -121,7 +130,7 @@ class Calibration:
             raise DomainError(f"The calibration job {job} was not answered: {cause}")
         return (job.finalizing_at - job.in_progress_at).total_seconds()
 
-    def _line(self, number: int, input_tokens: int, output: int) -> str:
+    def _line(self, number: int, input_tokens: int, output: int, images: bool) -> str:
         def prompt() -> list[int]:
             return random.choices(_TOKEN_IDS, k=input_tokens)  # Never in the prefix cache.
 
@@ -130,7 +139,8 @@ class Calibration:
 
         body: dict[str, object] = {"model": self._revision.served_model.name}
         if output:
-            body |= {"prompt": prompt(), "max_tokens": output, "ignore_eos": True}
+            body |= {"messages": [_image_message()]} if images else {"prompt": prompt()}
+            body |= {"max_tokens": output, "ignore_eos": True}
         elif self._revision.scores_pairs:  # It takes no token ids.
             query, *documents = (text() for _ in range(1 + _INPUTS_PER_LINE))
             body |= {"query": query, "documents": documents, "truncate_prompt_tokens": input_tokens}
@@ -147,6 +157,20 @@ class Calibration:
                 raise DomainError("The workers have gone: start one, then calibrate again.")
             time.sleep(0.2)
         return job
+
+
+def _fits_an_image(revision: ModelRevision) -> bool:
+    if not (vision := revision.vision) or Job.Endpoint.CHAT not in endpoints_of(revision):
+        return False
+    tokens = vision.tokens(*_IMAGE_SIZE) if vision.is_exact else _USUAL_IMAGE_TOKENS
+    return tokens <= revision.context_length // 2
+
+
+def _image_message() -> dict[str, object]:
+    """An image of a random colour, which is in no cache."""
+    Image.new("RGB", _IMAGE_SIZE, random.getrandbits(24)).save(png := io.BytesIO(), "PNG")
+    url = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+    return {"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}
 
 
 def _own_tenant() -> Tenant:

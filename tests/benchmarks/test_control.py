@@ -33,6 +33,8 @@ def test_a_rehearsal_gives_every_row(cli):
     assert background["responses_per_second"][0] > 0
     held_open = figures.pop("open_calls")
     assert (held_open["waiting_calls"], held_open["transfers"]) == (5, 2)
+    codes = list(figures.pop("image_limits")["codes"].values())
+    assert codes.count("accepted") == 1
     photos = figures.pop("images")
     assert (photos["images"]["ratio"], photos["peak_megabytes"].keys()) == (10, peaks.keys())
     assert len(figures) == 5

@@ -2,6 +2,7 @@
 
 import gzip
 import hashlib
+import json
 import runpy
 import tracemalloc
 import uuid
@@ -21,8 +22,11 @@ from scheduling.files import store
 from scheduling.intake.reader import read_lines
 from scheduling.intake.sampling import estimate_file
 from scheduling.intake.validation import file_limits
+from scheduling.media import packs
 from scheduling.models import StoredFile
-from tests.factories import CHAT, chat_line, jsonl, make_customer, make_model
+from tests.factories import CHAT, chat_line, jsonl, make_customer, make_model, make_vision_model
+from tests.images import data_url, image_line, picture
+from tests.scheduling.harness import Harness
 
 MIB = 2**20
 
@@ -68,6 +72,19 @@ def test_a_quote_samples_it(customer, pack):
     file = upload(customer, pack(jsonl(chat_line(f"q{n}") for n in range(700))))
 
     assert estimate_file(file, CHAT).requests == 700
+
+
+def test_a_jobs_images_are_read_from_their_places_in_it(customer):
+    make_vision_model()
+    lines = [image_line(colour, picture(colour)) for colour in ("red", "lime", "blue")]
+    job = Harness().submit(customer, lines)
+    bodies = (json.loads(request.body) for request in job.requests.order_by("line"))
+    red, _, blue = (body["messages"][0]["content"][0]["image_url"]["url"] for body in bodies)
+
+    places = {url: place for (_, url), place in packs.locate({job.pk: [red, blue]}).items()}
+    urls = packs.read_as_data_urls(places)
+
+    assert urls == {red: data_url(picture("red")), blue: data_url(picture("blue"))}
 
 
 def test_deleted_and_expired_files_leave_the_bucket(customer, bucket):

@@ -2,20 +2,20 @@
 
 import base64
 import io
-import struct
 import threading
-import zlib
 from contextlib import ExitStack
 
 import pytest
 from PIL import ExifTags, Image, ImageOps
 
 from billing.errors import BusyError
+from experiments.benchmarks import bad_files
+from experiments.benchmarks.bad_files import pdf_of
 from scheduling.media import sandbox, turns
 from scheduling.media.protocol import Limits, Task
 from scheduling.prompts.errors import RequestError
 from scheduling.prompts.vision import Fixed
-from tests.images import noise, pdf, picture, saved
+from tests.images import noise, pdf, saved
 
 RED, BLUE, WHITE, BLACK = (255, 0, 0), (0, 0, 255), (255, 255, 255), (0, 0, 0)
 LIMITS = {"pixels": 2**26, "images": 100, "tokens": 1000, "cpu_seconds": 5}
@@ -55,35 +55,6 @@ def exif_of(orientation):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = orientation
     return exif
-
-
-def pdf_of(content=b"", *, page=b"", root=b"", more=(), trailer=b"") -> bytes:
-    """A page of 72 by 36 points, written by hand. `more` are the objects from number 5."""
-    objects = [
-        b"<</Type/Catalog/Pages 2 0 R%s>>" % root,
-        b"<</Type/Pages/Kids[3 0 R]/Count 1>>",
-        b"<</Type/Page/Parent 2 0 R/MediaBox[0 0 72 36]/Contents 4 0 R%s>>" % page,
-        stream(content),
-        *more,
-    ]
-    body = b"".join(b"%d 0 obj\n%s\nendobj\n" % each for each in enumerate(objects, 1))
-    return b"%%PDF-1.4\n%strailer\n<</Root 1 0 R%s>>\n%%%%EOF" % (body, trailer)
-
-
-def stream(content, fields=b"") -> bytes:
-    packed = zlib.compress(content, 1)
-    return b"<</Length %d/Filter/FlateDecode%s>>stream\n%s\nendstream" % (
-        len(packed),
-        fields,
-        packed,
-    )
-
-
-def png_claiming(width, height) -> bytes:
-    content = bytearray(picture())
-    content[16:24] = struct.pack(">II", width, height)
-    content[29:33] = struct.pack(">I", zlib.crc32(content[12:29]))
-    return bytes(content)
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF"])
@@ -163,9 +134,6 @@ def test_base64_is_read_as_programs_write_it():
     assert ".decode()" in str(refusal(str(base64.b64encode(content)).encode(), is_base64=True))
 
 
-ENCRYPTION = b"<</Filter/Standard/V 1/R 2/P -4/O(%s)/U(%s)>>" % (b"o" * 32, b"u" * 32)
-HUGE_IMAGE = b"/Subtype/Image/Width 40000/Height 25000/ColorSpace/DeviceGray/BitsPerComponent 1"
-DRAWS_5 = b"/Resources<</XObject<</X 5 0 R>>>>"
 REFUSED = {
     "empty": (b"", "empty_image_file", "empty"),
     "text": (b"Hello", "invalid_image_format", "neither an image nor a PDF"),
@@ -181,18 +149,10 @@ REFUSED = {
     "cut png": (noise((50, 50))[:4000], "invalid_image", "cut short"),
     "cut jpeg": (saved(halves(), "JPEG")[:-40], "invalid_image", "cut short"),
     "cut pdf": (pdf("red")[:300], "invalid_pdf", "damaged"),
-    "password": (
-        pdf_of(more=[ENCRYPTION], trailer=b"/Encrypt 5 0 R/ID[(a)(a)]"),
-        "encrypted_pdf",
-        "password",
-    ),
-    "billion pixels": (png_claiming(40_000, 25_000), "image_too_large", "40,000 by 25,000"),
-    "billion pixels in a pdf": (
-        pdf_of(b"/X Do", page=DRAWS_5, more=[stream(b"", HUGE_IMAGE)]),
-        "image_too_large",
-        "40,000 by 25,000",
-    ),
-    "pages": (pdf(*["red"] * 101, size=(9, 9)), "too_many_images", "at least 101"),
+    "password": (bad_files.encrypted_pdf(), "encrypted_pdf", "password"),
+    "pixels": (bad_files.billion_pixel_png(), "image_too_large", "40,000 by 25,000"),
+    "pixels in a pdf": (bad_files.billion_pixel_pdf(), "image_too_large", "40,000 by 25,000"),
+    "pages": (pdf_of(pages=101), "too_many_images", "at least 101"),
 }
 
 
@@ -204,19 +164,12 @@ def test_a_file_that_cannot_be_read_is_refused_with_the_cause(name):
 
 
 def test_a_pdf_that_takes_too_long_ends_only_its_decoder():
-    endless = pdf_of(b"0 0 9999 9999 re f\n" * 200_000, page=b"/MediaBox[0 0 2000 2000]")
-    assert refusal(endless, cpu_seconds=0.2).code == "image_too_complex"
+    assert refusal(bad_files.slow_pdf(), cpu_seconds=0.2).code == "image_too_complex"
     assert_halves(decode(saved(halves()))[0])
 
 
 def test_a_pdf_that_unpacks_past_a_decoders_memory_is_refused():
-    spaces = zlib.compressobj(1)
-    block = spaces.compress(b" " * 2**20) + spaces.flush(zlib.Z_FULL_FLUSH)
-    again = spaces.compress(b" " * 2**20) + spaces.flush(zlib.Z_FULL_FLUSH)
-    packed = block + again * 900
-    content = b"<</Length %d/Filter/FlateDecode>>stream\n%s\nendstream" % (len(packed), packed)
-
-    error = refusal(pdf_of(page=b"/Contents 5 0 R", more=[content]), pixels=1)
+    error = refusal(bad_files.swelling_pdf(600), pixels=1)
     assert "too much memory" in str(error)
 
 
