@@ -11,6 +11,7 @@ from scheduling.fleet import samples
 from scheduling.forecasting import planning, predictions
 from scheduling.jobs.stopping import expire_jobs
 from scheduling.locks import Lock, try_lock, try_task_lock
+from scheduling.media.packs import forget_removed_packs
 from scheduling.queues import Queue
 from scheduling.singles import sweeping
 
@@ -45,6 +46,7 @@ def purge() -> None:
         if acquired:
             purge_jobs()
             forget_old_uploads()
+            forget_removed_packs()
             sweeping.purge()
 
 

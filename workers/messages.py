@@ -154,6 +154,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     context_length: int
     embedding_size: int | None = None  # None unless it gives embeddings.
     scores_pairs: bool = False  # A cross-encoder.
+    sees_images: bool = False
     # vLLM's names. The operator's engine arguments override them.
     tool_parser: str | None = "hermes"  # None if only forced calls can be read.
     reasoning_parser: str | None = None

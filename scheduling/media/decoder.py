@@ -7,6 +7,7 @@ import binascii
 import resource
 import signal
 import sys
+from contextlib import closing
 from multiprocessing.connection import Connection
 from urllib.parse import unquote_to_bytes
 
@@ -25,7 +26,9 @@ def serve(connection: Connection) -> None:
     while connection.poll(IDLE_SECONDS):
         task = msgspec.msgpack.decode(connection.recv_bytes(), type=Task)
         _set_limits(task.limits)
-        connection.send_bytes(msgspec.msgpack.encode(_answer(task)))
+        reply = _answer(task)
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        connection.send_bytes(msgspec.msgpack.encode(reply))
 
 
 def _set_limits(limits: Limits) -> None:
@@ -39,7 +42,9 @@ def _set_limits(limits: Limits) -> None:
 
 def _answer(task: Task) -> Reply:
     try:
-        return Reply(_pages(task))
+        content = _from_base64(task.content) if task.is_base64 else task.content
+        with closing(_open(content, task.limits)) as file:
+            return Reply(_pages(file, task))
     except RequestError as error:
         return Reply(error=(error.code, str(error)))
     except MemoryError:
@@ -51,10 +56,8 @@ def _answer(task: Task) -> Reply:
         return Reply(error=("invalid_image", message))
 
 
-def _pages(task: Task) -> list[Page]:
-    content, limits = _from_base64(task.content) if task.is_base64 else task.content, task.limits
-    file = _open(content, limits)
-    count = 1 if task.first_only else len(file)
+def _pages(file: ImageFile | PdfFile, task: Task) -> list[Page]:
+    count, limits = 1 if task.first_only else len(file), task.limits
     limits.check_totals(images=count)
     sizes = [task.vision.fit(*file.size(index)) for index in range(count)]
     if task.vision.is_exact:

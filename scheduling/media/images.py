@@ -40,6 +40,9 @@ class ImageFile:
     def __len__(self) -> int:
         return len(self._frames)
 
+    def close(self) -> None:
+        self._image.close()
+
     def size(self, index: int) -> Size:
         image = self._seek(index)
         # Pillow turns a TIFF itself.

@@ -20,6 +20,7 @@ from scheduling.media.protocol import Page
 from scheduling.models import Attachment, Job, StoredFile
 
 _SPOOL_BYTES = 4 * 2**20
+_FORGOTTEN_AT_ONCE = 20_000
 
 
 class Entry(NamedTuple):
@@ -98,6 +99,13 @@ class Pack:
                 Attachment(job=job, digest=digest, pack=self._file, entries=self._entries[digest])
                 for digest in new
             )
+
+
+def forget_removed_packs() -> None:
+    """Delete the rows of ended jobs' packs, once the sweep has removed their bytes."""
+    removed = StoredFile.objects.filter(images_of__isnull=False, storage_name="")
+    ended = removed.exclude(images_of__status__in=Job.ACTIVE)
+    StoredFile.objects.filter(pk__in=ended[:_FORGOTTEN_AT_ONCE]).delete()
 
 
 def stored_entries(job: Job, digests: Collection[bytes]) -> dict[bytes, list[Entry]]:

@@ -30,6 +30,9 @@ class PdfFile:
     def __len__(self) -> int:
         return len(self._pdf)
 
+    def close(self) -> None:
+        self._pdf.close()
+
     def size(self, index: int) -> Size:
         width, height = self._pdf.get_page_size(index)
         scale = min(DOTS_PER_INCH / _POINTS_PER_INCH, MAX_PAGE_SIDE / max(width, height))

@@ -2,8 +2,9 @@
 
 import math
 import time
-from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -138,42 +139,46 @@ class ImageReader:
         return StoredImage(image_url(source.digest, page), tokens, entry.size_bytes)
 
     def _decode(
-        self, sources: Sequence[Source], files: dict[str, StoredFile], pack: Pack
+        self, sources: list[Source], files: dict[str, StoredFile], pack: Pack
     ) -> dict[bytes, list[Entry]]:
         """Decode the sources into the pack, and keep the errors of those that fail."""
-        decoded = {}
+        decoded: dict[bytes, list[Entry]] = {}
+        pending: dict[Future[list[Page]], bytes] = {}
         # The threads end with this call, since their process may fork later.
         with ThreadPoolExecutor(self.threads, "decoding") as threads:
-            pending = {
-                threads.submit(self._pages, source, files.get(source.file_id)): source.digest
-                for source in sources
-            }
             try:
-                while pending:
+                while sources or pending:
                     self.on_progress()
-                    for future in wait(pending, _POLL_SECONDS, "FIRST_COMPLETED").done:
-                        digest, pages = pending.pop(future), future.result()
-                        if isinstance(pages, RequestError):
-                            self._errors[digest] = pages
-                        else:
-                            decoded[digest] = pack.add(digest, pages)
+                    self._check_time()
+                    if sources and len(pending) <= self.threads:  # Few files are in memory.
+                        source = sources.pop(0)
+                        with self._keeping_error(source.digest):
+                            task = self._task(source, files.get(source.file_id))
+                            future = threads.submit(sandbox.decode, task, self._check_time)
+                            pending[future] = source.digest
+                        continue
+                    for future in wait(pending, _POLL_SECONDS, FIRST_COMPLETED).done:
+                        with self._keeping_error(digest := pending.pop(future)):
+                            decoded[digest] = pack.add(digest, future.result())
             finally:
                 self._is_stopped = bool(pending)
         return decoded
 
-    def _pages(self, source: Source, file: StoredFile | None) -> list[Page] | RequestError:
-        self._check_time()
+    def _task(self, source: Source, file: StoredFile | None) -> Task:
+        return Task(
+            content=content_of(source, file),
+            is_base64=not source.file_id,
+            vision=self.vision,
+            limits=limits_for(self.context),
+            sizes_only=self.sizes_only,
+        )
+
+    @contextmanager
+    def _keeping_error(self, digest: bytes) -> Iterator[None]:
         try:
-            task = Task(
-                content=content_of(source, file),
-                is_base64=not source.file_id,
-                vision=self.vision,
-                limits=limits_for(self.context),
-                sizes_only=self.sizes_only,
-            )
-            return sandbox.decode(task, self._check_time)
+            yield
         except RequestError as error:
-            return RequestError(str(error), code=error.code)  # Its frames hold the whole file.
+            self._errors[digest] = error.with_traceback(None)  # Its frames hold the whole file.
 
     def _check_time(self) -> None:
         if self._is_stopped or time.monotonic() > self.ends_at:

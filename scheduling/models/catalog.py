@@ -116,6 +116,7 @@ class ModelRevision(models.Model):
             context_length=self.context_length,
             embedding_size=self.embedding_size,
             scores_pairs=self.scores_pairs,
+            sees_images=bool(self.image_rule),
             tool_parser=traits.tool_parser,
             reasoning_parser=traits.reasoning_parser,
             tokenizer_mode="mistral" if traits.is_mistral_format else "auto",

@@ -19,6 +19,7 @@ from scheduling.intake import chunks, parallel, validation
 from scheduling.intake.retrying import retry_job
 from scheduling.jobs.queries import IMAGES_NEED_NEWER_WORKER, waiting_reasons
 from scheduling.jobs.stopping import cancel_job
+from scheduling.media.packs import forget_removed_packs
 from scheduling.media.previews import preview, sources_of
 from scheduling.models import Attachment
 from tests.factories import chat_line, jsonl, make_customer
@@ -101,6 +102,8 @@ def test_an_image_that_many_lines_use_is_stored_once_and_goes_with_its_job(
     store.purge_files()
     assert fresh(job).answered_requests == 70
     assert (Attachment.objects.count(), stored_bytes(settings)) == (0, 0)
+    forget_removed_packs()
+    assert not job.image_packs.exists()
 
 
 @pytest.mark.parametrize("ending", ["cancelled", "malformed", "no_room"])

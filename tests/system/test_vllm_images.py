@@ -7,7 +7,7 @@ from PIL import ExifTags, Image, ImageDraw
 
 from inferenceflow.stack.options import StackOptions
 from inferenceflow.stack.stack import Stack
-from tests.images import data_url, image_line, pdf, pdf_part, picture, saved
+from tests.images import data_url, image_line, pdf_part, picture, saved
 from tests.system.running import Running
 from tests.system.test_vllm_embeddings import AS_ON_ONE_GPU
 
@@ -33,6 +33,11 @@ def sign(word):
     return image
 
 
+def as_pdf(*words):
+    first, *others = map(sign, words)
+    return saved(first, "PDF", resolution=150, save_all=True, append_images=others)
+
+
 def sideways(image):
     """A photo as a phone that was held upright stores it."""
     exif = Image.Exif()
@@ -42,14 +47,13 @@ def sideways(image):
 
 def test_it_tells_images_and_pages_apart_and_our_count_is_the_engines(running):
     asked = {
-        "red": ([picture("red", WIDE)], COLOUR),
+        "red": ([picture("red", (300, 80), "JPEG")], COLOUR),
         "blue": ([picture("blue", (90, 2600), "WEBP")], COLOUR),
-        "green": ([picture("green", (300, 80), "JPEG")], COLOUR),
         "hotel": ([sideways(sign("HOTEL"))], WORD),
-        "bank": ([pdf_part(saved(sign("BANK"), "PDF", resolution=150))], WORD),
-        "yellow": ([pdf_part(pdf("yellow", size=WIDE))], COLOUR),
+        "bank": ([pdf_part(as_pdf("BANK"))], WORD),
+        "garden": ([pdf_part(as_pdf("GARDEN"))], WORD),
         "two images": ([picture("red", WIDE), picture("blue", (90, 2600), "WEBP")], COLOUR),
-        "two pages": ([pdf_part(pdf("yellow", "red", size=WIDE))], "Is <image> a tag?"),
+        "two pages": ([pdf_part(as_pdf("BANK", "GARDEN"))], "Is <image> a tag?"),
     }
     lines = [
         json.dumps(image_line(key, *parts, text=text, model=MODEL, temperature=0)) + "\n"

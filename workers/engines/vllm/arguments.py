@@ -15,6 +15,7 @@ _ARGUMENTS = [
     '--structured-outputs-config={"backend":"xgrammar","disable_any_whitespace":true}',
 ]
 _CPU_ARGUMENTS = ["--dtype=float32", "--enforce-eager"]
+_CPU_IMAGE_STEP_TOKENS = 256
 
 # A placeholder for a parser that the operator has not named, until the model is known.
 _BY_MODEL = "by-model"
@@ -92,6 +93,13 @@ def apply_model(options: argparse.Namespace, model: ModelSpec) -> None:
     vars(options).update({k: v for k, v in parsers.items() if k not in options.own_arguments})
     if options.tokenizer_mode == "auto":
         options.tokenizer_mode = model.tokenizer_mode
+
+
+def fit_images_to_cpu(options: argparse.Namespace) -> None:
+    """A CPU takes up to a minute for an image, so a step of several would look like a hang."""
+    options.skip_mm_profiling = True
+    if options.max_num_batched_tokens is None:
+        options.max_num_batched_tokens = max(_CPU_IMAGE_STEP_TOKENS, options.max_num_seqs or 0)
 
 
 def parser_arguments(model: ModelSpec) -> dict[str, str]:

@@ -12,7 +12,7 @@ import msgspec
 
 from workers.engines import RESPONSES, Answer, responses
 from workers.engines.vllm import start
-from workers.engines.vllm.arguments import default_arguments, own_arguments
+from workers.engines.vllm.arguments import default_arguments, fit_images_to_cpu, own_arguments
 from workers.engines.vllm.handlers import Handlers
 from workers.messages import (
     MAX_SLOTS,
@@ -47,6 +47,8 @@ class VllmEngine:
         self._own_arguments = own_arguments(self._options)
 
     async def load(self, model: ModelSpec) -> None:
+        if model.sees_images and not self._has_gpu:
+            fit_images_to_cpu(self._options)
         engine, state = await start.load(self._options, model, self._record_step)
         self._handlers = Handlers(engine, state, model.name)
         self._engine, self._meter = engine, Meter()

@@ -28,12 +28,9 @@ RETRY_SECONDS = (5, 20)  # The delays before retrying a load after a TemporaryEr
 async def prepare(arguments: list[str], *, has_gpu: bool) -> argparse.Namespace:
     setup.set_environment(has_gpu=has_gpu)
     try:
-        options = await asyncio.to_thread(parse_arguments, arguments)
+        return await asyncio.to_thread(parse_arguments, arguments)
     except (ImportError, OSError) as error:
         raise SetupError(f"vLLM cannot start ({summary(error)}): install it again.") from error
-    # Encoding the largest image to measure its memory takes a CPU minutes, and sizes nothing there.
-    options.skip_mm_profiling |= not has_gpu
-    return options
 
 
 async def load(
