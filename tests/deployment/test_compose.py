@@ -2,30 +2,25 @@
 
 import contextlib
 import json
-import os
 import re
 import secrets
 import shutil
 import subprocess
-import sysconfig
 import tomllib
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from experiments.tiny_model import write_tiny_model
 from inferenceflow.stack.conda import installed_programs
-from inferenceflow.stack.ports import LOOPBACK, free_port
-from inferenceflow.stack.process import Process
+from inferenceflow.stack.ports import LOOPBACK
 from inferenceflow.stack.redis import Redis
+from tests.deployment.containers import PROGRAMS, ROOT, Containers, instruction
 from tests.factories import CHAT_TEMPLATE
 from tests.stacks import chat_line
 from tests.system.running import Running
 from tests.waiting import wait_until
 
-ROOT = Path(__file__).parents[2]
-PROGRAMS = Path(sysconfig.get_path("scripts"))
 CONTROL_PLANE = ("migrate", "web", "dispatcher", "control", "beat")
 STAGING = (
     "--project-name=inferenceflow-staging",
@@ -65,10 +60,6 @@ def compose(tmp_path):
         return json.loads(done.stdout)["services"]
 
     return services
-
-
-def instruction(image, name):
-    return re.findall(rf"^{name} (.*)", (ROOT / f"docker/{image}.Dockerfile").read_text(), re.M)[-1]
 
 
 def test_the_dockerfiles_pass_the_linter():
@@ -118,54 +109,6 @@ def test_staging_spends_nothing_even_with_the_settings_of_production(compose):
     for name in CONTROL_PLANE:
         assert settings.items() <= production[name]["environment"].items()
         assert {staging[name]["environment"][switch] for switch in SPENDING} == {"false"}
-
-
-class Containers:
-    """Runs services' commands with their settings, each in a folder of its own, on loopback."""
-
-    def __init__(self, services, folder):
-        self.services, self.folder, self.processes = services, folder, []
-        self.ports = {"8000": str(free_port()), "5555": str(free_port())}
-
-    def run(self, name, *command):
-        """`command`, or else the service's own, to its end."""
-        done = self._call(name, self._entry(name, command or self.services[name]["command"]))
-        assert done.returncode == 0, done.stderr
-        return done.stdout
-
-    def start(self, name, *more):
-        command = self._entry(name, [*self.services[name]["command"], *more])
-        self.processes.append(Process(name, command, logs=self.folder, **self._inside(name)))
-        self.processes[-1].start()
-
-    def is_healthy(self, name):
-        if dead := [process for process in self.processes if process.exit_code is not None]:
-            raise dead[0].failure()
-        _, program, *arguments = self.services[name]["healthcheck"]["test"]
-        return not self._call(name, [PROGRAMS / program, *map(self._local, arguments)]).returncode
-
-    def close(self):
-        for process in self.processes:
-            process.kill()
-
-    def _entry(self, name, command):
-        image = self.services[name]["image"].rpartition("-")[2]
-        [program] = json.loads(instruction(image, "ENTRYPOINT"))
-        return [PROGRAMS / program, *map(self._local, command)]
-
-    def _local(self, word):
-        word = word.replace("0.0.0.0", LOOPBACK)
-        return re.sub(r"\b(8000|5555)\b", lambda port: self.ports[port[0]], word)
-
-    def _call(self, name, command):
-        return subprocess.run(command, capture_output=True, text=True, **self._inside(name))
-
-    def _inside(self, name):
-        home = self.folder / name
-        home.mkdir(exist_ok=True)
-        env = {key: os.environ[key] for key in ("PATH", "PYTHONPATH") if key in os.environ}
-        env |= {key: value for key, value in self.services[name]["environment"].items() if value}
-        return {"cwd": home, "env": env | {"HOME": str(home), "TMPDIR": str(home)}}
 
 
 @pytest.fixture
