@@ -3,6 +3,7 @@
 import base64
 import io
 import random
+import zipfile
 
 from PIL import Image
 
@@ -53,3 +54,10 @@ def image_line(custom_id, *parts, text="What?", **body):
     message = {"role": "user", "content": [*content, {"type": "text", "text": text}]}
     body = {"model": "seeing", "messages": [message], "max_tokens": 10, **body}
     return {"custom_id": custom_id, "method": "POST", "url": CHAT, "body": body}
+
+
+def zipped(files: dict[str, bytes], method=zipfile.ZIP_DEFLATED) -> bytes:
+    with zipfile.ZipFile(content := io.BytesIO(), "w", method) as archive:
+        for name, each in files.items():
+            archive.writestr(name, each)
+    return content.getvalue()

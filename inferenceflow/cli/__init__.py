@@ -179,7 +179,10 @@ def _add_output_arguments(parser: argparse.ArgumentParser, *, default: str) -> N
 def _add_file_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
-        "file", type=Path, metavar="FILE", help="a table, JSON-lines requests, or one prompt a line"
+        "file",
+        type=Path,
+        metavar="FILE",
+        help="a table, a folder of images or PDFs, JSON-lines requests, or one prompt a line",
     )
     add(
         "--sample", type=IntRange(1, 10**9), metavar="N", help="take only the first N lines or rows"

@@ -99,6 +99,9 @@ class BatchFile:
         with self.path.open("rb") as content:
             return client.files.create(file=(self.name, content), purpose="batch").id
 
+    def delete_upload(self, client: openai.OpenAI, upload_id: str) -> None:
+        client.files.delete(upload_id)
+
     def digest(self) -> str:
         with self.path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()

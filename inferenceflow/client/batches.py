@@ -42,3 +42,7 @@ def extension(resource: Batch | Model) -> dict[str, Any]:
 
 def endpoints_of(model: Model) -> list[str]:
     return extension(model).get("endpoints") or []
+
+
+def sees_images(model: Model) -> bool:
+    return bool(extension(model).get("capabilities", {}).get("images"))

@@ -28,7 +28,7 @@ def quote(arguments: argparse.Namespace) -> int:
             body = {"input_file_id": upload_id, "endpoint": file.endpoint(client)}
             reply = cast(dict[str, Any], client.post("/quotes", body=body, cast_to=object))
         finally:
-            client.files.delete(upload_id)
+            file.delete_upload(client, upload_id)
         if arguments.json:
             print(as_json(reply["data"]), flush=True)
         else:

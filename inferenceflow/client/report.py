@@ -58,6 +58,10 @@ def _last_text(asked: object) -> str:
     match asked:
         case str():
             return asked
+        case {"content": [*parts]}:
+            return " ".join(filter(None, map(_last_text, parts)))
+        case {"file": {"filename": str(name)}} | {"filename": str(name)} if name:
+            return f"[{name}]"
         case [*_, inner] | {"content": inner} | {"text": inner}:
             return _last_text(inner)
     return ""

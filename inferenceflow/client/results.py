@@ -52,7 +52,7 @@ def _ended_batch(connection: Connection, batch_id: str) -> Batch:
 def _unchanged_table(table_file: TableFile, digest: str, folder: Path) -> TableBatch | None:
     """Open the batch's table, if it still gives the same requests: else answers could shift."""
     try:
-        if table_file.path.is_file():
+        if table_file.path.is_file() or table_file.path.is_dir():
             table = table_file.open(folder, warn=warn)
             if inputs.of_table(table, "requests", folder).file.digest() == digest:
                 return table

@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.show:
             _show(file, results)
         print(f"{report.bill(batch)}\nResults: {output}", flush=True)
-    has_gaps = Totals.of(batch).failed or (table and table.unfit_count)
+    has_gaps = Totals.of(batch).failed or (table and table.gap_count)
     return 0 if batch.status == "completed" and not has_gaps else 1
 
 
@@ -47,7 +47,9 @@ def _output_path(arguments: argparse.Namespace, given: inputs.Input) -> Path:
     if not output:
         tag = "results.sample" if arguments.sample else "results"
         suffix = given.table.table.format if given.table else "jsonl"
-        output = source.parent / f"{source.stem}.{tag}.{suffix}"
+        # Beside a folder, not in it. "." and ".." have no name of their own.
+        beside = source.resolve().parent if source.name in ("", "..") else source.parent
+        output = beside / f"{inputs.stem_of(source)}.{tag}.{suffix}"
     elif arguments.sample and not arguments.replace:
         output_file.check_writable(output, source)
         output = output_file.for_sample(output)

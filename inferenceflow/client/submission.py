@@ -62,7 +62,7 @@ class Submission:
                 extra_headers={"Idempotency-Key": uuid.uuid4().hex},
             )
         except openai.BadRequestError:
-            self._client.files.delete(upload_id)
+            self._file.delete_upload(self._client, upload_id)
             raise
         with contextlib.suppress(OSError):  # A client needs no home.
             Home().path.mkdir(parents=True, exist_ok=True, mode=0o700)

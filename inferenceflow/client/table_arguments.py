@@ -8,7 +8,7 @@ from inferenceflow.stack.options import IntRange
 
 def add_table_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group(
-        "a table: CSV, JSON records, Parquet, Excel or text"
+        "a table (CSV, JSON records, Parquet, Excel or text), or a folder of images and PDFs"
     ).add_argument
     prompt = "such as 'Classify: {text}', where {text} is a column, or a text file's line"
     add("--prompt", metavar="TEXT", help=prompt)
@@ -16,6 +16,8 @@ def add_table_arguments(parser: argparse.ArgumentParser) -> None:
     add("--schema", metavar="FILE", help="a JSON Schema for the answer; each field is a column")
     add("--choices", type=_listed, metavar="A,B,C", help="the answer is one of these")
     add("--embed", metavar="COLUMN", help="give this column's vectors, in place of a prompt")
+    images = "columns that name image or PDF files, which are then sent with the prompt"
+    add("--images", type=_listed, action="extend", default=[], metavar="COLUMNS", help=images)
     names = "name the new columns: in order, as label,reason,problem, or as answer=label"
     add("--new-columns", type=_names, default=(), metavar="NAMES", help=names)
     max_tokens = "the limit of each answer (default: the model's)"

@@ -15,7 +15,8 @@ from inferenceflow.stack.home import Home, write_private
 from inferenceflow.tables import formats
 from inferenceflow.tables.batch import TableBatch
 from inferenceflow.tables.errors import TableError
-from inferenceflow.tables.table import Warn
+from inferenceflow.tables.folders import LocalFiles, open_folder
+from inferenceflow.tables.table import Table, Warn
 from inferenceflow.tables.task import Task
 
 
@@ -33,7 +34,12 @@ class TableFile:
         with as_client_errors():
             task = _task(arguments)
         file = {"sheet": arguments.sheet, "encoding": arguments.encoding}
-        if task.prompt is not None or task.embed is not None or _is_table(arguments.file):
+        if (
+            task.prompt is not None
+            or task.embed is not None
+            or task.images
+            or _is_table(arguments.file)
+        ):
             return cls(path=arguments.file, task=task, sample=arguments.sample, **file)
         if task != Task() or any(file.values()):
             raise ClientError(
@@ -44,15 +50,22 @@ class TableFile:
         return None
 
     def open(self, folder: Path, *, warn: Warn) -> TableBatch:
-        options: dict[str, Any] = {"sheet": self.sheet, "encoding": self.encoding, "warn": warn}
         try:
-            with as_client_errors(f"{self.path}: "), self.path.open("rb") as source:
-                table = formats.open_table(
-                    source, self.path.name, folder, task=self.task, **options
-                )
+            with as_client_errors(f"{self.path}: "):
+                table = self._table(folder, warn)
                 return TableBatch(table, self.task, sample=self.sample, warn=warn)
         except OSError as error:
             raise ClientError(f"{self.path} cannot be read: {error.strerror}.") from error
+
+    def _table(self, folder: Path, warn: Warn) -> Table:
+        if self.path.is_dir():
+            return open_folder(self.path, warn)
+        options: dict[str, Any] = {"sheet": self.sheet, "encoding": self.encoding, "warn": warn}
+        with self.path.open("rb") as source:
+            table = formats.open_table(source, self.path.name, folder, task=self.task, **options)
+        if not table.image_columns:  # An archive has its own files.
+            table.files = LocalFiles(self.path.parent, Path())
+        return table
 
     def save(self, batch_id: str, requests_digest: str) -> None:
         saved = dataclasses.asdict(self) | {"path": str(self.path.absolute())}
@@ -93,6 +106,7 @@ def _task(arguments: argparse.Namespace) -> Task:
         schema=None if arguments.schema is None else _read_schema(Path(arguments.schema)),
         choices=arguments.choices,
         embed=arguments.embed,
+        images=tuple(arguments.images),
         new_columns=arguments.new_columns,
         parameters={name: value for name, value in parameters.items() if value is not None},
     )
@@ -113,4 +127,4 @@ def _is_table(path: Path) -> bool:
         if path.is_file():  # A pipe can be read only once.
             with path.open("rb") as file:
                 start = file.read(formats.START_BYTES)
-    return formats.is_table(path.name, start)
+    return path.is_dir() or formats.is_table(path.name, start)

@@ -8,8 +8,9 @@ from django.db.models import Case, F, QuerySet, TextField, Value, When
 
 from inferenceflow.console import background, prompts
 from inferenceflow.console.excerpts import excerpt
-from inferenceflow.console.models import PromptIndex, is_large
+from inferenceflow.console.models import PromptIndex
 from inferenceflow.console.paging import Cursor, Page
+from inferenceflow.console.prompts import Prompt
 from inferenceflow.tables.answers import Answer
 from inferenceflow.tables.outcomes import parse_object
 from scheduling.files import store
@@ -27,7 +28,7 @@ _TOO_LONG = "This answer is too large to show. It is in the download."
 class AnswerRow:
     line: int
     custom_id: str
-    prompt: str | None  # None if it is unknown.
+    prompt: Prompt | None  # None if it is unknown.
     text: str  # The answer, or the error's message.
     error_code: str
     is_truncated: bool
@@ -72,7 +73,7 @@ def _fetch(outcomes: QuerySet[Outcome], cursor: Cursor) -> list[Any]:
     return list(cursor.apply(columns, "line"))
 
 
-def _row(outcome: dict[str, Any], prompt: str | None) -> AnswerRow:
+def _row(outcome: dict[str, Any], prompt: Prompt | None) -> AnswerRow:
     custom_id = excerpt(json.loads(outcome["custom_id"]) or "", 100)
     answer = _answer(outcome)
     text = excerpt(str(answer.error or answer.text), _ANSWER_CHARACTERS)
@@ -93,12 +94,12 @@ def _answer(outcome: dict[str, Any]) -> Answer:
         return Answer(outcome["shown"])
 
 
-def _prompts(job: Job, numbers: set[int]) -> tuple[dict[int, str], bool]:
+def _prompts(job: Job, numbers: set[int]) -> tuple[dict[int, Prompt], bool]:
     """The prompts of these lines that are known, and whether more will be."""
     file = job.input_file
     if not (numbers and store.files_of(job.tenant).filter(pk=file.pk).exists()):
         return {}, False
-    if not (is_large(file) or job.unpacks_large):
+    if not prompts.needs_index(job):
         try:
             return prompts.read_prompts(file, numbers), False
         except (LineError, OSError):  # The limits were lowered, or the storage is down.
@@ -107,5 +108,5 @@ def _prompts(job: Job, numbers: set[int]) -> tuple[dict[int, str], bool]:
     index, is_new = PromptIndex.objects.get_or_create(file=file, defaults=defaults)
     if is_new:
         background.request_run(job.tenant_id, is_large=True)
-    known = prompts.indexed_prompts(index, numbers)
+    known = prompts.indexed_prompts(file, numbers)
     return known, not index.done_at and not numbers <= known.keys()

@@ -41,7 +41,9 @@ class PromptForm(forms.Form):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        endpoints = {model.name: endpoints_of(model.current_revision) for model in offered_models()}
+        revisions = {model.name: model.current_revision for model in offered_models()}
+        endpoints = {name: endpoints_of(revision) for name, revision in revisions.items()}
+        self.vision_models = [name for name, revision in revisions.items() if revision.vision]
         self.chat_models = [name for name in endpoints if Job.Endpoint.CHAT in endpoints[name]]
         self.embedders = [name for name in endpoints if Job.Endpoint.EMBEDDINGS in endpoints[name]]
 

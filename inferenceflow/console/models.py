@@ -37,6 +37,7 @@ class Upload(Step):
     file = models.ForeignKey(StoredFile, models.CASCADE, related_name="+")
     endpoint = models.CharField(max_length=40, blank=True)  # A batch file's. Empty for a table.
     columns = models.JSONField(default=list)
+    image_columns = models.JSONField(default=list)  # Those that hold or name its images.
     first_rows = models.JSONField(default=list)
     row_count = models.PositiveIntegerField(default=0)
 
@@ -99,7 +100,7 @@ class PromptPage(models.Model):
 
     index = models.ForeignKey(PromptIndex, models.CASCADE, db_index=False, related_name="pages")
     number = models.PositiveIntegerField()  # A line's number, divided by `LINES`.
-    prompts = models.JSONField()  # By line number.
+    prompts = models.JSONField()  # By line number: a text, or the fields of a `Prompt`.
 
     class Meta:
         constraints = [models.UniqueConstraint(name="one_prompt_page", fields=["index", "number"])]

@@ -5,10 +5,12 @@ import itertools
 import json
 import tempfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path, PurePath
 
 from django.conf import settings
 from django.core.files import File
+from django.core.files.base import ContentFile
 
 from billing import rates
 from billing.errors import ConflictError, DomainError, TooLargeError
@@ -16,7 +18,9 @@ from inferenceflow.console import prompts
 from inferenceflow.console.excerpts import excerpt
 from inferenceflow.console.models import AnswerTable, Draft, Step, Upload
 from inferenceflow.tables import formats
+from inferenceflow.tables.attaching import Uploader
 from inferenceflow.tables.batch import TableBatch
+from inferenceflow.tables.images import holds_image
 from inferenceflow.tables.table import Table, as_text
 from inferenceflow.tables.task import Task
 from scheduling.files import store
@@ -29,6 +33,7 @@ from scheduling.policy.durations import format_duration
 SAMPLE_ROWS = 5
 _SHOWN_COLUMNS = 200
 _CELL_CHARACTERS = 200
+_PART_BYTES = 100  # Of a content part that names an uploaded file.
 
 
 def read_upload(upload: Upload) -> None:
@@ -40,10 +45,12 @@ def read_upload(upload: Upload) -> None:
             rows = (row.cells for row in table.rows() if not table.is_spacer(row))
             first = [table.padded(cells) for cells in itertools.islice(rows, SAMPLE_ROWS)]
             upload.columns, upload.row_count = table.columns, len(first) + sum(1 for _ in rows)
+        held = {n for cells in first for n, cell in enumerate(cells) if holds_image(cell)}
+        upload.image_columns = sorted(held.union(table.image_columns))
     else:
         lines = prompts.lines_of(upload.file)
         head = list(itertools.islice(lines, SAMPLE_ROWS))
-        first = [[prompts.fields_of(n).get("custom_id"), prompts.prompt_of(n)] for n in head]
+        first = [[prompts.fields_of(n).get("custom_id"), prompts.prompt_of(n).text] for n in head]
         upload.columns, upload.row_count = (
             ["custom_id", "prompt"],
             len(head) + sum(1 for _ in lines),
@@ -52,10 +59,11 @@ def read_upload(upload: Upload) -> None:
     if not first:
         raise DomainError("It has no rows.")
     upload.columns = [excerpt(name, _CELL_CHARACTERS) for name in upload.columns[:_SHOWN_COLUMNS]]
-    upload.first_rows = [
-        [excerpt(as_text(cell), _CELL_CHARACTERS) for cell in cells[: len(upload.columns)]]
-        for cells in first
-    ]
+    upload.first_rows = [list(map(_shown, cells[: len(upload.columns)])) for cells in first]
+
+
+def _shown(cell: object) -> str:
+    return "(image)" if holds_image(cell) else excerpt(as_text(cell), _CELL_CHARACTERS)
 
 
 def _endpoint_of(lines: list[TextLine]) -> str:
@@ -99,7 +107,9 @@ def _table_requests(draft: Draft) -> StoredFile:
         batch.check_output(batch.table.format)
         _check_size(batch)
         draft.request_count = batch.request_count
-        batch.write_requests(path := folder / "requests.jsonl", model=draft.model)
+        limits = {"line_bytes": settings.MAX_LINE_BYTES, "file_bytes": settings.MAX_FILE_BYTES}
+        uploader, path = Uploader(partial(_save_image, draft), **limits), folder / "requests.jsonl"
+        batch.write_requests(path, model=draft.model, attacher=uploader)
         with path.open("rb") as requests:
             return _save_batch_file(draft, File(requests))
 
@@ -109,10 +119,20 @@ def _check_size(batch: TableBatch) -> None:
     if batch.request_count > settings.MAX_FILE_LINES:
         raise TooLargeError(f"A batch has at most {settings.MAX_FILE_LINES:,} rows: split it.")
     fixed = len(json.dumps(batch.task.body("")))
-    sizes = (fixed + len(prompt) for _, prompt in batch.prompts() if prompt is not None)
+    parts = ([each] if isinstance(each, str) else each for _, each in batch.prompts() if each)
+    sizes = (
+        fixed + sum(len(p) if isinstance(p, str) else _PART_BYTES for p in each) for each in parts
+    )
     if any(total > settings.MAX_FILE_BYTES for total in itertools.accumulate(sizes)):
         limit = f"{settings.MAX_FILE_BYTES:,} bytes"
         raise TooLargeError(f"With this prompt, the requests take over {limit}: split the table.")
+
+
+def _save_image(draft: Draft, name: str, content: bytes) -> str:
+    purpose = StoredFile.Purpose.VISION
+    return store.save_upload(
+        draft.tenant, ContentFile(content), filename=name, purpose=purpose
+    ).public_id
 
 
 def _save_batch_file(draft: Draft, content: "File[bytes]") -> StoredFile:

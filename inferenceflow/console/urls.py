@@ -1,6 +1,6 @@
 from django.urls import path
 
-from inferenceflow.console.views import batches, keys, new_batch, sign_in, wallet
+from inferenceflow.console.views import batches, images, keys, new_batch, sign_in, wallet
 
 app_name = "console"
 urlpatterns = [
@@ -12,6 +12,7 @@ urlpatterns = [
     path("batches/<str:batch_id>/cancel", batches.cancel, name="cancel"),
     path("batches/<str:batch_id>/retry", batches.retry, name="retry"),
     path("batches/<str:batch_id>/table", batches.rewrite_table, name="rewrite-table"),
+    path("batches/<str:batch_id>/lines/<int:line>/images/<int:index>", images.image, name="image"),
     path("downloads/<str:file_id>", batches.download, name="download"),
     path("account/", wallet.wallet, name="wallet"),
     path("account/top-up", wallet.top_up, name="top-up"),

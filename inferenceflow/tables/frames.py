@@ -56,8 +56,8 @@ def frame_of(data: Any) -> Frame:
     if isinstance(data, list) and all(isinstance(each, Mapping) for each in data):
         return _Records(data)
     raise TableError(
-        "Give a pandas or polars DataFrame, an Arrow Table, a Hugging Face Dataset or a list of"
-        f" dicts. This {type(data).__name__} is none of them."
+        "Give a pandas or polars DataFrame, an Arrow Table, a Hugging Face Dataset, a list of"
+        f" dicts, or the path of a folder. This {type(data).__name__} is none of them."
     )
 
 

@@ -6,6 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from inferenceflow.tables.errors import TableError
+from inferenceflow.tables.images import ImageCell
+
+Content = str | list[str | ImageCell]  # A filled prompt: a list if it has images.
 
 _PLACEHOLDER = re.compile(r"\{([^{}]*)\}")
 _PLACEHOLDER_OR_DOUBLED = re.compile(r"\{\{|\}\}|" + _PLACEHOLDER.pattern)
@@ -14,26 +17,47 @@ _POSITION = re.compile(r"#([1-9][0-9]{0,5})")
 _LIKE_A_NAME = re.compile(r"""\s*#?\w[^"':|,\n]*""")
 
 
-class ColumnError(TableError):
-    """The prompt does not fit a header."""
-
-
 @dataclass(frozen=True)
 class Prompt:
     parts: tuple[str | int, ...]  # Text, or the index of a column.
+    image_columns: tuple[int, ...] = ()
 
     @property
     def columns(self) -> list[int]:
         return [part for part in self.parts if isinstance(part, int)]
 
-    def fill(self, cells: Mapping[int, str]) -> str:
-        return "".join(cells[part] if isinstance(part, int) else part for part in self.parts)
+    def fill(self, cells: Mapping[int, str | ImageCell]) -> Content:
+        joined: list[str | ImageCell] = []
+        for part in self.parts:
+            filled = cells[part] if isinstance(part, int) else part
+            if joined and isinstance(joined[-1], str) and isinstance(filled, str):
+                joined[-1] += filled
+            else:
+                joined.append(filled)
+        match joined:
+            case [str(text)]:
+                return text
+        return [each for each in joined if not isinstance(each, str) or each.strip()]
 
 
-def bind(template: str, header: Sequence[str]) -> Prompt:
-    prompt = Prompt(_parts(template, header))
+def bind(
+    template: str,
+    header: Sequence[str],
+    *,
+    images: Sequence[str] = (),
+    known_images: tuple[int, ...] = (),
+) -> Prompt:
+    """Find the template's columns. Images that it has no place for go before it.
+
+    `images` names columns of images. If it is empty, those are the `known_images` that the
+    template names, or all of them if it names none.
+    """
+    parts = _parts(template, header)
+    given = tuple(dict.fromkeys(bind_column(name, header).columns[0] for name in images))
+    chosen = given or tuple(index for index in known_images if index in parts) or known_images
+    prompt = Prompt((*(index for index in chosen if index not in parts), *parts), chosen)
     if not prompt.columns:
-        raise ColumnError(
+        raise TableError(
             f"The prompt must name a column in braces. {_listing(header)}",
             hint=f"Give one such as --prompt 'Classify: {_example(header)}'.",
         )
@@ -43,7 +67,7 @@ def bind(template: str, header: Sequence[str]) -> Prompt:
 def bind_column(name: str, header: Sequence[str]) -> Prompt:
     index = _find(name, header)
     if index is None:
-        raise ColumnError(f"There is no column {name!r}. {_listing(header)}")
+        raise TableError(f"There is no column {name!r}. {_listing(header)}")
     return Prompt((index,))
 
 
@@ -71,7 +95,7 @@ def _find(name: str, header: Sequence[str]) -> int | None:
         return found[0]
     if found:
         choices = " or ".join(f"{{#{index + 1}}}" for index in found)
-        raise ColumnError(f"Several columns are named {name!r}; write {choices} in the prompt.")
+        raise TableError(f"Several columns are named {name!r}; write {choices} in the prompt.")
     if (position := _POSITION.fullmatch(name)) and int(position[1]) <= len(header):
         return int(position[1]) - 1
     return None
@@ -81,7 +105,7 @@ def _resolve(name: str, header: Sequence[str]) -> str | int:
     if (index := _find(name, header)) is not None:
         return index
     if _LIKE_A_NAME.fullmatch(name):
-        raise ColumnError(
+        raise TableError(
             f"There is no column {name!r}. {_listing(header)}"
             f" If the braces are meant as text, double them: {{{{{name}}}}}."
         )

@@ -10,6 +10,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from inferenceflow.tables.images import Files
+
 Warn = Callable[[str], None]  # Tells the user of something odd that does not stop the work.
 Fits = Callable[[list[str]], bool]  # Whether a header has the columns that the task needs.
 
@@ -39,6 +41,8 @@ class Table(abc.ABC):
     format: str  # The suffix, without its dot, of a file that keeps this table as it is.
     columns: list[str]
     overflow = 0  # How many cells the widest row has beyond the columns.
+    files = Files()  # Those that its cells may name.
+    image_columns: tuple[int, ...] = ()  # Those known to name files, as a folder's column does.
 
     @abc.abstractmethod
     def rows(self, only: Collection[int] | None = None) -> Iterator[Row]:

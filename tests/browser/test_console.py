@@ -14,6 +14,7 @@ from playwright.sync_api import expect
 from tests.api.loopback import serving
 from tests.api.test_top_ups import SECRET, signed
 from tests.browser.pages import DESKTOP, assert_fits_a_phone
+from tests.images import picture
 from tests.stacks import simulated_stack
 
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -115,6 +116,22 @@ def test_a_customer_goes_from_a_csv_to_a_table_of_answers(stack, newcomer, page,
     sign_in(page, stack, newcomer)
     expect(page.get_by_text("No batches yet")).to_be_visible()
     assert page.request.get(batch).status == 404
+
+
+def test_a_folder_is_uploaded_with_the_table_that_names_its_images(stack, page, tmp_path):
+    (folder := tmp_path / "scans" / "mai").mkdir(parents=True)
+    (folder / "reçu.png").write_bytes(picture())
+    (folder.parent / "list.csv").write_text("id,scan\n7,mai/reçu.png\n")
+    sign_in(page, stack, stack.api_key)
+    page.get_by_role("link", name="New batch").first.click()
+
+    with page.expect_file_chooser() as chooser:
+        button(page, "Choose a folder").click()
+    chooser.value.set_files(folder.parent)
+
+    expect(page.locator("#preview h2")).to_have_text("scans.zip")
+    expect(page.locator("#preview td")).to_have_text(["7", "mai/reçu.png"])
+    expect(page.get_by_label("Prompt", exact=True)).to_have_value("{scan}\n")
 
 
 def test_a_top_up_goes_from_its_button_to_its_credit(stack, stripe, newcomer, page):

@@ -15,6 +15,8 @@ from pydantic import BaseModel, Field
 
 import inferenceflow
 from billing.money import format_usd
+from experiments.tiny_model import write_tiny_vision_model
+from tests.images import pdf, picture
 from tests.stacks import SIMULATED, CommandLine, chat_line, client_of, simulated_stack
 
 
@@ -160,6 +162,8 @@ class TestOnARunningStack:
         assert (long["stars"], "context" in long["error"]) == (None, True)
         with pytest.raises(inferenceflow.ClientError, match="No model here gives embeddings"):
             inferenceflow.map(rows, embed="text")
+        with pytest.raises(inferenceflow.ClientError, match="No model here can see images"):
+            inferenceflow.map([{"scan": picture()}], "Total?", images="scan")
 
     def test_a_job_that_finished_unwatched_is_not_paid_for_twice(self, stack, cli, tmp_path):
         (tmp_path / "in.jsonl").write_text(chat_line("unwatched"))
@@ -177,6 +181,33 @@ class TestOnARunningStack:
         second = cli("run", "in.jsonl")
 
         assert (second.code, batch_id(second)) == (0, batch_id(first))
+
+
+@pytest.mark.slow
+def test_a_folder_gives_a_row_for_each_file_from_run_results_and_map(tmp_path, monkeypatch):
+    (folder := tmp_path / "scans.2026").mkdir()
+    files = {"a.png": picture("red"), "b.pdf": pdf("blue"), "c.jpg": b"no", "d.png": picture("red")}
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+    model = str(write_tiny_vision_model(tmp_path / "seeing"))
+    asked = (folder, "--prompt", "What?", "--max-tokens", 9)
+
+    with simulated_stack(tmp_path / "home", model=model) as stack:
+        cli = CommandLine(stack.home.path, cwd=tmp_path)
+        assert cli("quote", *asked).code == 0
+        assert client_of(stack).files.list().data == []
+        run = cli("run", *asked)
+        assert cli("results", batch_id(run), "-o", "again.csv").code == 0
+        monkeypatch.setenv("INFERENCEFLOW_HOME", str(stack.home.path))
+        mapped = inferenceflow.map(folder, "What?", max_tokens=9)
+
+    written = (tmp_path / "scans.2026.results.csv").read_text("utf-8-sig")
+    a, b, c, d = rows = list(csv.DictReader(written.splitlines()))
+    assert ([row["file"] for row in rows], run.code) == (list(files), 1)
+    assert a["answer"] == d["answer"] != b["answer"] != ""
+    assert "neither an image nor a PDF" in c["error"]
+    assert (tmp_path / "again.csv").read_text("utf-8-sig") == written
+    assert [{name: cell or "" for name, cell in row.items()} for row in mapped] == rows
 
 
 def test_the_package_is_cheap_to_import_and_map_needs_no_django():

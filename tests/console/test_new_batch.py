@@ -160,7 +160,7 @@ def test_a_bad_prompt_is_explained_and_kept(browser, customer, model, settings, 
     [
         ("a.xlsx", b"PK\x03\x04 cut short", "a.xlsx cannot be read"),
         ("a.csv", b"id,review\n", "It has no rows"),
-        ("a.pdf", b"%PDF-1.7", "seems to be a PDF"),
+        ("a.jsonl", b"%PDF-1.7", "seems to be a PDF"),
     ],
 )
 def test_a_bad_file_is_explained(browser, customer, name, content, cause):

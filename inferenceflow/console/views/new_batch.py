@@ -76,12 +76,23 @@ def prompt_page(request: CustomerRequest, upload_id: str) -> HttpResponse:
     upload = _find(Upload.objects.filter(tenant=request.customer.tenant), upload_id)
     draft_id = request.GET.get("draft")
     draft = _find(upload.drafts.all(), draft_id) if draft_id else None
+    columns = _placeholders(upload)
+    images = [name for index, name in enumerate(columns) if index in upload.image_columns]
     form = PromptForm(initial=draft.form if draft else {})
+    if images and not draft:
+        form.initial["model"] = next(iter(form.vision_models), "")
+        form.initial["prompt"] = f"{{{images[0]}}}\n"
     if request.method == "POST" and upload.is_ready:
         form = PromptForm(request.POST)
         if not upload.is_table or form.is_valid():
             return _make_draft(request, upload, form)
-    context = {"upload": upload, "draft": draft, "form": form, "columns": _placeholders(upload)}
+    context = {
+        "upload": upload,
+        "draft": draft,
+        "form": form,
+        "columns": columns,
+        "image_columns": images,
+    }
     return render(request, "console/prompt.html", context | _sample(draft))
 
 

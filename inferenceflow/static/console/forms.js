@@ -7,13 +7,6 @@ function on(type, selector, handle) {
   });
 }
 
-on("change", "input[type=file]", (input) => {
-  const limit = Number(input.dataset.maxBytes);
-  const message = `A file is at most ${limit.toLocaleString("en-US")} bytes: split it.`;
-  input.setCustomValidity(input.files[0]?.size > limit ? message : "");
-  input.form.requestSubmit();
-});
-
 on("submit", "form", (form) => form.classList.add("sending"));
 addEventListener("pageshow", () => document.querySelector(".sending")?.classList.remove("sending"));
 

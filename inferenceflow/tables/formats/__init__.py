@@ -4,16 +4,19 @@ import contextlib
 import gzip
 import io
 import re
+import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path, PurePath
 from typing import IO, Any
 
 from inferenceflow.tables.errors import TableError
+from inferenceflow.tables.folders import FileList, OneFile
 from inferenceflow.tables.formats import delimited, records
+from inferenceflow.tables.formats.archive import Archive
 from inferenceflow.tables.formats.decoding import decode
-from inferenceflow.tables.prompt import ColumnError
+from inferenceflow.tables.images import has_image_suffix
 from inferenceflow.tables.results import Results
 from inferenceflow.tables.table import Table, Warn
 from inferenceflow.tables.task import Task
@@ -32,6 +35,7 @@ _NOT_WRITTEN = ("xls", "xlsm", "xlsb", "ods", "arrow", "feather")
 _PARQUET_MARK, _ZIP_MARK, _OLD_OFFICE_MARK = b"PAR1", b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 _MAX_SHEET_ROWS, _MAX_SHEET_COLUMNS = 2**20, 2**14
 _REQUEST_FIELD = re.compile(rb'"custom_id"\s*:|"body"\s*:\s*\{')
+_MAX_TRIED_TABLES = 5  # In an archive.
 START_BYTES = 2**16
 
 
@@ -49,7 +53,7 @@ def output_format(name: str) -> str | None:
 
 def is_table(name: str, start: bytes) -> bool:
     """Whether a file that begins with these `START_BYTES` is a table, and not a batch file."""
-    if start.startswith((_PARQUET_MARK, _ZIP_MARK, _OLD_OFFICE_MARK)):
+    if start.startswith((_PARQUET_MARK, _ZIP_MARK, _OLD_OFFICE_MARK)) or has_image_suffix(name):
         return True
     if start.startswith(GZIP_MARK):
         with contextlib.suppress(zlib.error):
@@ -57,7 +61,7 @@ def is_table(name: str, start: bytes) -> bool:
     start = start.replace(b"\0", b"")  # Without its zeros, UTF-16 reads as ASCII.
     if b'"custom_id":' in start:
         return False
-    if suffix_of(name) in ("csv", "tsv", "txt", "parquet", "xlsx", *_NOT_WRITTEN):
+    if suffix_of(name) in ("csv", "tsv", "txt", "parquet", "xlsx", "zip", *_NOT_WRITTEN):
         return True
     is_json = start.lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n").startswith((b"{", b"["))
     return is_json and not _REQUEST_FIELD.search(start)
@@ -82,6 +86,12 @@ def open_table(
     copy, suffix = _unpacked_copy(source, folder, max_bytes), suffix_of(name)
     with copy.open("rb") as file:
         mark = file.read(4)
+    if has_image_suffix(name):
+        return FileList([name.lstrip(".")], OneFile(copy), warn)
+    if suffix == "zip":
+        options: dict[str, Any] = {"task": task, "encoding": encoding, "sheet": sheet}
+        opener = partial(open_table, max_bytes=max_bytes, **options)
+        return _in_archive(Archive(copy, max_bytes=max_bytes), folder, opener, warn)
     if mark == _OLD_OFFICE_MARK:
         raise TableError("It is an old or an encrypted workbook; save it as .xlsx, unencrypted.")
     if mark == _ZIP_MARK:
@@ -105,10 +115,30 @@ def open_table(
     return delimited.DelimitedTable(text, suffix, fits=partial(_fits, task), warn=warn)
 
 
+def _in_archive(archive: Archive, folder: Path, opener: Callable[..., Table], warn: Warn) -> Table:
+    """Return the archive's table, or else, if it names none of the images, a row for each."""
+    names = sorted(name for name in archive.names if suffix_of(name) in CONTENT_TYPES)
+    if len(names) == 1 and not any(map(has_image_suffix, archive.names)):
+        with archive.opened(names[0]) as source:
+            return opener(source, names[0], Path(tempfile.mkdtemp(dir=folder)), warn=warn)
+    for name in names[:_MAX_TRIED_TABLES]:
+        warnings = [f"The rows are those of {name}"]
+        with contextlib.suppress(TableError), archive.opened(name) as source:
+            table = opener(source, name, Path(tempfile.mkdtemp(dir=folder)), warn=warnings.append)
+            archive.table_folder = str(PurePath(name).parent)
+            if columns := archive.image_columns(table):
+                table.files, table.image_columns = archive, columns
+                for warning in warnings:
+                    warn(warning)
+                return table
+    archive.table_folder = ""
+    return FileList(archive.names, archive, warn)
+
+
 def _fits(task: Task | None, columns: list[str]) -> bool:
     try:
         return task is not None and bool(task.bind(columns))
-    except ColumnError:
+    except TableError:
         return False
 
 

@@ -26,8 +26,11 @@ class ParquetTable(Table):
         with self._open() as file:
             self.schema = file.schema_arrow
             groups = map(file.metadata.row_group, range(file.num_row_groups))
-            if max_bytes and sum(group.total_byte_size for group in groups) > max_bytes:
+            size = sum(group.total_byte_size for group in groups)
+            if max_bytes and size > max_bytes:
                 raise TableError(f"It holds more than {max_bytes:,} bytes.")
+            fitting = _ROW_GROUP_BYTES * file.metadata.num_rows // max(1, size)
+            self._chunk_rows = min(CHUNK_ROWS, max(1, fitting))  # Fewer if the rows hold images.
         self.columns = self.schema.names
         if not self.columns:
             raise TableError("It has no columns.")
@@ -45,7 +48,7 @@ class ParquetTable(Table):
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         with self._open() as file:
-            yield from file.iter_batches(CHUNK_ROWS, use_threads=False)
+            yield from file.iter_batches(self._chunk_rows, use_threads=False)
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[pq.ParquetFile]:
