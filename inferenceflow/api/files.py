@@ -72,8 +72,8 @@ class FormFile(serializers.FileField):
 
     default_error_messages = {"invalid": "Send it as a file, in a part that has a filename."}
 
-    def __init__(self) -> None:
-        super().__init__(allow_empty_file=True)
+    def __init__(self, help_text: str = "") -> None:
+        super().__init__(allow_empty_file=True, help_text=help_text)
 
 
 class NewFile(serializers.Serializer[Any]):

@@ -10,12 +10,21 @@ from rest_framework import serializers
 from inferenceflow.api.authentication import ApiKeyAuthentication
 
 _ERRORS = {"4XX": "The request was refused.", "5XX": "The server or the card processor failed."}
+_TAGS = {
+    **dict.fromkeys(
+        ["chat", "completions", "embeddings", "rerank", "responses", "score"], "Single requests"
+    ),
+    **dict.fromkeys(["webhook_endpoints", "webhook_event_types"], "Webhooks"),
+    "uploads": "Files",
+}
 _PATH_PARAMETERS = {
     "batch_id": "The batch's id, which starts with `batch_`.",
     "endpoint_id": "The webhook endpoint's id, which starts with `we_`.",
     "file_id": "The file's id, which starts with `file-`.",
     "model_id": "The model's name, which may hold `/`.",
+    "response_id": "The response's id, which starts with `resp_`.",
     "top_up_id": "The top-up's id, which starts with `topup_`.",
+    "upload_id": "The upload's id, which starts with `upload_`.",
 }
 
 
@@ -38,7 +47,8 @@ class AutoSchema(openapi.AutoSchema):
         return self._docstring()[2].strip()
 
     def get_tags(self) -> list[str]:
-        return ["Webhooks" if "/webhook_" in self.path else self.path.split("/")[2].title()]
+        resource = self.path.split("/")[2]
+        return [_TAGS.get(resource, resource.title())]
 
     def get_serializer_name(self, serializer: Any, direction: Any) -> str:
         # drf-spectacular appends "Request" to the name of each request body itself.

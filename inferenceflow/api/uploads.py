@@ -20,38 +20,42 @@ from scheduling.models import StoredFile, Upload
 
 
 class UploadSerializer(serializers.Serializer[Any]):
-    id = serializers.CharField(source="public_id")
+    id = serializers.CharField(source="public_id", help_text="The upload's id.")
     object = Constant("upload")
-    bytes = serializers.IntegerField(source="size_bytes")
-    created_at = UnixTime()
-    expires_at = UnixTime()
-    filename = serializers.CharField()
-    purpose = serializers.ChoiceField(StoredFile.UPLOAD_PURPOSES)
-    status = serializers.ChoiceField(Upload.Status.values)
-    file = FileSerializer(allow_null=True)
+    bytes = serializers.IntegerField(source="size_bytes", help_text="The size that was stated.")
+    created_at = UnixTime(help_text="When it was started.")
+    expires_at = UnixTime(help_text="When its parts are deleted, unless it is completed first.")
+    filename = serializers.CharField(help_text="The file's name.")
+    purpose = serializers.ChoiceField(StoredFile.UPLOAD_PURPOSES, help_text="The file's purpose.")
+    status = serializers.ChoiceField(Upload.Status.values, help_text="Only `pending` takes parts.")
+    file = FileSerializer(allow_null=True, help_text="The file, once the upload is completed.")
 
 
 class UploadPart(serializers.Serializer[Any]):
-    id = serializers.CharField(source="public_id")
+    id = serializers.CharField(source="public_id", help_text="The part's id.")
     object = Constant("upload.part")
-    created_at = UnixTime()
-    upload_id = serializers.CharField(source="part_of.public_id")
+    created_at = UnixTime(help_text="When it was stored.")
+    upload_id = serializers.CharField(source="part_of.public_id", help_text="Its upload's id.")
 
 
 class NewUpload(serializers.Serializer[Any]):
-    bytes = serializers.IntegerField(min_value=0)
-    filename = serializers.CharField(allow_blank=True, trim_whitespace=False)
+    bytes = serializers.IntegerField(min_value=0, help_text="The size of the whole file.")
+    filename = serializers.CharField(allow_blank=True, trim_whitespace=False, help_text="Its name.")
     mime_type = serializers.CharField(default="", allow_blank=True, help_text="Ignored.")
-    purpose = OneOf(StoredFile.UPLOAD_PURPOSES)
-    expires_after = ExpiresAfter(default=None, allow_null=True)
+    purpose = OneOf(StoredFile.UPLOAD_PURPOSES, help_text="`batch` for a file of requests.")
+    expires_after = ExpiresAfter(default=None, allow_null=True, help_text="When it is deleted.")
 
 
 class NewPart(serializers.Serializer[Any]):
-    data = FormFile()  # type: ignore[assignment]
+    data = FormFile("The part's bytes.")  # type: ignore[assignment]
 
 
 class UploadCompletion(serializers.Serializer[Any]):
-    part_ids = serializers.ListField(child=serializers.CharField(), max_length=uploads.MAX_PARTS)
+    part_ids = serializers.ListField(
+        child=serializers.CharField(),
+        max_length=uploads.MAX_PARTS,
+        help_text="The parts, in order.",
+    )
     md5 = serializers.CharField(
         default="", allow_blank=True, allow_null=True, help_text="Of the file, in hex or base64."
     )

@@ -20,11 +20,12 @@ with the file's id, and list its results. The calls are real, and are billed.
 _TAGS = {
     "Files": "Uploads of requests, and the result files of batches.",
     "Batches": "Run a file by a deadline, as best effort or as a promise.",
+    "Single requests": "Call and wait for one answer, or leave it to finish by a deadline.",
     "Models": "What is served, and its rates.",
     "Quotes": "A file's cost and finish in each tier, and whether that can be promised.",
     "Wallet": "Prepaid credit, its ledger, and card payments.",
     "Usage": "What was answered and charged.",
-    "Webhooks": "Signed calls to your own URL when a batch ends.",
+    "Webhooks": "Signed calls to your own URL when a batch or a background response ends.",
 }
 
 SPECTACULAR_SETTINGS = {

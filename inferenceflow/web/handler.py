@@ -54,6 +54,7 @@ class _Request(ASGIRequest):
         self.is_first_pass = True
         self.outcome: asyncio.Future[Any] | None = None  # If set, it stands in for the view.
         self.cleanup = ExitStack()
+        self.hang_up: asyncio.Task[None] | None = None  # Ends when the client has gone.
 
 
 class _Paused(HttpResponse):
@@ -88,10 +89,13 @@ class Handler(ASGIHandler):
             if request.has_unread_body:
                 response["Connection"] = "close"
             linger = _LINGER_SECONDS if request.has_unread_body else 0
-            (await _until_hang_up(self.send_response(response, send), receive, linger)).result()
+            sending = self.send_response(response, send)
+            (await _until_hang_up(sending, request, receive, linger)).result()
         except RequestAborted:
             pass
         finally:
+            if request.hang_up:
+                request.hang_up.cancel()
             if _has_large_body(request):  # Deleting its temporary files takes time.
                 await asyncio.to_thread(request.cleanup.close)
             else:
@@ -109,7 +113,7 @@ class Handler(ASGIHandler):
         else:
             if _is_async(route):
                 view = route.func(request, *route.args, **route.kwargs)
-                request.outcome = await _until_hang_up(view, receive)
+                request.outcome = await _until_hang_up(view, request, receive)
         request.is_first_pass = False
         copies_file = getattr(bodies.view_of(route.func), "copies_file", False)
         is_slow = not request.outcome and (copies_file or _has_large_body(request))
@@ -148,19 +152,20 @@ async def _receive_body(request: _Request, receive: Receive) -> None:
 
 
 async def _until_hang_up(
-    work: Coroutine[Any, Any, Any], receive: Receive, linger_seconds: float = 0
+    work: Coroutine[Any, Any, Any], request: _Request, receive: Receive, linger_seconds: float = 0
 ) -> asyncio.Task[Any]:
     """Run `work`, and return its ended task. If the client goes first, cancel it and raise."""
     task = asyncio.create_task(work)
-    hang_up = asyncio.create_task(transfers.wait_for_hang_up(receive))
+    # One task serves the whole call: Gunicorn takes a cancelled `receive` for a hang-up.
+    hang_up = request.hang_up or asyncio.create_task(transfers.wait_for_hang_up(receive))
+    request.hang_up = hang_up
     try:
         await asyncio.wait([task, hang_up], return_when=asyncio.FIRST_COMPLETED)
         if linger_seconds:
             await asyncio.wait([hang_up], timeout=linger_seconds)
     finally:
-        hang_up.cancel()
         task.cancel()
-        await asyncio.wait([task, hang_up])
+        await asyncio.wait([task])
     if task.cancelled():
         raise RequestAborted
     return task

@@ -99,6 +99,8 @@ def _predict(jobs: dict[int, Job], new: Sequence[Job], snapshot: Snapshot) -> li
     if not (speed_model := coming.speed_model if coming else snapshot.speed_model):
         return []
     made = _predictions(jobs, snapshot.forecast(speed_model, new, of=jobs), snapshot, speed_model)
+    for prediction in made:
+        prediction.provenance["other_jobs"] += max(0, len(new) - 1)
     return [_after_start(each, coming) for each in made] if coming else made
 
 

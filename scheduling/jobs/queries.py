@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from django.db.models import QuerySet
+from django.db.models import QuerySet, prefetch_related_objects
 from django.utils import timezone
 
 from billing.errors import NotFoundError
@@ -23,7 +23,7 @@ _STOPPED = "The tenant's limit on concurrent requests is 0. The operator can rai
 
 def jobs_of(tenant: Tenant) -> QuerySet[Job]:
     related = ("hold", "input_file", "output_file", "error_file", "revision__served_model")
-    jobs = Job.objects.filter(tenant=tenant, kind=Job.Kind.BATCH)
+    jobs = tenant.jobs.filter(kind=Job.Kind.BATCH)
     return jobs.select_related(*related, "retry_of").prefetch_related("predictions")
 
 
@@ -44,8 +44,9 @@ def waiting_reasons(jobs: Sequence[Job]) -> dict[int, str]:
     workers = unpaused.values_list("revision", "state", "is_outdated")
     states = {(key, "outdated" if is_outdated else state) for key, state, is_outdated in workers}
     leased = set(Lease.objects.filter(job__in=running).values_list("job", flat=True))
-    stopped = set(Tenant.objects.filter(max_concurrent_requests=0).values_list("pk", flat=True))
-    plans = ScalingPlan.objects.current(timezone.now()).in_bulk()
+    prefetch_related_objects(running, "tenant")
+    unserved = [j.revision_id for j in running if (j.revision_id, WorkerState.READY) not in states]
+    plans = ScalingPlan.objects.current(timezone.now()).in_bulk(unserved)
     reasons = {
         job.pk: _reason(job, states, plans.get(job.revision_id), is_leased=job.pk in leased)
         for job in running
@@ -54,7 +55,7 @@ def waiting_reasons(jobs: Sequence[Job]) -> dict[int, str]:
         served = set(unpaused.filter(TAKES_IMAGES).values_list("revision", flat=True))
         older = {revision for revision, _ in states} - served
         reasons |= {j.pk: IMAGES_NEED_NEWER_WORKER for j in with_images if j.revision_id in older}
-    reasons |= {job.pk: _STOPPED for job in running if job.tenant_id in stopped}
+    reasons |= {job.pk: _STOPPED for job in running if job.tenant.max_concurrent_requests == 0}
     return retried | {job_id: reason for job_id, reason in reasons.items() if reason}
 
 

@@ -125,7 +125,7 @@ def test_a_full_disk_is_named_from_the_first_failed_write(
 
 def test_a_task_that_killed_its_process_is_a_problem(harness, customer, verdict, monkeypatch):
     harness.submit(customer, 1, admit=False)
-    monkeypatch.setattr(background, "validate_job", lambda job: sys.exit())
+    monkeypatch.setattr(background, "validate_small_jobs", lambda jobs: sys.exit())
     for _ in range(2):
         Job.objects.update(retry_at=None)
         with pytest.raises(SystemExit):

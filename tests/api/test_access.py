@@ -17,7 +17,7 @@ from scheduling.models import Job, StoredFile
 from tests.api.calls import create_batch, error_of
 from tests.factories import make_model
 
-# The admin and the account have a sign-in, and Stripe signs its calls. All have their own tests.
+# The admin and the console have a sign-in, and Stripe signs its calls. All have their own tests.
 KEYLESS = (
     "admin/",
     "stripe/events",
@@ -25,7 +25,6 @@ KEYLESS = (
     "docs/",
     "openapi.json",
     "sign-in/",
-    "account/",
 )
 SHARED_VALUES = {
     "model": "unserved",
@@ -47,7 +46,7 @@ SHARED_VALUES = {
 def routes(patterns, prefix=""):
     for pattern in patterns:
         path = prefix + str(pattern.pattern)
-        if path.startswith(KEYLESS):
+        if path.startswith(KEYLESS) or getattr(pattern, "app_name", "") == "console":
             continue
         if isinstance(pattern, URLResolver):
             yield from routes(pattern.url_patterns, path)

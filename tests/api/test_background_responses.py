@@ -202,6 +202,7 @@ def test_many_share_a_job_a_hold_and_each_pass(harness, customer):
     def statements_to_run(count):
         for _ in range(count):
             queue(customer)
+        worker.beat()
         with CaptureQueriesContext(connection) as queries:
             assert answer_all(harness, worker, response()) == count
         return len(queries)

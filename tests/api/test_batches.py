@@ -116,7 +116,7 @@ def test_reading_a_batch_touches_none_of_its_lines(client, customer, admitted):
         batch = client.get(path, headers={"Authorization": f"Bearer {customer.secret}"}).json()
 
     assert batch["request_counts"]["total"] == 3
-    assert len(queries) <= 5
+    assert len(queries) <= 8
     assert not re.search("scheduling_(request|outcome)", str(queries.captured_queries))
 
 

@@ -10,7 +10,7 @@ JSON = {"Content-Type": "application/json"}
 
 
 def test_unknown_routes_and_methods(http, web_url):
-    for path in ("/chat/completions", "/files/", "/batches/x/", f"{web_url}/batches"):
+    for path in ("/audio/speech", "/files/", "/batches/x/", f"{web_url}/batches"):
         assert error_of(http.get(path), 404)["code"] == "unknown_url"
         error_of(http.post(path, json={}), 404)
     response = http.put("/wallet")

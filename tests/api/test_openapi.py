@@ -83,6 +83,8 @@ def known(harness, customer, client):
     body, path = {"model": "tiny", "input": "Hello", "background": True}, "/v1/responses"
     key = {"Authorization": f"Bearer {customer.secret}"}
     responses = [client.post(path, body, "application/json", headers=key) for _ in range(3)]
+    for response in responses:  # Or a stream of its events would wait for its end.
+        client.post(f"{path}/{response.json()['id']}/cancel", headers=key)
     return {
         "batch_id": [job.public_id for job in jobs],
         "bytes": [1],

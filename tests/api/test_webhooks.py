@@ -83,7 +83,7 @@ def test_bad_endpoints_are_refused_by_name(http, settings, receiver):
 
     for field, value in [
         *(("url", url) for url in urls),
-        *(("event_types", types) for types in ([], ["response.completed"], [{}], "batch.failed")),
+        *(("event_types", types) for types in ([], ["eval.run.failed"], [{}], "batch.failed")),
         ("name", "\ud800"),
     ]:
         body = json.dumps(good | {field: value})
@@ -100,7 +100,8 @@ def test_each_final_state_reaches_only_those_who_asked_once(sdk, receiver, stran
     with serving() as choosy, serving() as foreign:
         subscribe(sdk, choosy, ["batch.failed"])
         subscribe(sdk.with_options(api_key=stranger.secret), foreign)
-        ended = {kind: end_a_batch(sdk, kind.removeprefix("batch.")).id for kind in EVENT_TYPES}
+        kinds = [kind for kind in EVENT_TYPES if kind.startswith("batch.")]
+        ended = {kind: end_a_batch(sdk, kind.removeprefix("batch.")).id for kind in kinds}
         deliver()
         deliver(skip_the_pause=True)
 

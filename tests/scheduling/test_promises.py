@@ -135,7 +135,10 @@ def test_a_small_job_waits_a_moment_for_its_tenants_next(
 
 
 @pytest.mark.parametrize(("window", "waited"), [("24h", 6), ("1m", 2)])
-def test_a_job_that_can_wait_no_longer_is_admitted_alone(harness, customer, worker, window, waited):
+def test_a_job_that_can_wait_no_longer_is_admitted_alone(
+    harness, customer, worker, window, waited, monkeypatch
+):
+    monkeypatch.setattr(background, "MAX_GROUP", 1)  # So that the second is still unread.
     report_speed()
     first = harness.submit(customer, 1, window=window, admit=False)
     Job.objects.update(created_at=first.created_at - timedelta(seconds=waited))

@@ -1,5 +1,6 @@
 """Protecting promises, and recovering their requests, through the database and Redis."""
 
+import time
 from datetime import timedelta
 
 import pytest
@@ -43,13 +44,15 @@ def test_a_promise_at_risk_clears_its_worker_at_no_cost_to_others(harness, custo
     assert leased(backlog) == 7  # Those that were waiting have gone.
 
     due_in(harness, promise, 5)
+    began = time.monotonic()
     harness.dispatch()
     harness.dispatch(after=1)
+    longest = 1 + time.monotonic() - began
     held = worker.take()
     assert (leased(promise), leased(backlog), len(set(worker.revoked))) == (1, 0, 11)
     cost = PromiseShare.objects.get()
     assert (cost.aborted_requests, cost.aborted_seconds) == (7, pytest.approx(3.5))
-    assert cost.held_seconds == pytest.approx(7 / 9, abs=0.2)
+    assert 7 / 9 <= cost.held_seconds <= longest * 7 / 9 + 0.2
     assert not backlog.requests.filter(was_lost=True).exists()
 
     assert len(held) == 12

@@ -11,6 +11,7 @@ import pytest
 from django.db import connection
 
 from tests.api.calls import error_of
+from tests.factories import make_model
 from tests.web.sockets import open_call, refusal_of
 
 SECURE = {"X-Forwarded-Proto": "https"}
@@ -60,3 +61,17 @@ def test_it_serves_pages_and_large_files_beside_stalled_transfers(server, custom
         assert refusal_of(stall("POST", "/v1/files", Content_Length=2**31))[0] == 413
         for call in stalled:
             call.close()
+
+
+def test_a_view_that_waits_can_go_on_streaming(server, customer):
+    make_model()
+    headers = SECURE | {"Authorization": f"Bearer {customer.secret}"}
+    body = {"model": "tiny", "input": "Hello", "background": True}
+
+    with httpx2.Client(base_url=f"{server}/v1", headers=headers, timeout=60) as http:
+        path = f"/responses/{http.post('/responses', json=body).json()['id']}"
+        with http.stream("GET", path, params={"stream": True}) as stream:
+            lines = stream.iter_lines()
+            assert next(lines) == "event: response.created"
+            http.post(f"{path}/cancel")
+            assert "event: response.failed" in list(lines)

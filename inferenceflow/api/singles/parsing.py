@@ -40,7 +40,9 @@ class LineBodyParser(parsers.BaseParser):
 
 
 class StreamOptions(serializers.Serializer[Any]):
-    include_usage = serializers.BooleanField(default=False, allow_null=True)
+    include_usage = serializers.BooleanField(
+        default=False, allow_null=True, help_text="End with a chunk that has the usage."
+    )
 
 
 class BackgroundOptions(serializers.Serializer[Any]):
@@ -58,18 +60,26 @@ class BackgroundOptions(serializers.Serializer[Any]):
 class CallRequest(serializers.Serializer[Any]):
     """The body of a batch line for the same endpoint, with these fields beside its own."""
 
-    model = serializers.CharField(max_length=200)
+    model = serializers.CharField(max_length=200, help_text="A served model's name.")
     service_tier = OneOf(_TIERS, default=None, allow_null=True, help_text="Only flex differs.")
-    stream = serializers.BooleanField(default=False, allow_null=True)
-    stream_options = StreamOptions(default=None, allow_null=True)
+    stream = serializers.BooleanField(
+        default=False, allow_null=True, help_text="Reply with events. The text comes all at once."
+    )
+    stream_options = StreamOptions(default=None, allow_null=True, help_text="For a stream.")
 
 
 class ResponseCallRequest(CallRequest):
     """The body of a /v1/responses line, with these fields beside its own."""
 
-    background = serializers.BooleanField(default=False, allow_null=True)
-    background_options = BackgroundOptions(default=None, allow_null=True)
-    store = serializers.BooleanField(default=True, allow_null=True)
+    background = serializers.BooleanField(
+        default=False, allow_null=True, help_text="Reply at once, and finish by a deadline."
+    )
+    background_options = BackgroundOptions(
+        default=None, allow_null=True, help_text="That deadline."
+    )
+    store = serializers.BooleanField(
+        default=True, allow_null=True, help_text="If false, it is kept for only 25 minutes."
+    )
 
     def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
         attrs["window"] = (attrs["background_options"] or {}).get("completion_window")

@@ -30,14 +30,14 @@ OBJECT_OR_EVENTS = {
 
 
 class ResponseQuery(serializers.Serializer[Any]):
-    stream = serializers.BooleanField(default=False)
+    stream = serializers.BooleanField(default=False, help_text="Reply with its events.")
     starting_after = serializers.IntegerField(default=-1, help_text="An event's sequence_number.")
 
 
 class DeletedResponse(serializers.Serializer[Any]):
-    id = serializers.CharField()
+    id = serializers.CharField(help_text="The response's id.")
     object = Constant("response")
-    deleted = serializers.BooleanField()
+    deleted = serializers.BooleanField(help_text="Always true.")
 
 
 class ResponseView(WaitingView):
