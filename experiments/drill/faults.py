@@ -10,7 +10,7 @@ from functools import partial
 
 import psutil
 
-from experiments.drill import message_faults, server_faults
+from experiments.drill import launch_faults, message_faults, server_faults
 from experiments.drill.customers import wait_for_end
 from experiments.drill.scenario import Scenario
 from experiments.drill.target import HANGS_THE_ENGINE, KILLS_THE_ENGINE, TIMERS, Target
@@ -184,5 +184,6 @@ FAULTS: dict[str, Callable[[Scenario], None]] = {
     "late-reports": message_faults.delay_reports,
     "two-dispatchers-and-beats": double_dispatcher_and_beat,
     "restart-postgres": partial(restart, "postgres"),
+    "kill-autoscale": launch_faults.kill_autoscale,
     "dead-server": server_faults.kill_server,
 }
