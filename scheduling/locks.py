@@ -1,6 +1,6 @@
 """Advisory locks, and the one order in which locks are taken.
 
-The order is: served model, then jobs by id, then wallets by id.
+The order is: the pools, served model, then jobs by id, then wallets by id.
 """
 
 import enum
@@ -24,6 +24,7 @@ class Lock(enum.IntEnum):
     LARGE_RESULTS = 9
     VALIDATION = 10
     SINGLE_REQUESTS = 15
+    POOLS = 31
 
 
 def lock(kind: Lock, key: int) -> None:

@@ -9,6 +9,7 @@ from scheduling.files.store import purge_files
 from scheduling.files.uploads import forget_old_uploads
 from scheduling.fleet import samples
 from scheduling.forecasting import planning, predictions
+from scheduling.forecasting.pools import placing
 from scheduling.jobs.stopping import expire_jobs
 from scheduling.locks import Lock, try_lock, try_task_lock
 from scheduling.media.packs import forget_removed_packs
@@ -55,6 +56,13 @@ def refresh_forecasts() -> None:
     with try_task_lock("refresh_forecasts") as acquired:
         if acquired:
             predictions.refresh_forecasts()
+
+
+@shared_task(name="scheduling.place_workers")
+def place_workers() -> None:
+    with try_task_lock("place_workers") as acquired:
+        if acquired:
+            placing.place_workers(timezone.now())
 
 
 @shared_task(name="scheduling.prune_telemetry")

@@ -21,6 +21,9 @@ from workers.engines.server import options as server
 from workers.engines.simulated import FULL_SPEED_REQUESTS, SimulatedEngine
 from workers.engines.vllm.engine import VllmEngine
 from workers.engines.vllm.setup import check_build, fingerprint
+from workers.pool.arguments import PoolArguments, split_pool_arguments
+from workers.pool.child import Parent
+from workers.pool.worker import PooledWorker
 from workers.replicas import Claim
 from workers.vllm_flags import VllmFlags
 from workers.worker import Settings, Worker
@@ -88,6 +91,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("--model", required=True, metavar="NAME", help="the served model's public name")
+    add("--pool", action="store_true", help="load whichever --model is due; implied by several")
+    add("--model-args", metavar="'ARGS'", help="in a pool, more options for the --model before it")
     add(
         "--redis-url",
         default=os.environ.get("WORKER_REDIS_URL") or os.environ.get("REDIS_URL"),
@@ -146,6 +151,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="N",
         help="how long a model takes to load (default: %(default)s)",
     )
+    add("--simulated-fail-to-load", metavar="NAME", help="fail to load this served model")
     add("--simulated-die-on", metavar="TEXT", help="die on a prompt that contains this")
     add("--simulated-hang-on", metavar="TEXT", help="hang on a prompt that contains this")
     return parser
@@ -194,6 +200,7 @@ def _choose_engine(options: argparse.Namespace) -> _EngineChoice:
         engine = SimulatedEngine(
             speed=speed,
             load_seconds=options.simulated_load_seconds,
+            fails_to_load=options.simulated_fail_to_load,
             die_on=options.simulated_die_on,
             hang_on=options.simulated_hang_on,
         )
@@ -247,7 +254,21 @@ def _as_replica(settings: Settings) -> tuple[Settings, Claim | None]:
 
 
 async def _run(settings: Settings, engine: Engine, claim: Claim | None) -> NoReturn:
-    status = await Worker(settings, engine).run()
+    parent = Parent.of_this_process()
+    status = await Worker(settings, engine, on_ready=parent.say_ready if parent else None).run()
+    if claim:
+        claim.release()
+    if parent:
+        parent.say(status.reason)
+    _exit(status.exit_code, status.reason)
+
+
+def _run_pooled(pool: PoolArguments) -> NoReturn:
+    """Checks every model's arguments at once, so that none fails only when its turn comes."""
+    settings = {m: configure([*pool.identity, *each])[0] for m, each in pool.by_model.items()}
+    own, claim = _as_replica(next(iter(settings.values())))
+    logs.configure(dataclasses.replace(own.address, model="pool"))
+    status = PooledWorker(own.address.worker, settings, pool.by_model).run()
     if claim:
         claim.release()
     _exit(status.exit_code, status.reason)
@@ -265,6 +286,8 @@ def _exit(code: int, reason: str) -> NoReturn:
 def main() -> NoReturn:
     gc.set_threshold(20_000)  # Fewer collections, while vLLM is imported and afterwards.
     try:
+        if pool := split_pool_arguments(sys.argv[1:]):
+            _run_pooled(pool)
         settings, engine = configure(sys.argv[1:])
         settings, claim = _as_replica(settings)
         logs.configure(settings.address)

@@ -72,8 +72,11 @@ class ExitStatus:
 
 
 class Worker:
-    def __init__(self, settings: Settings, engine: Engine) -> None:
+    def __init__(
+        self, settings: Settings, engine: Engine, *, on_ready: Callable[[], None] | None = None
+    ) -> None:
         self._settings = settings
+        self._on_ready = on_ready
         self._engine = engine
         self._boot_id = secrets.token_hex(16)
         self._sequence = itertools.count(1)
@@ -145,6 +148,8 @@ class Worker:
             self._set_state(WorkerState.STANDBY if usable == 0 else WorkerState.READY)
             if usable is not None:
                 self._spawn(self._follow_shared_engine())
+            if self._on_ready:
+                self._on_ready()
             await self._watch_engine()
 
     async def _watch_engine(self) -> None:

@@ -66,7 +66,7 @@ class WorkerAdmin(RecordAdmin):
     @admin.action(description="Resume the selected workers", permissions=["act"])
     def resume(self, request: HttpRequest, selection: QuerySet[Worker]) -> None:
         workers = list(selection)
-        selection.update(paused=False)
+        draining.resume(workers)
         self._report(request, workers, "Resumed")
 
     def _report(self, request: HttpRequest, workers: list[Worker], done: str) -> None:

@@ -108,6 +108,8 @@ def _run_own_command(name: str, words: list[str]) -> int:
     for option in ("simulated_speed", "simulated_load_seconds"):
         if getattr(arguments, option, None) and arguments.engine != "simulated":
             parser.error(f"--{option.replace('_', '-')} needs --engine simulated")
+    if getattr(arguments, "pool", None) and arguments.workers is not None:
+        parser.error("give --pool or --workers, not both")
     _treat_stop_signals_as_ctrl_c()
     return int(pkgutil.resolve_name(arguments.handler)(arguments))
 

@@ -38,6 +38,7 @@ def _banner(stack: Stack) -> str:
     password = home.secret_path(ADMIN_PASSWORD)
     sections = {
         "Models": [_model(stack, model) for model in stack.assignment] or ["none"],
+        "Pool": _pool(stack),
         "API": [f"{url}/v1", f"A key with trial credit is in {home.client_env}"],
         "Console": [f"{url}/", "Sign in with that key"],
         "Docs": [f"{url}/docs/"],
@@ -65,6 +66,12 @@ def _model(stack: Stack, model: Model) -> str:
     is_simulated = workers and stack.options.engine == "simulated"
     simulated = " (simulated: its answers are made up)" if is_simulated else ""
     return f"{model.name}: {', '.join(workers) or 'no worker on this machine'}{simulated}"
+
+
+def _pool(stack: Stack) -> list[str]:
+    if not stack.options.pool:
+        return []
+    return ["Each worker loads whichever model is due, one at a time"]
 
 
 def _flower(stack: Stack) -> list[str]:

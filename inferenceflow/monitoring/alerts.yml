@@ -32,6 +32,7 @@ groups:
           max by (model) (inferenceflow_backlog_jobs - inferenceflow_backlog_unfunded_jobs) > 0
           unless max by (model) (increase(inferenceflow_requests_total[10m])) > 0
           unless max by (model) (inferenceflow_start_deferred_seconds) > 0
+          unless max by (model) (inferenceflow_coming_loads) > 0
         for: 20m
         labels: {severity: page}
         annotations:

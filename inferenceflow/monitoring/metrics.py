@@ -21,6 +21,7 @@ from inferenceflow.monitoring import stats
 from inferenceflow.monitoring.health import redis_is_up
 from inferenceflow.monitoring.server_errors import server_errors
 from providers.models import Finding, Instance
+from scheduling.fleet.pools import planned_turns
 from scheduling.forecasting.scaling import desired_workers
 from scheduling.models import Job, ModelRevision, PromiseShare, ScalingPlan, ServedModel
 
@@ -63,6 +64,10 @@ def _backlogs(now: datetime) -> Iterator[Metric]:
         ["model"],
         {model: at_risk[model] for model in backlogs},
     )
+    turns = planned_turns(now)
+    coming = {m: [t.ready_at > now for t in turns.get(b.model.pk, ())] for m, b in backlogs.items()}
+    text = "Loads of the model that pooled workers have begun or plan."
+    yield _gauge("coming_loads", text, ["model"], {m: sum(each) for m, each in coming.items()})
     yield from _protection({model: backlog.protection for model, backlog in backlogs.items()})
 
 

@@ -10,8 +10,17 @@ from typing import Any
 
 from django.db.models import Case, Count, F, Max, OuterRef, Q, QuerySet, Subquery, Sum, When
 
+from scheduling.fleet.pools import is_swapped_out, pool_served_models
 from scheduling.fleet.workers import is_running, ready_workers, status_of
-from scheduling.models import Job, Prediction, PromiseShare, ServedModel, Worker, WorkerSample
+from scheduling.models import (
+    Job,
+    PooledWorker,
+    Prediction,
+    PromiseShare,
+    ServedModel,
+    Worker,
+    WorkerSample,
+)
 
 SPEED_INTERVAL = timedelta(seconds=15)
 GONE_AFTER = timedelta(hours=1)  # Then unlisted: without --name, a restart has a new name.
@@ -72,15 +81,14 @@ def backlogs(now: datetime) -> list[Backlog]:
 
 
 def promises_at_risk(now: datetime) -> QuerySet[Job]:
-    """Strict jobs that are late, are predicted to be late, or have no ready worker."""
-    served = ready_workers(now).filter(revision__isnull=False).values("revision")
+    """Strict jobs that are late, are predicted to be late, or have no ready worker and no pool."""
+    served = Q(revision__in=ready_workers(now).filter(revision__isnull=False).values("revision"))
+    served |= Q(revision__served_model__name__in=pool_served_models(now))
     return (
         _running_jobs()
         .filter(strict=True)
         .annotate(finish_at=_predicted("finish_at"), finish_by=_predicted("finish_by"))
-        .filter(
-            Q(deadline_at__lt=now) | Q(finish_at__gt=F("deadline_at")) | ~Q(revision__in=served)
-        )
+        .filter(Q(deadline_at__lt=now) | Q(finish_at__gt=F("deadline_at")) | ~served)
         .select_related("tenant", "revision__served_model")
         .order_by("deadline_at")
     )
@@ -92,6 +100,8 @@ def worker_stats(now: datetime) -> list[WorkerStats]:
     workers = list(
         recent.select_related("served_model", "revision").order_by("served_model__name", "name")
     )
+    pooled = PooledWorker.objects.in_bulk({worker.name for worker in workers}, field_name="name")
+    workers = [each for each in workers if not is_swapped_out(each, pooled.get(each.name), now)]
     speeds = _speeds(workers, now)
     return [_stats_of(worker, speeds.get(worker.pk, 0), now) for worker in workers]
 

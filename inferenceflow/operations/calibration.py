@@ -24,6 +24,7 @@ from billing.models import ApiKey, Tenant
 from billing.money import MICRO_PER_USD
 from scheduling.catalog.served_models import endpoints_of
 from scheduling.files.store import delete_file, save_upload
+from scheduling.fleet.pools import pool_served_models
 from scheduling.fleet.workers import ready_workers
 from scheduling.forecasting.snapshot import Snapshot
 from scheduling.forecasting.speeds import SpeedModel
@@ -39,6 +40,7 @@ _MAX_REQUESTS = 4096
 _MAX_ROUNDS = 3
 _MAX_JOBS_PER_PHASE = 8
 _NO_WORKER_SECONDS = 30
+_POOL_WINDOW = "5m"  # Short, or a busy pool would put the job off for hours.
 _INPUTS_PER_LINE = 8
 _TOKEN_IDS = range(100, 250)  # Valid in any vocabulary.
 _IMAGE_SIZE = (1024, 256)
@@ -73,13 +75,17 @@ class Calibration:
     ) -> None:
         self._revision, self._seconds, self._say = model.current_revision, seconds, say
         workers = ready_workers().filter(revision=self._revision)
-        self._slots = sum(worker.slots for worker in workers)
+        self._slots = self._ready_slots()
         self._uses_images = _fits_an_image(self._revision) and all(w.takes_images for w in workers)
-        if not self._slots:
+        if not (self._slots or self._is_pooled()):
             raise DomainError(f"No worker is ready for {model}: start one, then calibrate.")
         self._key = _funded_key()
 
     def run(self) -> SpeedModel:
+        if not self._slots:
+            self._say(f"Waiting for a pooled worker to load {self._revision.served_model}")
+            self._run_job(1, 8, int(self._revision.writes_text))
+            self._slots = max(1, self._ready_slots())
         phases = PHASES if self._revision.writes_text else INPUT_PHASES
         for round_number in range(_MAX_ROUNDS):
             for phase in phases:
@@ -89,6 +95,12 @@ class Calibration:
             if speed_model and speed_model.has_enough_samples:
                 return speed_model
         raise DomainError("The workers reported too little to calibrate on: give more --seconds.")
+
+    def _ready_slots(self) -> int:
+        return sum(worker.slots for worker in ready_workers().filter(revision=self._revision))
+
+    def _is_pooled(self) -> bool:
+        return self._revision.served_model.name in pool_served_models(timezone.now())
 
     def _measure(self, phase: Phase, seconds: float) -> None:
         """Run jobs for about `seconds`, each sized by the last: engines differ a thousandfold."""
@@ -114,7 +126,8 @@ class Calibration:
         file = save_upload(self._key.tenant, content, filename="calibration.jsonl")
         endpoint = Job.Endpoint.COMPLETIONS if output else endpoints_of(self._revision)[0]
         endpoint = Job.Endpoint.CHAT if images else endpoint
-        job = submit_job(self._key, Submission(file.public_id, endpoint, "24h"))
+        window = _POOL_WINDOW if self._is_pooled() else "24h"
+        job = submit_job(self._key, Submission(file.public_id, endpoint, window))
         try:
             job = self._wait_for(job)
         except BaseException:
@@ -151,7 +164,7 @@ class Calibration:
     def _wait_for(self, job: Job) -> Job:
         seen_at = time.monotonic()
         while (job := get_job(job.tenant, job.public_id)).status in Job.ACTIVE:
-            if ready_workers().filter(revision=self._revision).exists():
+            if ready_workers().filter(revision=self._revision).exists() or self._is_pooled():
                 seen_at = time.monotonic()
             elif time.monotonic() > seen_at + _NO_WORKER_SECONDS:
                 raise DomainError("The workers have gone: start one, then calibrate again.")

@@ -10,6 +10,7 @@ _PERIODS = {
     "inferenceflow.forget_sessions": 3600,
     "inferenceflow.refill_allowances": 30,
     "inferenceflow.send_webhooks": 2,
+    "scheduling.place_workers": 2,
     "scheduling.purge": 15,
     "scheduling.refresh_forecasts": 5,
     "experiments.tidy": 5,

@@ -44,6 +44,8 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         f" for every model. {_TO_VLLM}",
     )
     parser.set_defaults(model=None, models=())
+    pool = "start N workers that all the models share: each loads whichever is due"
+    parser.add_argument("--pool", type=IntRange(1, 256), metavar="N", help=pool)
     group.add_argument("--model", action=_AppendModel, metavar="NAME", help=_MODEL_HELP)
     _add_worker_arguments(group, action=_SetOnLastModel)
 

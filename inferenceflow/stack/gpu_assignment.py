@@ -9,6 +9,7 @@ from inferenceflow.stack.errors import StackError
 from inferenceflow.stack.gpus import check_present, divide_gpus, visible_gpus
 from inferenceflow.stack.options import Model, StackOptions
 from inferenceflow.stack.placement import Demand, ModelFacts, Placement, place
+from inferenceflow.stack.pool_placement import place_pool
 from workers.nvidia import Gpu, measure_gpus
 
 NAME_PREFIX = "local-"
@@ -30,6 +31,10 @@ def assign_gpus(options: StackOptions) -> GpuAssignment:
 
 
 def models_of(options: StackOptions) -> dict[Model, StackOptions]:
+    if options.pool and any(each.workers is not None or each.gpus for each in options.models):
+        raise StackError(
+            "A pool's models share its workers: give no --workers, and --gpus before any --model."
+        )
     asked = options.by_model()
     models = [Model.of(each.model or "") for each in asked]
     for name, count in Counter(model.name for model in models).items():
@@ -50,7 +55,8 @@ def place_models(
     named = [gpu for each in demands for gpu in each.options.gpus]
     check_present(named, visible)
     gpus: Mapping[str, Gpu] = measure_gpus([*visible, *named]) if facts and visible else {}
-    return dict(zip(asked, place(demands, visible, gpus), strict=True))
+    placements = (place_pool if options.pool else place)(demands, visible, gpus)
+    return dict(zip(asked, placements, strict=True))
 
 
 def _place_simulated(demand: Demand) -> Placement:
@@ -60,9 +66,22 @@ def _place_simulated(demand: Demand) -> Placement:
 
 
 def name_workers(placements: Mapping[Model, Placement]) -> GpuAssignment:
-    names = (f"{NAME_PREFIX}{number}" for number in itertools.count(1))
+    """Number the workers. In a pool, each of them is listed under every model."""
     assignment: GpuAssignment = {}
     for given, placement in placements.items():
         model = replace(given, context_length=placement.context_length)
-        assignment[model] = [LocalWorker(next(names), model, each) for each in placement.workers]
+        is_pooled = any(options.pool for options in placement.workers)
+        first = 1 if is_pooled else 1 + sum(map(len, assignment.values()))
+        assignment[model] = [
+            LocalWorker(f"{NAME_PREFIX}{number}", model, options)
+            for number, options in enumerate(placement.workers, start=first)
+        ]
     return assignment
+
+
+def by_name(assignment: GpuAssignment) -> dict[str, list[LocalWorker]]:
+    """Each worker as it is with each of its models: one, unless it is pooled."""
+    workers: dict[str, list[LocalWorker]] = {}
+    for worker in itertools.chain(*assignment.values()):
+        workers.setdefault(worker.name, []).append(worker)
+    return workers

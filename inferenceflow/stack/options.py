@@ -56,6 +56,7 @@ class StackOptions:
     models: tuple[ModelOptions, ...] = ()  # In place of `model`.
     model: str | None = None  # None: the default for this machine, if there are workers.
     workers: int | None = 1  # None: as many as the GPUs hold, as on the command line.
+    pool: int | None = None  # In place of `workers`: this many, which all the models share.
     context_length: int | None = None  # None: as registered, or for a new model what fits.
     engine: str = "vllm"
     simulated_speed: float | None = None
@@ -75,15 +76,16 @@ class StackOptions:
 
     def by_model(self) -> list[Self]:
         """Return, for each model, the options of a stack that would serve it alone."""
+        workers = self.pool or self.workers
         if not self.models:
-            model = self.model or (default_model() if self.workers != 0 else None)
-            return [replace(self, model=model)] if model else []
+            model = self.model or (default_model() if workers != 0 else None)
+            return [replace(self, model=model, workers=workers)] if model else []
         return [
             replace(
                 self,
                 models=(),
                 model=each.model,
-                workers=self.workers if each.workers is None else each.workers,
+                workers=workers if each.workers is None else each.workers,
                 slots=each.slots or self.slots,
                 context_length=each.context_length or self.context_length,
                 gpus=each.gpus or self.gpus,

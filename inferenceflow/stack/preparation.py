@@ -24,6 +24,7 @@ class PrepareRequest(msgspec.Struct):
     models: list[Model]
     workers: dict[str, str]  # Each worker's name, and its model's.
     is_shared: bool
+    is_pooled: bool = False  # Then each worker may load any of the models.
 
 
 class Preparation(ConfigCheckingProcess):
@@ -33,7 +34,9 @@ class Preparation(ConfigCheckingProcess):
         self, home: Home, env: Mapping[str, str], assignment: GpuAssignment, *, is_shared: bool
     ) -> None:
         workers = {each.name: model.name for model in assignment for each in assignment[model]}
-        request = msgspec.json.encode(PrepareRequest(list(assignment), workers, is_shared)).decode()
+        is_pooled = any(each.options.pool for model in assignment for each in assignment[model])
+        asked = PrepareRequest(list(assignment), workers, is_shared, is_pooled)
+        request = msgspec.json.encode(asked).decode()
         command = [*PYTHON, "inferenceflow", "prepare_stack", request]
         super().__init__("prepare", command, logs=home.logs, env=env, cwd=home.path)
 

@@ -1,6 +1,7 @@
 """The command lines and environments of the stack's own programs."""
 
 import re
+import shlex
 import sys
 from collections.abc import Mapping
 from dataclasses import replace
@@ -78,11 +79,14 @@ def control_plane(home: Home, env: Mapping[str, str]) -> list[Process]:
     ]
 
 
-def gpu_worker(home: Home, env: Mapping[str, str], worker: LocalWorker) -> Process:
+def gpu_worker(
+    home: Home, env: Mapping[str, str], worker: LocalWorker, *others: LocalWorker
+) -> Process:
+    """`others` are a pooled worker with each of its other models."""
     gpus = ",".join(worker.options.gpus)
     return ConfigCheckingProcess(
         worker.name,
-        _worker_command(worker),
+        _pool_command(worker, *others) if worker.options.pool else _worker_command(worker),
         logs=home.logs,
         env=without_secrets(env) | ({"CUDA_VISIBLE_DEVICES": gpus} if gpus else {}),
         stop_seconds=DRAIN_SECONDS + 10,
@@ -119,3 +123,14 @@ def _worker_command(worker: LocalWorker) -> list[str]:
         command += [] if value is None else [flag, str(value)]
     command += options.worker_args
     return [*command, "--", *options.engine_args] if options.engine_args else command
+
+
+def _pool_command(*workers: LocalWorker) -> list[str]:
+    common = replace(workers[0].options, slots=None, engine_args=())
+    command = [*_worker_command(replace(workers[0], options=common)), "--pool"]
+    for worker in workers:
+        options = worker.options
+        own = [f"--slots={options.slots}"] if options.slots else []
+        own += ["--", *options.engine_args] if options.engine_args else []
+        command += [f"--model={worker.model.name}", f"--model-args={shlex.join(own)}"]
+    return command

@@ -11,7 +11,7 @@ from typing import Self
 
 from inferenceflow.stack.addresses import Addresses
 from inferenceflow.stack.errors import AlreadyRunningError, StackError
-from inferenceflow.stack.gpu_assignment import assign_gpus
+from inferenceflow.stack.gpu_assignment import assign_gpus, by_name
 from inferenceflow.stack.home import Home, write_env
 from inferenceflow.stack.locks import lock, try_lock
 from inferenceflow.stack.options import Model, StackOptions
@@ -81,7 +81,7 @@ class Stack:
         return self.home.secret_path(TRIAL_KEY).read_text().strip()
 
     def start(self) -> None:
-        """Start everything, and wait for the API and a worker per model. A failure stops it all."""
+        """Start everything, and wait for the API and the first workers. A failure stops it all."""
         try:
             self._lock_home()
             self._start_servers()
@@ -235,7 +235,7 @@ class Stack:
         if self.flower_port:
             others.append(flower(home, env, addresses, self.flower_port))
         assignment = self.assignment
-        self.workers = [gpu_worker(home, env, each) for each in chain(*assignment.values())]
+        self.workers = [gpu_worker(home, env, *each) for each in by_name(assignment).values()]
         self._preparation = Preparation(home, env, assignment, is_shared=addresses.is_shared)
         # These stop from last to first. The dispatcher goes late, to settle what workers finish.
         for group in ([dispatcher], others, [self._preparation, *self.workers]):
@@ -264,7 +264,7 @@ class Stack:
         for name, what in (("web", "the API"), ("flower", "Flower")):
             if process := self.processes.get(name):
                 self._wait_for(what, process.is_ready, process)
-        for model in self.assignment:
+        for model in list(self.assignment)[: 1 if self.options.pool else None]:
             self._wait_for_a_worker(model)
         self._supervisor.starting = False
         self._cleanup.callback(self.home.client_env.unlink, missing_ok=True)
@@ -277,7 +277,7 @@ class Stack:
     def _wait_for_a_worker(self, model: Model) -> None:
         if names := [worker.name for worker in self.assignment[model]]:
             self._wait_for(
-                f"a worker to load {model.name}",
+                f"a worker to load {'a model' if self.options.pool else model.name}",
                 lambda: any(map(self._preparation.worker_is_ready, names)),
                 self.processes[names[0]],
                 slow=True,

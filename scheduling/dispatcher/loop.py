@@ -10,6 +10,7 @@ from datetime import datetime
 
 from django.conf import settings
 from django.db import connection
+from django.utils import timezone
 from redis import RedisError, ResponseError
 from redis.client import PubSub
 
@@ -19,6 +20,7 @@ from scheduling.dispatcher.passes import PassResult, run_pass
 from scheduling.dispatcher.session import one_session
 from scheduling.fleet.broker import WorkerBroker, get_broker
 from scheduling.fleet.hosts import all_hosts, sync_users
+from scheduling.fleet.pool_heartbeats import answer_pooled_workers
 from scheduling.fleet.workers import live_workers
 from scheduling.models import ServedModel
 from workers.messages import HEARTBEAT_SECONDS, WAKE_CHANNEL, Address, Dismissal, Wake
@@ -61,6 +63,7 @@ class Dispatcher:
         self._broker.set_host_limits({a: host.max_slots for host in hosts for a in host.addresses})
         with suppress(ResponseError):  # A managed Redis may have no ACL command, and so no hosts.
             sync_users(self._broker, hosts)
+        answer_pooled_workers(self._broker, hosts, timezone.now(), unknown_model_message)
         known = live_workers().values_list("name", "served_model__name")
         by_model = defaultdict(set)
         for address in self._broker.senders() | {Address(*names) for names in known}:

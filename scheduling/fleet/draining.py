@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from django.db import transaction
 from django.db.models import QuerySet
 
+from scheduling.fleet.pools import with_other_models
 from scheduling.fleet.workers import live_workers, ready_workers
 from scheduling.locks import Lock, lock
 from scheduling.models import Job, ModelRevision, Worker
@@ -15,10 +16,14 @@ _NAMED_JOBS = 3
 @transaction.atomic
 def drain(workers: Iterable[Worker]) -> None:
     """Pause the workers: they finish their leases, and get no more until they are resumed."""
-    workers = list(workers)
+    workers = list(with_other_models(list(workers)))
     for model_id in sorted({worker.served_model_id for worker in workers}):
         lock(Lock.MODEL, model_id)  # Waits for any pass that is leasing to them.
     Worker.objects.filter(pk__in=[worker.pk for worker in workers]).update(paused=True)
+
+
+def resume(workers: Iterable[Worker]) -> None:
+    with_other_models(list(workers)).update(paused=False)
 
 
 def drain_warnings(workers: Iterable[Worker]) -> list[str]:

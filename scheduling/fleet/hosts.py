@@ -29,6 +29,7 @@ from workers.messages import (
     claim_key,
     replica_names,
 )
+from workers.pool_messages import orders_key, reports_key
 
 logger = logging.getLogger(__name__)
 
@@ -37,9 +38,17 @@ _USER_PREFIX = "inferenceflow-host-"
 
 @transaction.atomic
 def issue_host(
-    name: str, model: ServedModel, *, max_slots: int | None = None, replicas: int | None = None
+    name: str,
+    model: ServedModel,
+    *,
+    max_slots: int | None = None,
+    replicas: int | None = None,
+    pool: Collection[ServedModel] = (),
 ) -> str:
-    """Create or replace the Redis user of host `name`. Returns its URL, which is not stored."""
+    """Create or replace the Redis user of host `name`. Returns its URL, which is not stored.
+
+    A host with a `pool` runs pooled workers, which may load any of those models.
+    """
     _check_names(name, model, replicas)
     max_slots = settings.HOST_MAX_SLOTS if max_slots is None else max_slots
     if not 1 <= max_slots <= MAX_SLOTS:
@@ -50,6 +59,7 @@ def issue_host(
         "password_digest": hashlib.sha256(password.encode()).hexdigest(),
         "max_slots": max_slots,
         "replicas": replicas,
+        "pool_models": list(dict.fromkeys(each.name for each in (model, *pool))) if pool else None,
         "issued_at": timezone.now(),
     }
     host, _ = Host.objects.update_or_create(name=name, defaults=fields)
@@ -89,7 +99,8 @@ def revoke_host(name: str) -> bool:
         sync_users(broker, all_hosts())
         for address in addresses:
             broker.forget(address)
-            broker.redis.unlink(claim_key(address.worker))
+            worker = address.worker
+            broker.redis.unlink(claim_key(worker), orders_key(worker), reports_key(worker))
     except redis.RedisError:
         logger.warning("Redis cannot be reached; %s loses its user when it is back", name)
     return bool(addresses)
@@ -101,8 +112,12 @@ def all_hosts() -> list[Host]:
 
 def workers_of_host(name: str) -> QuerySet[Worker]:
     """The host's workers that have ever connected, or none if there is no such host."""
-    names = [worker for host in Host.objects.filter(name=name) for worker in host.worker_names]
-    return Worker.objects.filter(name__in=names, served_model__hosts__name=name)
+    host = Host.objects.filter(name=name).first()
+    if host is None:
+        return Worker.objects.none()
+    return Worker.objects.filter(
+        name__in=host.worker_names, served_model__name__in=host.model_names
+    )
 
 
 def sync_users(broker: WorkerBroker, hosts: Collection[Host]) -> None:
@@ -127,6 +142,9 @@ def _rules(host: Host, database: int) -> list[str]:
     """ACL rules: pop its own orders, push its own reports, publish wake-ups and Celery events."""
     queues = " ".join(f"~{a.queue_list(priority)}" for a in host.addresses for priority in Priority)
     reports = " ".join(f"%W~{address.reports}" for address in host.addresses)
+    if host.pool_models:
+        queues += "".join(f" ~{orders_key(name)}" for name in host.worker_names)
+        reports += "".join(f" %W~{reports_key(name)}" for name in host.worker_names)
     claims = " ".join(f"~{claim_key(name)}" for name in host.worker_names)
     return [
         *("reset", "on", f"#{host.password_digest}", "+ping"),

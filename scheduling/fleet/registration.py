@@ -6,6 +6,7 @@ from functools import cached_property
 
 import msgspec
 from django.db import transaction
+from django.db.models import Q
 
 from billing.rows import update_rows
 from scheduling.fleet import samples, slots
@@ -74,7 +75,8 @@ class HeartbeatRecorder:
     @cached_property
     def _hosts(self) -> dict[str, Host]:
         """The model's hosts, by the names of their workers."""
-        hosts = Host.objects.filter(served_model=self._model)
+        model = self._model
+        hosts = Host.objects.filter(Q(served_model=model) | Q(pool_models__contains=[model.name]))
         return {name: host for host in hosts for name in host.worker_names}
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 from django.conf import settings
 
+from scheduling.fleet import pools
 from scheduling.models import RequestTrace, Worker, WorkerSample
 from scheduling.policy.throughput import Throughput
 from workers.messages import Heartbeat, WorkerState
@@ -60,6 +61,7 @@ def prune(now: datetime) -> None:
     for worker_id in Worker.objects.values_list("pk", flat=True):
         WorkerSample.objects.filter(worker=worker_id, ended_at__lt=before).delete()
     RequestTrace.objects.filter(settled_at__lt=before).delete()
+    pools.prune(before)
 
 
 def _add_recent_work(worker: Worker, change: dict[str, Any]) -> None:

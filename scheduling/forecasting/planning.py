@@ -1,5 +1,6 @@
 """Gathers the capacity planner's inputs, and stores its advice. It rents nothing."""
 
+import math
 import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,6 +12,13 @@ from django.db.models import Max, QuerySet
 from providers.cache import TYPICAL_DISK_GB, cheapest_fitting_offer
 from providers.models import Instance
 from providers.rentals import rented_gpus
+from scheduling.fleet.pools import (
+    paused_names,
+    planned_turns,
+    pool_served_models,
+    pooled_workers_of,
+    turns_of,
+)
 from scheduling.fleet.workers import live_workers
 from scheduling.forecasting import demand
 from scheduling.models import Job, Recommendation, ServedModel, WorkerStart
@@ -86,6 +94,9 @@ def _advise(planner: CapacityPlanner, model: ServedModel, now: datetime) -> Advi
     running = Job.objects.filter(status=Job.Status.IN_PROGRESS, credit_needed_micro_usd=0)
     if not running.filter(revision__served_model=model).exists():
         return planner.advise_idle((now - _last_active_at(model)).total_seconds())
+    turns = planned_turns(now).get(model.pk, [])
+    if model.name in pool_served_models(now) and not any(turn.has_late_jobs for turn in turns):
+        return Advice(Action.KEEP, 0, "Its turns in the pool meet every deadline.")
     return planner.advise(demand.backlog(model, now))
 
 
@@ -122,6 +133,23 @@ def planned_workers(model: ServedModel, now: datetime) -> dict[str, PlannedWorke
         if name in ready_in and instance.state in (Instance.State.CREATING, Instance.State.ACTIVE):
             gone_in = (instance.ends_at - now).total_seconds()
             fleet[name] = PlannedWorker(ready_in=ready_in[name], gone_in=gone_in, rented=True)
+    return _with_pool_turns(fleet, model, now)
+
+
+def _with_pool_turns(
+    fleet: dict[str, PlannedWorker], model: ServedModel, now: datetime
+) -> dict[str, PlannedWorker]:
+    """The fleet with the turns that pooled workers will give the model, in their place."""
+    pooled = list(pooled_workers_of(model, now))
+    placed = {worker.name for worker in pooled} - paused_names(pooled)
+    fleet = {name: worker for name, worker in fleet.items() if name not in placed}
+    for worker in pooled:
+        turns = (turn for turn in turns_of(worker, now) if turn.model_id == model.pk)
+        for number, turn in enumerate(turn for turn in turns if turn.has_jobs):
+            fleet[f"{worker.name}/{number}"] = PlannedWorker(
+                ready_in=max(0, (turn.ready_at - now).total_seconds()),
+                gone_in=(turn.ends_at - now).total_seconds() if turn.ends_at else math.inf,
+            )
     return fleet
 
 

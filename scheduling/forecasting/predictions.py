@@ -10,6 +10,7 @@ from django.utils import timezone
 
 from billing.rows import update_rows
 from scheduling.forecasting.history import LengthHistory
+from scheduling.forecasting.pools.snapshot import PoolSnapshot
 from scheduling.forecasting.prediction_errors import errors_for, read_errors
 from scheduling.forecasting.scaling import ComingWorkers, coming_workers
 from scheduling.forecasting.snapshot import Snapshot
@@ -67,11 +68,12 @@ def refresh_forecasts() -> None:
     """Updates running jobs' predictions. Lengths and speeds are learnt even with predictions
     switched off, since promises made before the switch still need them."""
     running = Job.objects.filter(status=Job.Status.IN_PROGRESS)
+    pools = PoolSnapshot.read(timezone.now())
     for revision in ModelRevision.objects.filter(pk__in=running.values("revision")):
         jobs = running.filter(revision=revision).in_bulk()
-        snapshot = Snapshot.read(revision, timezone.now())
+        snapshot = Snapshot.read(revision, timezone.now(), pools=pools)
         if _relearn_lengths(jobs, snapshot):
-            snapshot = Snapshot.read(revision, timezone.now())
+            snapshot = Snapshot.read(revision, timezone.now(), pools=pools)
         made = _predict(jobs, [], snapshot) if settings.SCHEDULER_V2_ENABLED else []
         save_predictions(made)
         unpredicted = jobs.keys() - {prediction.job_id for prediction in made}

@@ -39,6 +39,11 @@ def check_promise(job: Job, snapshot: Snapshot) -> None:
             "Too little is known of this model's speed until the operator runs "
             "`inferenceflow calibrate`"
         )
+    if snapshot.pools and not snapshot.pools.can_promise_on(snapshot.model.pk):
+        raise _uncalibrated(
+            "How long this model takes to load is not known until the operator runs "
+            "`inferenceflow calibrate`"
+        )
     test = snapshot.admission_test(speed_model, job)
     open_job = snapshot.as_open_job(job, with_repeats=True)  # Copying an answer takes time too.
     if test.can_promise(open_job):

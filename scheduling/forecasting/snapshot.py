@@ -13,8 +13,10 @@ from scheduling.backlog.open_jobs import (
     scheduling_rules,
     split_off_suspects,
 )
+from scheduling.fleet.pools import pooled_workers_of
 from scheduling.fleet.workers import ready_workers
 from scheduling.forecasting.history import recent_traffic
+from scheduling.forecasting.pools.snapshot import PoolOutlook, PoolSnapshot
 from scheduling.forecasting.speeds import SpeedModel, learn_speeds, speed_model_of
 from scheduling.models import Job, ModelRevision, ServedModel
 from scheduling.policy.admission import AdmissionTest
@@ -32,14 +34,29 @@ class Snapshot:
     backlog: Backlog
     has_workers: bool
     speed_model: SpeedModel | None
+    # Set if a pool serves the model. Its workers then count, whichever model they hold now.
+    pools: PoolSnapshot | None = None
 
     @classmethod
-    def read(cls, revision: ModelRevision, now: datetime, *, for_images: bool = False) -> Self:
-        """Where there are images to run, it counts only on the workers that take them."""
+    def read(
+        cls,
+        revision: ModelRevision,
+        now: datetime,
+        *,
+        for_images: bool = False,
+        pools: PoolSnapshot | None = None,
+    ) -> Self:
+        """Where there are images to run, it counts only on the workers that take them. `pools`
+        saves reading them again for each of their models."""
         model = ServedModel.objects.get(pk=revision.served_model_id)
         workers = list(ready_workers(now).filter(revision=revision))
         learn_speeds(workers)
         backlog = read_backlog(model, revision.pk, in_flight(model), now)
+        if pools is None and pooled_workers_of(model, now).exists():
+            pools = PoolSnapshot.read(now)
+        if pools and pools.serves(model.pk):
+            speed_model = speed_model_of(pools.workers_for(model.pk, revision.pk), now)
+            return cls(now, model, revision.pk, backlog, True, speed_model, pools)
         if revision.image_rule and (newer := [w for w in workers if w.takes_images]) != workers:
             running = Job.objects.filter(pk__in=[job.id for job in backlog.jobs])
             with_images = set(running.filter(has_images=True).values_list("pk", flat=True))
@@ -84,16 +101,25 @@ class Snapshot:
         jobs, tenants = self.backlog_with(new)
         runnable = [job for job in jobs if tenants[job.tenant_id].limit != 0]
         traffic = recent_traffic(self.revision_id, self.now)
-        estimator = DeadlineEstimator(speed_model.capacity, scheduling_rules(), traffic)
-        return estimator.forecasts(runnable, tenants, self.model.virtual_time, of=of)
+        outlook: PoolOutlook | None = PoolOutlook(speed_model.capacity, {})
+        if self.pools:
+            pools = self.pools.with_backlog(self.model, self.revision_id, Backlog(jobs, tenants))
+            outlook = pools.outlook(self.revision_id)
+        if outlook is None:
+            return {}
+        estimator = DeadlineEstimator(outlook.capacity, scheduling_rules(), traffic)
+        forecasts = estimator.forecasts(runnable, tenants, self.model.virtual_time, of=of)
+        return {key: outlook.after_wait(key, each) for key, each in forecasts.items()}
 
     def admission_test(self, speed_model: SpeedModel, new: Job) -> AdmissionTest:
+        backlog = Backlog(self.backlog.jobs, self._tenants([new]))
         return AdmissionTest(
-            self.backlog.jobs,
-            self._tenants([new]),
+            backlog.jobs,
+            backlog.tenants,
             speed_model.capacity.for_promises,
             scheduling_rules(),
             split_off_suspects(self.backlog)[1],
+            self.pools.promise_test(self.model, self.revision_id, backlog) if self.pools else None,
         )
 
     def _tenants(self, new: Sequence[Job]) -> dict[int, TenantUsage]:

@@ -16,6 +16,7 @@ from billing.models import Rate
 from billing.money import format_usd
 from billing.rows import update_rows
 from scheduling import bulk, notify
+from scheduling.fleet.pools import pooled_workers_of
 from scheduling.forecasting import predictions
 from scheduling.forecasting.promises import PromiseRefusedError, check_promise
 from scheduling.forecasting.snapshot import Snapshot
@@ -74,6 +75,8 @@ def _admit(group: Sequence[Job]) -> dict[Job, DomainError]:
     revision = ModelRevision.objects.select_related("served_model").get(jobs=group[0])
     # Two promises must not reserve the same time. Only they take the lock, as it blocks dispatch.
     if group[0].strict:
+        if pooled_workers_of(revision.served_model, timezone.now()).exists():
+            lock(Lock.POOLS, 0)  # Nor may the promises of two models, on one pool.
         lock(Lock.MODEL, revision.served_model_id)
     jobs = [j for j in lock_jobs([job.pk for job in group]) if j.status == Job.Status.VALIDATING]
     if not jobs:

@@ -9,6 +9,7 @@ from billing.errors import NotFoundError
 from billing.models import Tenant
 from billing.money import format_usd
 from scheduling.fleet.workers import TAKES_IMAGES, live_workers, standby_workers
+from scheduling.jobs.pool_waits import pool_waits
 from scheduling.models import Job, Lease, ScalingPlan
 from scheduling.models.scaling import format_moment
 from workers.messages import WorkerState
@@ -51,6 +52,10 @@ def waiting_reasons(jobs: Sequence[Job]) -> dict[int, str]:
         job.pk: _reason(job, states, plans.get(job.revision_id), is_leased=job.pk in leased)
         for job in running
     }
+    funded = [job for job in running if not job.credit_needed_micro_usd]
+    unready = [job for job in funded if (job.revision_id, WorkerState.READY) not in states]
+    waits = pool_waits({job.revision_id for job in unready}, timezone.now()) if unready else {}
+    reasons |= {job.pk: waits[job.revision_id] for job in unready if job.revision_id in waits}
     if with_images := [job for job in running if job.has_images]:
         served = set(unpaused.filter(TAKES_IMAGES).values_list("revision", flat=True))
         older = {revision for revision, _ in states} - served

@@ -5,6 +5,7 @@ from scheduling.models.files import StoredFile, Upload
 from scheduling.models.hosts import Host
 from scheduling.models.jobs import Event, Job
 from scheduling.models.plans import Recommendation
+from scheduling.models.pools import ModelLoad, PooledWorker
 from scheduling.models.predictions import Prediction, PromiseShare, SpeedFit
 from scheduling.models.requests import (
     Attachment,
@@ -21,9 +22,9 @@ from scheduling.models.usage import DailyUsage
 from scheduling.models.workers import Worker, WorkerStart
 
 __all__ = [
-    "Attachment", "DailyUsage", "Event", "Host", "Job", "Launch", "Lease", "ModelRevision",
-    "Outcome", "Prediction", "PromiseShare", "PromptPrefix", "Recommendation", "RepeatedLine",
-    "Request", "RequestTrace", "ScalingPlan", "ServedModel", "Share", "SingleRequest", "SpeedFit",
-    "StoredFile", "TokenizerFiles", "UnansweredCall", "Upload", "Worker", "WorkerSample",
-    "WorkerStart",
+    "Attachment", "DailyUsage", "Event", "Host", "Job", "Launch", "Lease", "ModelLoad",
+    "ModelRevision", "Outcome", "PooledWorker", "Prediction", "PromiseShare", "PromptPrefix",
+    "Recommendation", "RepeatedLine", "Request", "RequestTrace", "ScalingPlan", "ServedModel",
+    "Share", "SingleRequest", "SpeedFit", "StoredFile", "TokenizerFiles", "UnansweredCall",
+    "Upload", "Worker", "WorkerSample", "WorkerStart",
 ]  # fmt: skip

@@ -13,6 +13,8 @@ class Host(models.Model):
     password_digest = models.CharField(max_length=64)  # SHA-256, as Redis stores it.
     max_slots = models.PositiveIntegerField()
     replicas = models.PositiveIntegerField(null=True)  # How many workers may share its user.
+    # For a pooled host, the names of all the served models that it may load.
+    pool_models = models.JSONField(null=True)
     issued_at = models.DateTimeField(default=timezone.now)
 
     def __str__(self) -> str:
@@ -23,5 +25,9 @@ class Host(models.Model):
         return replica_names(self.name, self.replicas)
 
     @property
+    def model_names(self) -> list[str]:
+        return list(self.pool_models or [self.served_model.name])
+
+    @property
     def addresses(self) -> list[Address]:
-        return [Address(name, self.served_model.name) for name in self.worker_names]
+        return [Address(name, model) for name in self.worker_names for model in self.model_names]

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from scheduling.policy.backlog import OVERHEAD_MARGIN, OpenJob, Rules, Tenants, unfinished_share
@@ -17,6 +17,8 @@ class AdmissionTest:
     capacity: Capacity  # The fleet's `for_promises`.
     rules: Rules
     suspects: Sequence[Suspects] = ()
+    # For a pooled model: whether a promise also fits between the loads and the other models' ones.
+    fits_pool: Callable[[OpenJob], bool] | None = None
 
     def can_promise(self, new: OpenJob) -> bool:
         """Whether the new job's deadline can be promised without breaking an earlier promise.
@@ -35,13 +37,13 @@ class AdmissionTest:
         due = tenant_due = 0.0  # `tenant_due` is the new job's tenant's part of `due`.
         any_limited = False
         for job in sorted(promises, key=lambda job: (job.time_left, job is new)):
-            seconds = self._booked_seconds(job)
+            seconds = self.booked_seconds(job)
             due += seconds
             tenant_due += seconds if job.tenant_id == new.tenant_id else 0
             blocking -= self._leased_seconds(job, new)
             # A wait normally comes out of the unreserved share, since a promise can catch up by
             # taking every slot. One under a concurrency limit cannot, so it books the wait as work.
-            any_limited |= self._is_limited(job)
+            any_limited |= self.is_limited(job)
             work, wait = (
                 (due + share * blocking, 0) if any_limited else (due, unfinished * blocking)
             )
@@ -49,7 +51,7 @@ class AdmissionTest:
             needed = job.needed_seconds(work, wait + rerun, self.capacity, self.rules)
             if job.time_left >= new.time_left and needed > job.time_left:
                 return False
-        return True
+        return self.fits_pool is None or self.fits_pool(new)
 
     def shortest_window(self, new: OpenJob, windows: range) -> int | None:
         """The shortest of these completion windows, in seconds, that could be promised."""
@@ -58,7 +60,7 @@ class AdmissionTest:
         )
         return windows[index] if index < len(windows) else None
 
-    def _booked_seconds(self, job: OpenJob) -> float:
+    def booked_seconds(self, job: OpenJob) -> float:
         """The fleet seconds that a promise books. If its tenant's concurrency limit keeps it from
         filling the reserved share, it still occupies that share for as long as it runs."""
         limited = self._under_limit(job, job.engine_seconds_bound(self.capacity))
@@ -77,13 +79,13 @@ class AdmissionTest:
                 seconds += work + steps * self.capacity.step
         return seconds
 
-    def _is_limited(self, job: OpenJob) -> bool:
-        return self._booked_seconds(job) > job.requests * job.request_seconds_bound(self.capacity)
+    def is_limited(self, job: OpenJob) -> bool:
+        return self.booked_seconds(job) > job.requests * job.request_seconds_bound(self.capacity)
 
     def _leased_seconds(self, job: OpenJob, new: OpenJob) -> float:
         """The seconds for which the job's leased requests can block the new one. That is longer
         within one tenant, where they may hold the few slots that its concurrency limit allows."""
-        if job.tenant_id == new.tenant_id and self._is_limited(job):
+        if job.tenant_id == new.tenant_id and self.is_limited(job):
             return job.leased * self._under_limit(job, job.engine_seconds(self.capacity))
         return job.leased * job.request_seconds(self.capacity)
 

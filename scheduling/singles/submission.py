@@ -14,7 +14,9 @@ from billing.errors import BusyError, DomainError, LimitReachedError, Unavailabl
 from scheduling import notify
 from scheduling.backlog.leases import in_flight
 from scheduling.catalog.served_models import get_model
+from scheduling.fleet.pools import pooled_workers_of
 from scheduling.fleet.workers import TAKES_IMAGES, live_workers, ready_workers
+from scheduling.forecasting.pools.calls import load_refusal
 from scheduling.intake.loading import CountedLine, pack_requests
 from scheduling.intake.submission import MIN_JOB_LIFETIME, SDK_RETRY_PERIOD
 from scheduling.intake.token_counter import CountedRequest
@@ -79,6 +81,8 @@ def _room_refusal(call: Call, revision: ModelRevision, terms: Terms) -> DomainEr
     """Why a call that waits cannot run now. A worker of any revision counts, as it may move."""
     model = revision.served_model
     slots = sum(ready_workers().filter(served_model=model).values_list("slots", flat=True))
+    if not slots and pooled_workers_of(model, timezone.now()).exists():
+        return _paused_refusal(call) or load_refusal(model, wait=LONGEST_WAIT, flex=call.flex)
     if not slots:
         message = f"No worker is ready for {model}: try later, or send a batch, which can wait."
         if live_workers().filter(served_model=model, is_outdated=True).exists():
@@ -86,13 +90,19 @@ def _room_refusal(call: Call, revision: ModelRevision, terms: Terms) -> DomainEr
         return UnavailableError(message, code="no_worker")
     if terms.has_images and not ready_workers().filter(TAKES_IMAGES, served_model=model).exists():
         return UnavailableError(IMAGES_NEED_NEWER_WORKER, code="no_worker")
-    if call.api_key.tenant.max_concurrent_requests == 0:
-        message = "The operator has paused this tenant: its concurrency limit is 0."
-        return LimitReachedError(message, code="no_capacity")
+    if refusal := _paused_refusal(call):
+        return refusal
     if call.flex and _leased_to_others(model) >= slots:
         message = f"{model} has no spare room for a flex call: try later, or drop `service_tier`."
         return BusyError(message)
     return None
+
+
+def _paused_refusal(call: Call) -> DomainError | None:
+    if call.api_key.tenant.max_concurrent_requests != 0:
+        return None
+    message = "The operator has paused this tenant: its concurrency limit is 0."
+    return LimitReachedError(message, code="no_capacity")
 
 
 def _leased_to_others(model: ServedModel) -> int:

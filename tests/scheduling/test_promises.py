@@ -25,8 +25,8 @@ from tests.scheduling.harness import fresh
 from workers.messages import Priority, Telemetry
 
 
-def report_speed(samples=10, **changes):
-    row = Worker.objects.get()
+def report_speed(samples=10, row=None, **changes):
+    row = row or Worker.objects.get()
     fields = {
         "worker": row,
         "revision": row.revision,

@@ -22,6 +22,7 @@ from workers.engines import (
     SCORE,
     Answer,
     RejectedError,
+    SetupError,
 )
 from workers.engines.responses import answer_by_chat
 from workers.engines.simulated_constraints import OutputConstraints
@@ -184,10 +185,12 @@ class SimulatedEngine:
         *,
         speed: float | None = None,
         load_seconds: float = 0,
+        fails_to_load: str | None = None,
         die_on: str | None = None,
         hang_on: str | None = None,
     ) -> None:
         self._load_seconds = load_seconds
+        self._fails_to_load = fails_to_load
         self._decoder = _Decoder(speed) if speed else None
         self._die_on = die_on
         self._hang_on = hang_on
@@ -202,6 +205,8 @@ class SimulatedEngine:
 
     async def load(self, model: ModelSpec) -> None:
         await asyncio.sleep(self._load_seconds)
+        if model.name == self._fails_to_load:
+            raise SetupError(f"{model.name} cannot be loaded, by --simulated-fail-to-load.")
         self._model, self._meter = model, Meter()
 
     async def answer(self, lease: Lease, request: LeasedRequest) -> Answer:

@@ -11,7 +11,7 @@ from django.utils import timezone
 
 from billing.models import Posting
 from inferenceflow.admin.base import may_view
-from inferenceflow.admin.overview import problems, stalls
+from inferenceflow.admin.overview import pools, problems, stalls
 from inferenceflow.admin.overview.accuracy import accuracy
 from inferenceflow.admin.overview.money import earnings
 from inferenceflow.admin.overview.periods import MONEY_PERIODS
@@ -67,7 +67,7 @@ def _work(now: datetime) -> Panel:
 
 
 def _fleet(now: datetime) -> Panel:
-    loads = worker_stats(now)
+    loads, found = worker_stats(now), pools.read_pools(now)
     speeds = [load.tokens_per_second for load in loads if load.tokens_per_second is not None]
     return {
         "loads": loads,
@@ -75,7 +75,8 @@ def _fleet(now: datetime) -> Panel:
         "simulated": any(load.worker.engine == "simulated" for load in loads),
         "tokens_per_second": sum(speeds) if speeds else None,
         "plot": throughput_plot([load.worker for load in loads], now),
-        "problems": problems.about_workers(loads),
+        "pools": found,
+        "problems": [*problems.about_workers(loads), *pools.problems_of(found, now)],
     }
 
 

@@ -13,6 +13,7 @@ from inferenceflow.admin.base import list_url, row_url
 from inferenceflow.admin.overview.problems import Problem
 from inferenceflow.monitoring.disks import failing_disks
 from inferenceflow.monitoring.server_errors import has_recent_server_error
+from scheduling.fleet.pools import pool_served_models
 from scheduling.fleet.workers import TAKES_IMAGES, ready_workers
 from scheduling.models import Job, ModelRevision, ScalingPlan, ServedModel, Worker
 
@@ -54,6 +55,7 @@ def _without_a_worker(now: datetime) -> Iterator[Problem]:
     served = ready_workers(now).filter(revision__isnull=False).values("revision")
     funded = _waiting_jobs().filter(credit_needed_micro_usd=0)
     unserved = ModelRevision.objects.filter(pk__in=funded.values("revision")).exclude(pk__in=served)
+    unserved = unserved.exclude(served_model__name__in=pool_served_models(now))
     plans = ScalingPlan.objects.current(now).in_bulk()
     for revision in unserved.select_related("served_model").order_by("pk"):
         if (plan := plans.get(revision.pk)) and not plan.blocker:

@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 from django.conf import settings
 from django.core.management.base import CommandError, CommandParser
+from django.utils import timezone
 
 from inferenceflow.management.base import OperatorCommand
 from inferenceflow.stack.arguments import gpu_list, split_engine_args, words
@@ -18,8 +19,9 @@ from scheduling.catalog.served_models import get_model, offered_models
 from scheduling.catalog.sources import is_folder
 from scheduling.fleet.draining import drain_warnings
 from scheduling.fleet.hosts import issue_host, workers_of_host
+from scheduling.fleet.pools import live_pooled_workers
 from scheduling.fleet.workers import live_workers
-from scheduling.models import Host, ServedModel, Worker
+from scheduling.models import Host, PooledWorker, ServedModel, Worker
 from workers.messages import MAX_REPLICAS, replica_names
 
 
@@ -36,7 +38,10 @@ class Command(OperatorCommand):
     def add_arguments(self, parser: CommandParser) -> None:
         add = parser.add_argument
         add("name", nargs="?", help="of its worker (default: gpu-1, gpu-2 and so on)")
-        add("--model", help="the served model that it may run (default: the only one)")
+        models = "the served model that it may run (default: the only one); repeat it for a pool"
+        add("--model", action="append", help=models)
+        pool = "load whichever model is due: each --model, or every one that is served now"
+        add("--pool", action="store_true", help=pool)
         add("--gpus", type=gpu_list, default=(), metavar="0,1", help="which of the host's to use")
         add("--engine-args", type=words, action="extend", metavar="'ARGS'", help="for vLLM")
         add("--engine", choices=["vllm", "simulated"], default="vllm", help="default: vllm")
@@ -44,12 +49,15 @@ class Command(OperatorCommand):
         replicas = "let the command run this many times at once"
         add("--replicas", type=IntRange(1, MAX_REPLICAS), metavar="N", help=replicas)
 
-    def handle(self, *, name: str | None, model: str | None, **options: Any) -> None:
-        served = get_model(model) if model else _only_model()
-        name = name or _unused_name()
-        _refuse_taken(name, options["replicas"])
+    def handle(self, *, name: str | None, model: list[str] | str | None, **options: Any) -> None:
+        served = _chosen_models(model, is_pooled=options["pool"])
+        pool = served if options["pool"] or len(served) > 1 else []
+        name, replicas = name or _unused_name(), options["replicas"]
+        _refuse_taken(name, replicas)
         warnings = [*_replacement_warnings(name), *_setup_warnings(served)]
-        url = issue_host(name, served, max_slots=options["max_slots"], replicas=options["replicas"])
+        url = issue_host(
+            name, served[0], max_slots=options["max_slots"], replicas=replicas, pool=pool
+        )
         self.warn(*warnings)
         self.stderr.write(
             "On the host, install InferenceFlow with its `gpu` extra, and run this. It holds a "
@@ -57,27 +65,34 @@ class Command(OperatorCommand):
             "access.\n\n",
             str,  # The style function: plain text, not an error's red.
         )
-        self.stdout.write(_command(url, name, served, options))
+        self.stdout.write(_command(url, name, served, options | {"pool": bool(pool)}))
 
 
-def _only_model() -> ServedModel:
+def _chosen_models(given: list[str] | str | None, *, is_pooled: bool) -> list[ServedModel]:
+    """`call_command` may give one name as text."""
+    if given:
+        return [get_model(n) for n in dict.fromkeys([given] if isinstance(given, str) else given)]
     models = list(offered_models())
-    if len(models) != 1:
+    if not (len(models) == 1 or (models and is_pooled)):
         names = ", ".join(model.name for model in models) or "none yet; see register_model"
         raise CommandError(f"Choose the host's model with --model (served: {names}).")
-    return models[0]
+    return models
 
 
 def _unused_name() -> str:
     used = {*Host.objects.values_list("name", flat=True)}
     used |= {*Worker.objects.values_list("name", flat=True)}
+    used |= {*PooledWorker.objects.values_list("name", flat=True)}
     return next(name for n in itertools.count(1) if (name := f"gpu-{n}") not in used)
 
 
 def _refuse_taken(name: str, replicas: int | None) -> None:
     """Refuse the name of one of our own workers, since the host would be given its queue."""
-    named = live_workers().filter(name__in=replica_names(name, replicas))
-    other = named.exclude(pk__in=workers_of_host(name)).first()
+    names = replica_names(name, replicas)
+    its_own = [each for host in Host.objects.filter(name=name) for each in host.worker_names]
+    pooled = live_pooled_workers(timezone.now()).filter(name__in=names).exclude(name__in=its_own)
+    named = live_workers().filter(name__in=names).exclude(pk__in=workers_of_host(name))
+    other = named.first() or pooled.first()
     if other or re.fullmatch(rf"{NAME_PREFIX}\d+", name):
         raise CommandError(f"{other or name} is the name of one of this service's own workers.")
 
@@ -88,22 +103,24 @@ def _replacement_warnings(name: str) -> Iterator[str]:
         yield from drain_warnings(workers_of_host(name))
 
 
-def _setup_warnings(model: ServedModel) -> Iterator[str]:
+def _setup_warnings(models: Sequence[ServedModel]) -> Iterator[str]:
     server = urlsplit(settings.WORKER_REDIS_URL).hostname
     if not settings.HOST_REDIS_URL and is_loopback(server or "localhost"):
         yield (
             "Only this machine can reach the Redis in this command. For another, start the stack "
             "with `up --listen ADDRESS` or set HOST_REDIS_URL, and add the host again."
         )
-    if is_folder(repository := model.current_revision.repository):
-        yield f"{model} is a folder: copy it to {repository} on the host."
+    for model in models:
+        if is_folder(repository := model.current_revision.repository):
+            yield f"{model} is a folder: copy it to {repository} on the host."
 
 
-def _command(url: str, name: str, model: ServedModel, options: dict[str, Any]) -> str:
+def _command(url: str, name: str, models: Sequence[ServedModel], options: dict[str, Any]) -> str:
     gpus: Sequence[str] = options["gpus"]
     # In the environment, since anyone on the host can read a process's arguments.
     env = {"WORKER_REDIS_URL": url, "CUDA_VISIBLE_DEVICES": ",".join(gpus)}
-    command = ["inferenceflow", "worker", "--name", name, "--model", model.name]
+    command = ["inferenceflow", "worker", "--name", name, *["--pool"] * options["pool"]]
+    command += [word for model in models for word in ("--model", model.name)]
     command += ["--replicas", str(options["replicas"])] if options["replicas"] else []
     for_vllm = options["engine_args"] or ()
     if options["engine"] == "vllm":

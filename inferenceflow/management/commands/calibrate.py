@@ -2,12 +2,14 @@ from argparse import ArgumentParser
 from typing import Any
 
 from django.conf import settings
+from django.utils import timezone
 
 from billing.errors import DomainError
 from inferenceflow.management.base import OperatorCommand
 from inferenceflow.operations.calibration import DEFAULT_SECONDS, Calibration
 from inferenceflow.stack.options import IntRange
 from scheduling.catalog.served_models import get_model, offered_models
+from scheduling.fleet.pools import pool_served_models
 from scheduling.fleet.workers import ready_workers
 from scheduling.forecasting.speeds import SpeedModel
 
@@ -16,7 +18,7 @@ class Command(OperatorCommand):
     help = "Measure the workers' speed with a short workload, so that deadlines can be promised."
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        parser.add_argument("--model", help="default: each model that has a ready worker")
+        parser.add_argument("--model", help="default: each model that has a ready worker or a pool")
         parser.add_argument(
             "--seconds",
             type=IntRange(4, 3600),
@@ -26,6 +28,7 @@ class Command(OperatorCommand):
 
     def handle(self, *args: Any, model: str | None, seconds: int, **options: Any) -> None:
         ready = offered_models().filter(pk__in=ready_workers().values("served_model"))
+        ready |= offered_models().filter(name__in=pool_served_models(timezone.now()))
         models = [get_model(model)] if model else list(ready)
         if not models:
             raise DomainError("No worker is ready: run `inferenceflow up`, then calibrate.")

@@ -23,8 +23,9 @@ from inferenceflow.stack.hub import with_retries
 from inferenceflow.stack.options import Model
 from scheduling.catalog.served_models import register_model
 from scheduling.catalog.sources import is_folder
+from scheduling.fleet.pools import failures_of, paused_names
 from scheduling.fleet.workers import live_workers
-from scheduling.models import ServedModel, Worker
+from scheduling.models import PooledWorker, ServedModel, Worker
 from workers.messages import WorkerState
 
 TRIAL_TENANT = "trial"
@@ -46,6 +47,9 @@ class Command(BaseCommand):
             _prepare(asked, self._print)
         except DomainError as error:
             self._fail(str(error))
+        if asked.is_pooled:
+            self._wait_for_pool(set(asked.workers))
+            return
         # Rows of the last run can still look ready; the dispatcher has not started yet.
         generations = dict.fromkeys(asked.workers.items(), 0)
         generations |= _generations(Worker.objects.all(), generations)
@@ -55,6 +59,20 @@ class Command(BaseCommand):
             for name, model in _newly_ready(generations):
                 del generations[name, model]
                 self._print(preparation.WORKER_READY.format(name))
+
+    def _wait_for_pool(self, waiting: set[str]) -> None:
+        """A pooled worker is ready once it has loaded a model, or has been told to hold none."""
+        earlier_boots = set(PooledWorker.objects.values_list("boot_id", flat=True))
+        self._print(preparation.PREPARED)
+        while waiting:
+            time.sleep(0.1)
+            for worker in _placed_workers(waiting, earlier_boots):
+                if len(failures := failures_of(worker)) == len(worker.offers):
+                    errors = dict.fromkeys(failure.error for failure in failures.values())
+                    self._fail(f"{worker} can load none of its models. {' '.join(errors)}")
+                if worker.ready_at or not (worker.planned_at and worker.turns):
+                    waiting.remove(worker.name)
+                    self._print(preparation.WORKER_READY.format(worker.name))
 
     def _print(self, line: str) -> None:
         self.stdout.write(line)
@@ -129,6 +147,17 @@ def _ensure_accounts(home: Home) -> None:
             TRIAL_TENANT, credit_micro_usd=TRIAL_CREDIT_MICRO_USD
         )
         write_private(key, f"{tenants.issue_key(tenant, name='client.env')}\n")
+
+
+def _placed_workers(names: Collection[str], earlier_boots: Collection[str]) -> list[PooledWorker]:
+    started = PooledWorker.objects.filter(name__in=names).exclude(boot_id__in=earlier_boots)
+    try:
+        workers = list(started)
+        paused = paused_names(workers)  # The operator must be able to start the stack to resume it.
+    except OperationalError:  # PostgreSQL is being started again.
+        close_old_connections()
+        return []
+    return [worker for worker in workers if worker.planned_at or worker.name in paused]
 
 
 def _newly_ready(generations: Mapping[WorkerKey, int]) -> list[WorkerKey]:

@@ -1,0 +1,1 @@
+"""Feeds the placement policy from the database, and stores what it decides."""

@@ -1,0 +1,1 @@
+"""Placement: which model each pooled worker holds, and when it swaps or unloads."""
