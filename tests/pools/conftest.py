@@ -110,7 +110,8 @@ def measured(harness, customer, pooled):
         job = harness.submit(customer, lines(1, name))
         assert pooled.obey() == name
         harness.run(pooled.child, output_tokens=100)
-        report_speed(row=Worker.objects.get(revision=job.revision))
+        row = Worker.objects.get(revision=job.revision)
+        report_speed(row=row, ended_at=timezone.now() - timedelta(hours=1))
     settle_in()
     assert pooled.wanted() == "tiny"
     return pooled

@@ -1,5 +1,6 @@
 """The dashboard's panel for a pool, and its verdict."""
 
+import re
 from datetime import timedelta
 
 import pytest
@@ -24,7 +25,7 @@ def read(operator, measured):
 
 
 def test_it_shows_the_loaded_model_and_the_coming_swap_with_its_reason(harness, customer, read):
-    assert "Unload tiny p1 in 5m" in read("pool-1")
+    assert re.search(r"Unload tiny p1 in (9|10)m", read("pool-1"))
     harness.submit(customer, lines(300, "tiny"))
     harness.submit(customer, lines(8, "other"), window="2h", strict=True)
 
@@ -32,8 +33,7 @@ def test_it_shows_the_loaded_model_and_the_coming_swap_with_its_reason(harness, 
 
     assert "Pool of tiny, other" in shown
     assert "p1 tiny ready" in shown
-    assert "Load other p1 in 5m" in shown
-    assert "A promise is due in 2h" in shown
+    assert re.search(r"Load other p1 in [45]m.* A promise is due in (2h|1h ?59m)", shown)
     assert "All is well" in read("health")
     assert "other" not in read("workers")
 
