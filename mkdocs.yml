@@ -25,6 +25,7 @@ nav:
       - Monitoring: monitoring.md
       - Sign-in: sign-in.md
       - GPU workers: workers.md
+      - Pools: pools.md
       - Existing servers: servers.md
       - Autoscaling: autoscaling.md
       - Renting GPUs: providers.md

@@ -26,9 +26,9 @@ class Line:
     max_tokens: int
     choices: int = 1
 
-    def as_json(self) -> str:
+    def as_json(self, model: str) -> str:
         messages = [{"role": "user", "content": self.prompt}]
-        body = {"model": tiny_model.NAME, "messages": messages, "max_tokens": self.max_tokens}
+        body = {"model": model, "messages": messages, "max_tokens": self.max_tokens}
         line = {"custom_id": self.custom_id, "method": "POST", "url": CHAT}
         return json.dumps(line | {"body": body | {"n": self.choices}})
 
@@ -81,8 +81,10 @@ class Customer:
         )
         self.opening_micro_usd: int = self.wallet()["available_micro_usd"]
 
-    def submit(self, lines: Lines, *, poison: str | None = None) -> Batch:
-        content = "".join(f"{line.as_json()}\n" for line in lines).encode()
+    def submit(
+        self, lines: Lines, *, poison: str | None = None, model: str = tiny_model.NAME
+    ) -> Batch:
+        content = "".join(f"{line.as_json(model)}\n" for line in lines).encode()
         file = self.call("POST", "files", files={"file": content}, data={"purpose": "batch"})
         order = {"input_file_id": file.json()["id"], "endpoint": CHAT, "completion_window": "24h"}
         headers = {"Idempotency-Key": uuid.uuid4().hex}

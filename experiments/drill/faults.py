@@ -10,7 +10,7 @@ from functools import partial
 
 import psutil
 
-from experiments.drill import launch_faults, message_faults, server_faults
+from experiments.drill import launch_faults, message_faults, pool_faults, server_faults
 from experiments.drill.customers import wait_for_end
 from experiments.drill.scenario import Scenario
 from experiments.drill.target import HANGS_THE_ENGINE, KILLS_THE_ENGINE, TIMERS, Target
@@ -185,5 +185,7 @@ FAULTS: dict[str, Callable[[Scenario], None]] = {
     "two-dispatchers-and-beats": double_dispatcher_and_beat,
     "restart-postgres": partial(restart, "postgres"),
     "kill-autoscale": launch_faults.kill_autoscale,
+    "kill-during-swap": pool_faults.kill_during_swap,
+    "failed-load": pool_faults.fail_to_load,
     "dead-server": server_faults.kill_server,
 }

@@ -22,6 +22,8 @@ from scheduling.policy.pools.values import (
     PoolWorker,
 )
 
+LOADS = (0.6,)
+HIGHEST_LOAD = 0.9  # Beyond it, the backlog only grows.
 MODELS = 8
 WORKERS = 2
 LOAD_SECONDS = 300

@@ -10,6 +10,7 @@ from scheduling.fleet.pools import (
     pool_served_models,
 )
 from scheduling.models import ModelRevision
+from scheduling.models.scaling import format_moment
 
 _FAILED = "No worker is ready for this model: it failed to load, and will be tried again."
 
@@ -34,5 +35,5 @@ def pool_waits(revision_ids: set[int | None], now: datetime) -> dict[int | None,
 def _coming_turn(turn: PlannedTurn | None, now: datetime) -> str:
     if turn and turn.starts_at <= now:
         return "No worker is ready for this model yet; one is loading it."
-    when = f", at about {turn.starts_at:%Y-%m-%d %H:%M:%S} UTC" if turn else ""
+    when = f", at about {format_moment(turn.starts_at)}" if turn else ""
     return f"This model takes turns with others in a pool. A worker will load it{when}."

@@ -10,10 +10,13 @@ from django.db.models import Exists, OuterRef, QuerySet
 from django.utils import timezone
 
 from scheduling import bulk
+from scheduling.fleet.pools import planned_turns
+from scheduling.fleet.workers import ready_workers
 from scheduling.jobs import rolling, transitions
-from scheduling.locks import lock_running_jobs
+from scheduling.locks import lock_running_jobs, update_jobs
 from scheduling.models import Job, Lease, SingleRequest
 from scheduling.singles import retries, stopping
+from scheduling.singles.calls import LONGEST_WAIT
 
 Status = SingleRequest.Status
 
@@ -71,8 +74,20 @@ def _refuse_stalled_calls(now: datetime) -> None:
     since = now - timedelta(seconds=settings.CALL_QUEUE_SECONDS)
     waited_for = Job.objects.filter(status=Job.Status.IN_PROGRESS, kind__in=Job.WAITED_FOR)
     leases = Lease.objects.filter(job=OuterRef("pk"))
+    _excuse_calls_that_await_a_load(waited_for, now)
     for job in waited_for.filter(~Exists(leases), active_at__lte=since):
         stopping.stop(job.pk, job.singles.filter(created_at__lte=since), stopping.NO_CAPACITY)
+
+
+def _excuse_calls_that_await_a_load(waited_for: QuerySet[Job], now: datetime) -> None:
+    """A call is not stalled while a pooled worker is on its way to load its model."""
+    turns = planned_turns(now)
+    coming = [model for model in turns if turns[model][0].ready_at <= now + LONGEST_WAIT]
+    if coming:
+        loaded = ready_workers(now).values("served_model")
+        jobs = waited_for.filter(revision__served_model__in=coming, open_input_tokens__gt=0)
+        unserved = jobs.exclude(revision__served_model__in=loaded)
+        update_jobs(list(unserved.values_list("pk", flat=True)), active_at=now)
 
 
 def _end_idle_jobs(now: datetime) -> None:

@@ -15,7 +15,8 @@ from scheduling.forecasting.pools.placing import place_workers
 from scheduling.forecasting.predictions import refresh_forecasts
 from scheduling.intake.quotes import quote
 from scheduling.jobs.queries import waiting_reasons
-from scheduling.models import Job, ModelLoad, PooledWorker, Worker
+from scheduling.models import Job, ModelLoad, PooledWorker, SingleRequest, Worker
+from scheduling.singles import sweeping
 from scheduling.singles.calls import Call
 from scheduling.singles.submission import submit
 from tests.factories import CHAT, jsonl
@@ -147,10 +148,19 @@ def test_the_planner_adds_workers_only_if_the_pool_would_be_late(harness, custom
     assert advice() == {"tiny": "keep", "other": "add"}
 
 
-def test_a_call_has_its_model_loaded(customer, measured):
+def test_a_call_has_its_model_loaded_and_is_stalled_only_after_that(customer, measured):
+    def status_after_a_minute():
+        Job.objects.update(active_at=F("active_at") - timedelta(minutes=1))
+        SingleRequest.objects.update(created_at=F("created_at") - timedelta(minutes=1))
+        sweeping.sweep()
+        return SingleRequest.objects.get().status
+
     call(customer, "other")
 
-    assert measured.wanted() == "other"
+    assert measured.begin_load() == "other"
+    assert status_after_a_minute() == "open"
+    measured.child = measured.harness.start_worker("p1", "other", slots=0)
+    assert status_after_a_minute() == "failed"
 
 
 def test_a_call_is_refused_if_a_promise_needs_the_worker_for_longer(harness, customer, measured):

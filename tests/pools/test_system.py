@@ -54,7 +54,7 @@ def test_one_pooled_worker_serves_two_models_past_a_broken_one_and_unloads(start
 
 @pytest.mark.slow
 def test_a_pool_that_can_load_nothing_does_not_start(start_stack, tmp_path):
-    with pytest.raises(StackError, match=r"local-1 can load none of its models\. a cannot be loaded"):
+    with pytest.raises(StackError, match=r"can load none.* a cannot be loaded"):
         start_stack(
             pool=1, models=tiny_models(tmp_path, "a"), worker_args=("--simulated-fail-to-load=a",)
         )

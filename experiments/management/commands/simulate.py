@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from billing.errors import DomainError
-from experiments.simulation import comparison, plot, scaling
+from experiments.simulation import comparison, plot, pools, scaling
 from experiments.simulation.families import FAMILIES
 from experiments.simulation.traces import TracedRequest, read_trace
 from inferenceflow.management.base import OperatorCommand
@@ -27,7 +27,7 @@ _FAMILY_COLUMNS = {
     "In bound": "finish_by_held",
 }
 _LOADS = (0.01, 10)
-_SCENARIOS = ["deadlines", "worker-loss", "fairness", "autoscale"]
+_SCENARIOS = ["deadlines", "worker-loss", "fairness", "autoscale", "pool"]
 
 
 class Command(OperatorCommand):
@@ -45,7 +45,7 @@ class Command(OperatorCommand):
         add("--seed", type=int, default=0, help="the first seed (default: 0)")
         add("--seeds", type=IntRange(1, 1000), default=1, help="how many to pool (default: 1)")
         about = "compare policies (the default), lose one of four workers, race two tenants, "
-        about += "or scale through a week"
+        about += "scale through a week, or share a pool among eight models"
         add("--scenario", choices=_SCENARIOS, default="deadlines", help=about)
         add("--plot", type=Path, default=Path("simulation.png"), help="default: simulation.png")
         add("--json", action="store_true", help="an object, or a list for loads")
@@ -55,8 +55,8 @@ class Command(OperatorCommand):
         if not all(_LOADS[0] <= load <= _LOADS[1] for load in loads):
             raise DomainError(f"A load is from {_LOADS[0]} to {_LOADS[1]}.")
         seeds = range(options["seed"], options["seed"] + options["seeds"])
-        if options["scenario"] == "autoscale":
-            self._autoscale(options, seeds)
+        if options["scenario"] in ("autoscale", "pool"):
+            self._week(options, seeds)
             return
         if options["trace"] is None:
             if options["scenario"] != "deadlines":
@@ -76,13 +76,18 @@ class Command(OperatorCommand):
             rows = self._compare(trace, loads, seeds, options["trace"].name, options["plot"])
         self._print(rows, as_json=options["json"])
 
-    def _autoscale(self, options: dict[str, Any], seeds: range) -> None:
+    def _week(self, options: dict[str, Any], seeds: range) -> None:
+        scenario = options["scenario"]
         if options["trace"] or options["family"]:
-            raise DomainError("The scenario autoscale makes its own week: give no trace or family.")
-        loads = options["load"] or scaling.LOADS
-        if max(loads) > scaling.HIGHEST_LOAD:
-            raise DomainError(f"A week's load is at most {scaling.HIGHEST_LOAD}.")
-        rows = [{"load": x, **scaling.compare_scaling(load=x, seeds=seeds)} for x in loads]
+            raise DomainError(
+                f"The scenario {scenario} makes its own week: give no trace or family."
+            )
+        is_pool = scenario == "pool"
+        loads = options["load"] or (pools.LOADS if is_pool else scaling.LOADS)
+        if max(loads) > (highest := pools.HIGHEST_LOAD if is_pool else scaling.HIGHEST_LOAD):
+            raise DomainError(f"A week's load is at most {highest}.")
+        simulate = pools.pool_week if is_pool else scaling.compare_scaling
+        rows = [{"load": x, **simulate(load=x, seeds=seeds)} for x in loads]
         self._print(rows, as_json=options["json"])
 
     def _compare(
