@@ -10,7 +10,7 @@ from typing import Annotated, Final
 
 import msgspec
 
-from workers.messages import Amount, Count, Label, Serial, SlotCount
+from workers.messages import Amount, Count, Label, SlotCount
 
 MAX_MODELS: Final = 64
 MAX_HEARTBEAT_BYTES: Final = 64 * 1024
@@ -50,7 +50,7 @@ class PoolHeartbeat(msgspec.Struct, frozen=True, kw_only=True):
     offers: Annotated[list[Offer], msgspec.Meta(min_length=1, max_length=MAX_MODELS)]
     gpus: Annotated[int, msgspec.Meta(ge=0, le=1024)]
     state: PoolState
-    order: Serial = 0  # The number of the last `Placement` that it took.
+    order: Count = 0  # The number of the last `Placement` that it took.
     model: Label | None = None  # The one that is loading, ready or draining, or that failed.
     load: Count = 0  # Counts this boot's loads.
     load_seconds: Amount | None = None  # How long the last one took, once it is ready.

@@ -82,7 +82,11 @@ def _refuse_stalled_calls(now: datetime) -> None:
 def _excuse_calls_that_await_a_load(waited_for: QuerySet[Job], now: datetime) -> None:
     """A call is not stalled while a pooled worker is on its way to load its model."""
     turns = planned_turns(now)
-    coming = [model for model in turns if turns[model][0].ready_at <= now + LONGEST_WAIT]
+    coming = [
+        model
+        for model, (first, *_) in turns.items()
+        if first.starts_at <= now or first.ready_at <= now + LONGEST_WAIT
+    ]
     if coming:
         loaded = ready_workers(now).values("served_model")
         jobs = waited_for.filter(revision__served_model__in=coming, open_input_tokens__gt=0)

@@ -19,6 +19,7 @@ from scheduling.models import Job, ModelLoad, PooledWorker, SingleRequest, Worke
 from scheduling.singles import sweeping
 from scheduling.singles.calls import Call
 from scheduling.singles.submission import submit
+from tests.api.single_calls import let_pass as let_singles_pass
 from tests.factories import CHAT, jsonl
 from tests.pools.conftest import LOAD_SECONDS, FakePooledWorker, lines, settle_in
 from tests.scheduling.harness import fresh
@@ -168,6 +169,18 @@ def test_a_call_is_refused_if_a_promise_needs_the_worker_for_longer(harness, cus
 
     with pytest.raises(UnavailableError, match="No worker can load other in time"):
         call(customer, "other")
+
+
+def test_a_model_stays_after_a_call_that_no_plan_saw(harness, customer, measured):
+    call(customer, "tiny")
+    harness.run(measured.child)
+    harness.submit(customer, lines(1, "other"))
+    assert measured.wanted() == "tiny"
+
+    let_singles_pass(harness, minutes=20)
+    PooledWorker.objects.update(called_at=F("called_at") - timedelta(seconds=LOAD_SECONDS))
+
+    assert measured.wanted() == "other"
 
 
 def test_a_flex_call_never_displaces_a_job(harness, customer, measured):

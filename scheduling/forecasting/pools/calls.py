@@ -15,11 +15,12 @@ def load_refusal(model: ServedModel, *, wait: timedelta, flex: bool) -> DomainEr
     now = timezone.now()
     # The stored plan spares a burst of calls from making one each.
     turns = planned_turns(now).get(model.pk, ())
-    if any(turn.starts_at <= now and turn.ready_at <= now + wait for turn in turns):
+    if any(turn.starts_at <= now for turn in turns):
         return None
     snapshot = PoolSnapshot.read(now)
     found = snapshot.turn_for_call(model.pk, wait.total_seconds())
-    if found is None or found[1].ready_in > wait.total_seconds():
+    # A load that could begin at once is always tried: the last one may have included a download.
+    if found is None or (found[1].starts_in and found[1].ready_in > wait.total_seconds()):
         message = f"No worker can load {model} in time: try later, or send a batch, which can wait."
         return UnavailableError(message, code="no_worker")
     worker, turn = found

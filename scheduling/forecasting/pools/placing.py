@@ -15,7 +15,7 @@ from scheduling.forecasting.pools.members import Member, has_failed
 from scheduling.forecasting.pools.snapshot import PoolSnapshot
 from scheduling.forecasting.speeds import learn_speeds
 from scheduling.locks import Lock, lock
-from scheduling.models import PooledWorker, Worker, WorkerSample
+from scheduling.models import Job, PooledWorker, Worker, WorkerSample
 from scheduling.policy.pools.values import Turn
 
 logger = logging.getLogger(__name__)
@@ -36,8 +36,7 @@ def place_workers(now: datetime) -> None:
     since = min(worker.planned_at or now for worker in pooled) - timedelta(minutes=1)
     names = [worker.name for worker in pooled]
     learn_speeds(list(Worker.objects.filter(name__in=names, last_seen_at__gte=since)))
-    for worker in pooled:
-        _note_samples(worker)
+    _note_activity(pooled, now)
     with transaction.atomic():
         lock(Lock.POOLS, 0)  # Or a promise could be made on a worker that is about to swap.
         snapshot = PoolSnapshot.read(now)
@@ -50,9 +49,14 @@ def place_workers(now: datetime) -> None:
             send_placement(get_broker(), worker)
 
 
-def _note_samples(worker: PooledWorker) -> None:
-    """Counts work that began and ended between two plans."""
-    if worker.model_id and worker.ready_at:
+def _note_activity(pooled: list[PooledWorker], now: datetime) -> None:
+    """Counts the work and the calls that began and ended between two plans."""
+    calls = Job.objects.filter(status=Job.Status.IN_PROGRESS, kind=Job.Kind.WAITING)
+    called = live_pooled_workers(now).filter(wanted__in=calls.values("revision__served_model"))
+    called.update(called_at=now)  # A rolling job outlasts its last call by more than a plan.
+    for worker in pooled:
+        if not (worker.model_id and worker.ready_at):
+            continue
         samples = WorkerSample.objects.filter(
             worker__name=worker.name,
             worker__served_model=worker.model_id,
@@ -79,7 +83,6 @@ def _place(member: Member, pooled: PooledWorker, snapshot: PoolSnapshot) -> bool
     backlog = snapshot.backlogs.get(model) if model is not None else None
     if backlog:
         pooled.busy_at = now
-        pooled.called_at = now if any(job.is_call for job in backlog.jobs) else pooled.called_at
     is_idle = not backlog and len(turns) == 1 and not is_ordered
     pooled.unloads_at = _at(now, worker.unloads_in) if is_idle else None
     pooled.turns = msgspec.to_builtins([_stored(turn, snapshot) for turn in turns[:_MAX_TURNS]])
