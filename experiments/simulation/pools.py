@@ -164,7 +164,7 @@ def pool_week(*, load: float, seeds: Iterable[int]) -> dict[str, float]:
         "workers": WORKERS,
         "jobs": jobs,
         "on_time": sum(map(sum, on_time)) / jobs,
-        "on_time_in_worst_week": min(map(statistics.mean, on_time)),
+        "on_time_in_worst_week": min(map(statistics.fmean, on_time)),
         "jobs_per_load": jobs / sum(run.loads for run in runs),
         "gpu_hours": sum(run.loaded_seconds for run in runs) / HOUR,
         "gpu_hours_always_on": WORKERS * hours,

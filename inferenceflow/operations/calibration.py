@@ -84,7 +84,7 @@ class Calibration:
     def run(self) -> SpeedModel:
         if not self._slots:
             self._say(f"Waiting for a pooled worker to load {self._revision.served_model}")
-            self._run_job(1, 8, int(self._revision.writes_text))
+            self._run_job(1, 8, int(self._revision.writes_text), images=False)
             self._slots = max(1, self._ready_slots())
         phases = PHASES if self._revision.writes_text else INPUT_PHASES
         for round_number in range(_MAX_ROUNDS):

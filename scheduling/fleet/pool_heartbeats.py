@@ -74,7 +74,8 @@ def _send(broker: WorkerBroker, name: str, order: PoolOrder) -> None:
     key = pool_messages.orders_key(name)
     with broker.redis.pipeline() as pipeline:
         pipeline.lpush(key, msgspec.json.encode(order))
-        pipeline.ltrim(key, 0, _ORDERS_KEPT - 1).expire(key, _ORDER_SECONDS)  # type: ignore[union-attr]
+        pipeline.ltrim(key, 0, _ORDERS_KEPT - 1)
+        pipeline.expire(key, _ORDER_SECONDS)
         pipeline.execute()
 
 

@@ -98,7 +98,7 @@ class PooledWorker:
                 child.drain(self._order.drain_seconds)
         elif self._exit_status:
             return
-        elif model in self._arguments and not self._error:
+        elif model and model in self._arguments and not self._error:
             if time.monotonic() >= self._start_at:
                 self._loads += 1
                 self._child = Child(model, [f"--name={self._name}", *self._arguments[model]])

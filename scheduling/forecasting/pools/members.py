@@ -66,7 +66,7 @@ class _Reader:
         latest = rows.order_by(*kind, "-last_seen_at").distinct(*kind)
         self._alike = {_kind_of(row): row for row in latest}
         loads = ModelLoad.objects.filter(served_model__in=models.values(), load_seconds__gte=0)
-        rank = Window(RowNumber(), partition_by=kind, order_by=F("pk").desc())
+        rank = Window(RowNumber(), partition_by=[F(name) for name in kind], order_by=F("pk").desc())
         self._loads = defaultdict[Kind, list[float]](list)
         for model, engine, hardware, seconds in (
             loads.annotate(rank=rank)
