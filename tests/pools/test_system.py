@@ -118,8 +118,4 @@ def test_one_pooled_worker_finishes_three_real_models_jobs_by_their_deadlines(tm
         assert all("Paris" in each["choices"][0]["message"]["content"] for each in (small, large))
         assert len(vector["data"][0]["embedding"]) == 384
         assert [name for (name,) in running.query(LOADS)] == list(names)
-        print(
-            [(b.completed_at - b.created_at) for b in batches],
-            running.query("select load_seconds from scheduling_modelload order by id"),
-        )
         running.assert_reconciled()
