@@ -152,7 +152,7 @@ class Calibration:
 
         body: dict[str, object] = {"model": self._revision.served_model.name}
         if output:
-            body |= {"messages": [_image_message()]} if images else {"prompt": prompt()}
+            body["messages" if images else "prompt"] = [_image_message()] if images else prompt()
             body |= {"max_tokens": output, "ignore_eos": True}
         elif self._revision.scores_pairs:  # It takes no token ids.
             query, *documents = (text() for _ in range(1 + _INPUTS_PER_LINE))

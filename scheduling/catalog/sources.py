@@ -228,19 +228,21 @@ class ModelSnapshot:
     @property
     def chat_templates(self) -> dict[str, str]:
         of_tokenizer = self.fields("tokenizer_config.json").get("chat_template")
-        found = self.texts.get("chat_template.jinja") or of_tokenizer
-        if "chat_template.jinja" not in self.texts:
-            of_processor = self.fields("chat_template.json").get("chat_template")
-            # vLLM prefers an image processor's template, except for a chat with tools.
-            has_both = isinstance(found, str) and of_processor not in (None, found)
-            if has_both and "preprocessor_config.json" in self.texts:
-                return {"default": of_processor, "tool_use": found}
-            found = found or of_processor
-        found = found or []
+        found = self.texts.get("chat_template.jinja") or of_tokenizer or self._json_template or []
+        has_processor = "preprocessor_config.json" in self.texts
+        # vLLM prefers an image processor's template to the tokenizer's, except with tools.
+        if isinstance(found, str) and found == of_tokenizer and has_processor:
+            preferred = self._json_template or found
+            if preferred != found:
+                return {"default": preferred, "tool_use": found}
         if not isinstance(found, str):
             return {entry["name"]: entry["template"] for entry in found}
         for_tools = self.texts.get(_TOOL_TEMPLATE)
         return {"default": found} | ({"tool_use": for_tools} if for_tools else {})
+
+    @property
+    def _json_template(self) -> Any:
+        return self.fields("chat_template.json").get("chat_template")
 
     @property
     def special_tokens(self) -> dict[str, str]:

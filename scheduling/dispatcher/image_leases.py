@@ -40,7 +40,8 @@ _chat_decoder = msgspec.json.Decoder(_Chat)
 
 def send_with_images(leases: Sequence[tuple[int, Address, Lease]], broker: WorkerBroker) -> None:
     """Start to send leases, each given with its job's id. One that is not sent expires."""
-    urls, by_job = {lease.id: _urls_in(lease) for *_, lease in leases}, defaultdict(set)
+    urls = {lease.id: _urls_in(lease) for *_, lease in leases}
+    by_job = defaultdict[int, set[str]](set)
     for job_id, _, lease in leases:
         by_job[job_id] |= urls[lease.id]
     stored, expires_at = locate(by_job), time.monotonic() + settings.LEASE_SECONDS

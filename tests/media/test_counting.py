@@ -2,8 +2,8 @@
 
 import json
 import random
-from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from experiments.tiny_model import write_tiny_model
@@ -76,11 +76,11 @@ def test_tiles_equal_transformers_and_scaling_an_image_does_not_change_them():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("settings", [QWEN_2, QWEN_3, {"min_pixels": 3136, "max_pixels": 200704}])
-def test_patches_equal_transformers(settings):
+@pytest.mark.parametrize("processor", [QWEN_2, QWEN_3, {"min_pixels": 3136, "max_pixels": 200704}])
+def test_patches_equal_transformers(processor):
     from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
-    ours, theirs = qwen(settings), Qwen2VLImageProcessorPil(**settings)
+    ours, theirs = qwen(processor), Qwen2VLImageProcessorPil(**processor)
     for width, height in (ours.fit(*size) for size in SIZES):
         assert 4 * ours.tokens(width, height) == theirs.get_number_of_image_patches(
             height, width, {}
@@ -88,13 +88,14 @@ def test_patches_equal_transformers(settings):
 
 
 @pytest.mark.slow
-def test_rows_equal_vllm():
-    from vllm.model_executor.models.pixtral import PixtralHFEncoderInfo
+def test_rows_equal_transformers():
+    from transformers.models.pixtral.image_processing_pil_pixtral import (
+        get_resize_output_image_size,
+    )
 
     encoder = {"model_type": "pixtral", "image_size": 1540, "patch_size": 14}
     ours = rule({"vision_config": encoder, "spatial_merge_size": 2})
-    config = SimpleNamespace(vision_config=SimpleNamespace(**encoder), spatial_merge_size=2)
     for width, height in (ours.fit(*size) for size in SIZES):
-        theirs = PixtralHFEncoderInfo(config)
-        columns, rows = theirs.get_patch_grid_size(image_width=width, image_height=height)
-        assert ours.tokens(width, height) == (columns + 1) * rows
+        image = np.broadcast_to(0, (3, height, width))
+        tall, wide = get_resize_output_image_size(image, 1540, 28, "channels_first")
+        assert ours.tokens(width, height) == (wide // 28 + 1) * (tall // 28)
