@@ -87,6 +87,12 @@ class OpenJob:
         lone = self._lone_seconds(capacity, self.lengths.longest_bound)
         return lone + self.finishing_seconds + REACTION_SECONDS
 
+    def tail_margin(self, capacity: Capacity) -> float:
+        """The seconds of the tail that are left over if the longest answer is as expected."""
+        fast = capacity.for_promises
+        expected = self._lone_seconds(fast, self.lengths.longest) + self.finishing_seconds
+        return self.tail_seconds(fast) - expected
+
     def loss_seconds(self, capacity: Capacity, rules: Rules) -> float:
         """Seconds that a worker's death may cost: to notice it, and to run a request again."""
         if rules.loss_seconds is None or capacity.surviving_share == 1:

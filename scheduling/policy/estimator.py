@@ -43,12 +43,14 @@ class DeadlineEstimator:
         contended = self.medians(jobs, tenants, virtual_time, contended=True)
         waits = self.work_by_ends(jobs, tenants, virtual_time)
         later = LaterWork(self.traffic, order, tenants, self.capacity, self.rules)
+        protected = self._protected_ends(order, tenants, virtual_time)
         forecasts = {}
         for job in jobs:
             if of is None or job.id in of:
                 load = later.load(job)
                 fuller_batches = load * max(0, contended[job.id] - alone[job.id])
                 median = alone[job.id] + later.delay(job, waits[job.id]) + fuller_batches
+                median = min(median, protected.get(job.id, math.inf))
                 forecasts[job.id] = Forecast(median, load * median)
         return forecasts
 
@@ -80,6 +82,17 @@ class DeadlineEstimator:
         order = prioritize(jobs, tenants, self.capacity, self.rules)
         leased, ends = self._leased_seconds(jobs), self._queue_ends(order, tenants, virtual_time)
         return {job_id: leased + seconds for job_id, seconds in ends.items()}
+
+    def _protected_ends(
+        self, order: JobOrder, tenants: Tenants, virtual_time: float
+    ) -> dict[int, float]:
+        """The promises' ends if other work delays them for as long as `protection` allows."""
+        unhindered = self.medians(order.promises, tenants, virtual_time) if order.promises else {}
+        return {
+            job.id: max(unhindered[job.id], job.time_left - job.tail_margin(self.capacity))
+            for job in order.promises
+            if not (job.overruns or job.id in order.late)
+        }
 
     def _min_seconds(self, job: OpenJob) -> float:
         """The job's shortest possible duration in seconds, however many workers there are."""

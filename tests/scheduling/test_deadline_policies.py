@@ -193,6 +193,18 @@ def test_a_promise_overtakes_the_leases_that_wait_for_a_slot(promised, seconds):
     assert medians(job(1, 1, 1, promised=promised), other)[1] == pytest.approx(seconds, abs=1)
 
 
+@pytest.mark.parametrize(("time_left", "seconds"), [(DAY, 100), (80, 79), (40, 55)])
+def test_a_promise_is_predicted_by_its_deadline_if_protection_can_keep_it(time_left, seconds):
+    jobs = [
+        job(1, 1, 1, tokens=1000, promised=True, time_left=time_left),
+        job(2, 2, 9, tokens=1000),
+    ]
+
+    forecast = DeadlineEstimator(CAPACITY, RULES).forecasts(jobs, TENANTS, 0)[1]
+
+    assert forecast.median == pytest.approx(seconds, abs=1)
+
+
 def test_a_much_slower_worker_does_not_set_the_pace_of_a_small_job():
     speed = fit_speed([Sample(2, 100, 0, 100)])
     two = dict.fromkeys(range(2), WorkerSpeed(speed, 32))
