@@ -35,6 +35,8 @@ INSTANT_SLOTS = 256
 MAX_GPU_SLOTS = 1024
 MAX_CPU_SLOTS = 128
 
+_FIRST_ENVIRONMENT = dict(os.environ)  # Before an engine adds to it.
+
 
 class _EngineChoice(NamedTuple):
     engine: Engine
@@ -260,6 +262,8 @@ async def _run(settings: Settings, engine: Engine, claim: Claim | None) -> NoRet
         claim.release()
     if parent:
         parent.say(status.reason)
+    elif status.reloads:  # In a pool, the parent does this.
+        os.execve(sys.executable, sys.orig_argv, _FIRST_ENVIRONMENT)
     _exit(status.exit_code, status.reason)
 
 

@@ -12,8 +12,10 @@ change must raise `VERSION`.
 """
 
 import enum
+import hashlib
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, Final, Self
 
 import msgspec
@@ -27,6 +29,10 @@ MAX_STOP_STRINGS: Final = 64
 MAX_SLOTS: Final = 4096
 MAX_PREFETCH: Final = 4096
 MAX_REPLICAS: Final = 256
+MAX_ADAPTER_RANK: Final = 512
+MAX_LISTED_ADAPTERS: Final = 256
+ADAPTER_CONFIG: Final = "adapter_config.json"
+ADAPTER_WEIGHTS: Final = "adapter_model.safetensors"
 SETUP_SEPARATOR: Final = ", setup "
 MAX_GPU_BYTES: Final = 2**50
 MAX_GPU_WATTS: Final = 10**6
@@ -82,6 +88,7 @@ class Feature(enum.StrEnum):
 
     PREFETCH = "prefetch"  # `Assignment.prefetch`.
     SCORES = "scores"  # Leases of /v1/score and /v1/rerank.
+    ADAPTERS = "adapters"  # `Lease.adapter`, `Assignment.adapter_rank` and `Dismissal.reload`.
     IMAGES = "images"  # `Lease.images`.
     TOKEN_IDS = "token_ids"  # `Lease.token_ids`.
     # Its engine is verified to produce the same token ids, so the prompt text can be omitted.
@@ -160,6 +167,25 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     reasoning_parser: str | None = None
     tokenizer_mode: str = "auto"
     thinks_unasked: bool | None = None  # The chat template's default. None if it has no switch.
+    adapter_rank: int | msgspec.UnsetType = msgspec.UNSET  # Set by the worker; see `Assignment`.
+
+
+class AdapterSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """One revision of a LoRA adapter."""
+
+    id: int
+    name: str
+    repository: str  # As a model's.
+    revision: str
+
+
+def adapter_digest(folder: Path) -> str:
+    """The revision of an adapter's folder. Retrained weights have the same size, so all is read."""
+    digest = hashlib.sha256()
+    for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
+        with (folder / name).open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return f"local-{digest.hexdigest()[:16]}"
 
 
 class Order(msgspec.Struct, frozen=True, kw_only=True):
@@ -176,6 +202,8 @@ class Assignment(Order, frozen=True, kw_only=True):
     model: ModelSpec
     slots: int
     prefetch: int | msgspec.UnsetType = msgspec.UNSET  # Requests to hold beyond its slots.
+    # The highest rank of the model's adapters. Only the first assignment's is used.
+    adapter_rank: int | msgspec.UnsetType = msgspec.UNSET
 
 
 class Dismissal(Order, frozen=True, kw_only=True):
@@ -183,6 +211,7 @@ class Dismissal(Order, frozen=True, kw_only=True):
 
     reason: str
     restart: bool = False  # Whether a restart would be accepted.
+    reload: bool | msgspec.UnsetType = msgspec.UNSET  # Drain first, and then restart by itself.
 
 
 class TokenIds(msgspec.Struct, frozen=True, array_like=True):
@@ -211,6 +240,7 @@ class Lease(Order, frozen=True, kw_only=True):
     prefixes: dict[int, bytes] | msgspec.UnsetType = msgspec.UNSET
     # A `data:` URL for each URL by which the requests' `image_url` parts name a stored image.
     images: dict[str, str] | msgspec.UnsetType = msgspec.UNSET
+    adapter: AdapterSpec | msgspec.UnsetType = msgspec.UNSET
 
     def prompts_of(self, request: LeasedRequest) -> list[list[int]] | None:
         """The token ids of each of the request's prompts, if they were sent."""
@@ -312,6 +342,9 @@ class Telemetry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     counters: Counters | None = None
     own_arguments: OwnArguments | None = None
     usable_slots: SlotCount | None = None  # Only from an engine that shares its machine.
+    # The highest rank of an adapter that it can run, and the ids of those that it cannot get.
+    adapter_rank: Count | None = None
+    missing_adapters: Annotated[list[Serial], msgspec.Meta(max_length=MAX_LISTED_ADAPTERS)] = []
 
 
 class Heartbeat(Report, frozen=True, kw_only=True):

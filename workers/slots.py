@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from workers import messages
-from workers.engines import Engine, PostponedError, RejectedError
+from workers.engines import Engine, PostponedError, RejectedError, UnavailableError
 from workers.images import with_images
 from workers.messages import Attempt, Lease, LeasedRequest, Priority, Result, Timing, Usage
 
@@ -143,6 +143,8 @@ class Slots:
             return encode(error.status_code, _failure_body(error), Usage())
         except PostponedError:
             return None
+        except UnavailableError:
+            raise asyncio.CancelledError from None  # As if revoked, so that it is requeued.
         except Exception as error:
             if self._engine.is_dead():
                 return None

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import itertools
 import logging
 import os
@@ -13,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from workers import consumer, messages
 from workers.engines import Engine, SetupError, TemporaryError
@@ -69,6 +71,7 @@ class ExitStatus:
     exit_code: int
     reason: str
     state: WorkerState = WorkerState.STOPPED
+    reloads: bool = False  # The process is to start again, even without a supervisor.
 
 
 class Worker:
@@ -218,7 +221,7 @@ class Worker:
             held=self._slots.held,
             revision=self._settings.revision,
             most_slots=self._settings.most_slots,
-            telemetry=msgspec.structs.replace(self._engine.telemetry(), **self._gpu_readings),
+            telemetry=replace(self._engine.telemetry(), **self._gpu_readings),
             features=[Feature.PREFETCH, Feature.IMAGES, *self._engine.features()],
         )
 
@@ -239,6 +242,11 @@ class Worker:
                 self._assign(assignment)
             case Revocation(attempts=attempts):
                 self._slots.revoke(attempts)
+            case Dismissal(reason=reason, reload=True):
+                if self._state in _LOADED:
+                    log.info("%s", reason)
+                    self._after_drain = ExitStatus(1, reason, reloads=True)
+                    self._drain()
             case Dismissal(reason=reason, restart=restart):
                 self._end(ExitStatus(1 if restart else os.EX_CONFIG, reason))
         on_end()
@@ -253,8 +261,8 @@ class Worker:
 
     def _assign(self, assignment: Assignment) -> None:
         if not self._model.done():
-            self._model.set_result(assignment.model)
-        elif assignment.model != self._model.result():  # For example, after a restore.
+            self._model.set_result(replace(assignment.model, adapter_rank=assignment.adapter_rank))
+        elif assignment.model != replace(self._model.result(), adapter_rank=msgspec.UNSET):
             self._end(ExitStatus(1, "Another revision is wanted now: start the worker again."))
             return
         if (assignment.generation, assignment.slots) != (self._generation, self._slots.limit):
@@ -278,7 +286,9 @@ class Worker:
         self._on_change()
 
     def _on_signal(self) -> None:
-        if self._state is WorkerState.DRAINING:
+        if self._after_drain.reloads:  # The drain goes on, and now ends the process.
+            self._after_drain = ExitStatus(os.EX_OK, "Drained.")
+        elif self._state is WorkerState.DRAINING:
             self._abort_drain()
         else:
             self._drain()
@@ -295,7 +305,7 @@ class Worker:
 
     def _abort_drain(self) -> None:
         reason = f"Stopped with {len(self._slots.held)} requests unfinished, which will run again."
-        self._end(ExitStatus(self._after_drain.exit_code, reason))
+        self._end(dataclasses.replace(self._after_drain, reason=reason))
 
     def _end(self, status: ExitStatus) -> None:
         if not self._exit_status.done():

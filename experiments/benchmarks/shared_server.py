@@ -198,21 +198,23 @@ def _measure(
     before = answered()
     beside_batch = server.live_latency(seconds)
     lines_beside_client = answered() - before
-    say("The live client stops.")
+    say(f"It had {beside_batch}, and now stops.")
     seconds_to_fill = wait_until_full()
-    batch_rate = server.tokens_per_second(seconds / 2)
+    batch_rate = server.tokens_per_second(seconds / 3)
+    harness.wait_for(lambda: answered() > before + lines_beside_client)
+    say(f"The batch filled it in {seconds_to_fill:.1f} s, at {batch_rate:.1f} tokens a second.")
     customer.batches.cancel(job.public_id)
     lines_answered = answered()
     if job.errors_by_code.keys() - {"batch_cancelled"}:
         raise DomainError(f"Requests failed: {job.errors_by_code}.")
     batches.check_billed(batches.wait_for_end(harness, [job])[0])
     harness.processes[0].stop()
-    say("The live client runs alone, and then beside a plain client.")
-    alone = server.live_latency(seconds / 2)
+    alone = server.live_latency(seconds / 3)
+    say(f"Alone, the live client had {alone}. A plain client now fills the server.")
     with server.plain_client(slots):
         wait_while_running([], is_full)
-        plain_rate = server.tokens_per_second(seconds / 2)
-        beside_plain = server.live_latency(seconds / 4)
+        plain_rate = server.tokens_per_second(seconds / 3)
+        beside_plain = server.live_latency(seconds / 6)
     return Sharing(
         engine=engine,
         slots=slots,

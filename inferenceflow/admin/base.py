@@ -61,7 +61,7 @@ class RecordAdmin(HistoryAdmin):
         return [str(field).removesuffix(_MONEY_SUFFIX) for field in self.fields or ()]
 
     def get_readonly_fields(self, request: HttpRequest, obj: Model | None = None) -> list[Any]:
-        return [field for field in self.get_fields(request) if field not in self.editable]
+        return [field for field in self.get_fields(request, obj) if field not in self.editable]
 
     def formfield_for_dbfield(
         self, db_field: "Field[Any, Any]", request: HttpRequest, **kwargs: Any

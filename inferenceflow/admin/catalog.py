@@ -68,6 +68,7 @@ class ServedModelAdmin(RecordAdmin):
         "runs_repeats_once",
         "trace_requests",
     )
+    of_adapters = ("accepts_jobs", "default_output_limit", "thinks_by_default")
     list_display = ("name", "workers_ready", "accepts_jobs", "hourly_cost", "advice")
     fields = ("name", "current_revision", "chats", "workers_ready", "advice", "planned", *editable)
     search_fields = ("name",)
@@ -76,15 +77,22 @@ class ServedModelAdmin(RecordAdmin):
     hourly_cost = usd("hourly_cost_micro_usd", "a worker, an hour", empty="unknown")
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[ServedModel]:
-        ready = Count("workers", filter=Q(workers__in=ready_workers()))
+        own = Count("workers", filter=Q(workers__in=ready_workers()))
+        of_base = Count("base__workers", filter=Q(base__workers__in=ready_workers()))
         models = ServedModel.objects.select_related("recommendation")
-        return models.annotate(ready=ready).order_by("name")
+        return models.annotate(ready=own + of_base).order_by("name")
+
+    def get_fields(self, request: HttpRequest, obj: Any = None) -> list[Any]:
+        """An adapter is scheduled by its base's settings."""
+        if obj and obj.base:
+            return ["name", "base", "current_adapter", "chats", "workers_ready", *self.of_adapters]
+        return super().get_fields(request, obj)
 
     def workers_ready(self, model: Any) -> int:
         return int(model.ready)
 
     def chats(self, model: ServedModel) -> str:
-        return with_code(describe_chats(model.current_revision) or "-")
+        return with_code(describe_chats(model.current_revision, model) or "-")
 
     @admin.display(description="planner's advice")
     def advice(self, model: ServedModel) -> str:

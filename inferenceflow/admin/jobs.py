@@ -35,7 +35,7 @@ class JobAdmin(RecordAdmin):
     empty_hint = "Jobs appear when a tenant sends a batch. Try `inferenceflow run FILE`."
     fields = ("public_id",)  # The change form's template shows the rest.
     list_display = ("job", "tenant", "served_model", "state", "answered", "cost", "deadline_at")
-    list_select_related = ("tenant", "hold", "revision__served_model")
+    list_select_related = ("tenant", "hold", "revision__served_model", "adapter__served_model")
     list_filter = ("status", "kind", "strict", "revision__served_model")
     search_fields = ("public_id", "tenant__name")
     actions = ("cancel",)
@@ -48,7 +48,7 @@ class JobAdmin(RecordAdmin):
 
     @admin.display(description="model", ordering="revision__served_model__name")
     def served_model(self, job: Job) -> str:
-        return job.revision.served_model.name if job.revision else "-"
+        return job.model.name if job.model else "-"
 
     @admin.display(description="status", ordering="status")
     def state(self, job: Job) -> str:

@@ -152,7 +152,7 @@ class BatchSerializer(serializers.Serializer[Any]):
     object = Constant("batch")
     endpoint = serializers.ChoiceField(Job.Endpoint.values, help_text="The endpoint of every line.")
     model = serializers.CharField(
-        source="revision.served_model.name",
+        source="model.name",
         allow_null=True,
         help_text="The model of every line; null until the file is validated.",
     )

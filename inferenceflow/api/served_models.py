@@ -80,7 +80,7 @@ class ModelExtension(serializers.Serializer[ServedModel]):
     @extend_schema_field(Capabilities)
     def get_capabilities(self, model: ServedModel) -> Any:
         revision = model.current_revision
-        settings = chat_settings(revision)
+        settings = chat_settings(revision, model)
         traits, vision = settings.traits, revision.vision
         choices = ["none", *(["auto"] if traits.chooses_tools else []), "required", "function"]
         return {

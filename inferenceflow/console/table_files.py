@@ -80,7 +80,7 @@ def prepare_draft(draft: Draft) -> None:
         draft.batch_file = _table_requests(draft) if draft.upload.is_table else _own_lines(draft)
         draft.save(update_fields=["batch_file"])  # Another attempt must submit the same file.
     if draft.is_sample:
-        model = estimate_file(draft.batch_file, draft.endpoint).revision.served_model
+        model = estimate_file(draft.batch_file, draft.endpoint).model
         window = format_duration(rates.tiers_of(model.name)[0].window)
         name = {"name": f"{draft.upload.file.filename} (sample)"}
         draft.sample_job = submit_job(

@@ -92,7 +92,7 @@ def _totals(now: datetime) -> Iterator[Metric]:
         totals[model, group["status"]] += group["jobs"]
         totals.update({(model, name): int(group[f"{name}__sum"]) for name in sums})
     # Export every series from 0, or Prometheus would miss its first increase.
-    models = list(ServedModel.objects.values_list("name", flat=True))
+    models = list(ServedModel.objects.filter(base=None).values_list("name", flat=True))
     ends = [status.value for status in Job.Status if status not in Job.ACTIVE]
     yield _counter(
         "jobs_ended",

@@ -76,7 +76,7 @@ def backlogs(now: datetime) -> list[Backlog]:
             protection=costs.get(model.pk, PromiseShare()),
             **totals.get(model.pk, {}),
         )
-        for model in ServedModel.objects.all()
+        for model in ServedModel.objects.filter(base=None)
     ]
 
 

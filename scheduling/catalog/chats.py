@@ -24,8 +24,9 @@ class ChatSettings:
         return self.traits.thinks_unasked
 
 
-def chat_settings(revision: ModelRevision) -> ChatSettings:
-    traits, default = revision.traits, revision.served_model.thinks_by_default
+def chat_settings(revision: ModelRevision, model: ServedModel | None = None) -> ChatSettings:
+    """`model` is the one that is asked for, which may be an adapter on the revision."""
+    traits, default = revision.traits, (model or revision.served_model).thinks_by_default
     for arguments in _operator_arguments(revision.served_model):
         if arguments.chat_template:
             traits = replace(traits, shows_tools=True)
@@ -36,18 +37,18 @@ def chat_settings(revision: ModelRevision) -> ChatSettings:
     return ChatSettings(traits, default)
 
 
-def chat_template_of(revision: ModelRevision) -> ChatTemplate:
+def chat_template_of(revision: ModelRevision, model: ServedModel | None = None) -> ChatTemplate:
     files = TokenizerFiles.objects.defer("definition").get(pk=revision.pk)
-    chat = chat_settings(revision)
+    chat = chat_settings(revision, model)
     traits, default = chat.traits, chat.thinking_default
     return ChatTemplate(files.chat_templates, files.special_tokens, traits, default)
 
 
-def describe_chats(revision: ModelRevision) -> str | None:
+def describe_chats(revision: ModelRevision, model: ServedModel | None = None) -> str | None:
     """A one-line summary for the operator, or None if the model does not serve chats."""
     if Job.Endpoint.CHAT not in endpoints_of(revision):
         return None
-    settings = chat_settings(revision)
+    settings = chat_settings(revision, model)
     text = str(settings.traits)
     if settings.traits.thinking is Thinking.OPTIONAL:
         text += f", {'on' if settings.thinks_by_default else 'off'} by default"

@@ -12,6 +12,7 @@ from billing import rates
 from billing.errors import DomainError, NotFoundError
 from billing.models import Rate
 from billing.pricing import Price
+from scheduling.catalog.adapters import is_adapter, register_adapter
 from scheduling.catalog.sources import ModelSnapshot, fetch_snapshot, is_folder
 from scheduling.locks import Lock, lock
 from scheduling.models import Job, ModelRevision, ServedModel, TokenizerFiles
@@ -27,6 +28,11 @@ def offered_models() -> QuerySet[ServedModel]:
     return ServedModel.objects.filter(accepts_jobs=True)
 
 
+def base_models() -> QuerySet[ServedModel]:
+    """The models that workers load: all but the adapters."""
+    return ServedModel.objects.filter(base=None)
+
+
 def get_model(name: str) -> ServedModel:
     model = offered_models().filter(name=name).first() if MODEL_NAME.fullmatch(name) else None
     if model is None:
@@ -37,6 +43,13 @@ def get_model(name: str) -> ServedModel:
 def unknown_model_message(name: str) -> str:
     known = ", ".join(offered_models().values_list("name", flat=True)) or "none yet"
     return f"The model {name!r:.200} is not served here. The served models are: {known}."
+
+
+def workerless_model_message(name: str) -> str:
+    """Why no worker may join under this name."""
+    if base := base_models().filter(adapters__name=name).first():
+        return f"{name} is an adapter, which the workers of {base} run: start one of those."
+    return unknown_model_message(name)
 
 
 def endpoints_of(revision: ModelRevision) -> list[str]:
@@ -60,12 +73,26 @@ def register_model(
     default_output_limit: int | None = None,
     tiers: Mapping[timedelta, Price] | None = None,
     thinking: bool | None = None,
+    base: str | None = None,
 ) -> ServedModel:
     """Serve a Hugging Face model or a folder under a name. Only new jobs see a change."""
     name = name or (Path(source).expanduser().resolve().name if is_folder(source) else source)
     if not MODEL_NAME.fullmatch(name):
         raise DomainError(f"{name!r} cannot name a model: use letters, digits and . _ : / -")
     weights = fetch_snapshot(source, revision)
+    if is_adapter(weights):
+        if tokenizer_revision or context_length:
+            raise DomainError("An adapter has its base's tokenizer and context: leave those out.")
+        return register_adapter(
+            weights,
+            name,
+            base=base,
+            default_output_limit=default_output_limit,
+            tiers=tiers,
+            thinking=thinking,
+        )
+    if base:
+        raise DomainError(f"{source} is not a LoRA adapter in PEFT's format: leave out --base.")
     if (
         weights.architecture.endswith(("Classification", "RewardModel"))
         and not weights.scores_pairs
@@ -85,6 +112,8 @@ def register_model(
         model, _ = ServedModel.objects.get_or_create(
             name=name, defaults={"default_output_limit": limit, "thinks_by_default": False}
         )
+        if model.base:
+            raise DomainError(f"{name} is the name of an adapter: choose another with --name.")
         lock(Lock.MODEL, model.pk)
         model.default_output_limit = default_output_limit or model.default_output_limit
         if thinking is not None:

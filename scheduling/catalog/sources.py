@@ -193,12 +193,14 @@ class ModelSnapshot:
         if not self._embeds:
             return None
         sizes = [self.fields(name).get("out_features") for name in _PROJECTIONS]
-        size = next(filter(None, sizes), None) or self._config_int(
-            "hidden_size", "d_model", "n_embd"
-        )
+        size = next(filter(None, sizes), None) or self.hidden_size
         if size is None:
             raise DomainError(f"The config.json of {self.repository} states no hidden_size.")
         return int(size)
+
+    @property
+    def hidden_size(self) -> int | None:
+        return self._config_int("hidden_size", "d_model", "n_embd")
 
     @property
     def architecture(self) -> str:
@@ -261,6 +263,15 @@ def fetch_snapshot(source: str, revision: str | None) -> ModelSnapshot:
     if revision:
         raise DomainError("A folder has no revisions to choose from: leave the revision out.")
     return _from_folder(Path(source).expanduser().resolve())
+
+
+def fetch_file(snapshot: ModelSnapshot, name: str) -> Path:
+    """The path of one of the snapshot's files, which is downloaded if need be."""
+    repository, revision = snapshot.repository, snapshot.revision
+    if is_folder(repository):
+        return Path(repository, name)
+    with _translate_hub_errors(repository, revision):
+        return Path(huggingface_hub.hf_hub_download(repository, name, revision=revision))
 
 
 def _from_folder(folder: Path) -> ModelSnapshot:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import msgspec
 from django.db import connection
+from django.db.models import prefetch_related_objects
 
 from billing.models import Tenant
 from scheduling.bulk import array_of
@@ -83,6 +84,7 @@ def claim(
     used = {row.prefix_id for lease in with_ids for row in claimed[lease.pk]}
     stored = PromptPrefix.objects.filter(pk__in=used).values_list("pk", "token_ids")
     prefixes = {key: bytes(token_ids) for key, token_ids in stored}
+    prefetch_related_objects([j for j in jobs.values() if j.adapter_id], "adapter__served_model")
     outgoing = []
     for lease in leases:
         worker, job, rows = workers[lease.worker_id], jobs[lease.job_id], claimed[lease.pk]
@@ -137,6 +139,7 @@ def _message(
         priority=messages.Priority(lease.priority),
         cache_salt=cache_salt,
         requests=requests,
+        adapter=job.adapter.spec if job.adapter else msgspec.UNSET,
     )
 
 

@@ -7,6 +7,7 @@ from datetime import datetime
 from scheduling.dispatcher import lease_renewal
 from scheduling.dispatcher.outages import is_outage
 from scheduling.fleet import registration
+from scheduling.fleet.adapters import AdapterDemand
 from scheduling.fleet.broker import Reports, WorkerBroker
 from scheduling.fleet.revisions import RevisionDemand
 from scheduling.models import ServedModel, Worker
@@ -73,12 +74,12 @@ def _reply(
     now: datetime,
 ) -> None:
     to_revoke = lease_renewal.apply_heartbeats(recorded, now, broker)
-    demand = RevisionDemand(model, now)
+    demand, adapters = RevisionDemand(model, now), AdapterDemand(model, now)
     for worker, heartbeat in recorded.items():
         if held := to_revoke.get(worker):
             # Attempts that it reported after this heartbeat have ended, and need no revocation.
             ended = {(r.request_id, r.epoch) for r in reports_by_worker[worker.name].results}
             if attempts := sorted(held - ended):
                 broker.send(worker.address, Revocation(boot_id=worker.boot_id, attempts=attempts))
-        if order := registration.reply(worker, heartbeat, demand):
+        if order := registration.reply(worker, heartbeat, demand, adapters):
             broker.send(worker.address, order)

@@ -6,6 +6,7 @@ from datetime import datetime
 from functools import cached_property
 
 from django.db import transaction
+from django.db.models import Q
 
 from billing.pricing import Tokens
 from scheduling.backlog import open_jobs
@@ -16,7 +17,7 @@ from scheduling.dispatcher.picking import Pick, pick_moved, pick_queued
 from scheduling.dispatcher.protection_cost import count_cost
 from scheduling.fleet.broker import WorkerBroker
 from scheduling.locks import lock_running_jobs
-from scheduling.models import Job, ServedModel, Worker
+from scheduling.models import Adapter, Job, ServedModel, Worker
 from scheduling.policy import stealing
 from scheduling.policy.dispatch import Grant
 from scheduling.policy.lease_budget import WorkerLoad, fit_bytes
@@ -57,23 +58,32 @@ class Leaser:
 
     def lease_requests(self, leased: InFlight) -> None:
         """Fill the workers' lease budgets from the queue, then by work stealing."""
-        workers = list(self._workers.values())
-        older = [worker for worker in workers if not worker.takes_images]
-        if not (older and self._jobs_with_images):
-            self._fill(workers, set(), leased)
-            return
-        # Apart, or a job that waits for the newer workers would keep the older ones idle.
-        if newer := [worker for worker in workers if worker.takes_images]:
-            self._fill(newer, set(), leased)
-        self._fill(older, set(self._jobs_with_images), in_flight(self._model))
+        alike = defaultdict[frozenset[int], list[Worker]](list)
+        for worker in self._workers.values():
+            barred = (job.pk for job in self._demanding_jobs if not self._can_run(worker.pk, job))
+            alike[frozenset(barred)].append(worker)
+        # Apart, or a job that waits for some of the workers would keep the others idle.
+        for number, excluded in enumerate(sorted(alike, key=len)):
+            self._fill(alike[excluded], set(excluded), in_flight(self._model) if number else leased)
 
     @cached_property
-    def _jobs_with_images(self) -> set[int]:
+    def _demanding_jobs(self) -> list[Job]:
+        """The running jobs that some of the workers may be unable to run."""
+        if not self._model.has_adapters and all(w.takes_images for w in self._workers.values()):
+            return []
         running = Job.objects.filter(status=Job.Status.IN_PROGRESS, revision=self._revision_id)
-        return set(running.filter(has_images=True).values_list("pk", flat=True))
+        demanding = running.filter(Q(has_images=True) | Q(adapter__isnull=False))
+        return list(demanding.select_related("adapter").only("has_images", "adapter"))
+
+    @cached_property
+    def _adapters(self) -> dict[int | None, Adapter | None]:
+        return {job.adapter_id: job.adapter for job in self._demanding_jobs}
 
     def _can_run(self, worker_id: int, job: Job | None) -> bool:
-        return job is not None and (self._workers[worker_id].takes_images or not job.has_images)
+        worker = self._workers[worker_id]
+        if job is None or (job.has_images and not worker.takes_images):
+            return False
+        return worker.takes_adapter(self._adapters.get(job.adapter_id) or job.adapter)
 
     def _fill(self, workers: Sequence[Worker], excluded: set[int], leased: InFlight) -> None:
         """A job that cannot fill its grants is excluded from the next round, so that others can."""

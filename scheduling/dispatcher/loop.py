@@ -14,7 +14,7 @@ from django.utils import timezone
 from redis import RedisError, ResponseError
 from redis.client import PubSub
 
-from scheduling.catalog.served_models import unknown_model_message
+from scheduling.catalog.served_models import base_models, workerless_model_message
 from scheduling.dispatcher.outages import SERVER_ERRORS, is_outage
 from scheduling.dispatcher.passes import PassResult, run_pass
 from scheduling.dispatcher.session import one_session
@@ -63,16 +63,14 @@ class Dispatcher:
         self._broker.set_host_limits({a: host.max_slots for host in hosts for a in host.addresses})
         with suppress(ResponseError):  # A managed Redis may have no ACL command, and so no hosts.
             sync_users(self._broker, hosts)
-        answer_pooled_workers(self._broker, hosts, timezone.now(), unknown_model_message)
+        answer_pooled_workers(self._broker, hosts, timezone.now(), workerless_model_message)
         known = live_workers().values_list("name", "served_model__name")
         by_model = defaultdict(set)
         for address in self._broker.senders() | {Address(*names) for names in known}:
             by_model[address.model].add(address)
-        self._senders = {
-            model: by_model.pop(model.name, set()) for model in ServedModel.objects.all()
-        }
+        self._senders = {model: by_model.pop(model.name, set()) for model in base_models()}
         for name, addresses in by_model.items():
-            self._dismiss(addresses, unknown_model_message(name))
+            self._dismiss(addresses, workerless_model_message(name))
 
     def run_passes(
         self, *, expire: bool = True, now: datetime | None = None, only_busy: bool = False

@@ -42,7 +42,7 @@ def run_pass(
     with try_lock(Lock.MODEL, model.pk) as acquired:
         if not acquired:
             return PassResult(is_unfinished=True, is_busy=True)
-        model.refresh_from_db(fields=["virtual_time"])
+        model.refresh_from_db(fields=["virtual_time", "has_adapters"])
         reports = {address.worker: each for address, each in broker.drain(list(senders)).items()}
         live_or_reporting = model.workers.filter(live_condition(now) | Q(name__in=reports))
         workers = {worker.name: worker for worker in live_or_reporting.order_by("pk")}

@@ -43,7 +43,7 @@ def answer_pooled_workers(
     heartbeats = dict(_take_heartbeats(broker))
     if not heartbeats:
         return
-    models = {model.name: model for model in ServedModel.objects.all()}
+    models = {model.name: model for model in ServedModel.objects.filter(base=None)}
     host_of = {name: host for host in hosts for name in host.worker_names}
     for name, heartbeat in heartbeats.items():
         offered, host = [offer.model for offer in heartbeat.offers], host_of.get(name)

@@ -10,6 +10,7 @@ from django.db.models import Q
 
 from billing.rows import update_rows
 from scheduling.fleet import samples, slots
+from scheduling.fleet.adapters import AdapterDemand
 from scheduling.fleet.draining import drain_warnings
 from scheduling.fleet.revisions import RevisionDemand
 from scheduling.fleet.workers import ENDED_STATES
@@ -80,12 +81,15 @@ class HeartbeatRecorder:
         return {name: host for host in hosts for name in host.worker_names}
 
 
-def reply(worker: Worker, heartbeat: Heartbeat, demand: RevisionDemand) -> Order | None:
-    """The reply to a heartbeat, if any: an assignment, or a restart to load another revision."""
+def reply(
+    worker: Worker, heartbeat: Heartbeat, demand: RevisionDemand, adapters: AdapterDemand
+) -> Order | None:
+    """The reply, if any: an assignment, or a restart for another revision or adapters."""
     if heartbeat.state in ENDED_STATES or worker.revision_id is None:
         return None
     is_assigned = (heartbeat.generation, heartbeat.slots) == (worker.generation, worker.slots)
     if not is_assigned and worker.revision:
+        rank = adapters.highest_rank if Feature.ADAPTERS in heartbeat.features else 0
         return Assignment(
             boot_id=worker.boot_id,
             generation=worker.generation,
@@ -94,10 +98,14 @@ def reply(worker: Worker, heartbeat: Heartbeat, demand: RevisionDemand) -> Order
             prefetch=messages.MAX_PREFETCH
             if Feature.PREFETCH in heartbeat.features
             else msgspec.UNSET,
+            adapter_rank=rank or msgspec.UNSET,
         )
     if not heartbeat.held and not heartbeat.revision and demand.should_move(worker):
         reason = "Jobs are waiting for another revision of this model: start the worker again."
         return Dismissal(boot_id=worker.boot_id, reason=reason, restart=True)
+    if adapters.should_reload(worker):
+        reason = "Loading the model again, with room for its adapters."
+        return Dismissal(boot_id=worker.boot_id, reason=reason, restart=True, reload=True)
     return None
 
 

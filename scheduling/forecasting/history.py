@@ -14,6 +14,7 @@ from scheduling.policy.lengths import HISTORY_JOBS, Lengths, OpenRequests, Outpu
 _ALIKE = (
     "tenant_id",
     "revision_id",
+    "adapter_id",
     "endpoint",
     "kind",
 )  # Such jobs have answers of similar lengths.

@@ -68,7 +68,7 @@ def read_load(revision: ModelRevision, *, engine: str, startup: float, now: date
 def desired_workers(now: datetime) -> dict[str, int]:
     """How many workers each served model should have now, by its name."""
     planned = dict(ScalingPlan.objects.current(now).values_list("revision", "wanted"))
-    desired = dict.fromkeys(ServedModel.objects.values_list("name", flat=True), 0)
+    desired = dict.fromkeys(ServedModel.objects.filter(base=None).values_list("name", flat=True), 0)
     for revision in revisions_to_scale(ServedModel.objects.all()):
         model = revision.served_model
         if (wanted := planned.get(revision.pk)) is None:

@@ -18,7 +18,7 @@ from scheduling.fleet.workers import ready_workers
 from scheduling.forecasting.history import recent_traffic
 from scheduling.forecasting.pools.snapshot import PoolOutlook, PoolSnapshot
 from scheduling.forecasting.speeds import SpeedModel, learn_speeds, speed_model_of
-from scheduling.models import Job, ModelRevision, ServedModel
+from scheduling.models import Adapter, Job, ModelRevision, ServedModel
 from scheduling.policy.admission import AdmissionTest
 from scheduling.policy.backlog import OpenJob, TenantUsage
 from scheduling.policy.bounds import Forecast
@@ -44,14 +44,17 @@ class Snapshot:
         now: datetime,
         *,
         for_images: bool = False,
+        adapter: Adapter | None = None,
         pools: PoolSnapshot | None = None,
     ) -> Self:
-        """Where there are images to run, it counts only on the workers that take them. `pools`
+        """For images or an adapter, it counts only on the workers that take them. `pools`
         saves reading them again for each of their models."""
         model = ServedModel.objects.get(pk=revision.served_model_id)
         workers = list(ready_workers(now).filter(revision=revision))
         learn_speeds(workers)
         backlog = read_backlog(model, revision.pk, in_flight(model), now)
+        if (able := [worker for worker in workers if worker.takes_adapter(adapter)]) != workers:
+            return cls(now, model, revision.pk, backlog, bool(able), speed_model_of(able, now))
         if pools is None and pooled_workers_of(model, now).exists():
             pools = PoolSnapshot.read(now)
         if pools and pools.serves(model.pk):

@@ -42,7 +42,7 @@ def admit_jobs(jobs: Sequence[Job]) -> None:
     and share a revision are admitted together, with one forecast and in one transaction.
     """
     for _, alike in groupby(
-        jobs, lambda job: (job.revision_id, job.has_images, job.strict and job.pk)
+        jobs, lambda job: (job.revision_id, job.adapter_id, job.has_images, job.strict and job.pk)
     ):
         group = list(alike)
         try:
@@ -82,7 +82,7 @@ def _admit(group: Sequence[Job]) -> dict[Job, DomainError]:
     if not jobs:
         return {}
     predicted = _forecast([job for job in jobs if job.open_requests], revision)
-    tiers = rates.tiers_of(revision.served_model.name)
+    tiers = rates.tiers_of((jobs[0].adapter or revision).served_model.name)
     for job in jobs:
         _freeze_rates(job, tiers)
     refusals = _open_holds(jobs)
@@ -97,7 +97,9 @@ def _forecast(jobs: Sequence[Job], revision: ModelRevision) -> list[Prediction]:
     if not (jobs and (jobs[0].strict or settings.SCHEDULER_V2_ENABLED)):
         return []
     prefetch_related_objects(jobs, "tenant")
-    snapshot = Snapshot.read(revision, timezone.now(), for_images=jobs[0].has_images)
+    snapshot = Snapshot.read(
+        revision, timezone.now(), for_images=jobs[0].has_images, adapter=jobs[0].adapter
+    )
     if (job := jobs[0]).strict:
         check_promise(job, snapshot)
         job.booked_output = math.ceil(job.open_requests * Lengths(**job.lengths).mean_bound)

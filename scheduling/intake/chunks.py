@@ -19,7 +19,7 @@ from scheduling.intake.reader import Line, TextLine, size_of
 from scheduling.intake.token_counter import TokenCounter
 from scheduling.media.packs import Pack
 from scheduling.media.reading import ImageReader
-from scheduling.models import Job, ModelRevision
+from scheduling.models import Adapter, Job, ModelRevision
 from scheduling.prompts.attachments import may_have_attachments
 from scheduling.prompts.errors import RequestError
 from workers.messages import error_body
@@ -41,8 +41,9 @@ class CheckedChunk:
 
 
 def counter_for(model_name: str, endpoint: str) -> tuple[TokenCounter, ModelRevision]:
-    revision = get_model(model_name).current_revision
-    return TokenCounter(revision, endpoint), revision
+    model = get_model(model_name)
+    revision = model.current_revision
+    return TokenCounter(revision, endpoint, model.current_adapter), revision
 
 
 CounterFor = Callable[[str, str], tuple[TokenCounter, ModelRevision]]
@@ -66,6 +67,10 @@ class LineChecker:
         self._unknown_model: tuple[str, str] | None = None
         self._images_until, self._on_progress = images_until, on_progress
         self._reader: ImageReader | None = None  # From the first line that may have an image.
+
+    @property
+    def adapter(self) -> Adapter | None:
+        return self._counter.adapter if self._counter else None
 
     def check(self, lines: Iterator[Line]) -> Generator[CheckedChunk, None, None]:
         try:
@@ -178,7 +183,7 @@ class LineChecker:
         return checked
 
     def _check_model(self, envelope: Envelope | LineError) -> Envelope | LineError:
-        name = self.revision.served_model.name if self.revision else None
+        name = self._counter.model.name if self._counter else None
         if isinstance(envelope, LineError) or envelope.model == name:
             return envelope
         message = f"A batch has one model, here {name!r}, but this is {envelope.model!r:.200}."

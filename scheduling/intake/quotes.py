@@ -30,11 +30,14 @@ class Quote:
 
 def quote(tenant: Tenant, input_file_id: str, endpoint: str) -> list[Quote]:
     estimate = estimate_file(get_file(tenant, input_file_id, param="input_file_id"), endpoint)
-    snapshot = Snapshot.read(estimate.revision, timezone.now(), for_images=estimate.has_images)
+    snapshot = Snapshot.read(
+        estimate.revision, timezone.now(), for_images=estimate.has_images, adapter=estimate.adapter
+    )
     job = Job(
         tenant=tenant,
         endpoint=endpoint,
         revision=estimate.revision,
+        adapter=estimate.adapter,
         created_at=snapshot.now,
         total_requests=estimate.requests,
         open_input_tokens=estimate.worst.input,
@@ -45,7 +48,7 @@ def quote(tenant: Tenant, input_file_id: str, endpoint: str) -> list[Quote]:
         **estimate.profile,
     )
     job.lengths = asdict(lengths_for(job))
-    tiers = rates.tiers_of(snapshot.model.name)
+    tiers = rates.tiers_of(estimate.model.name)
     return [_tier_quote(job, tier, snapshot, estimate.rejections) for tier in tiers]
 
 

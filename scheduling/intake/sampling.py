@@ -12,8 +12,8 @@ from django.conf import settings
 from billing.errors import DomainError
 from billing.models import Tenant
 from billing.pricing import Tokens
-from scheduling.catalog.served_models import get_model
 from scheduling.files.store import open_file
+from scheduling.intake.chunks import counter_for
 from scheduling.intake.envelope import Envelope, parse_envelope
 from scheduling.intake.errors import LineError
 from scheduling.intake.loading import CountedLine, pack_requests
@@ -23,7 +23,7 @@ from scheduling.intake.validation import file_limits
 from scheduling.media.packs import Pack
 from scheduling.media.reading import ImageReader, OutOfTimeError
 from scheduling.media.turns import decoding_turn
-from scheduling.models import ModelRevision, StoredFile
+from scheduling.models import Adapter, ModelRevision, ServedModel, StoredFile
 from scheduling.prompts.attachments import has_attachments, without_base64
 from scheduling.prompts.errors import RequestError
 
@@ -44,7 +44,9 @@ class RejectedLine:
 
 @dataclass(frozen=True, slots=True)
 class FileEstimate:
+    model: ServedModel
     revision: ModelRevision
+    adapter: Adapter | None
     requests: int
     worst: Tokens
     highest_limit: int
@@ -59,8 +61,7 @@ def estimate_file(file: StoredFile, endpoint: str) -> FileEstimate:
     try:
         lines, count = _sample(file)
         envelopes = _envelopes(lines, endpoint)
-        revision = get_model(envelopes[0].model).current_revision
-        counter = TokenCounter(revision, endpoint)
+        counter, revision = counter_for(envelopes[0].model, endpoint)
     except LineError as error:
         place = f"Line {error.line}: " if error.line else ""
         raise DomainError(f"{place}{error}", code=error.code, param="input_file_id") from None
@@ -76,7 +77,9 @@ def estimate_file(file: StoredFile, endpoint: str) -> FileEstimate:
     scale, total = count * share / len(results), sum(worst, Tokens())
     counted = [CountedLine(0, "", each) for each in results if isinstance(each, CountedRequest)]
     return FileEstimate(
+        model=counter.model,
         revision=revision,
+        adapter=counter.adapter,
         requests=round(scale * len(worst)),
         worst=Tokens(round(scale * total.input), round(scale * total.output)),
         highest_limit=max(each.output for each in worst),

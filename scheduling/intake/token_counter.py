@@ -11,7 +11,7 @@ from billing.pricing import Tokens
 from scheduling.catalog.chats import chat_template_of
 from scheduling.catalog.served_models import endpoints_of
 from scheduling.intake.errors import LineError
-from scheduling.models import Job, ModelRevision, TokenizerFiles
+from scheduling.models import Adapter, Job, ModelRevision, TokenizerFiles
 from scheduling.prompts import engine_limits, parsing, prompt_bounds, truncation
 from scheduling.prompts.bodies import Body, ChatBody, EmbeddingBody, StoredImage
 from scheduling.prompts.chat_template import ChatTemplate
@@ -44,15 +44,19 @@ class CountedRequest:
 class TokenCounter:
     """Counts requests for one model. Only `__init__` queries, so a forked process may use it."""
 
-    def __init__(self, revision: ModelRevision, endpoint: str) -> None:
+    def __init__(
+        self, revision: ModelRevision, endpoint: str, adapter: Adapter | None = None
+    ) -> None:
         """Raises LineError if the model does not serve the endpoint."""
-        _check_endpoint(revision, endpoint)
-        self._tokenizer, template = _load_tokenizer(revision.pk), chat_template_of(revision)
+        self.adapter, self.model = adapter, (adapter or revision).served_model
+        _check_endpoint(revision, endpoint, self.model.name)
+        self._tokenizer = _load_tokenizer(revision.pk)
+        template = chat_template_of(revision, self.model)
         self._vocabulary, self._traits = _vocabulary_size(revision.pk), template.traits
         self._parser, self._prompt_param = _parser(endpoint, template, revision)
         self._is_chat = endpoint in (Job.Endpoint.CHAT, Job.Endpoint.RESPONSES)
         self._context, self._dimensions = revision.context_length, revision.embedding_size or 0
-        self._default_limit = revision.served_model.default_output_limit
+        self._default_limit = self.model.default_output_limit
         self.vision = revision.vision if self._is_chat else None
         self._places_images = bool(self.vision) and template.places_images
         self._pairs: PairCounter | None = None
@@ -194,9 +198,8 @@ class TokenCounter:
         return RequestError(message, param=self._prompt_param, code="context_length_exceeded")
 
 
-def _check_endpoint(revision: ModelRevision, endpoint: str) -> None:
+def _check_endpoint(revision: ModelRevision, endpoint: str, name: str) -> None:
     if endpoint not in (served := endpoints_of(revision)):
-        name = revision.served_model.name
         message = f"The model {name!r} does not serve {endpoint}: it serves {', '.join(served)}."
         raise LineError("unsupported_endpoint", message, param="endpoint")
 

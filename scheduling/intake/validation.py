@@ -111,7 +111,7 @@ def _load(
         if errors := [*loader.errors, *repeated_ids]:
             return sorted(errors, key=lambda error: error.line or 0)[:MAX_ERRORS]
     check_for_cancel()
-    job.revision = checker.revision
+    job.revision, job.adapter = checker.revision, checker.adapter
     return []
 
 
@@ -199,7 +199,7 @@ def _mark_validated(loaders: Sequence[_Loader]) -> None:
             job.lengths = asdict(history.lengths_for(job))
     with transaction.atomic():
         lock_jobs([job.pk for job in jobs])
-        update_rows(jobs, [*names, "revision_id", "lengths"])
+        update_rows(jobs, [*names, "revision_id", "adapter_id", "lengths"])
 
 
 def _prepare(loader: _Loader, runnable: _Runnable, by_code: dict[str, int]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from django.utils import timezone
 from billing.errors import NotFoundError
 from billing.models import Tenant
 from billing.money import format_usd
-from scheduling.fleet.workers import TAKES_IMAGES, live_workers, standby_workers
+from scheduling.fleet.workers import TAKES_IMAGES, live_workers, ready_workers, standby_workers
 from scheduling.jobs.pool_waits import pool_waits
 from scheduling.models import Job, Lease, ScalingPlan
 from scheduling.models.scaling import format_moment
@@ -18,6 +18,8 @@ NEEDS_NEWER_WORKER = "Reranking needs a newer worker than this model has. The op
 IMAGES_NEED_NEWER_WORKER = (
     "Images need a newer worker than this model has. The operator can add one."
 )
+NO_WORKER_FOR_ADAPTER = "No ready worker can run this adapter. The operator can see why."
+_MAKING_ROOM = "Waiting for a worker to reload the base model, with room for this adapter."
 _RETRIED = "The server failed at this step, and will try again."
 _STOPPED = "The tenant's limit on concurrent requests is 0. The operator can raise it."
 
@@ -25,7 +27,8 @@ _STOPPED = "The tenant's limit on concurrent requests is 0. The operator can rai
 def jobs_of(tenant: Tenant) -> QuerySet[Job]:
     related = ("hold", "input_file", "output_file", "error_file", "revision__served_model")
     jobs = tenant.jobs.filter(kind=Job.Kind.BATCH)
-    return jobs.select_related(*related, "retry_of").prefetch_related("predictions")
+    jobs = jobs.select_related(*related, "adapter__served_model", "retry_of")
+    return jobs.prefetch_related("predictions")
 
 
 def get_job(tenant: Tenant, public_id: str) -> Job:
@@ -60,8 +63,21 @@ def waiting_reasons(jobs: Sequence[Job]) -> dict[int, str]:
         served = set(unpaused.filter(TAKES_IMAGES).values_list("revision", flat=True))
         older = {revision for revision, _ in states} - served
         reasons |= {j.pk: IMAGES_NEED_NEWER_WORKER for j in with_images if j.revision_id in older}
+    reasons |= adapter_waits([job for job in running if job.adapter_id])
     reasons |= {job.pk: _STOPPED for job in running if job.tenant.max_concurrent_requests == 0}
     return retried | {job_id: reason for job_id, reason in reasons.items() if reason}
+
+
+def adapter_waits(jobs: Sequence[Job]) -> dict[int, str]:
+    """Why each job waits whose base model has ready workers, none of which can run its adapter."""
+    workers = list(ready_workers().filter(revision__in={job.revision_id for job in jobs}))
+    waits = {}
+    for job in jobs:
+        own = [worker for worker in workers if worker.revision_id == job.revision_id]
+        if own and job.adapter and not any(worker.takes_adapter(job.adapter) for worker in own):
+            will_reload = any(worker.would_reload_for(job.adapter) for worker in own)
+            waits[job.pk] = _MAKING_ROOM if will_reload else NO_WORKER_FOR_ADAPTER
+    return waits
 
 
 def _reason(

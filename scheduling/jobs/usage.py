@@ -53,7 +53,9 @@ _SUM = """
     JOIN scheduling_job AS job ON job.id = used.job_id
     JOIN billing_tenant AS tenant ON tenant.id = job.tenant_id
     JOIN scheduling_modelrevision AS revision ON revision.id = job.revision_id
-    JOIN scheduling_servedmodel AS model ON model.id = revision.served_model_id
+    LEFT JOIN scheduling_adapter AS adapter ON adapter.id = job.adapter_id
+    JOIN scheduling_servedmodel AS model
+        ON model.id = coalesce(adapter.served_model_id, revision.served_model_id)
     LEFT JOIN billing_apikey AS api_key ON api_key.id = job.api_key_id
     WHERE %(tenant)s::bigint IS NULL OR job.tenant_id = %(tenant)s
     GROUP BY {groups}

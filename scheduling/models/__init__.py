@@ -1,6 +1,6 @@
 """The scheduling app's Django models."""
 
-from scheduling.models.catalog import ModelRevision, ServedModel, Share, TokenizerFiles
+from scheduling.models.catalog import Adapter, ModelRevision, ServedModel, Share, TokenizerFiles
 from scheduling.models.files import StoredFile, Upload
 from scheduling.models.hosts import Host
 from scheduling.models.jobs import Event, Job
@@ -22,7 +22,7 @@ from scheduling.models.usage import DailyUsage
 from scheduling.models.workers import Worker, WorkerStart
 
 __all__ = [
-    "Attachment", "DailyUsage", "Event", "Host", "Job", "Launch", "Lease", "ModelLoad",
+    "Adapter", "Attachment", "DailyUsage", "Event", "Host", "Job", "Launch", "Lease", "ModelLoad",
     "ModelRevision", "Outcome", "PooledWorker", "Prediction", "PromiseShare", "PromptPrefix",
     "Recommendation", "RepeatedLine", "Request", "RequestTrace", "ScalingPlan", "ServedModel",
     "Share", "SingleRequest", "SpeedFit", "StoredFile", "TokenizerFiles", "UnansweredCall",

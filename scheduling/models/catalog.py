@@ -11,13 +11,18 @@ from django.utils import timezone
 from billing.models import Tenant
 from scheduling.prompts.families import MISTRAL, ModelFiles, Renderer, Thinking, Traits, traits_of
 from scheduling.prompts.vision import Vision
-from workers.messages import ModelSpec
+from workers.messages import AdapterSpec, ModelSpec
 
 
 class ServedModel(models.Model):
     """A public model name, which points at its current revision."""
 
     name = models.CharField(max_length=200, unique=True)
+    # Set for a LoRA adapter. It has no workers, lock or model revisions, but uses its base's.
+    base = models.ForeignKey(
+        "self", models.PROTECT, null=True, editable=False, related_name="adapters"
+    )
+    has_adapters = models.BooleanField(default=False, db_default=False, editable=False)
     default_output_limit = models.PositiveIntegerField(
         validators=[MinValueValidator(1)], help_text="For requests that set no limit of their own."
     )
@@ -59,7 +64,16 @@ class ServedModel(models.Model):
 
     @property
     def current_revision(self) -> "ModelRevision":
-        return self.revisions.get(is_current=True)
+        return self.loaded_model.revisions.get(is_current=True)
+
+    @property
+    def current_adapter(self) -> "Adapter | None":
+        return self.adapter_revisions.get(is_current=True) if self.base_id else None
+
+    @property
+    def loaded_model(self) -> "ServedModel":
+        """The model that workers load in order to serve this one."""
+        return self.base or self
 
 
 class ModelRevision(models.Model):
@@ -121,6 +135,34 @@ class ModelRevision(models.Model):
             reasoning_parser=traits.reasoning_parser,
             tokenizer_mode="mistral" if traits.is_mistral_format else "auto",
             thinks_unasked=traits.thinks_unasked if has_switch else None,
+        )
+
+
+class Adapter(models.Model):
+    """The exact LoRA weights that a job runs with, on a revision of their base. Never edited."""
+
+    served_model = models.ForeignKey(ServedModel, models.PROTECT, related_name="adapter_revisions")
+    repository = models.CharField(max_length=1000)
+    revision = models.CharField(max_length=100)
+    rank = models.PositiveIntegerField()
+    is_current = models.BooleanField(default=False)
+    created_at = models.DateTimeField(default=timezone.now)
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(
+                name="one_current_adapter", fields=["served_model"], condition=Q(is_current=True)
+            )
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.repository}@{self.revision[:12]}"
+
+    @property
+    def spec(self) -> AdapterSpec:
+        name = self.served_model.name
+        return AdapterSpec(
+            id=self.pk, name=name, repository=self.repository, revision=self.revision
         )
 
 

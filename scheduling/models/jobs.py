@@ -8,7 +8,7 @@ from django.utils import timezone
 
 from billing.models import ApiKey, Hold, Tenant
 from billing.pricing import Price, Tokens
-from scheduling.models.catalog import ModelRevision
+from scheduling.models.catalog import Adapter, ModelRevision, ServedModel
 from scheduling.models.files import StoredFile
 
 
@@ -115,6 +115,7 @@ class Job(models.Model):
 
     # Frozen by validation and admission.
     revision = models.ForeignKey(ModelRevision, models.PROTECT, null=True, related_name="jobs")
+    adapter = models.ForeignKey(Adapter, models.PROTECT, null=True, related_name="jobs")
     hold = models.OneToOneField(Hold, models.PROTECT, null=True, related_name="+")
     input_rate = models.PositiveBigIntegerField(default=0)
     output_rate = models.PositiveBigIntegerField(default=0)
@@ -187,6 +188,12 @@ class Job(models.Model):
 
     def __str__(self) -> str:
         return self.public_id
+
+    @property
+    def model(self) -> ServedModel | None:
+        """The model that its lines name. It is scheduled as a job of `revision.served_model`."""
+        named = self.adapter or self.revision
+        return named.served_model if named else None
 
     @property
     def is_being_retried(self) -> bool:

@@ -3,7 +3,7 @@
 from django.db import models
 from django.utils import timezone
 
-from scheduling.models.catalog import ModelRevision, ServedModel
+from scheduling.models.catalog import Adapter, ModelRevision, ServedModel
 from workers.messages import Address, Feature, WorkerState
 
 
@@ -68,6 +68,18 @@ class Worker(models.Model):
     @property
     def takes_images(self) -> bool:
         return Feature.IMAGES in self.features
+
+    @property
+    def adapter_rank(self) -> int:
+        """The highest rank of an adapter that its engine has room for."""
+        return int(self.telemetry.get("adapter_rank", 0)) * (Feature.ADAPTERS in self.features)
+
+    def takes_adapter(self, adapter: Adapter | None) -> bool:
+        missing = self.telemetry.get("missing_adapters", ())
+        return adapter is None or (adapter.rank <= self.adapter_rank and adapter.pk not in missing)
+
+    def would_reload_for(self, adapter: Adapter) -> bool:
+        return Feature.ADAPTERS in self.features and adapter.rank > self.adapter_rank
 
     @property
     def address(self) -> Address:

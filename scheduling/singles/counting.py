@@ -12,7 +12,7 @@ from scheduling.intake.token_counter import CountedRequest, TokenCounter
 from scheduling.media.packs import Pack
 from scheduling.media.reading import ImageReader, OutOfTimeError
 from scheduling.media.turns import decoding_turn
-from scheduling.models import ModelRevision
+from scheduling.models import Adapter, ModelRevision
 from scheduling.prompts.attachments import has_attachments
 from scheduling.prompts.errors import RequestError
 from scheduling.prompts.vision import Vision
@@ -21,12 +21,14 @@ from scheduling.singles.calls import Call
 MAX_DECODING_SECONDS = 60
 
 
-def count(call: Call, revision: ModelRevision, pack: Pack) -> CountedRequest:
+def count(
+    call: Call, revision: ModelRevision, adapter: Adapter | None, pack: Pack
+) -> CountedRequest:
     """Raises DomainError if the request cannot run. Its images go in `pack`."""
-    model = revision.served_model
+    model = (adapter or revision).served_model
     version = (model.default_output_limit, model.thinks_by_default, int(time.monotonic()))
     try:
-        counter = _token_counter(revision, call.endpoint, version)
+        counter = _token_counter(revision, adapter, call.endpoint, version)
     except LineError as error:
         raise DomainError(str(error), code=error.code, param="model") from None
     body: dict[str, Any] | RequestError = call.body
@@ -57,6 +59,8 @@ def _read_images(
 
 
 @lru_cache(maxsize=4)
-def _token_counter(revision: ModelRevision, endpoint: str, version: Hashable) -> TokenCounter:
+def _token_counter(
+    revision: ModelRevision, adapter: Adapter | None, endpoint: str, version: Hashable
+) -> TokenCounter:
     """A counter that a burst of calls shares, since making one takes several queries."""
-    return TokenCounter(revision, endpoint)
+    return TokenCounter(revision, endpoint, adapter)

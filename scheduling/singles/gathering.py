@@ -10,7 +10,7 @@ from billing.models import Hold
 from billing.pricing import Price, Tokens
 from scheduling.forecasting.history import lengths_for
 from scheduling.intake.token_counter import CountedRequest
-from scheduling.models import Job, ModelRevision, Share, StoredFile
+from scheduling.models import Adapter, Job, ModelRevision, Share, StoredFile
 from scheduling.policy import funding
 from scheduling.policy.durations import LONGEST_WINDOW, format_duration
 from scheduling.policy.lengths import Lengths
@@ -35,9 +35,10 @@ class Terms:
     price: Price
     late_price: Price
     has_images: bool
+    adapter: Adapter | None
 
     @classmethod
-    def of(cls, call: Call, counted: CountedRequest) -> Self:
+    def of(cls, call: Call, counted: CountedRequest, adapter: Adapter | None) -> Self:
         tiers, worst = rates.tiers_of(call.model), counted.worst
         cheapest = min(tiers, key=lambda tier: tier.price.cost(worst))
         tier = cheapest if call.flex else rates.tier_for(call.window or timedelta(), tiers)
@@ -53,6 +54,7 @@ class Terms:
             price=tier.price,
             late_price=late_price,
             has_images=bool(counted.images),
+            adapter=adapter,
         )
 
 
@@ -64,6 +66,7 @@ def lock_job_for(call: Call, revision: ModelRevision, terms: Terms, now: datetim
         "tenant_id": call.api_key.tenant_id,
         "api_key": call.api_key,
         "revision": revision,
+        "adapter": terms.adapter,
         "endpoint": call.endpoint,
         "input_rate": terms.price.input,
         "output_rate": terms.price.output,

@@ -20,7 +20,11 @@ from scheduling.forecasting.pools.calls import load_refusal
 from scheduling.intake.loading import CountedLine, pack_requests
 from scheduling.intake.submission import MIN_JOB_LIFETIME, SDK_RETRY_PERIOD
 from scheduling.intake.token_counter import CountedRequest
-from scheduling.jobs.queries import IMAGES_NEED_NEWER_WORKER, NEEDS_NEWER_WORKER
+from scheduling.jobs.queries import (
+    IMAGES_NEED_NEWER_WORKER,
+    NEEDS_NEWER_WORKER,
+    NO_WORKER_FOR_ADAPTER,
+)
 from scheduling.locks import Lock, lock
 from scheduling.media.packs import Pack
 from scheduling.models import Job, ModelRevision, Request, ServedModel, SingleRequest
@@ -31,17 +35,17 @@ from scheduling.singles.gathering import Terms
 
 def submit(call: Call) -> SingleRequest:
     """Queue the call's request, or return the one that it made before. A refusal is free."""
-    revision = get_model(call.model).current_revision
+    model = get_model(call.model)
+    revision, adapter = model.current_revision, model.current_adapter
     with closing(Pack(call.api_key.tenant)) as pack:
-        counted = counting.count(call, revision, pack)
+        counted = counting.count(call, revision, adapter, pack)
         with pack.writing():
-            return _queue(call, revision, counted, pack)
+            return _queue(call, revision, counted, Terms.of(call, counted, adapter), pack)
 
 
 def _queue(
-    call: Call, revision: ModelRevision, counted: CountedRequest, pack: Pack
+    call: Call, revision: ModelRevision, counted: CountedRequest, terms: Terms, pack: Pack
 ) -> SingleRequest:
-    terms = Terms.of(call, counted)
     # Raised last: a retry needs no room for its answer, and no credit is the more lasting cause.
     refusal = _backlog_refusal(call) if call.background else _room_refusal(call, revision, terms)
     try:
@@ -88,6 +92,10 @@ def _room_refusal(call: Call, revision: ModelRevision, terms: Terms) -> DomainEr
         if live_workers().filter(served_model=model, is_outdated=True).exists():
             message = NEEDS_NEWER_WORKER
         return UnavailableError(message, code="no_worker")
+    if adapter := terms.adapter:
+        workers = ready_workers().filter(served_model=model)
+        if not any(w.takes_adapter(adapter) or w.would_reload_for(adapter) for w in workers):
+            return UnavailableError(NO_WORKER_FOR_ADAPTER, code="no_worker")
     if terms.has_images and not ready_workers().filter(TAKES_IMAGES, served_model=model).exists():
         return UnavailableError(IMAGES_NEED_NEWER_WORKER, code="no_worker")
     if refusal := _paused_refusal(call):

@@ -50,6 +50,10 @@ class PostponedError(Exception):
     """The engine cannot run the request now, so it waits for a slot again."""
 
 
+class UnavailableError(Exception):
+    """This worker cannot run the request, but another may. It is given back."""
+
+
 class Engine(Protocol):
     """An inference engine. Every method runs on the worker's asyncio loop and must not block it."""
 

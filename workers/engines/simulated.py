@@ -27,7 +27,16 @@ from workers.engines import (
 from workers.engines.responses import answer_by_chat
 from workers.engines.simulated_constraints import OutputConstraints
 from workers.engines.simulated_scores import PairsBody
-from workers.messages import MAX_SLOTS, Feature, Lease, LeasedRequest, ModelSpec, Telemetry, Usage
+from workers.messages import (
+    MAX_ADAPTER_RANK,
+    MAX_SLOTS,
+    Feature,
+    Lease,
+    LeasedRequest,
+    ModelSpec,
+    Telemetry,
+    Usage,
+)
 from workers.meter import Meter
 
 MAX_RANDOM_TOKENS = 256
@@ -60,6 +69,7 @@ class _Body(OutputConstraints, kw_only=True):
     n: Annotated[int, msgspec.Meta(ge=1)] | None = None
     min_tokens: Annotated[int, msgspec.Meta(ge=0)] | None = None
     ignore_eos: bool | None = None
+    adapter: str | None = None  # The revision of the lease's, which changes the answer.
 
     def prompts(self) -> list[Any]:
         if self.messages:
@@ -69,7 +79,8 @@ class _Body(OutputConstraints, kw_only=True):
         return _as_prompts(self.prompt)
 
     def draw(self, prompt: Any, choice: int) -> _Output:
-        source = hashlib.shake_128(msgspec.json.encode([prompt, choice], order="sorted"))
+        seed = [prompt, choice, self.adapter] if self.adapter else [prompt, choice]
+        source = hashlib.shake_128(msgspec.json.encode(seed, order="sorted"))
         shortest = self.max_tokens if self.ignore_eos else self.min_tokens or 0
         if self.is_constrained:  # The text is never truncated, and its tokens are estimated.
             text, called = self.fill(source.digest(16), _WORDS)
@@ -217,18 +228,21 @@ class SimulatedEngine:
         if lease.endpoint in (RERANK, SCORE) and self._model.scores_pairs:
             return await self._score(request, reranks=lease.endpoint == RERANK)
         body = self._parse(lease.endpoint, request)
+        body.adapter = lease.adapter.revision if lease.adapter else None
         prompts = body.prompts()
         self._inject_faults(prompts)
         texts = [body.draw(prompt, choice) for prompt in prompts for choice in range(body.n or 1)]
         usage = Usage(request.input_tokens, sum(text.tokens for text in texts))
         await self._work(usage.output_tokens, prompt_tokens=usage.input_tokens)
-        return self._response(lease.endpoint == CHAT, texts, body.max_tokens, usage), usage
+        response = self._response(lease.endpoint == CHAT, texts, body.max_tokens, usage)
+        return response | ({"model": lease.adapter.name} if lease.adapter else {}), usage
 
     def room(self) -> int:
         return MAX_SLOTS
 
     def features(self) -> list[Feature]:
-        return [Feature.SCORES]  # No token ids: its answers are drawn from the prompts' text.
+        # No token ids: its answers are drawn from the prompts' text.
+        return [Feature.SCORES, Feature.ADAPTERS]
 
     def is_dead(self) -> bool:
         return self._dead
@@ -250,7 +264,11 @@ class SimulatedEngine:
             self._metered_tokens += gained
         requests = self._meter.in_flight
         return Telemetry(
-            in_flight=requests, running=requests, waiting=0, counters=self._meter.read()
+            in_flight=requests,
+            running=requests,
+            waiting=0,
+            counters=self._meter.read(),
+            adapter_rank=MAX_ADAPTER_RANK,
         )
 
     def close(self) -> None:

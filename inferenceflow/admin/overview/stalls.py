@@ -15,6 +15,7 @@ from inferenceflow.monitoring.disks import failing_disks
 from inferenceflow.monitoring.server_errors import has_recent_server_error
 from scheduling.fleet.pools import pool_served_models
 from scheduling.fleet.workers import TAKES_IMAGES, ready_workers
+from scheduling.jobs.queries import NO_WORKER_FOR_ADAPTER, adapter_waits
 from scheduling.models import Job, ModelRevision, ScalingPlan, ServedModel, Worker
 
 
@@ -22,6 +23,7 @@ def of_jobs(now: datetime) -> Iterator[Problem]:
     yield from _server()
     yield from _without_a_worker(now)
     yield from _without_a_worker_for_images(now)
+    yield from _without_a_worker_for_adapters()
     yield from _stopped_tenants()
     yield from _retried()
 
@@ -73,6 +75,17 @@ def _without_a_worker_for_images(now: datetime) -> Iterator[Problem]:
     unserved = jobs.exclude(revision__in=ready.filter(TAKES_IMAGES).values("revision"))
     for name in sorted(set(unserved.values_list("revision__served_model__name", flat=True))):
         text = f"{name} has jobs with images waiting, which its workers cannot run: upgrade one."
+        yield Problem(text, list_url(Worker), urgent=True)
+
+
+def _without_a_worker_for_adapters() -> Iterator[Problem]:
+    jobs = _waiting_jobs().filter(adapter__isnull=False).select_related("adapter__served_model")
+    waits = adapter_waits(list(jobs))
+    for name in sorted({str(j.model) for j in jobs if waits.get(j.pk) == NO_WORKER_FOR_ADAPTER}):
+        text = (
+            f"The adapter {name} has jobs waiting, which its base's workers cannot run: read their "
+            "logs. Those of an earlier release, or on an existing server, run no adapter."
+        )
         yield Problem(text, list_url(Worker), urgent=True)
 
 

@@ -71,11 +71,12 @@ class Command(OperatorCommand):
 def _chosen_models(given: list[str] | str | None, *, is_pooled: bool) -> list[ServedModel]:
     """`call_command` may give one name as text."""
     if given:
-        return [get_model(n) for n in dict.fromkeys([given] if isinstance(given, str) else given)]
-    models = list(offered_models())
+        names = [given] if isinstance(given, str) else given
+        return list(dict.fromkeys(get_model(name).loaded_model for name in names))
+    models = list(offered_models().filter(base=None))
     if not (len(models) == 1 or (models and is_pooled)):
-        names = ", ".join(model.name for model in models) or "none yet; see register_model"
-        raise CommandError(f"Choose the host's model with --model (served: {names}).")
+        served = ", ".join(model.name for model in models) or "none yet; see register_model"
+        raise CommandError(f"Choose the host's model with --model (served: {served}).")
     return models
 
 

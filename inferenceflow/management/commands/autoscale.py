@@ -99,7 +99,8 @@ def _check(options: dict[str, Any]) -> None:
             raise CommandError(f"--{flag} needs --launcher {' or '.join(launchers)}.")
     if launcher != KEDA:  # A chart starts this before its models are registered.
         for name in options["model"]:
-            get_model(name)
+            if base := get_model(name).base:
+                raise CommandError(f"{name} is an adapter: give its base, --model {base}.")
     if options["dry_run"]:
         return
     if not settings.AUTOSCALE_ENABLED:

@@ -29,7 +29,7 @@ class Command(OperatorCommand):
     def handle(self, *args: Any, model: str | None, seconds: int, **options: Any) -> None:
         ready = offered_models().filter(pk__in=ready_workers().values("served_model"))
         ready |= offered_models().filter(name__in=pool_served_models(timezone.now()))
-        models = [get_model(model)] if model else list(ready)
+        models = [get_model(model).loaded_model] if model else list(ready)
         if not models:
             raise DomainError("No worker is ready: run `inferenceflow up`, then calibrate.")
         for each in models:

@@ -7,6 +7,7 @@ from billing.money import format_usd, parse_usd
 from billing.pricing import Price
 from billing.rates import tiers_of
 from inferenceflow.management.base import OperatorCommand
+from scheduling.catalog.adapters import adapter_warnings
 from scheduling.catalog.chats import describe_chats
 from scheduling.catalog.served_models import endpoints_of, register_model
 from scheduling.models import Job, ServedModel
@@ -14,12 +15,15 @@ from scheduling.policy.durations import format_duration, parse_duration
 
 
 class Command(OperatorCommand):
-    help = "Offer a model at pinned revisions, or point an offered name at new ones."
+    help = (
+        "Offer a model or a LoRA adapter at pinned revisions, or point an offered name at new ones."
+    )
 
     def add_arguments(self, parser: CommandParser) -> None:
         add = parser.add_argument
         add("source", help="a Hugging Face name (set HF_TOKEN for a gated one) or a local folder")
         add("--name", help="what customers write as `model`")
+        add("--base", metavar="NAME", help="for a LoRA adapter, if it does not name a served model")
         add("--revision", help="a branch, tag or commit; it is pinned to its commit")
         add("--tokenizer-revision", help="if it differs from the model's")
         add("--context-length", type=int, metavar="TOKENS")
@@ -41,6 +45,7 @@ class Command(OperatorCommand):
         model = register_model(
             source,
             name=options["name"],
+            base=options["base"],
             revision=options["revision"],
             tokenizer_revision=options["tokenizer_revision"],
             context_length=options["context_length"],
@@ -50,6 +55,7 @@ class Command(OperatorCommand):
         )
         self._describe(model)
         self._warn_of_jobs_on_old_revisions(model)
+        self.warn(*adapter_warnings(model))
 
     def _describe(self, model: ServedModel) -> None:
         revision = model.current_revision
@@ -58,11 +64,13 @@ class Command(OperatorCommand):
             gives = f"vectors of {revision.embedding_size:,} dimensions"
         elif revision.scores_pairs:
             gives = "a score for each pair of texts"
+        adapter = model.current_adapter
+        weights = f"the adapter {adapter} on {model.base}" if adapter else revision
         self.stdout.write(
-            f"{model} is {revision}, with a context of {revision.context_length:,} tokens and "
+            f"{model} is {weights}, with a context of {revision.context_length:,} tokens and "
             f"{gives}."
         )
-        if chats := describe_chats(revision):
+        if chats := describe_chats(revision, model):
             self.stdout.write(f"Chats: {chats}.")
         self.stdout.write(f"It serves {', '.join(endpoints_of(revision))}. For a million tokens:")
         for rate in tiers_of(model.name):

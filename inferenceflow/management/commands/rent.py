@@ -37,7 +37,7 @@ class Command(OperatorCommand):
             raise CommandError(f"--worker-args cannot be read ({error}).") from None
         instance = service.rent(
             offer_id=options["offer"],
-            model=get_model(options["model"]),
+            model=get_model(options["model"]).loaded_model,
             image=options["image"],
             duration=parse_duration(options["duration"]),
             budget_micro_usd=parse_usd(options["budget"]),

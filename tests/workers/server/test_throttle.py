@@ -145,6 +145,19 @@ def test_refusals_of_requests_that_were_sent_together_halve_the_limit_once():
     assert (throttle.limit, throttle.paused_until) == (8, 4.5)
 
 
+@pytest.mark.parametrize(("tokens_per_second", "limit"), [(0, 1), (100, 0)])
+def test_only_a_queue_that_really_moves_keeps_us_out(tokens_per_second, limit):
+    throttle = Throttle(64, 1.3)
+
+    for now in range(32):
+        load = Load(running=4, waiting=4, finished=9, tokens=now * tokens_per_second)
+        throttle.on_metrics(load, now, others=True, ours=0)
+        if throttle.limit:
+            break
+
+    assert throttle.limit == limit
+
+
 def test_calls_between_two_readings_show_in_the_totals():
     traffic = Traffic()
     assert not traffic.shows_others(Load(finished=1000), 0)

@@ -56,7 +56,7 @@ def as_answer(data: bytes, endpoint: str, model: str, counted_input: int) -> Ans
         results = []
     if not results:
         raise ServerError("its response is not an answer")
-    body = {
+    body: dict[str, Any] = {
         "id": prefix and f"{prefix}-{uuid.uuid4().hex}",
         "object": kind,
         "created": int(time.time()) if prefix and kind else None,

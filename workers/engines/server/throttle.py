@@ -135,7 +135,9 @@ class Throttle:
         if pace > 0 and (not window.most_of_ours or (alone and pace < alone)):
             self._others_pace = alone + _SMOOTHING * (pace - alone) if alone else pace
         if not self.limit:
-            if now >= self._held_until and not window.always_queued:
+            # An idle vLLM may keep the gauges of its last step, until a request renews them.
+            is_stale = load.finished is not None and load == window.first
+            if now >= self._held_until and (is_stale or not window.always_queued):
                 self.limit, self._tried_at, self._round = 1, now, _Round(now)
         elif window.always_queued:
             self._give_way(math.inf, window.began_at, now)

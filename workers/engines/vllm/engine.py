@@ -1,17 +1,20 @@
 """vLLM's `AsyncLLMEngine`, behind vLLM's own OpenAI handlers."""
 
 import contextlib
+import copy
 import logging
 import multiprocessing
 import os
 import signal
+import time
 from multiprocessing.process import BaseProcess
 from typing import Any
 
 import msgspec
 
-from workers.engines import RESPONSES, Answer, responses
+from workers.engines import RESPONSES, Answer, SetupError, UnavailableError, responses
 from workers.engines.vllm import start
+from workers.engines.vllm.adapters import Adapters, make_room
 from workers.engines.vllm.arguments import default_arguments, fit_images_to_cpu, own_arguments
 from workers.engines.vllm.handlers import Handlers
 from workers.messages import (
@@ -25,6 +28,8 @@ from workers.messages import (
 )
 from workers.meter import Meter
 
+log = logging.getLogger(__name__)
+
 # These log a request's errors with the text that caused them.
 _PROMPT_LEAKING_LOGGERS = ("entrypoints", "parser", "reasoning", "renderers", "tool_parsers")
 
@@ -35,6 +40,8 @@ class VllmEngine:
         self._has_gpu = has_gpu
         self._engine: Any = None
         self._handlers: Handlers | None = None
+        self._adapters: Adapters | None = None
+        self._takes_adapters = "--no-enable-lora" not in arguments
         self._cores: list[BaseProcess] = []
         self._meter = Meter()
         self._steps = 0
@@ -49,7 +56,9 @@ class VllmEngine:
     async def load(self, model: ModelSpec) -> None:
         if model.sees_images and not self._has_gpu:
             fit_images_to_cpu(self._options)
-        engine, state = await start.load(self._options, model, self._record_step)
+        engine, state = await self._start(model)
+        if engine.vllm_config.lora_config:
+            self._adapters = Adapters(engine, state)
         self._handlers = Handlers(engine, state, model.name)
         self._engine, self._meter = engine, Meter()
         self._cache = _cache_sizes(engine.vllm_config.cache_config)
@@ -62,21 +71,34 @@ class VllmEngine:
             return await responses.answer_by_chat(self, lease, request)
         if self._handlers is None:
             raise RuntimeError("The model is not loaded.")
+        if not lease.adapter:
+            with self._meter.request():
+                return await self._handlers.answer(lease, request)
+        if self._adapters is None:
+            raise UnavailableError
+        name = await self._adapters.name_of(lease.adapter)
         with self._meter.request():
-            return await self._handlers.answer(lease, request)
+            body, usage = await self._handlers.answer(lease, request, adapter=name)
+        return body | {"model": lease.adapter.name}, usage
 
     def room(self) -> int:
         return MAX_SLOTS
 
     def features(self) -> list[Feature]:
         agreed = self._handlers.token_id_check.features if self._handlers else []
-        return [Feature.SCORES, Feature.TOKEN_IDS, *agreed]
+        return [
+            Feature.SCORES,
+            Feature.TOKEN_IDS,
+            *agreed,
+            *[Feature.ADAPTERS] * self._takes_adapters,
+        ]
 
     def is_dead(self) -> bool:
         return self._engine is not None and bool(self._engine.errored)
 
     def progress(self) -> float:
-        return self._steps
+        # A download has time limits of its own, and is no hang.
+        return time.monotonic() if self._adapters and self._adapters.is_loading else self._steps
 
     def telemetry(self) -> Telemetry:
         if self._engine is None:
@@ -84,11 +106,14 @@ class VllmEngine:
         if not self._meter.in_flight:
             # vLLM takes no step while idle, so its last stats may predate an abort.
             self._last_step = Telemetry(running=0, waiting=0, kv_usage=0.0)
+        lora = self._engine.vllm_config.lora_config
         return msgspec.structs.replace(
             self._last_step,
             in_flight=self._meter.in_flight,
             counters=self._meter.read(),
             own_arguments=self._own_arguments,
+            adapter_rank=lora.max_lora_rank if lora else None,
+            missing_adapters=self._adapters.missing if self._adapters else [],
             **self._cache,
         )
 
@@ -101,6 +126,20 @@ class VllmEngine:
                     os.killpg(core.pid, signal.SIGKILL)
             core.kill()
             core.join(5)
+        if self._adapters:
+            self._adapters.close()
+
+    async def _start(self, model: ModelSpec) -> tuple[Any, Any]:
+        """Starts vLLM with room for the model's adapters or, if it cannot, for the model alone."""
+        if model.adapter_rank and self._takes_adapters:
+            options = copy.deepcopy(self._options)
+            make_room(options, model.adapter_rank)
+            try:
+                return await start.load(options, model, self._record_step)
+            except SetupError as error:
+                log.error("%s Trying without adapters, whose jobs will wait.", error)
+                self._takes_adapters = False
+        return await start.load(self._options, model, self._record_step)
 
     def _record_step(self, stats: Any, iteration: Any) -> None:
         self._steps += 1

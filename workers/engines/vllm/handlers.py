@@ -50,11 +50,14 @@ class Handlers:
             self._handlers[RERANK] = (scoring.RerankRequest, scores)
             self._handlers[SCORE] = (scoring.ScoreQueriesDocumentsRequest, scores)
 
-    async def answer(self, lease: Lease, request: LeasedRequest) -> Answer:
+    async def answer(
+        self, lease: Lease, request: LeasedRequest, *, adapter: str | None = None
+    ) -> Answer:
+        """`adapter` is the engine's own name for the lease's."""
         if lease.endpoint not in self._handlers:
             raise RejectedError(f"This model does not serve {lease.endpoint}.")
         ours = {"request_id": f"{request.id}-{request.epoch}", "cache_salt": lease.cache_salt}
-        fields = json.loads(bytes(request.body)) | ours
+        fields = json.loads(bytes(request.body)) | ours | ({"model": adapter} if adapter else {})
         if lease.images:
             _salt_images(fields, lease.cache_salt)
         try:
