@@ -15,18 +15,10 @@ import openai
 
 from inferenceflow.client.batches import endpoints_of
 from inferenceflow.client.errors import ClientError
+from inferenceflow.tables.endpoints import body_of, endpoint_of
 from inferenceflow.tables.outcomes import parse_object
-from inferenceflow.tables.task import CHAT, EMBEDDINGS
+from inferenceflow.tables.task import EMBEDDINGS
 from scheduling.files.decoding import GZIP_MARK, as_text
-
-_SHORT_URLS = (
-    "/chat/completions",
-    "/completions",
-    "/embeddings",
-    "/responses",
-    "/rerank",
-    "/score",
-)
 
 
 @dataclass(frozen=True)
@@ -59,22 +51,8 @@ class BatchFile:
             yield from (Line(number, raw) for number, raw in enumerate(file, 1) if raw.strip())
 
     def endpoint(self, client: openai.OpenAI) -> str:
-        for request in map(Line.request, self.lines()):
-            if isinstance(url := request.get("url"), str) and url.startswith("/v1/"):
-                return url
-            if url in _SHORT_URLS:
-                return f"/v1{url}"
-            if "url" not in request and "prompt" in _body(request):
-                return "/v1/completions"
-            if "url" not in request and "input" in _body(request):
-                return EMBEDDINGS if self._model_embeds(client) else "/v1/responses"
-            if "url" not in request and "query" in _body(request):
-                return "/v1/rerank"
-            if "url" not in request and _body(request).keys() & {"queries", "text_1", "data_1"}:
-                return "/v1/score"
-            if "url" not in request and "messages" in _body(request):
-                break
-        return CHAT
+        requests = map(Line.request, self.lines())
+        return endpoint_of(requests, model_embeds=lambda: self._model_embeds(client))
 
     def _model_embeds(self, client: openai.OpenAI) -> bool:
         name = self.model()
@@ -82,7 +60,7 @@ class BatchFile:
 
     def model(self) -> str | None:
         """Return the first model that any line names."""
-        names = (_body(line.request()).get("model") for line in self.lines())
+        names = (body_of(line.request()).get("model") for line in self.lines())
         return next((name for name in names if name and isinstance(name, str)), None)
 
     def fill_in_model(self, name: str) -> None:
@@ -90,7 +68,7 @@ class BatchFile:
         with self.path.open("rb") as old, filled.open("wb") as new:
             for number, raw in enumerate(old, 1):
                 request = Line(number, raw).request()
-                if (body := _body(request)) and "model" not in body:
+                if (body := body_of(request)) and "model" not in body:
                     raw = json.dumps({**request, "body": {"model": name, **body}}).encode() + b"\n"
                 new.write(raw)
         filled.replace(self.path)
@@ -105,10 +83,6 @@ class BatchFile:
     def digest(self) -> str:
         with self.path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _body(request: dict[str, Any]) -> dict[str, Any]:
-    return body if isinstance(body := request.get("body"), dict) else {}
 
 
 def _as_utf8(file: io.BufferedReader) -> Iterator[bytes]:

@@ -66,7 +66,7 @@ def prompt_of(line: TextLine) -> Prompt:
 def _content_text(content: object) -> str:
     if not isinstance(content, list):
         return as_text(content)
-    texts = (as_text(part.get("text")) for part in content if isinstance(part, dict))
+    texts = (as_text(part.get("text")).strip("\n") for part in content if isinstance(part, dict))
     return "\n".join(filter(None, texts))
 
 

@@ -20,9 +20,11 @@ from inferenceflow.console.models import AnswerTable, Draft, Step, Upload
 from inferenceflow.tables import formats
 from inferenceflow.tables.attaching import Uploader
 from inferenceflow.tables.batch import TableBatch
+from inferenceflow.tables.endpoints import body_of, endpoint_of
 from inferenceflow.tables.images import holds_image
 from inferenceflow.tables.table import Table, as_text
 from inferenceflow.tables.task import Task
+from scheduling.catalog.served_models import offered_models
 from scheduling.files import store
 from scheduling.intake.reader import TextLine
 from scheduling.intake.sampling import estimate_file
@@ -67,11 +69,11 @@ def _shown(cell: object) -> str:
 
 
 def _endpoint_of(lines: list[TextLine]) -> str:
-    for fields in map(prompts.fields_of, lines):
-        url = "/v1" + str(fields.get("url")).removeprefix("/v1")
-        if url in Job.Endpoint.values:
-            return url
-    return Job.Endpoint.CHAT
+    requests = list(map(prompts.fields_of, lines))
+    names = [body_of(request).get("model") for request in requests]
+    embeds = any(m.name in names and m.current_revision.embedding_size for m in offered_models())
+    endpoint = endpoint_of(requests, model_embeds=lambda: embeds)
+    return endpoint if endpoint in Job.Endpoint.values else Job.Endpoint.CHAT
 
 
 def prepare_draft(draft: Draft) -> None:

@@ -113,6 +113,15 @@ def test_a_batch_file_is_tried_and_submitted_as_it_is(browser, customer, harness
     assert job.input_file == Upload.objects.get().file
 
 
+@pytest.mark.parametrize(("field", "endpoint"), [("query", "rerank"), ("input", "responses")])
+def test_lines_without_a_url_get_the_endpoint_that_fits(browser, customer, model, field, endpoint):
+    content = jsonl([{"custom_id": "a", "body": {"model": model.name, field: "Hello"}}])
+
+    page = browser.get(upload(browser, customer, content, "lines.jsonl"))
+
+    assert f"1 request for /v1/{endpoint}" in text_of(page)
+
+
 def test_each_form_sent_twice_acts_once(browser, customer, harness):
     def twice(page, fields):
         token = token_of(browser.get(page))
