@@ -1,6 +1,5 @@
 """Gathers the scaling policy's inputs, for `autoscale`, its metric and predictions."""
 
-import math
 from collections.abc import Iterable, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
@@ -16,6 +15,7 @@ from scheduling.forecasting import demand, planning
 from scheduling.forecasting.snapshot import Snapshot
 from scheduling.forecasting.speeds import SpeedModel, learn_speeds, speed_model_of
 from scheduling.models import Job, Launch, ModelRevision, ScalingPlan, ServedModel, Worker
+from scheduling.models.scaling import PLAN_LIFETIME
 from scheduling.policy.backlog import OpenJob
 from scheduling.policy.planner import JobDemand, PlannedWorker
 from scheduling.policy.scaling import IDLE_SECONDS, Load, plan_workers
@@ -142,11 +142,12 @@ def _fleet(revision: ModelRevision, startup: float, now: datetime) -> dict[str, 
     model = revision.served_model
     live = {worker.name: worker for worker in live_workers(now).filter(served_model=model)}
     fleet = {
-        name: replace(planned, gone_in=math.inf)  # One that ends is replaced when it does.
+        name: planned
         for name, planned in planning.planned_workers(model, now).items()
         if (live[name].revision_id == revision.pk if name in live else revision.is_current)
     }
-    for launch in Launch.objects.filter(revision__served_model=model, ended_at=None).order_by("pk"):
+    launches = Launch.objects.filter(revision__served_model=model, ended_at=None)
+    for launch in launches.filter(seen_at__gte=now - PLAN_LIFETIME).order_by("pk"):
         fleet.pop(name := launch.worker_name, None)
         if launch.revision_id == revision.pk and not launch.stopping_at:
             left = max(1, startup - (now - launch.created_at).total_seconds())

@@ -65,6 +65,7 @@ class Migration(migrations.Migration):
                 ("end_reason", models.TextField(blank=True)),
                 ("failed", models.BooleanField(default=False)),
                 ("created_at", models.DateTimeField(default=django.utils.timezone.now)),
+                ("seen_at", models.DateTimeField(default=django.utils.timezone.now)),
                 ("ready_at", models.DateTimeField(null=True)),
                 ("stopping_at", models.DateTimeField(null=True)),
                 ("ended_at", models.DateTimeField(db_index=True, null=True)),

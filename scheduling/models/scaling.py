@@ -67,6 +67,7 @@ class Launch(models.Model):
     end_reason = models.TextField(blank=True)
     failed = models.BooleanField(default=False)
     created_at = models.DateTimeField(default=timezone.now)
+    seen_at = models.DateTimeField(default=timezone.now)  # Last shown by its launcher.
     ready_at = models.DateTimeField(null=True)
     stopping_at = models.DateTimeField(null=True)
     ended_at = models.DateTimeField(null=True, db_index=True)

@@ -16,6 +16,7 @@ WORK_MARGIN = 1.5  # Work is planned as if it took this many times its estimate.
 # A job is planned to end this share of its window early, and at least one start-up time early:
 # that leaves time for a start that fails, or for jobs that arrive later and go first.
 SPARE_SHARE = 0.1
+MIN_SPARE_SECONDS = 60  # The longest time between two decisions.
 MAX_WORKERS = 256
 IDLE_SECONDS = 60  # By default, a launched worker exits after this long without a request.
 
@@ -122,7 +123,8 @@ class _DemandTest:
         needs, ahead = [], 0.0
         for job in sorted(self.load.backlog or (), key=lambda job: job.due_in):
             ahead += job.worker_seconds
-            due = job.due_in - max(self.load.startup_seconds, SPARE_SHARE * job.window)
+            spare = max(SPARE_SHARE * job.window, self.load.startup_seconds, MIN_SPARE_SECONDS)
+            due = job.due_in - spare
             if job.is_waited_for or (job.promised and not self.load.fleet):
                 due = 0
             work = max(ahead, job.shared_seconds)

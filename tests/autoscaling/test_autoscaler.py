@@ -268,6 +268,23 @@ def test_nothing_starts_or_ends_while_the_launcher_cannot_be_seen(
     assert Launch.objects.get().state == "running"
 
 
+def test_a_launch_from_a_host_that_is_gone_stops_counting_and_is_closed(
+    harness, customer, launcher, step, wait
+):
+    harness.submit(customer, 1, window="7d")
+    step()
+    launcher.site, launcher.machines = "another host", {}
+
+    wait(minutes=3)
+    step()
+    assert len(launcher.machines) == 1
+    wait(days=1)
+    step()
+
+    assert [host.name for host in Host.objects.all()] == ["auto-2"]
+    assert Launch.objects.get(ended_at=None).worker_name == "auto-2"
+
+
 def test_a_launch_that_is_no_longer_needed_is_cancelled(harness, customer, launcher, step):
     job = harness.submit(customer, 1)
     step()

@@ -31,6 +31,12 @@ def test_a_start_leaves_time_for_itself_the_work_with_its_margin_and_a_tenth_of_
     assert plan.next_start_in == 10 * HOUR - 5 * MINUTE - 30 * MINUTE - HOUR
 
 
+def test_a_quick_start_for_a_short_window_still_leaves_a_minute():
+    quick = Load(backlog=[job(2, 2 * MINUTE)], fleet=[], startup_seconds=3)
+
+    assert plan_workers(quick).next_start_in == 2 * MINUTE - MINUTE - 3 - 3
+
+
 def test_one_worker_starts_when_its_time_has_come_and_no_second_for_being_a_little_late():
     for due_in in (95 * MINUTE, 94 * MINUTE):
         waiting = job(20 * MINUTE, due_in, window=10 * HOUR)

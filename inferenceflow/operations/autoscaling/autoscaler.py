@@ -60,9 +60,9 @@ class Autoscaler:
         with try_task_lock("autoscale") as acquired:
             if not acquired:
                 return
-            blocker = self._settle()
-            for decision in self.decide(timezone.now(), blocker):
-                self._store(decision)
+            blocker, now = self._settle(), timezone.now()
+            for decision in self.decide(now, blocker):
+                self._store(decision, now)
                 if self.launcher:
                     self._act(self.launcher, decision)
 
@@ -123,8 +123,8 @@ class Autoscaler:
         ours = launches.open_launches(self.launcher).filter(revision=revision, stopping_at=None)
         return replace(load, launched=min(ours.count(), len(load.fleet)))
 
-    def _store(self, decision: Decision) -> None:
-        plan, now = decision.plan, timezone.now()
+    def _store(self, decision: Decision, now: datetime) -> None:
+        plan = decision.plan
         is_planned = plan.next_start_in < math.inf
         fields = {
             "launcher": self._launcher_name,

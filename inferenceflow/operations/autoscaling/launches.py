@@ -18,7 +18,7 @@ from inferenceflow.operations.autoscaling.launcher import Launcher
 from providers.rentals import new_name
 from scheduling.fleet import draining
 from scheduling.fleet.hosts import revoke_host
-from scheduling.fleet.workers import ENDED_STATES
+from scheduling.fleet.workers import ENDED_STATES, live_workers
 from scheduling.models import Launch, ModelRevision, ServedModel, Worker
 from scheduling.models.scaling import format_moment
 from workers.messages import WorkerState
@@ -30,6 +30,7 @@ KILL_AFTER = timedelta(minutes=1)
 SILENT_LIMIT = timedelta(minutes=2)
 LOADING_LIMIT = timedelta(hours=2)
 WATCH_ENDED = timedelta(minutes=10)  # For a machine that appears after its launch was given up.
+ABANDONED_AFTER = timedelta(days=1)
 RETRY_DELAYS = [timedelta(seconds=seconds) for seconds in (10, 30, 60, 120, 300, 900)]
 
 State = Launch.State
@@ -73,6 +74,7 @@ def settle(launcher: Launcher, now: datetime) -> None:
                 _close(launcher, launch, now)
         except DomainError as error:
             logger.warning("%s may still be running: %s", launch.worker_name, error)
+    _close_abandoned(launcher, now)
 
 
 def retry_blocker(launcher: Launcher, model: ServedModel, now: datetime) -> str:
@@ -100,7 +102,7 @@ def _launches(launcher: Launcher) -> QuerySet[Launch]:
 
 @transaction.atomic(durable=True)
 def _store_intent(launcher: Launcher, revision: ModelRevision, reason: str) -> Launch:
-    name = new_name()
+    name, now = new_name(), timezone.now()
     worker_name = launcher.worker_name(name)
     earlier = Worker.objects.filter(served_model=revision.served_model, name=worker_name)
     earlier.update(paused=False)
@@ -114,7 +116,8 @@ def _store_intent(launcher: Launcher, revision: ModelRevision, reason: str) -> L
         worker_name=worker_name,
         earlier_generation=earlier.values_list("generation", flat=True).first() or 0,
         reason=reason,
-        created_at=timezone.now(),
+        created_at=now,
+        seen_at=now,
     )
 
 
@@ -136,7 +139,7 @@ def _tend(launcher: Launcher, launch: Launch, now: datetime) -> None:
         logger.warning("stopping %s, which appeared after it was given up", launch)
         launcher.stop(launch, force=True)
         return
-    worker = _worker_of(launch)
+    worker, launch.seen_at = _worker_of(launch), now
     if launch.state == State.INTENDED:
         logger.info("found %s, whose start was unclear", launch.worker_name)
         launch.state, launch.end_reason, launch.failed = State.RUNNING, "", False
@@ -179,6 +182,14 @@ def _close(launcher: Launcher, launch: Launch, now: datetime) -> None:
     launch.save()
     level = logging.WARNING if launch.failed else logging.INFO
     logger.log(level, "%s has ended. %s", launch.worker_name, launch.end_reason)
+
+
+def _close_abandoned(launcher: Launcher, now: datetime) -> None:
+    """Closes the launches that nothing has looked after for long, once their workers are gone."""
+    unseen = Launch.objects.filter(ended_at=None, seen_at__lt=now - ABANDONED_AFTER)
+    for launch in unseen.exclude(worker_name__in=live_workers(now).values("name")):
+        launch.end_reason = "Its launcher is no longer in use."
+        _close(launcher, launch, now)
 
 
 def _was_of_no_use(launch: Launch, worker: Worker | None) -> bool:
