@@ -9,7 +9,7 @@ from scheduling.models import Job
 
 _TONES = {
     "good": ("completed", "ready", "active", "paid"),
-    "busy": ("validating", "in_progress", "finalizing", "loading", "creating"),
+    "busy": ("validating", "in_progress", "finalizing", "loading", "creating", "starting"),
     "warn": ("cancelling", "expired", "paused", "draining", "standby", "deleting"),
     "bad": ("failed", "silent", "outdated", "crashed", "mismatched"),
 }

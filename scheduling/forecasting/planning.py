@@ -94,10 +94,16 @@ def _advise(planner: CapacityPlanner, model: ServedModel, now: datetime) -> Advi
     running = Job.objects.filter(status=Job.Status.IN_PROGRESS, credit_needed_micro_usd=0)
     if not running.filter(revision__served_model=model).exists():
         return planner.advise_idle((now - _last_active_at(model)).total_seconds())
-    turns = planned_turns(now).get(model.pk, [])
-    if model.name in pool_served_models(now) and not any(turn.has_late_jobs for turn in turns):
+    if pool_suffices(model, now):
         return Advice(Action.KEEP, 0, "Its turns in the pool meet every deadline.")
     return planner.advise(demand.backlog(model, now))
+
+
+def pool_suffices(model: ServedModel, now: datetime) -> bool:
+    """Whether a pool serves the model, and plans to have all its jobs on time."""
+    if model.name not in pool_served_models(now):
+        return False
+    return not any(turn.has_late_jobs for turn in planned_turns(now).get(model.pk, []))
 
 
 def _last_active_at(model: ServedModel) -> datetime:

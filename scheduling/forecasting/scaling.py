@@ -62,6 +62,7 @@ def read_load(revision: ModelRevision, *, engine: str, startup: float, now: date
         fleet=list(_fleet(revision, startup, now).values()),
         startup_seconds=startup,
         busy_workers=_busy_workers(revision, now),
+        pool_suffices=bool(backlog.jobs) and planning.pool_suffices(model, now),
     )
 
 

@@ -30,10 +30,12 @@ class Load:
     startup_seconds: float
     busy_workers: float = 0  # How many full workers the last minutes' traffic amounts to.
     launched: int = 0  # How many of the last workers in `fleet` may be stopped.
+    pool_suffices: bool = False  # A pool's own plan has every job on time.
 
     @property
-    def has_jobs(self) -> bool:
-        return self.backlog is None or bool(self.backlog)
+    def is_unserved(self) -> bool:
+        has_jobs = self.backlog is None or bool(self.backlog)
+        return has_jobs and not (self.fleet or self.pool_suffices)
 
     def with_more(self, count: int) -> "Load":
         new = [PlannedWorker(ready_in=self.startup_seconds)] * count
@@ -53,17 +55,19 @@ class Plan:
     reason: str
 
 
-def plan_workers(load: Load, most: int = MAX_WORKERS) -> Plan:
-    """The plan for one revision by itself, which starts up to `most` workers."""
+def plan_workers(load: Load) -> Plan:
+    """The plan for one revision by itself."""
     present = len(load.fleet)
     if load.backlog is None:
-        if present:
+        if present or load.pool_suffices:
             return Plan(wanted=present, reason="The workers' speed is not known yet.")
         reason = "Jobs are waiting, and cannot wait safely while the workers' speed is not known."
         return Plan(wanted=1, start=1, reason=reason)
     test, count = _DemandTest(load), 0
-    while (start_in := test.latest_start(count)) <= 0 and count < most:
+    start_in = math.inf if load.pool_suffices else test.latest_start()
+    while start_in <= 0 and count < MAX_WORKERS:
         count += 1
+        start_in = test.latest_start(count)
     if count:
         reason = "A deadline allows no later start."
         if not present and any(job.is_waited_for or job.promised for job in load.backlog):
@@ -76,7 +80,8 @@ def plan_workers(load: Load, most: int = MAX_WORKERS) -> Plan:
     # The last ready worker stays until it exits by itself, in case another job comes at once.
     stays = any(worker.ready_in == 0 for worker in load.fleet)
     stop = min(load.launched, present - max(wanted, stays))
-    reason = "The present workers meet every deadline." if load.backlog else "No job is waiting."
+    who = "Its turns in the pool" if load.pool_suffices else "The present workers"
+    reason = f"{who} meet every deadline." if load.backlog else "No job is waiting."
     return Plan(wanted=wanted, stop=stop, reason="Fewer workers will do." if stop else reason)
 
 
@@ -86,7 +91,7 @@ def plan_together(
     """Plans for revisions that share a limit: `room` more workers now, and `stopping` soon."""
     plans = {key: plan_workers(load) for key, load in loads.items()}
     seconds = {key: _run_seconds(load) + idle_seconds for key, load in loads.items()}
-    unserved = [key for key, load in loads.items() if load.has_jobs and not load.fleet]
+    unserved = [key for key, load in loads.items() if load.is_unserved]
     unserved.sort(key=lambda key: _DemandTest(loads[key]).latest_start())
     _take_turns(plans, unserved, seconds, lanes=max(1, room))
     left = _share_room(plans, unserved, room)
@@ -105,16 +110,15 @@ class _DemandTest:
     def latest_start(self, added: int = 0) -> float:
         """When the next worker must start, if `added` start now. Infinite if it need not."""
         startup, fleet = self.load.startup_seconds, self.load.with_more(added).fleet
-        if not fleet:
-            firsts = (due - startup - max(work, serial) for due, work, serial in self._needs)
-            return min(firsts, default=math.inf if self.load.backlog is not None else 0)
-        latest = math.inf
+        is_first = all(worker.ready_in > startup for worker in fleet)  # A pool's turn may be far.
+        latest = math.inf if self.load.backlog is not None else 0
         for due, work, serial in self._needs:
-            # However late a job is, a further worker must get as much work as its start costs.
-            # And more workers do not shorten what has to run in sequence.
-            due = max(due, 2 * startup, serial)
+            if not is_first:
+                # However late a job is, a further worker must get as much work as its start
+                # costs. And more workers do not shorten what has to run in sequence.
+                due, serial = max(due, 2 * startup, serial), 0
             if (deficit := work - sum(worker.seconds_by(due) for worker in fleet)) > 0:
-                latest = min(latest, due - startup - deficit)
+                latest = min(latest, due - startup - max(deficit, serial))
         return latest
 
     @cached_property

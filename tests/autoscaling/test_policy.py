@@ -50,6 +50,14 @@ def test_much_work_starts_several_workers_and_a_late_trifle_only_one():
     assert plan_workers(load(job(5, -HOUR, window=HOUR), fleet=[READY])).start == 0
 
 
+def test_a_pools_turn_counts_only_if_it_comes_in_time():
+    turn = PlannedWorker(ready_in=2 * HOUR, gone_in=3 * HOUR)
+
+    assert plan_workers(load(job(5, 9 * MINUTE), fleet=[turn])).start == 1
+    assert plan_workers(load(job(5, 5 * HOUR), fleet=[turn])).next_start_in == math.inf
+    assert plan_workers(load(job(5, 9 * MINUTE), pool_suffices=True)).start == 0
+
+
 def test_what_must_run_in_sequence_starts_sooner_on_no_more_workers():
     limited = job(MINUTE, 2 * HOUR, limited_seconds=90 * MINUTE)
 

@@ -16,6 +16,7 @@ from inferenceflow.admin.overview.accuracy import accuracy
 from inferenceflow.admin.overview.money import earnings
 from inferenceflow.admin.overview.periods import MONEY_PERIODS
 from inferenceflow.admin.overview.queue import read_queue
+from inferenceflow.admin.overview.scaling import read_scaling
 from inferenceflow.admin.overview.throughput import throughput_plot
 from inferenceflow.models import BookCheck
 from inferenceflow.monitoring.stats import backlogs, worker_stats
@@ -76,6 +77,7 @@ def _fleet(now: datetime) -> Panel:
         "tokens_per_second": sum(speeds) if speeds else None,
         "plot": throughput_plot([load.worker for load in loads], now),
         "pools": found,
+        "scaling": read_scaling(now),
         "problems": [*problems.about_workers(loads), *pools.problems_of(found, now)],
     }
 
