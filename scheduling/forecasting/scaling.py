@@ -50,7 +50,7 @@ def startup_seconds(model: ServedModel, launcher: str, machine_seconds: float) -
         ready.exclude(ready_at=None).order_by("-pk").values_list(F("ready_at") - F("created_at"))
     )
     if measured := [span.total_seconds() for (span,) in spans[:_RECENT_LAUNCHES]]:
-        return max(1, *measured)
+        return float(max(1, *measured))
     return machine_seconds + planning.loading_time(model).seconds
 
 

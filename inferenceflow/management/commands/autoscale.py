@@ -1,6 +1,7 @@
 import argparse
 import math
 import shlex
+from collections.abc import Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -48,7 +49,8 @@ class Command(OperatorCommand):
         super().run_from_argv([*own, f"--engine-args={shlex.join(for_vllm)}"])
 
     def add_arguments(self, parser: CommandParser) -> None:
-        add, many = parser.add_argument, {"type": words, "action": "extend", "metavar": "'ARGS'"}
+        add = parser.add_argument
+        many: dict[str, Any] = {"type": words, "action": "extend", "metavar": "'ARGS'"}
         launchers = ["local", "slurm", "runpod", KEDA]
         add("--launcher", choices=launchers, default="local", help="default: local")
         add("--model", action="append", default=[], help="may be repeated (default: all)")
@@ -140,7 +142,7 @@ def _autoscaler(options: dict[str, Any]) -> Autoscaler:
     )
 
 
-def _launcher(options: dict[str, Any], places: list[Any]) -> Launcher | None:
+def _launcher(options: dict[str, Any], places: Sequence[Sequence[str]]) -> Launcher | None:
     program = options["worker_command"] or [*PYTHON, "workers"]
     match options["launcher"]:
         case "local":
