@@ -58,7 +58,10 @@ class ImageFile:
         image.draft(None, size[::-1] if _orientation(image) in _QUARTER_TURNS else size)
         upright = _in_plain_colours(ImageOps.exif_transpose(image))
         resized = upright.resize(size, Image.Resampling.LANCZOS, reducing_gap=3)
-        return encode(resized, lossless=not is_photo)
+        if is_photo:
+            return as_jpeg(resized, subsampling="4:2:0")
+        png = _encode(resized, "PNG", compress_level=2)
+        return png if len(png.content) <= _MAX_PNG_BYTES else as_jpeg(resized)
 
     def _seek(self, index: int) -> Image.Image:
         self._image.seek(self._frames[index])
@@ -95,15 +98,15 @@ class ImageFile:
         )
 
 
-def encode(image: Image.Image, *, lossless: bool) -> Page:
-    """The image as a PNG, if that is wanted and stays small, or else as a JPEG."""
+def as_jpeg(image: Image.Image, subsampling: str = "4:4:4") -> Page:
+    """By default with colour at full resolution, which keeps coloured text sharp."""
+    return _encode(image, "JPEG", quality=_JPEG_QUALITY, subsampling=subsampling)
+
+
+def _encode(image: Image.Image, kind: str, **options: object) -> Page:
     image.info.clear()
-    if lossless:
-        image.save(png := io.BytesIO(), "PNG", compress_level=2)
-        if png.tell() <= _MAX_PNG_BYTES:
-            return Page(image.size, "image/png", png.getvalue())
-    image.save(jpeg := io.BytesIO(), "JPEG", quality=_JPEG_QUALITY, subsampling=0)
-    return Page(image.size, "image/jpeg", jpeg.getvalue())
+    image.save(content := io.BytesIO(), kind, **options)
+    return Page(image.size, f"image/{kind.lower()}", content.getvalue())
 
 
 def _orientation(image: Image.Image) -> object:

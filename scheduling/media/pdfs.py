@@ -4,7 +4,7 @@ import pypdfium2
 from PIL import Image
 from pypdfium2 import raw
 
-from scheduling.media.images import encode
+from scheduling.media.images import as_jpeg
 from scheduling.media.protocol import Limits, Page
 from scheduling.prompts.errors import RequestError
 from scheduling.prompts.vision import Size
@@ -47,5 +47,5 @@ class PdfFile:
         page.close()
         # PDFium rounds up, so its drawing may be a pixel larger. Cropping keeps the text sharp.
         if all(0 <= drawn - side <= 2 for drawn, side in zip(image.size, size, strict=True)):
-            return encode(image.crop((0, 0, *size)), lossless=False)
-        return encode(image.resize(size, Image.Resampling.LANCZOS), lossless=False)
+            return as_jpeg(image.crop((0, 0, *size)))
+        return as_jpeg(image.resize(size, Image.Resampling.LANCZOS))
