@@ -94,6 +94,16 @@ def test_a_strict_job_for_an_unloaded_model_books_its_load(harness, customer, me
     assert measured.wanted() == "other"
 
 
+def test_a_quote_offers_no_promise_in_time_that_another_model_has(harness, customer, measured):
+    assert harness.submit(customer, lines(2000, "tiny"), window="1h", strict=True).hold
+    content = ContentFile(jsonl(lines(600, "other")))
+    file = save_upload(customer.tenant, content, filename="f.jsonl")
+
+    quotes = quote(customer.tenant, file.public_id, CHAT)
+
+    assert {q.completion_window: q.strict_available for q in quotes} == {"1h": False, "24h": True}
+
+
 def test_the_same_window_can_be_promised_on_the_loaded_model(harness, customer, measured):
     assert harness.submit(customer, lines(16, "tiny"), window="90s", strict=True).hold
 

@@ -97,6 +97,14 @@ def test_one_worker_is_not_promised_to_two_models():
     assert late_promises([worker(A), worker(A, "other")], both) == set()
 
 
+def test_a_promise_that_is_at_risk_gets_every_worker():
+    both = backlogs(a=[promise(1, 2 * HOUR, HOUR)], b=[job(2, 60, DAY)])
+
+    plan = place([worker(A), worker(B, "other")], both)
+
+    assert (order(plan)[0], order(plan, "other")[0], plan.late) == (A, A, {1})
+
+
 def test_a_promise_does_not_count_on_an_unmeasured_load():
     guessed = worker(A, ability=replace(ABILITY, can_promise=False))
 

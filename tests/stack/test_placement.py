@@ -273,3 +273,13 @@ def test_up_registers_the_context_and_changes_it_only_if_asked(transactional_db,
     )
     assert served_after(8192) == served_after(None) == (8192, 2048)
     assert served_after(2048) == (2048, 512)
+
+
+def test_a_pools_workers_get_the_gpus_that_its_largest_model_needs(machine):
+    machine.install(80, 80, 80, 80)
+
+    small, large = machine.up("--pool 2 --model 4b --model 70b")
+
+    assert small[:2] == ("0+1 2+3", "")
+    assert large[:2] == ("0+1 2+3", "--tensor-parallel-size=2")
+    assert machine.doctor("--pool 2 --model 4b --model 70b")[0] == 0

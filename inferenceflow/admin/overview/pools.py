@@ -155,7 +155,7 @@ def _reason(turn: PlannedTurn) -> str:
 
 
 def _usage(workers: list[PooledWorker], now: datetime) -> Usage | None:
-    """Each worker counts from its first load in the period."""
+    """Each worker counts from its first load in the period until its last heartbeat."""
     begin = Greatest("started_at", Value(now - USAGE_PERIOD))
     loads = ModelLoad.objects.filter(worker__in=workers)
     loads = loads.annotate(end=Coalesce("ended_at", "worker__last_seen_at"))
@@ -170,6 +170,6 @@ def _usage(workers: list[PooledWorker], now: datetime) -> Usage | None:
         since=since,
         loads=loads.count(),
         used=sum(max(1, w.gpus) * held / _HOUR for w, _, held in rows),
-        always_on=sum(max(1, w.gpus) * (now - first) / _HOUR for w, first, _ in rows),
+        always_on=sum(max(1, w.gpus) * (w.last_seen_at - first) / _HOUR for w, first, _ in rows),
         one_for_each_model=gpus * len(workers[0].model_names) * (now - since) / _HOUR,
     )

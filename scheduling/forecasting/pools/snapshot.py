@@ -141,7 +141,7 @@ class PoolSnapshot:
         already_late = self.with_backlog(model, revision_id, backlog)._late_promises()
 
         def fits(new: OpenJob) -> bool:
-            jobs = [*backlog.jobs, new]
+            jobs = [*backlog.jobs, replace(new, promised=True)]  # A quote's job is not strict.
             snapshot = self.with_backlog(model, revision_id, backlog._replace(jobs=jobs))
             late = snapshot._late_promises()
             everything = (job for load in snapshot._loads.values() for job in load.backlog.jobs)

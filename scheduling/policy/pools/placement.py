@@ -92,7 +92,8 @@ class _Planner:
         return (job.booked or job.work) - booked
 
     def _book_in_time(self, model: int, job: PoolJob) -> bool:
-        """Books the job's work before its deadline and returns True, or books none of it."""
+        """Books the job's work before its deadline, and returns whether it all fits. If not, a
+        promise keeps what did fit, and another job keeps nothing."""
         left = needed = self._unbooked(model, job)
         able = self._able(model, only_measured=bool(job.booked))
         before = [list(timeline.bookings) for timeline in able]
@@ -106,12 +107,13 @@ class _Planner:
             if TINY < left < needed and all(left < _load_of(each, model) for each in able):
                 # Rather than load the model again for so little, use up some slack.
                 left = self._fill(able, model, job, left, (_LIMIT, job.limit, False))
-        if left > TINY or not able:
+        fits = bool(able) and left <= TINY
+        if fits or job.booked:
+            self._booked[model].append((job.due_in, max(0, needed - left)))
+        else:
             for timeline, bookings in zip(able, before, strict=True):
                 timeline.bookings = bookings
-            return False
-        self._booked[model].append((job.due_in, max(0, needed)))
-        return True
+        return fits
 
     def _fill(
         self,
