@@ -1,11 +1,18 @@
 """Taking workers out of service, with warnings about jobs that would be left without one."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 
 from django.db import transaction
 from django.db.models import QuerySet
+from django.utils import timezone
 
-from scheduling.fleet.pools import with_other_models
+from scheduling.fleet.pools import (
+    live_pooled_workers,
+    paused_names,
+    pool_served_models,
+    with_other_models,
+)
 from scheduling.fleet.workers import live_workers, ready_workers
 from scheduling.locks import Lock, lock
 from scheduling.models import Job, ModelRevision, Worker
@@ -28,15 +35,25 @@ def resume(workers: Iterable[Worker]) -> None:
 
 def drain_warnings(workers: Iterable[Worker]) -> list[str]:
     """Warn of each revision whose jobs have no ready worker but these. Call it before draining."""
-    ids = [worker.pk for worker in workers]
-    leaving = list(live_workers().filter(pk__in=ids, paused=False).order_by("name"))
+    workers, now = list(workers), timezone.now()
+    ids, names = [worker.pk for worker in workers], [worker.name for worker in workers]
+    leaving = defaultdict[int | None, set[str]](set)  # By revision id.
+    for worker in live_workers().filter(pk__in=ids, paused=False):
+        leaving[worker.revision_id].add(worker.name)
+    pooled = list(live_pooled_workers(now).filter(name__in=names))
+    for each in (each for each in pooled if each.name not in paused_names(pooled)):
+        for revision in ModelRevision.objects.filter(served_model__name__in=each.model_names):
+            leaving[revision.pk].add(each.name)
     staying = ready_workers().exclude(pk__in=ids).filter(revision__isnull=False)
+    staying = staying.exclude(name__in=[each.name for each in pooled])
     # A job runs only on the revision that it was admitted with.
-    unserved = ModelRevision.objects.filter(pk__in={worker.revision_id for worker in leaving})
-    unserved = unserved.exclude(pk__in=staying.values("revision")).order_by("pk")
+    unserved = ModelRevision.objects.filter(pk__in=list(leaving)).exclude(
+        pk__in=staying.values("revision")
+    )
+    unserved = unserved.exclude(served_model__name__in=pool_served_models(now, without=names))
     return [
-        _warning(revision, [w.name for w in leaving if w.revision_id == revision.pk], jobs)
-        for revision in unserved
+        _warning(revision, sorted(leaving[revision.pk]), jobs)
+        for revision in unserved.order_by("pk")
         if (jobs := _jobs_that_need(revision)).exists()
     ]
 

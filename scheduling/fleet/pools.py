@@ -70,6 +70,12 @@ def with_other_models(workers: Collection[Worker]) -> QuerySet[Worker]:
     return Worker.objects.filter(chosen)
 
 
+def is_swapping(worker: Worker, now: datetime) -> bool:
+    """Whether placement has told the pooled worker of this name to give up this model."""
+    pooled = live_pooled_workers(now).filter(name=worker.name)
+    return pooled.exclude(wanted=worker.served_model_id).exists()
+
+
 def is_swapped_out(worker: Worker, pooled: PooledWorker | None, now: datetime) -> bool:
     """Whether a worker has ended while the pooled worker of its name ran, and so is not missing."""
     if pooled is None or worker.last_seen_at is None or is_running(worker, now):
@@ -86,9 +92,10 @@ def is_placed(worker: PooledWorker, now: datetime) -> bool:
     return now - (worker.planned_at or worker.started_at) <= PLAN_LIFETIME
 
 
-def pool_served_models(now: datetime) -> set[str]:
+def pool_served_models(now: datetime, *, without: Collection[str] = ()) -> set[str]:
     """The names of the models that a pooled worker will load when their jobs need it."""
-    workers = [worker for worker in live_pooled_workers(now) if is_placed(worker, now)]
+    others = live_pooled_workers(now).exclude(name__in=without)
+    workers = [worker for worker in others if is_placed(worker, now)]
     paused = paused_names(workers)
     able = (worker for worker in workers if worker.name not in paused)
     return {name for w in able for name in w.model_names if name not in w.failures}

@@ -12,6 +12,7 @@ from billing.rows import update_rows
 from scheduling.fleet import samples, slots
 from scheduling.fleet.adapters import AdapterDemand
 from scheduling.fleet.draining import drain_warnings
+from scheduling.fleet.pools import is_swapping
 from scheduling.fleet.revisions import RevisionDemand
 from scheduling.fleet.workers import ENDED_STATES
 from scheduling.models import Host, ModelRevision, ServedModel, Worker, WorkerSample, WorkerStart
@@ -150,7 +151,7 @@ def _next_state(worker: Worker, heartbeat: Heartbeat, now: datetime) -> WorkerSt
     state = heartbeat.state if assigned or heartbeat.state in ENDED_STATES else WorkerState.LOADING
     if state != worker.state:
         logger.info("worker %s is %s", worker, state)
-        if state == WorkerState.DRAINING:
+        if state == WorkerState.DRAINING and not is_swapping(worker, now):
             for warning in drain_warnings([worker]):
                 logger.warning("%s", warning, extra={"worker": worker.name})
         if state == WorkerState.READY:

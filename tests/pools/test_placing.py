@@ -9,7 +9,7 @@ from django.utils import timezone
 
 from billing.errors import BusyError, UnavailableError
 from scheduling.files.store import save_upload
-from scheduling.fleet.draining import drain, resume
+from scheduling.fleet.draining import drain, drain_warnings, resume
 from scheduling.forecasting.planning import refresh_recommendations
 from scheduling.forecasting.pools.placing import place_workers
 from scheduling.forecasting.predictions import refresh_forecasts
@@ -25,6 +25,7 @@ from tests.pools.conftest import LOAD_SECONDS, FakePooledWorker, lines, settle_i
 from tests.scheduling.harness import fresh
 from tests.scheduling.test_promises import predicted_seconds, refusal, report_speed
 from workers import pool_messages
+from workers.messages import WorkerState
 from workers.pool_messages import PoolState
 
 
@@ -300,6 +301,28 @@ def test_a_drained_worker_neither_swaps_nor_counts_until_it_is_resumed(harness, 
 
     resume(Worker.objects.filter(served_model__name="tiny"))
     assert measured.wanted() == "other"
+
+
+def test_draining_the_last_pooled_worker_warns_of_every_models_jobs(harness, customer, measured):
+    harness.submit(customer, lines(1, "other"))
+    holding = Worker.objects.filter(served_model__name="tiny")
+
+    (warning,) = drain_warnings(holding)
+    FakePooledWorker(harness, "p2")
+
+    assert warning.startswith("Without p1, other has no ready worker")
+    assert drain_warnings(holding) == []
+
+
+def test_a_swap_logs_no_warning(harness, customer, measured, caplog):
+    harness.submit(customer, lines(600, "tiny"))
+    harness.submit(customer, lines(1, "other"), window="100s")
+    assert measured.wanted() == "other"
+
+    measured.child.beat(WorkerState.DRAINING)
+    harness.dispatch()
+
+    assert "Without p1" not in caplog.text
 
 
 def test_a_stopped_worker_counts_for_nothing(harness, customer, measured):
