@@ -27,6 +27,8 @@ _UNSUPPORTED = (
     *("use_dora", "lora_bias", "modules_to_save", "trainable_token_indices"),
     *("alora_invocation_tokens", "layer_replication", "use_bdlora", "use_qalora"),
 )
+# Values of `init_lora_weights` with which PEFT changes the base's own weights, at each load.
+_BASE_CHANGING_STARTS = ("pissa", "olora", "corda", "loftq")
 
 
 class _Config(msgspec.Struct):
@@ -153,6 +155,8 @@ def _read_config(path: Path, source: str) -> _Config:
         message = f"The {ADAPTER_CONFIG} of {source} is not valid ({error!s:.200})."
         raise DomainError(message) from None
     used = [name for name in _UNSUPPORTED if fields.get(name)] + ["bias"] * (config.bias != "none")
+    if str(fields.get("init_lora_weights")).lower().startswith(_BASE_CHANGING_STARTS):
+        used.append("init_lora_weights")
     if used:
         raise DomainError(
             f"{source} sets `{used[0]}`, which vLLM cannot run as an adapter: merge it into its "

@@ -219,6 +219,7 @@ def test_a_config_with_a_byte_order_mark_and_a_template_of_its_own(model, folder
         ({"base": "encoder"}, {}, "writes no text"),
         ({"base": "wide"}, {}, "hidden size of 8, and wide has 64"),
         ({"use_dora": True}, {}, "sets `use_dora`"),
+        ({"init_lora_weights": "pissa_niter_4"}, {}, "sets `init_lora_weights`"),
         ({"bias": "all"}, {}, "sets `bias`"),
         ({"modules_to_save": ["lm_head"]}, {}, "sets `modules_to_save`"),
         ({"peft_type": "PREFIX_TUNING"}, {}, "only LoRA"),
