@@ -53,10 +53,14 @@ class Snapshot:
         workers = list(ready_workers(now).filter(revision=revision))
         learn_speeds(workers)
         backlog = read_backlog(model, revision.pk, in_flight(model), now)
-        if (able := [worker for worker in workers if worker.takes_adapter(adapter)]) != workers:
-            return cls(now, model, revision.pk, backlog, bool(able), speed_model_of(able, now))
         if pools is None and pooled_workers_of(model, now).exists():
             pools = PoolSnapshot.read(now)
+        able = [worker for worker in workers if worker.takes_adapter(adapter)]
+        if able != workers or (adapter and pools and not pools.runs_adapters(model.pk)):
+            # Without the pool's plan, a pooled worker's time could be promised twice.
+            pooled = {each.worker.name for each in pools.members if each.pooled} if pools else set()
+            able = [worker for worker in able if worker.name not in pooled]
+            return cls(now, model, revision.pk, backlog, bool(able), speed_model_of(able, now))
         if pools and pools.serves(model.pk):
             speed_model = speed_model_of(pools.workers_for(model.pk, revision.pk), now)
             return cls(now, model, revision.pk, backlog, True, speed_model, pools)

@@ -4,7 +4,7 @@ import copy
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -46,11 +46,28 @@ def read_members(
     # A worker that cannot run all of its model's jobs must not keep the pool from loading it.
     with_images = Job.objects.filter(status=Job.Status.IN_PROGRESS, has_images=True)
     others = others.filter(TAKES_IMAGES | ~Q(revision__in=with_images.values("revision")))
-    others = others.filter(is_outdated=False)
+    others = others.filter(is_outdated=False).exclude(name__in=names).order_by("pk")
     return [
-        *(reader.of_one_model(row) for row in others.exclude(name__in=names).order_by("pk")),
+        *map(reader.of_one_model, _for_their_adapters(list(others))),
         *(reader.of_pooled(worker) for worker in pooled if worker.name not in paused),
     ]
+
+
+def _for_their_adapters(workers: list[Worker]) -> Iterator[Worker]:
+    """Those that can run all of their revision's jobs. One that can run only its promises counts
+    until they end, or they would take the time of the pool's other promises."""
+    running = Job.objects.filter(
+        status=Job.Status.IN_PROGRESS,
+        revision__in={worker.revision_id for worker in workers},
+        revision__served_model__has_adapters=True,
+    )
+    kind = ("revision", "adapter", "strict")
+    jobs = list(running.select_related("adapter").only(*kind).order_by().distinct(*kind))
+    for worker in workers:
+        own = [job for job in jobs if job.revision_id == worker.revision_id]
+        needed = [job.adapter for job in [job for job in own if job.strict] or own if job.adapter]
+        if all(worker.takes_adapter(each) or worker.would_reload_for(each) for each in needed):
+            yield worker
 
 
 def has_failed(worker: PooledWorker) -> bool:

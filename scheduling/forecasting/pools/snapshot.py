@@ -22,6 +22,7 @@ from scheduling.policy.capacity import Capacity
 from scheduling.policy.pools.demand import Demand
 from scheduling.policy.pools.placement import late_promises, place
 from scheduling.policy.pools.values import Ability, ModelBacklog, Plan, PoolJob, PoolWorker, Turn
+from workers.messages import Feature
 
 
 class PoolOutlook(NamedTuple):
@@ -110,6 +111,11 @@ class PoolSnapshot:
 
     def serves(self, model_id: int) -> bool:
         return any(member.pooled and model_id in member.rows for member in self.members)
+
+    def runs_adapters(self, model_id: int) -> bool:
+        """Whether every worker that has loaded the model said that it takes adapters."""
+        rows = [member.rows[model_id] for member in self.members if model_id in member.rows]
+        return all(Feature.ADAPTERS in row.features for row in rows if row.last_seen_at)
 
     def workers_for(
         self, model_id: int, revision_id: int, names: Collection[str] | None = None
