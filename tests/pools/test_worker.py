@@ -102,12 +102,12 @@ def test_a_failed_load_is_reported_and_the_worker_waits_for_another_order(start)
 
 
 @pytest.mark.slow
-def test_it_exits_when_its_model_has_been_idle(start):
-    pool = start("--exit-when-idle=2")
+def test_it_exits_when_idle_only_after_placement_has_had_time_to_swap(start):
+    pool = start("--exit-when-idle=0.5")
     pool.load_tiny()
 
     assert pool.process.wait(30) == 0
-    assert pool.process.stderr.read().endswith("No request came for 2 seconds.\n")
+    assert pool.process.stderr.read().endswith("No request came for 10 seconds.\n")
 
 
 def test_each_model_gets_the_common_arguments_and_then_its_own():
@@ -121,6 +121,12 @@ def test_each_model_gets_the_common_arguments_and_then_its_own():
         "b": ["--model=b", "--slots", "4", "--slots", "8", "--", "--all", "--x", "y z"],
     }
     assert split_pool_arguments(["--model", "a", "--", "--pool"]) is None
+
+
+def test_a_models_arguments_may_be_one_word():
+    pool = split_pool_arguments(["--model", "a", "--model", "b", "--model-args", "--slots=8"])
+
+    assert pool.by_model["b"] == ["--model=b", "--slots=8", "--"]
 
 
 @pytest.mark.parametrize(

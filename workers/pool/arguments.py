@@ -22,7 +22,10 @@ class _AppendInOrder(argparse.Action):
 
 def split_pool_arguments(arguments: list[str]) -> PoolArguments | None:
     """Returns None for the command line of a worker that is not pooled."""
-    own, for_vllm = _split_at_dashes(arguments)
+    given, for_vllm = _split_at_dashes(arguments)
+    rest = iter(given)
+    # Left on its own, a value that begins with a dash would be taken for an option.
+    own = [f"{word}={next(rest, '')}" if word == "--model-args" else word for word in rest]
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     parser.add_argument("--pool", action="store_true")
     for flag in ("--model", "--model-args", "--name", "--replicas"):

@@ -101,11 +101,20 @@ class PooledWorker:
         elif model and model in self._arguments and not self._error:
             if time.monotonic() >= self._start_at:
                 self._loads += 1
-                self._child = Child(model, [f"--name={self._name}", *self._arguments[model]])
-        elif limit := self._settings.idle_seconds:
-            limit = max(limit, ASSIGNMENT_SECONDS)  # Placement takes a few seconds.
-            if time.monotonic() >= self._child_ended_at + limit:
-                self._exit_status = ExitStatus(os.EX_OK, f"No request came for {limit:g} seconds.")
+                self._child = Child(model, self._child_arguments(model))
+        elif (limit := self._idle_seconds) and time.monotonic() >= self._child_ended_at + limit:
+            self._exit_status = ExitStatus(os.EX_OK, f"No request came for {limit:g} seconds.")
+
+    @property
+    def _idle_seconds(self) -> float | None:
+        """Placement takes a few seconds, in which another model's jobs may be waiting."""
+        return self._settings.idle_seconds and max(self._settings.idle_seconds, ASSIGNMENT_SECONDS)
+
+    def _child_arguments(self, model: str) -> list[str]:
+        given = self._arguments[model]
+        own = given.index("--")
+        idle = [f"--exit-when-idle={self._idle_seconds}"] if self._idle_seconds else []
+        return [f"--name={self._name}", *given[:own], *idle, *given[own:]]
 
     def _exchange_messages(self) -> None:
         try:
