@@ -208,7 +208,8 @@ def cut(call):
 @pytest.mark.parametrize(
     "fault",
     [
-        *(lambda call, status=status: web.Response(status=status) for status in (401, 500, 502)),
+        *(lambda call, code=code: web.Response(status=code) for code in (401, 409, 424, 500, 502)),
+        lambda call: web.json_response({"choices": [{"message": {}, "finish_reason": "abort"}]}),
         lambda call: web.Response(text="<html>Down for maintenance</html>"),
         lambda call: web.json_response({"error": "out of memory"}),
         lambda call: asyncio.sleep(60),
@@ -228,8 +229,9 @@ def test_a_server_that_lists_the_model_but_cannot_answer_fails_no_line(server, f
     assert run(server.start(), test, "--hang-seconds=0.05") == [200] * 3
 
 
-def test_a_line_that_a_sound_server_always_fails_on_fails_alone(server):
-    server.intercept = lambda call, body: web.Response(status=500) if "bad" in str(body) else None
+@pytest.mark.parametrize("code", [403, 500])
+def test_a_line_that_a_sound_server_always_fails_on_fails_alone(server, code):
+    server.intercept = lambda call, body: web.Response(status=code) if "bad" in str(body) else None
 
     async def test(rig):
         rig.send(chat(), chat("bad"), chat())

@@ -13,6 +13,7 @@ from workers.messages import LeasedRequest, Usage
 # Validation writes these for our own engine and for settlement.
 _INTERNAL_FIELDS = ("answer_shape", "function_call", "functions", "given_schema", "tool_schemas")
 _MAX_COUNT = 2**31 - 1
+_CUT_SHORT = ("abort", "error")  # Finish reasons, under a 200, of a server that stops or pauses.
 # For each endpoint: the field with its results, the prefix of its id, and its `object`.
 _SHAPES: dict[str, tuple[str, str | None, str | None]] = {
     CHAT: ("choices", "chatcmpl", "chat.completion"),
@@ -56,6 +57,8 @@ def as_answer(data: bytes, endpoint: str, model: str, counted_input: int) -> Ans
         results = []
     if not results:
         raise ServerError("its response is not an answer")
+    if any(choice["finish_reason"] in _CUT_SHORT for choice in choices or ()):
+        raise ServerError("it cut its answer short")
     body: dict[str, Any] = {
         "id": prefix and f"{prefix}-{uuid.uuid4().hex}",
         "object": kind,

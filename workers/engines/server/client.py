@@ -16,6 +16,8 @@ from workers.engines.server.options import KEY_VARIABLE, ServerOptions
 from workers.messages import MAX_REPORT_BYTES
 
 CHECK_SECONDS = 10  # The time limit of a connection, and of a call that runs no model.
+# Statuses below 500 that do not blame the request. TGI answers 424 when its model has failed.
+_PASSING_FAULTS = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.CONFLICT, HTTPStatus.FAILED_DEPENDENCY)
 
 
 class ServerError(Exception):
@@ -137,7 +139,7 @@ def _check_status(response: aiohttp.ClientResponse) -> None:
         raise MisconfiguredError(f"it answers {status}: set {KEY_VARIABLE} to a key that it takes")
     if HTTPStatus.MULTIPLE_CHOICES <= status < HTTPStatus.BAD_REQUEST:
         raise MisconfiguredError(f"it redirects ({status}): give --server-url its final address")
-    if status >= HTTPStatus.INTERNAL_SERVER_ERROR or status == HTTPStatus.REQUEST_TIMEOUT:
+    if status >= HTTPStatus.INTERNAL_SERVER_ERROR or status in _PASSING_FAULTS:
         raise ServerError(f"it answers {status}")
 
 

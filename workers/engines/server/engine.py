@@ -90,6 +90,9 @@ class ServerEngine:
             return await self._forward(lease.endpoint, body, request)
         except OverloadedError as error:
             self._throttle.on_refusal(sent_at, time.monotonic(), error.retry_after)
+        except MisconfiguredError as error:  # A filter may answer 403 to this request alone.
+            if await self._server_is_well(lease.endpoint):
+                await self._blame(request, error)
         except UnreachableError as error:
             self._begin_outage(str(error), lease.endpoint)
         except ServerError as error:
