@@ -268,6 +268,22 @@ def test_nothing_starts_or_ends_while_the_launcher_cannot_be_seen(
     assert Launch.objects.get().state == "running"
 
 
+def test_workers_get_different_gpus_beside_an_autoscale_of_other_models(harness, customer, step):
+    own = {"model_names": ["tiny", "third"], "most_workers": 2}
+    harness.submit(customer, 1)
+    step(**own)
+    for name in ("other", "third"):
+        make_model(name)
+        harness.submit(customer, [chat_line("a", model=name)])
+
+    step(model_names=["other"], most_workers=2)
+    step(**own)
+
+    places = dict(Launch.objects.values_list("revision__served_model__name", "place"))
+    assert len(places) == 3
+    assert {places[name] % 2 for name in own["model_names"]} == {0, 1}
+
+
 def test_a_launch_from_a_host_that_is_gone_stops_counting_and_is_closed(
     harness, customer, launcher, step, wait
 ):

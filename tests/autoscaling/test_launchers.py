@@ -110,8 +110,8 @@ def test_local_workers_get_gpus_of_their_own_and_are_killed_if_they_do_not_stop(
 ):
     script = f'trap "" TERM; echo $CUDA_VISIBLE_DEVICES >> {tmp_path}/gpus; sleep 60 & wait'
     launcher = LocalLauncher(["sh", "-c", script], [["0", "1"], ["2", "3"]])
-    for _ in range(2):
-        launches.start(launcher, model.current_revision, [], "A test.")
+    for place in range(2):
+        launches.start(launcher, model.current_revision, [], "A test.", place)
     assert wait_until(lambda: len(set(_words(tmp_path / "gpus"))) == 2, 30)
 
     for launch in Launch.objects.all():

@@ -153,7 +153,18 @@ class Autoscaler:
             # The start before this one may have failed, or taken the last of a budget.
             if _blocker(launcher, revision, decision.load, timezone.now()):
                 break
-            launches.start(launcher, revision, self._arguments(revision), plan.reason)
+            place = self._free_place(launcher)
+            launches.start(launcher, revision, self._arguments(revision), plan.reason, place)
+
+    def _free_place(self, launcher: Launcher) -> int:
+        """A place that no launch has. Its remainder by the limit picks a local worker's GPUs, so
+        that is kept apart too: an `autoscale` of other models may hold the places in between."""
+        every, most = launches.open_launches(launcher), self.most_workers
+        taken = {*every.values_list("place", flat=True)}
+        ours = every.filter(revision__served_model__in=self._models())
+        shares = {place % most for place in ours.values_list("place", flat=True)}
+        free = (place for place in range(max(taken, default=0) + most + 1) if place not in taken)
+        return min(free, key=lambda place: place % most in shares)
 
     def _arguments(self, revision: ModelRevision) -> list[str]:
         own = [f"--exit-when-idle={self.idle_seconds:g}", f"--engine={self.engine}"]

@@ -41,9 +41,9 @@ def open_launches(launcher: Launcher) -> QuerySet[Launch]:
 
 
 def start(
-    launcher: Launcher, revision: ModelRevision, arguments: Sequence[str], reason: str
+    launcher: Launcher, revision: ModelRevision, arguments: Sequence[str], reason: str, place: int
 ) -> None:
-    launch = _store_intent(launcher, revision, reason)
+    launch = _store_intent(launcher, revision, reason, place)
     logger.info("starting %s for %s. %s", launch.worker_name, revision.served_model, reason)
     try:
         launch.external_id = launcher.start(launch, arguments)
@@ -101,17 +101,16 @@ def _launches(launcher: Launcher) -> QuerySet[Launch]:
 
 
 @transaction.atomic(durable=True)
-def _store_intent(launcher: Launcher, revision: ModelRevision, reason: str) -> Launch:
+def _store_intent(launcher: Launcher, revision: ModelRevision, reason: str, place: int) -> Launch:
     name, now = new_name(), timezone.now()
     worker_name = launcher.worker_name(name)
     earlier = Worker.objects.filter(served_model=revision.served_model, name=worker_name)
     earlier.update(paused=False)
-    places = {*open_launches(launcher).values_list("place", flat=True)}
     return Launch.objects.create(
         name=name,
         launcher=launcher.name,
         site=launcher.site,
-        place=next(place for place in itertools.count() if place not in places),
+        place=place,
         revision=revision,
         worker_name=worker_name,
         earlier_generation=earlier.values_list("generation", flat=True).first() or 0,
