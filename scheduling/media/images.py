@@ -1,9 +1,10 @@
 """Read an image file's pages with Pillow, as a viewer shows them. Runs in a decoder process."""
 
 import io
+import struct
 from contextlib import suppress
 
-from PIL import ExifTags, Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms
 
 from scheduling.media.protocol import Limits, Page
 from scheduling.prompts.errors import RequestError
@@ -18,6 +19,16 @@ _OTHER_FORMATS = {
     b"<svg": "SVG",
     b"<html": "a web page",
     b"PK\x03\x04": "a ZIP archive or an Office document",
+}
+# By EXIF orientation. Pillow's `exif_transpose` also rewrites the tags, and fails on an odd one.
+_TURNS: dict[object, Image.Transpose] = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
 }
 _QUARTER_TURNS = (5, 6, 7, 8)  # The EXIF orientations that swap width and height.
 _MAX_UNCHANGED_BYTES = _MAX_PNG_BYTES = 2**20
@@ -56,7 +67,9 @@ class ImageFile:
             return Page(size, f"image/{image.format}".lower(), self._content)
         is_photo = image.format in ("JPEG", "MPO", "AVIF")
         image.draft(None, size[::-1] if _orientation(image) in _QUARTER_TURNS else size)
-        upright = _in_plain_colours(ImageOps.exif_transpose(image))
+        image.load()  # A TIFF is now upright, and has no orientation.
+        turn = _TURNS.get(_orientation(image))
+        upright = _in_plain_colours(image if turn is None else image.transpose(turn))
         resized = upright.resize(size, Image.Resampling.LANCZOS, reducing_gap=3)
         if is_photo:
             return as_jpeg(resized, subsampling="4:2:0")
@@ -94,7 +107,7 @@ class ImageFile:
             and image.size == size
             and len(self._content) <= _MAX_UNCHANGED_BYTES
             and not image.getexif()
-            and image.info.keys().isdisjoint(("transparency", "xmp"))
+            and image.info.keys().isdisjoint(("exif", "transparency", "xmp"))
         )
 
 
@@ -110,7 +123,10 @@ def _encode(image: Image.Image, kind: str, **options: object) -> Page:
 
 
 def _orientation(image: Image.Image) -> object:
-    return image.getexif().get(ExifTags.Base.Orientation)
+    try:
+        return image.getexif().get(ExifTags.Base.Orientation)
+    except (SyntaxError, struct.error):  # A viewer ignores EXIF data that it cannot read.
+        return None
 
 
 def _in_plain_colours(image: Image.Image) -> Image.Image:

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import struct
 import threading
 from contextlib import ExitStack
 
@@ -70,6 +71,20 @@ def test_a_photo_is_turned_upright(kind):
         stored.getexif().update(exif_of({6: 8, 8: 6}.get(orientation, orientation)))
         content = saved(ImageOps.exif_transpose(stored), kind, exif=exif_of(orientation))
         assert_halves(decode(content)[0])
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+def test_odd_exif_data_does_not_spoil_a_photo(kind):
+    turned = struct.pack("<HHII", ExifTags.Base.Orientation, 3, 1, 6)
+    text_for_a_number = struct.pack("<HHI4s", ExifTags.Base.XResolution, 2, 3, b"72")
+    odd = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + turned + text_for_a_number + bytes(4)
+    sideways = halves().transpose(Image.Transpose.ROTATE_90)
+    assert_halves(decode(saved(sideways, kind, exif=odd))[0])
+
+    for unreadable in (b"Exif\0\0II*\0", b"Exif\0\0not tags"):
+        (image,) = decode(saved(halves(), kind, exif=unreadable))
+        assert_halves(image)
+        assert "exif" not in image.info
 
 
 def test_a_large_photo_is_turned_and_scaled_to_what_the_model_uses():
