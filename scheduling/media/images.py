@@ -4,7 +4,7 @@ import io
 import struct
 from contextlib import suppress
 
-from PIL import ExifTags, Image, ImageCms
+from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from scheduling.media.protocol import Limits, Page
 from scheduling.prompts.errors import RequestError
@@ -34,6 +34,7 @@ _QUARTER_TURNS = (5, 6, 7, 8)  # The EXIF orientations that swap width and heigh
 _MAX_UNCHANGED_BYTES = _MAX_PNG_BYTES = 2**20
 _JPEG_QUALITY = 90
 _NEARLY_WHITE = 240
+_MAX_STRETCH = 4  # A resolution that asks for more is taken for a mistake.
 
 Image.MAX_IMAGE_PIXELS = None  # `Limits` has the check, with a message that gives the size.
 
@@ -56,9 +57,9 @@ class ImageFile:
 
     def size(self, index: int) -> Size:
         image = self._seek(index)
-        # Pillow turns a TIFF itself.
-        is_turned = image.format != "TIFF" and _orientation(image) in _QUARTER_TURNS
-        return (image.height, image.width) if is_turned else image.size
+        if image.format == "TIFF":  # Pillow turns it itself.
+            return _with_square_pixels(image) if image.mode == "1" else image.size
+        return (image.height, image.width) if _orientation(image) in _QUARTER_TURNS else image.size
 
     def page(self, index: int, size: Size) -> Page:
         image = self._seek(index)
@@ -129,10 +130,24 @@ def _orientation(image: Image.Image) -> object:
         return None
 
 
+def _with_square_pixels(fax: Image.Image) -> Size:
+    """The size at which a fax has its paper's shape: it often has 204 by 98 dots per inch."""
+    across, down = fax.info.get("dpi", (1, 1))
+    if _orientation(fax) in _QUARTER_TURNS:
+        across, down = down, across
+    with suppress(TypeError, ValueError, ZeroDivisionError):
+        if 1 / _MAX_STRETCH <= (ratio := float(across) / float(down)) <= _MAX_STRETCH:
+            return round(fax.width / min(1, ratio)), round(fax.height * max(1, ratio))
+    return fax.size
+
+
 def _in_plain_colours(image: Image.Image) -> Image.Image:
     """The image as opaque RGB or grey. Pillow's `convert` alone would clip 16 bits to white."""
     if image.mode.startswith("I;16"):
-        return image.convert("I").point(lambda value: value / 257).convert("L")
+        grey = image.convert("I").point(lambda value: value / 257).convert("L")
+        # A TIFF may say that 0 is white, which Pillow heeds only up to 8 bits.
+        scale = getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation)
+        return ImageOps.invert(grey) if scale == 0 else grey
     if image.mode in ("I", "F"):
         message = "The image has signed or 32-bit samples: save it with 8 or 16 bits."
         raise RequestError(message, code="invalid_image_mode")

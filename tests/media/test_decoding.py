@@ -113,6 +113,27 @@ def test_colours_are_what_a_viewer_shows(image, kind, left, right):
     assert_halves(decode(saved(image, kind))[0], left, right)
 
 
+@pytest.mark.parametrize(
+    ("dpi", "orientation", "size"),
+    [
+        ((204, 98), 1, (80, 83)),
+        ((200, 400), 1, (160, 40)),
+        ((204, 98), 6, (83, 80)),
+        ((300, 300), 1, (80, 40)),
+        ((300, 1), 1, (80, 40)),
+    ],
+)
+def test_a_fax_has_the_shape_of_its_paper(dpi, orientation, size):
+    fax = saved(halves(0, 1, "1"), "TIFF", dpi=dpi, exif=exif_of(orientation))
+    assert decode(fax)[0].size == size
+
+
+def test_a_16_bit_scan_whose_zero_is_white_is_not_a_negative():
+    black, white = (struct.pack("<HHII", 262, 3, 1, zero_is) for zero_is in (1, 0))
+    scan = saved(halves(0, 0xFFFF, "I;16"), "TIFF").replace(black, white)
+    assert_halves(decode(scan)[0], WHITE, BLACK)
+
+
 def test_a_tiff_has_pages_but_a_phones_jpeg_has_one():
     others = {"save_all": True, "append_images": [halves(BLUE, RED, size=(40, 80))]}
     first, second = decode(saved(halves(), "TIFF", compression="tiff_lzw", **others))
