@@ -19,6 +19,7 @@ from scheduling.media.protocol import IDLE_SECONDS, SECONDS_PER_PAGE, Limits, Pa
 from scheduling.prompts.errors import RequestError
 
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_OTHER_STARTS = (b"\xff\xd8", b"\x89PNG", b"II*\0", b"MM\0*", b"PK\x03\x04")
 
 
 def serve(connection: Connection) -> None:
@@ -77,8 +78,9 @@ def _open(content: bytes, limits: Limits) -> ImageFile | PdfFile:
     """The bytes decide the format, whatever a media type or a filename says."""
     if not content:
         raise RequestError("The image or PDF is empty.", code="empty_image_file")
-    # Viewers accept a PDF whose header follows some other bytes.
-    return (PdfFile if b"%PDF-" in content[:1024] else ImageFile)(content, limits)
+    # Viewers accept a PDF whose header follows some other bytes. An image or a ZIP may hold one.
+    is_pdf = b"%PDF-" in content[:1024] and not content.startswith(_OTHER_STARTS)
+    return (PdfFile if is_pdf else ImageFile)(content, limits)
 
 
 def _from_base64(text: bytes) -> bytes:

@@ -4,6 +4,7 @@ import base64
 import io
 import struct
 import threading
+import zipfile
 from contextlib import ExitStack
 
 import pytest
@@ -16,7 +17,7 @@ from scheduling.media import sandbox, turns
 from scheduling.media.protocol import Limits, Task
 from scheduling.prompts.errors import RequestError
 from scheduling.prompts.vision import Fixed
-from tests.images import noise, pdf, saved
+from tests.images import noise, pdf, saved, zipped
 
 RED, BLUE, WHITE, BLACK = (255, 0, 0), (0, 0, 255), (255, 255, 255), (0, 0, 0)
 LIMITS = {"pixels": 2**26, "images": 100, "tokens": 1000, "cpu_seconds": 5}
@@ -152,6 +153,10 @@ def test_a_pdf_page_is_drawn_as_a_viewer_shows_it():
     assert decode(pdf_of(page=b"/MediaBox[0 0 14400 7200]"))[0].size == (2048, 1024)
 
 
+def test_an_image_that_mentions_a_pdf_is_still_an_image():
+    assert_halves(decode(saved(halves(), "JPEG", comment="Made from %PDF-1.4"))[0])
+
+
 def test_a_pdf_forms_fields_are_filled_in():
     field = b"<</Type/Annot/Subtype/Widget/FT/Tx/T(n)/V(MM)/Rect[0 0 72 36]/DA(/Helv 30 Tf 0 g)>>"
     form = b"/AcroForm<</Fields[5 0 R]/NeedAppearances true>>"
@@ -175,6 +180,11 @@ REFUSED = {
     "text": (b"Hello", "invalid_image_format", "neither an image nor a PDF"),
     "heic": (b"\0\0\0\x18ftypheic" + bytes(99), "invalid_image_format", "HEIC"),
     "svg": (b'<?xml version="1.0"?><svg/>', "invalid_image_format", "SVG"),
+    "zipped pdfs": (
+        zipped({"a.pdf": pdf("red"), "b.pdf": pdf("blue")}, zipfile.ZIP_STORED),
+        "invalid_image_format",
+        "ZIP",
+    ),
     "postscript": (saved(halves(), "EPS"), "invalid_image_format", "neither"),
     "animation": (
         saved(halves(), "GIF", save_all=True, append_images=[halves(BLUE, RED)]),
