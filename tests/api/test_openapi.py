@@ -63,6 +63,24 @@ def test_every_field_parameter_and_group_is_described(client):
     assert "promise" in options["admission"]["description"]
 
 
+def test_each_call_lists_what_it_cannot_do_without(client):
+    document = client.get("/openapi.json").json()
+
+    def required(endpoint):
+        content = document["paths"][endpoint]["post"]["requestBody"]["content"]
+        name = content["application/json"]["schema"]["$ref"].rpartition("/")[2]
+        return set(document["components"]["schemas"][name]["required"])
+
+    assert {endpoint: required(endpoint) for endpoint in Job.Endpoint.values} == {
+        "/v1/chat/completions": {"model", "messages"},
+        "/v1/completions": {"model", "prompt"},
+        "/v1/embeddings": {"model", "input"},
+        "/v1/rerank": {"model", "query", "documents"},
+        "/v1/responses": {"model", "input"},
+        "/v1/score": {"model", "queries", "documents"},
+    }
+
+
 @pytest.fixture
 def no_name_resolves():
     """A webhook connects only to addresses from this lookup, so no made-up URL is contacted."""

@@ -13,14 +13,8 @@ from drf_spectacular.utils import OpenApiParameter, extend_schema
 from rest_framework.request import Request
 
 from inferenceflow.api.bodies import BodyLimit
-from inferenceflow.api.singles import events, objects, responses
-from inferenceflow.api.singles.parsing import (
-    CallRequest,
-    Format,
-    LineBodyParser,
-    ResponseCallRequest,
-    parse_call,
-)
+from inferenceflow.api.singles import events, objects, responses, schemas
+from inferenceflow.api.singles.parsing import CallRequest, Format, LineBodyParser, parse_call
 from inferenceflow.api.singles.pending import Pending, WaitingView
 from inferenceflow.api.submissions import MAX_IDEMPOTENCY_KEY
 from scheduling.models import Job, SingleRequest
@@ -39,10 +33,10 @@ _IDEMPOTENCY_KEY = OpenApiParameter(
 )
 
 
-def _schema(operation_id: str, request: type[CallRequest] = CallRequest) -> Callable[[F], F]:
-    return extend_schema(
-        operation_id, [_IDEMPOTENCY_KEY], request=request, responses=responses.OBJECT_OR_EVENTS
-    )
+def _schema(
+    operation_id: str, request: type[CallRequest], reply: Any = responses.OBJECT_OR_EVENTS
+) -> Callable[[F], F]:
+    return extend_schema(operation_id, [_IDEMPOTENCY_KEY], request=request, responses=reply)
 
 
 class _CallView(WaitingView):
@@ -68,48 +62,42 @@ class _CallView(WaitingView):
 
 
 class ChatCompletionsView(_CallView):
-    @_schema("createChatCompletion")
+    @_schema("createChatCompletion", schemas.ChatCallRequest)
     def post(self, request: Request) -> HttpResponseBase:
         """Answer one chat, while the call waits."""
         return self.take(request, Job.Endpoint.CHAT)
 
 
 class CompletionsView(_CallView):
-    @_schema("createCompletion")
+    @_schema("createCompletion", schemas.CompletionCallRequest)
     def post(self, request: Request) -> HttpResponseBase:
         """Continue a text, while the call waits."""
         return self.take(request, Job.Endpoint.COMPLETIONS)
 
 
 class EmbeddingsView(_CallView):
-    @extend_schema(
-        "createEmbedding", [_IDEMPOTENCY_KEY], request=CallRequest, responses=OpenApiTypes.OBJECT
-    )
+    @_schema("createEmbedding", schemas.EmbeddingCallRequest, OpenApiTypes.OBJECT)
     def post(self, request: Request) -> HttpResponseBase:
         """Embed some texts, while the call waits."""
         return self.take(request, Job.Endpoint.EMBEDDINGS)
 
 
 class RerankView(_CallView):
-    @extend_schema(
-        "createRerank", [_IDEMPOTENCY_KEY], request=CallRequest, responses=OpenApiTypes.OBJECT
-    )
+    @_schema("createRerank", schemas.RerankCallRequest, OpenApiTypes.OBJECT)
     def post(self, request: Request) -> HttpResponseBase:
         """Rank `documents` by their relevance to a `query`, while the call waits."""
         return self.take(request, Job.Endpoint.RERANK)
 
 
 class ScoreView(_CallView):
-    @extend_schema(
-        "createScore", [_IDEMPOTENCY_KEY], request=CallRequest, responses=OpenApiTypes.OBJECT
-    )
+    @_schema("createScore", schemas.ScoreCallRequest, OpenApiTypes.OBJECT)
     def post(self, request: Request) -> HttpResponseBase:
         """Score pairs of `queries` and `documents`, while the call waits."""
         return self.take(request, Job.Endpoint.SCORE)
 
 
 class ResponsesView(_CallView):
-    @_schema("createResponse", ResponseCallRequest)
+    @_schema("createResponse", schemas.CreateResponseRequest)
     def post(self, request: Request) -> HttpResponseBase:
         """Create a response, while the call waits or in the background."""
         return self.take(request, Job.Endpoint.RESPONSES)
