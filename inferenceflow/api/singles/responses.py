@@ -25,7 +25,7 @@ from scheduling.singles.waiting import wait_for_end
 
 OBJECT_OR_EVENTS = {
     (200, "application/json"): OpenApiTypes.OBJECT,
-    (200, events.CONTENT_TYPE): OpenApiTypes.STR,
+    (200, events.CONTENT_TYPE): OpenApiTypes.OBJECT,  # Tools hold each event to it.
 }
 
 
