@@ -4,7 +4,7 @@ import io
 import struct
 from contextlib import suppress
 
-from PIL import ExifTags, Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from scheduling.media.protocol import Limits, Page
 from scheduling.prompts.errors import RequestError
@@ -44,7 +44,7 @@ class ImageFile:
         self._content, self._limits = content, limits
         try:
             self._image = Image.open(io.BytesIO(content), formats=_FORMATS)
-        except Image.UnidentifiedImageError:
+        except UnidentifiedImageError:
             raise _unknown_format(content) from None
         limits.check_pixels(*self._image.size)
         self._frames = self._find_frames()

@@ -22,7 +22,7 @@ def test_it_shows_the_coming_start_then_the_launch_and_its_gpu_hours(
     refresh_recommendations(timezone.now())
     page = operator.get("/admin/")
     assert re.search(r"tiny 0 in (19|20)h.* allow a later start", panel(page, "autoscaling"))
-    assert "All is well" in panel(page, "health")
+    assert "autoscale starts a worker for them" in panel(page, "health")
 
     harness.submit(customer, 1, window="1m")
     step()

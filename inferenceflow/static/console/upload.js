@@ -44,11 +44,9 @@ async function filesIn(entry) {
 }
 
 const folderInput = Object.assign(document.createElement("input"), { type: "file", webkitdirectory: true });
-for (const each of [input, folderInput]) {
-  each.addEventListener("change", () => {
-    send([...each.files].map((file) => [file.webkitRelativePath || file.name, file]));
-  });
-}
+const sendChosen = ({ files }) => send([...files].map((file) => [file.webkitRelativePath || file.name, file]));
+for (const each of [input, folderInput]) each.addEventListener("change", () => sendChosen(each));
+if (input.files.length) sendChosen(input); // Chosen before this script had loaded.
 
 input.multiple = true;
 input.addEventListener("drop", (event) => {
