@@ -39,6 +39,7 @@ _CREDIT = 1000 * MICRO_PER_USD
 _MAX_REQUESTS = 4096
 _MAX_ROUNDS = 3
 _MAX_JOBS_PER_PHASE = 8
+_FULL_JOBS_PER_PHASE = 3
 _NO_WORKER_SECONDS = 30
 _POOL_WINDOW = "5m"  # Short, or a busy pool would put the job off for hours.
 _INPUTS_PER_LINE = 8
@@ -103,15 +104,19 @@ class Calibration:
         return self._revision.served_model.name in pool_served_models(timezone.now())
 
     def _measure(self, phase: Phase, seconds: float) -> None:
-        """Run jobs for about `seconds`, each sized by the last: engines differ a thousandfold."""
+        """Run jobs for about `seconds`, each sized by the last: engines differ a thousandfold.
+
+        Every other job is greedy. Customers send both kinds, and sampling makes a token slower.
+        """
         max_tokens = self._revision.context_length // 2
         count, output = max(1, round(phase.slot_share * self._slots)), phase.output
         images = phase.may_have_images and self._uses_images
-        for _ in range(_MAX_JOBS_PER_PHASE):
+        job_seconds = seconds / _FULL_JOBS_PER_PHASE
+        for number in range(_MAX_JOBS_PER_PHASE):
             sizes = (min(phase.input, max_tokens), min(output, max_tokens))
-            took = self._run_job(count, *sizes, images=images)
+            took = self._run_job(count, *sizes, images=images, greedy=number % 2 == 1)
             seconds -= took
-            growth = min(8, seconds / took)
+            growth = min(8, seconds / took, max(1, job_seconds / took))
             if growth < 0.5:
                 return
             if phase.grows_output:
@@ -119,9 +124,11 @@ class Calibration:
             else:
                 count = min(_MAX_REQUESTS, max(1, round(count * growth)))
 
-    def _run_job(self, count: int, input_tokens: int, output: int, *, images: bool) -> float:
+    def _run_job(
+        self, count: int, input_tokens: int, output: int, *, images: bool, greedy: bool = False
+    ) -> float:
         """Run a job of `count` requests, and return its running time in seconds."""
-        lines = (self._line(number, input_tokens, output, images) for number in range(count))
+        lines = (self._line(n, input_tokens, output, images, greedy) for n in range(count))
         content = ContentFile("\n".join(lines).encode())
         file = save_upload(self._key.tenant, content, filename="calibration.jsonl")
         endpoint = Job.Endpoint.COMPLETIONS if output else endpoints_of(self._revision)[0]
@@ -143,7 +150,7 @@ class Calibration:
             raise DomainError(f"The calibration job {job} was not answered: {cause}")
         return (job.finalizing_at - job.in_progress_at).total_seconds()
 
-    def _line(self, number: int, input_tokens: int, output: int, images: bool) -> str:
+    def _line(self, number: int, input_tokens: int, output: int, images: bool, greedy: bool) -> str:
         def prompt() -> list[int]:
             return random.choices(_TOKEN_IDS, k=input_tokens)  # Never in the prefix cache.
 
@@ -153,7 +160,7 @@ class Calibration:
         body: dict[str, object] = {"model": self._revision.served_model.name}
         if output:
             body["messages" if images else "prompt"] = [_image_message()] if images else prompt()
-            body |= {"max_tokens": output, "ignore_eos": True}
+            body |= {"max_tokens": output, "ignore_eos": True, "temperature": 0 if greedy else 1}
         elif self._revision.scores_pairs:  # It takes no token ids.
             query, *documents = (text() for _ in range(1 + _INPUTS_PER_LINE))
             body |= {"query": query, "documents": documents, "truncate_prompt_tokens": input_tokens}
@@ -163,13 +170,13 @@ class Calibration:
 
     def _wait_for(self, job: Job) -> Job:
         seen_at = time.monotonic()
-        while (job := get_job(job.tenant, job.public_id)).status in Job.ACTIVE:
+        while Job.objects.filter(pk=job.pk, status__in=Job.ACTIVE).exists():
             if ready_workers().filter(revision=self._revision).exists() or self._is_pooled():
                 seen_at = time.monotonic()
             elif time.monotonic() > seen_at + _NO_WORKER_SECONDS:
                 raise DomainError("The workers have gone: start one, then calibrate again.")
             time.sleep(0.2)
-        return job
+        return get_job(job.tenant, job.public_id)
 
 
 def _fits_an_image(revision: ModelRevision) -> bool:

@@ -80,6 +80,10 @@ def images_in(cell: Any, files: Files) -> list[ImageFile]:
         case [*items]:
             return [image for item in items for image in images_in(item, files)]
         case _ if holds_image(cell):
+            try:
+                cell.load()  # Pillow opens a file lazily, so only this finds the damage.
+            except OSError as error:
+                raise UnsendableError(f"the image is damaged: {error}") from None
             return [ImageFile("", partial(_encoded, cell))]
     raise UnsendableError(f"{str(cell)[:200]!r} is neither an image nor the name of a file")
 

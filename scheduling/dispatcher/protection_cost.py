@@ -28,8 +28,10 @@ def count_cost(
         idle = sum(idle_share(speeds[key], leased.by_worker[key]) for key in held if key in speeds)
         share.held_seconds += seconds * idle
     share.held_at = now if held else None
-    for move in aborted:
-        share.aborted_requests += move.count
-        if (job := jobs.get(move.lease.job_id)) and (alone := speeds.get(move.worker_id)):
-            share.aborted_seconds += move.count * aborted_seconds(job, alone)
+    share.aborted_requests += sum(move.count for move in aborted)
+    for worker_id, alone in speeds.items():
+        moves = [m for m in aborted if m.worker_id == worker_id and m.lease.job_id in jobs]
+        used = sum(move.count * aborted_seconds(jobs[move.lease.job_id], alone) for move in moves)
+        # Long prompts wait their turn inside the engine, so many have used none of its time yet.
+        share.aborted_seconds += min(used, max((move.lease.age for move in moves), default=0))
     share.save()

@@ -32,10 +32,13 @@ def jobs_of(tenant: Tenant) -> QuerySet[Job]:
 
 
 def get_job(tenant: Tenant, public_id: str) -> Job:
-    job = jobs_of(tenant).filter(public_id=public_id).first() if public_id.isprintable() else None
-    if job is None:
-        raise NotFoundError(f"There is no batch {public_id[:80]!r}.", code="batch_not_found")
-    return job
+    """One batch. Clients poll this, and planning the joins of `jobs_of` takes longer than the few
+    lookups by key that replace them."""
+    jobs = tenant.jobs.filter(kind=Job.Kind.BATCH).prefetch_related("predictions")
+    jobs = jobs.select_related("hold", "input_file", "output_file", "revision__served_model")
+    if public_id.isprintable() and (found := list(jobs.filter(public_id=public_id))):
+        return found[0]
+    raise NotFoundError(f"There is no batch {public_id[:80]!r}.", code="batch_not_found")
 
 
 def waiting_reasons(jobs: Sequence[Job]) -> dict[int, str]:

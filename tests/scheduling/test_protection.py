@@ -4,6 +4,7 @@ import time
 from datetime import timedelta
 
 import pytest
+from django.db.models import F
 from django.utils import timezone
 
 from scheduling.models import Job, PromiseShare
@@ -30,8 +31,10 @@ def leased(job):
     return job.requests.exclude(lease=None).count()
 
 
-def test_a_promise_at_risk_clears_its_worker_at_no_cost_to_others(harness, customer, worker):
+@pytest.mark.parametrize("age", [0, 20])
+def test_a_promise_at_risk_clears_its_worker_at_no_cost_to_others(harness, customer, worker, age):
     report_speed()
+    leased_at = time.monotonic() - age
     other = make_customer("other")
     promise, backlog = harness.submit(customer, 1, strict=True), harness.submit(other, 40)
     harness.dispatch()
@@ -44,6 +47,7 @@ def test_a_promise_at_risk_clears_its_worker_at_no_cost_to_others(harness, custo
     assert leased(backlog) == 7  # Those that were waiting have gone.
 
     due_in(harness, promise, 5)
+    backlog.leases.update(created_at=F("created_at") - timedelta(seconds=age))
     began = time.monotonic()
     harness.dispatch()
     harness.dispatch(after=1)
@@ -51,7 +55,8 @@ def test_a_promise_at_risk_clears_its_worker_at_no_cost_to_others(harness, custo
     held = worker.take()
     assert (leased(promise), leased(backlog), len(set(worker.revoked))) == (1, 0, 11)
     cost = PromiseShare.objects.get()
-    assert (cost.aborted_requests, cost.aborted_seconds) == (7, pytest.approx(3.5))
+    assert cost.aborted_requests == 7
+    assert min(3.5, age) <= round(cost.aborted_seconds, 6) <= min(3.5, time.monotonic() - leased_at)
     assert 7 / 9 <= cost.held_seconds <= longest * 7 / 9 + 0.2
     assert not backlog.requests.filter(was_lost=True).exists()
 

@@ -164,6 +164,17 @@ def test_images_that_a_table_holds_need_only_be_named_in_the_prompt(read, sent, 
         assert (opened(data_url(content)).getpixel((0, 0)), text) == ((255, 0, 0), "?")
 
 
+def test_a_damaged_pillow_image_costs_only_its_row(sent):
+    Image.effect_noise((64, 64), 50).save(whole := io.BytesIO(), "PNG")
+    rows = [{"image": Image.open(io.BytesIO(whole.getvalue()[:end]))} for end in (1000, None)]
+    warnings = []
+
+    batch = TableBatch(frame_of(rows), Task(prompt="{image}?"), warn=warnings.append)
+
+    assert len(sent(batch)) == 1
+    assert "the image is damaged" in warnings[0]
+
+
 def test_a_file_is_uploaded_once_if_it_repeats_or_does_not_fit(read, sent):
     files = {"a": b"a" * 30, "big": b"b" * 60, "c": b"c" * 30, "d": b"d" * 30}
     batch = read("t.csv", files | {"t.csv": b"scan\na\nbig\na\na\nc\nd\n"}, images=["scan"])
