@@ -32,7 +32,7 @@ def test_a_rehearsal_gives_every_row(cli):
     assert calls["ratio"]["median"] == calls["call_seconds"][0] / calls["status_seconds"][0]
     assert background["responses_per_second"][0] > 0
     held_open = figures.pop("open_calls")
-    assert (held_open["waiting_calls"], held_open["transfers"]) == (5, 2)
+    assert (held_open["waiting_calls"], held_open["transfers"]) == (5, 4)
     codes = list(figures.pop("image_limits")["codes"].values())
     assert codes.count("accepted") == 1
     photos = figures.pop("images")
