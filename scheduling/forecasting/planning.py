@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 
 from django.conf import settings
@@ -150,12 +150,16 @@ def _with_pool_turns(
     placed = {worker.name for worker in pooled} - paused_names(pooled)
     fleet = {name: worker for name, worker in fleet.items() if name not in placed}
     for worker in pooled:
-        turns = (turn for turn in turns_of(worker, now) if turn.model_id == model.pk)
-        for number, turn in enumerate(turn for turn in turns if turn.has_jobs):
-            fleet[f"{worker.name}/{number}"] = PlannedWorker(
+        turns = [
+            PlannedWorker(
                 ready_in=max(0, (turn.ready_at - now).total_seconds()),
                 gone_in=(turn.ends_at - now).total_seconds() if turn.ends_at else math.inf,
             )
+            for turn in turns_of(worker, now)
+            if turn.model_id == model.pk and turn.has_jobs
+        ]
+        if turns:
+            fleet[f"{worker.name}/pool"] = replace(turns[0], later_turns=tuple(turns[1:]))
     return fleet
 
 

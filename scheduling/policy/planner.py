@@ -50,9 +50,11 @@ class PlannedWorker:
     ready_in: float = 0
     gone_in: float = math.inf
     rented: bool = False
+    later_turns: tuple["PlannedWorker", ...] = ()  # If a pooled worker comes back to the model.
 
     def seconds_by(self, due_in: float) -> float:
-        return max(0, min(due_in, self.gone_in) - self.ready_in)
+        later = sum(turn.seconds_by(due_in) for turn in self.later_turns)
+        return max(0, min(due_in, self.gone_in) - self.ready_in) + later
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
