@@ -48,8 +48,10 @@ class DeadlineEstimator:
         for job in jobs:
             if of is None or job.id in of:
                 load = later.load(job)
-                fuller_batches = load * max(0, contended[job.id] - alone[job.id])
-                median = alone[job.id] + later.delay(job, waits[job.id]) + fuller_batches
+                # It runs in full batches for that share of the time, so the two speeds average.
+                slowdown = max(1, contended[job.id] / alone[job.id])
+                running = alone[job.id] / (1 - load + load / slowdown)
+                median = running + later.delay(job, waits[job.id])
                 median = min(median, protected.get(job.id, math.inf))
                 forecasts[job.id] = Forecast(median, load * median)
         return forecasts

@@ -320,6 +320,18 @@ def test_a_forecast_counts_on_the_recent_rate_of_arrivals(recent, seconds):
     assert estimator.forecasts([job(1, 1)], TENANTS, 0)[1].median == pytest.approx(seconds, abs=1.5)
 
 
+def test_a_small_job_on_an_idle_fleet_has_the_mean_of_its_speeds_alone_and_in_full_batches():
+    estimator = DeadlineEstimator(CAPACITY, RULES, Traffic.of(arrivals(2, 99, every=2)))
+    first_served = TENANTS | {1: TenantUsage(weight=1000)}  # So no later job goes ahead of it.
+    backlog = ([job(1, 1, 1, tokens=1000)], first_served, 0)
+    alone, full = (estimator.medians(*backlog, contended=each)[1] for each in (False, True))
+
+    median = estimator.forecasts(*backlog)[1].median
+
+    assert full > 1.5 * alone
+    assert 1 / median == pytest.approx((1 / alone + 1 / full) / 2, rel=0.01)
+
+
 @pytest.mark.parametrize(("block", "seconds"), [(16, 108), (128, 164), (math.inf, 400)])
 def test_a_prediction_counts_on_cache_hits_where_the_engine_has_a_prefix_cache(block, seconds):
     capacity = replace(CAPACITY, input=0.001, kv_block_tokens=block)
