@@ -377,6 +377,8 @@ def test_it_is_off_by_default_and_a_dry_run_only_explains(harness, customer, mea
     [
         (["--launcher=runpod", "--image=x"], "PROVISIONING_ENABLED"),
         (["--sbatch-args=--time=5"], "needs --launcher slurm"),
+        (["--launcher=slurm", "--sbatch-args=--time=5 -M other"], "cannot have -M"),
+        (["--launcher=slurm", "--sbatch-args=--array=1-4"], "cannot have --array"),
         (["--model=unknown"], "unknown"),
         (["--max-workers=0"], "whole number"),
     ],

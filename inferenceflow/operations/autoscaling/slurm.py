@@ -1,5 +1,6 @@
 """Launches workers as Slurm jobs, each named after its launch."""
 
+import re
 import shlex
 import shutil
 import subprocess
@@ -13,6 +14,7 @@ from scheduling.models import Launch, ModelRevision
 _PROGRAMS = ("sbatch", "squeue", "scancel")
 _TIMEOUT_SECONDS = 60
 _DRAIN_SECONDS = 60  # Before a job's time limit.
+_UNWATCHABLE = re.compile(r"-M|-a|--(clusters?|array)(=|$)")
 
 
 class SlurmLauncher(CommandLauncher):
@@ -21,6 +23,11 @@ class SlurmLauncher(CommandLauncher):
 
     def __init__(self, program: Sequence[str], sbatch_arguments: Sequence[str] = ()) -> None:
         super().__init__(program)
+        if refused := next(filter(_UNWATCHABLE.match, sbatch_arguments), None):
+            raise DomainError(
+                f"--sbatch-args cannot have {refused}: each worker must be one job, on the cluster"
+                " that squeue shows here."
+            )
         self._sbatch_arguments = sbatch_arguments
 
     def blocker(self, revision: ModelRevision, startup_seconds: float) -> str:
