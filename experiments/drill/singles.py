@@ -18,6 +18,9 @@ from experiments.drill.errors import DrillError
 Response = dict[str, Any]
 
 _OUTPUT_TOKENS = 90  # Over a second, so that the fault finds them open.
+_COSTS_AFTER_REFUNDS = """SELECT job.id, captured_micro_usd - refunded_micro_usd
+    FROM scheduling_job job JOIN billing_hold hold ON hold.id = job.hold_id
+    WHERE refunded_micro_usd > 0"""
 
 
 class SingleCalls:
@@ -67,7 +70,8 @@ class SingleCalls:
         return self._bill()
 
     def _bill(self) -> int:
-        """Each answer at its tier's list price. A rolling job's total is rounded up once."""
+        """Each answer at its tier's list price. A rolling job's total is rounded up once, but
+        after a refund, which is rounded too, it may cost one micro-USD less."""
         usage = defaultdict[tuple[int, timedelta], Tokens](Tokens)
         for answer in self._answers:
             if not answer["usage"]:
@@ -75,7 +79,9 @@ class SingleCalls:
             tier = timedelta(hours=24 if answer["background"] else 1)
             used = Tokens(answer["usage"]["input_tokens"], answer["usage"]["output_tokens"])
             usage[self._job_ids[answer["id"]], tier] += used
-        return sum(DEFAULT_TIERS[tier].cost(used) for (_, tier), used in usage.items())
+        due = {job_id: DEFAULT_TIERS[tier].cost(used) for (job_id, tier), used in usage.items()}
+        refunded = self._target.query(_COSTS_AFTER_REFUNDS)
+        return sum(due.values()) - sum(due.get(job_id) == cost + 1 for job_id, cost in refunded)
 
     def _retry_as_the_sdk(self, body: Response) -> None:
         attempts = count()
