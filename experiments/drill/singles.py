@@ -81,7 +81,8 @@ class SingleCalls:
             usage[self._job_ids[answer["id"]], tier] += used
         due = {job_id: DEFAULT_TIERS[tier].cost(used) for (job_id, tier), used in usage.items()}
         refunded = self._target.query(_COSTS_AFTER_REFUNDS)
-        return sum(due.values()) - sum(due.get(job_id) == cost + 1 for job_id, cost in refunded)
+        rounded_down = [job_id for job_id, cost in refunded if due.get(job_id) == cost + 1]
+        return sum(due.values()) - len(rounded_down)
 
     def _retry_as_the_sdk(self, body: Response) -> None:
         attempts = count()
