@@ -121,6 +121,8 @@ class FakeWorker:
                 order = msgspec.json.decode(argument, type=ORDERS[task["headers"]["task"]])
                 if order.boot_id == self.boot_id:
                     self._handle(order)
+        if any(lease.images for lease in self.leases):  # Threads send those, in any order.
+            self.leases.sort(key=lambda lease: lease.id)
         return list(self.held.values())
 
     def _handle(self, order):
