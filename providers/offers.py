@@ -70,6 +70,10 @@ class Offer(msgspec.Struct, frozen=True, kw_only=True):
         monthly = self.storage_micro_usd_per_gb_month
         return None if monthly is None else math.ceil(monthly * disk_gb / HOURS_PER_MONTH)
 
+    def hourly_with_disk_micro_usd(self, disk_gb: float) -> int:
+        """The price of an hour, with a disk of that size. An unknown fee counts as 0."""
+        return (self.hourly_micro_usd or 0) + (self.storage_hourly_micro_usd(disk_gb) or 0)
+
 
 class Machine(msgspec.Struct, frozen=True, kw_only=True):
     """An instance as its provider reports it, whoever rented it. Holds none of its secrets."""

@@ -1,4 +1,4 @@
-"""Small images and PDFs that go past a limit, written by hand."""
+"""Small images and PDFs that go past a limit, built from raw bytes."""
 
 import struct
 import zlib

@@ -71,8 +71,11 @@ def _shown(cell: object) -> str:
 def _endpoint_of(lines: list[TextLine]) -> str:
     requests = list(map(prompts.fields_of, lines))
     names = [body_of(request).get("model") for request in requests]
-    embeds = any(m.name in names and m.current_revision.embedding_size for m in offered_models())
-    endpoint = endpoint_of(requests, model_embeds=lambda: embeds)
+
+    def model_embeds() -> bool:
+        return any(m.name in names and m.current_revision.embedding_size for m in offered_models())
+
+    endpoint = endpoint_of(requests, model_embeds=model_embeds)
     return endpoint if endpoint in Job.Endpoint.values else Job.Endpoint.CHAT
 
 

@@ -24,6 +24,7 @@ from providers.models import Finding, Instance
 from scheduling.fleet.pools import planned_turns
 from scheduling.forecasting.scaling import desired_workers
 from scheduling.models import Job, ModelRevision, PromiseShare, ScalingPlan, ServedModel
+from scheduling.models.catalog import base_models
 
 _FINDING_MAX_AGE = timedelta(minutes=5)  # The watchdog renews findings that still hold.
 _STATUS_ENTERED_AT = {
@@ -92,7 +93,7 @@ def _totals(now: datetime) -> Iterator[Metric]:
         totals[model, group["status"]] += group["jobs"]
         totals.update({(model, name): int(group[f"{name}__sum"]) for name in sums})
     # Export every series from 0, or Prometheus would miss its first increase.
-    models = list(ServedModel.objects.filter(base=None).values_list("name", flat=True))
+    models = list(base_models().values_list("name", flat=True))
     ends = [status.value for status in Job.Status if status not in Job.ACTIVE]
     yield _counter(
         "jobs_ended",

@@ -21,6 +21,7 @@ from scheduling.models import (
     Worker,
     WorkerSample,
 )
+from scheduling.models.catalog import base_models
 
 SPEED_INTERVAL = timedelta(seconds=15)
 GONE_AFTER = timedelta(hours=1)  # Then unlisted: without --name, a restart has a new name.
@@ -76,7 +77,7 @@ def backlogs(now: datetime) -> list[Backlog]:
             protection=costs.get(model.pk, PromiseShare()),
             **totals.get(model.pk, {}),
         )
-        for model in ServedModel.objects.filter(base=None)
+        for model in base_models()
     ]
 
 

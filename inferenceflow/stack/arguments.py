@@ -90,12 +90,15 @@ class _SetOnLastModel(argparse.Action):
             setattr(namespace, self.dest, values)
 
 
-def split_engine_args(given: list[str]) -> tuple[list[str], tuple[str, ...]]:
-    """Split a command line into our own arguments and vLLM's, which follow `--`."""
+def split_engine_args(given: list[str], *more_flags: str) -> tuple[list[str], tuple[str, ...]]:
+    """Split a command line into our own arguments and vLLM's, which follow `--`.
+
+    `more_flags` take another program's options as their value, as `--engine-args` does.
+    """
     end = given.index("--") if "--" in given else len(given)
-    own = iter(given[:end])
+    own, flags = iter(given[:end]), ("--engine-args", *more_flags)
     # Left on its own, a value that begins with a dash would be taken for an option.
-    joined = [f"{word}={next(own, '')}" if word == "--engine-args" else word for word in own]
+    joined = [f"{word}={next(own, '')}" if word in flags else word for word in own]
     return joined, tuple(given[end + 1 :])
 
 

@@ -15,9 +15,10 @@ from billing import rates
 from billing.errors import DomainError
 from billing.models import Rate
 from billing.pricing import Price
-from scheduling.catalog.sources import ModelSnapshot, fetch_file, fetch_snapshot, is_folder
+from scheduling.catalog.sources import ModelSnapshot, fetch_file, fetch_registered, is_folder
 from scheduling.locks import Lock, lock
 from scheduling.models import Adapter, Job, ModelRevision, ServedModel, TokenizerFiles
+from scheduling.models.catalog import base_models
 from workers.messages import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MAX_ADAPTER_RANK, adapter_digest
 
 _Rank = Annotated[int, msgspec.Meta(ge=1, le=MAX_ADAPTER_RANK)]
@@ -106,16 +107,14 @@ def register_adapter(
 def adapter_warnings(model: ServedModel) -> Iterator[str]:
     """What the operator should know after registering this adapter, or this base model."""
     if adapter := model.current_adapter:
-        pinned = None if is_folder(adapter.repository) else adapter.revision
-        own = fetch_snapshot(adapter.repository, pinned).chat_templates.get("default")
+        own = fetch_registered(adapter.repository, adapter.revision).chat_templates.get("default")
         used = TokenizerFiles.objects.get(pk=model.current_revision.pk).chat_templates
         if own and own.strip() != used.get("default", "").strip():
             yield f"{model} has a chat template of its own, but that of {model.base} is used."
         old = Job.objects.filter(status__in=Job.ACTIVE, adapter__served_model=model)
-        if (
-            old.filter(adapter__repository=adapter.repository).exclude(adapter=adapter).exists()
-            and not pinned
-        ):
+        if old.filter(adapter__repository=adapter.repository).exclude(
+            adapter=adapter
+        ).exists() and is_folder(adapter.repository):
             yield (
                 "Unfinished jobs need the folder's earlier weights, which only a worker that has "
                 "already run them still has: cancel them if they wait."
@@ -180,7 +179,7 @@ def _read_shapes(path: Path, source: str) -> dict[str, list[int]]:
 
 def _find_base(name: str, given: str | None, stated: str | None) -> ServedModel:
     """The base that is given, or that the name already has, or that the adapter states."""
-    whole = ServedModel.objects.filter(base=None)
+    whole = base_models()
     found = list(whole.filter(name=given) if given else whole.filter(adapters__name=name))
     if stated and not (given or found):
         paths = [stated, str(Path(stated).expanduser().resolve())] if stated.isprintable() else []
@@ -202,8 +201,7 @@ def _check_fit(files: AdapterFiles, base: ModelRevision) -> None:
         raise DomainError(f"{base.served_model} writes no text, so it cannot have adapters.")
     size = None
     with suppress(DomainError):  # The base's folder may be only on its workers' hosts.
-        pinned = None if is_folder(base.repository) else base.revision
-        size = fetch_snapshot(base.repository, pinned).hidden_size
+        size = fetch_registered(base.repository, base.revision).hidden_size
     if size and files.input_sizes and size not in files.input_sizes:
         raise DomainError(
             f"{files.repository} is for a model with a hidden size of {min(files.input_sizes):,}, "

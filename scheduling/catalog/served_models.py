@@ -16,6 +16,7 @@ from scheduling.catalog.adapters import is_adapter, register_adapter
 from scheduling.catalog.sources import ModelSnapshot, fetch_snapshot, is_folder
 from scheduling.locks import Lock, lock
 from scheduling.models import Job, ModelRevision, ServedModel, TokenizerFiles
+from scheduling.models.catalog import base_models
 from scheduling.prompts.jinja import compile_template
 from scheduling.prompts.tokenizer import Tokenizer
 from workers.messages import MODEL_NAME
@@ -26,11 +27,6 @@ DEFAULT_MAX_OUTPUT = 4096
 
 def offered_models() -> QuerySet[ServedModel]:
     return ServedModel.objects.filter(accepts_jobs=True)
-
-
-def base_models() -> QuerySet[ServedModel]:
-    """The models that workers load: all but the adapters."""
-    return ServedModel.objects.filter(base=None)
 
 
 def get_model(name: str) -> ServedModel:

@@ -265,6 +265,11 @@ def fetch_snapshot(source: str, revision: str | None) -> ModelSnapshot:
     return _from_folder(Path(source).expanduser().resolve())
 
 
+def fetch_registered(repository: str, revision: str) -> ModelSnapshot:
+    """The snapshot of a stored revision. A folder has only its present files."""
+    return fetch_snapshot(repository, None if is_folder(repository) else revision)
+
+
 def fetch_file(snapshot: ModelSnapshot, name: str) -> Path:
     """The path of one of the snapshot's files, which is downloaded if need be."""
     repository, revision = snapshot.repository, snapshot.revision

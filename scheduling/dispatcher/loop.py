@@ -14,7 +14,7 @@ from django.utils import timezone
 from redis import RedisError, ResponseError
 from redis.client import PubSub
 
-from scheduling.catalog.served_models import base_models, workerless_model_message
+from scheduling.catalog.served_models import workerless_model_message
 from scheduling.dispatcher.outages import SERVER_ERRORS, is_outage
 from scheduling.dispatcher.passes import PassResult, run_pass
 from scheduling.dispatcher.session import one_session
@@ -23,6 +23,7 @@ from scheduling.fleet.hosts import all_hosts, sync_users
 from scheduling.fleet.pool_heartbeats import answer_pooled_workers
 from scheduling.fleet.workers import live_workers
 from scheduling.models import ServedModel
+from scheduling.models.catalog import base_models
 from workers.messages import HEARTBEAT_SECONDS, WAKE_CHANNEL, Address, Dismissal, Wake
 
 logger = logging.getLogger(__name__)

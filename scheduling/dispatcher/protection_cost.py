@@ -29,7 +29,8 @@ def count_cost(
         share.held_seconds += seconds * idle
     share.held_at = now if held else None
     share.aborted_requests += sum(move.count for move in aborted)
-    for worker_id, alone in speeds.items():
+    for worker_id in speeds.keys() & {move.worker_id for move in aborted}:
+        alone = speeds[worker_id]
         moves = [m for m in aborted if m.worker_id == worker_id and m.lease.job_id in jobs]
         used = sum(move.count * aborted_seconds(jobs[move.lease.job_id], alone) for move in moves)
         # Long prompts wait their turn inside the engine, so many have used none of its time yet.

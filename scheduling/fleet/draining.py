@@ -41,7 +41,8 @@ def drain_warnings(workers: Iterable[Worker]) -> list[str]:
     for worker in live_workers().filter(pk__in=ids, paused=False):
         leaving[worker.revision_id].add(worker.name)
     pooled = list(live_pooled_workers(now).filter(name__in=names))
-    for each in (each for each in pooled if each.name not in paused_names(pooled)):
+    paused = paused_names(pooled)
+    for each in (each for each in pooled if each.name not in paused):
         for revision in ModelRevision.objects.filter(served_model__name__in=each.model_names):
             leaving[revision.pk].add(each.name)
     staying = ready_workers().exclude(pk__in=ids).filter(revision__isnull=False)

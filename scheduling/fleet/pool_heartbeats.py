@@ -12,6 +12,7 @@ from django.db import transaction
 from scheduling.fleet.broker import WorkerBroker
 from scheduling.fleet.pools import Failure, failures_of
 from scheduling.models import Host, ModelLoad, PooledWorker, ServedModel, Worker
+from scheduling.models.catalog import base_models
 from workers import pool_messages
 from workers.messages import WORKER_NAME
 from workers.pool_messages import Placement, PoolHeartbeat, PoolOrder, PoolState, Refusal
@@ -43,7 +44,7 @@ def answer_pooled_workers(
     heartbeats = dict(_take_heartbeats(broker))
     if not heartbeats:
         return
-    models = {model.name: model for model in ServedModel.objects.filter(base=None)}
+    models = {model.name: model for model in base_models()}
     host_of = {name: host for host in hosts for name in host.worker_names}
     for name, heartbeat in heartbeats.items():
         offered, host = [offer.model for offer in heartbeat.offers], host_of.get(name)

@@ -168,7 +168,7 @@ def _cheapest_rental(model: ServedModel) -> Rental | None:
     offer = cheapest_fitting_offer(revision.repository, revision.revision, revision.context_length)
     if offer is None:
         return None
-    hourly = (offer.hourly_micro_usd or 0) + (offer.storage_hourly_micro_usd(TYPICAL_DISK_GB) or 0)
+    hourly = offer.hourly_with_disk_micro_usd(TYPICAL_DISK_GB)
     return Rental(offer_id=offer.id, gpus=offer.gpu_count or 1, hourly_micro_usd=hourly)
 
 

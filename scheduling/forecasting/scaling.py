@@ -15,6 +15,7 @@ from scheduling.forecasting import demand, planning
 from scheduling.forecasting.snapshot import Snapshot
 from scheduling.forecasting.speeds import SpeedModel, learn_speeds, speed_model_of
 from scheduling.models import Job, Launch, ModelRevision, ScalingPlan, ServedModel, Worker
+from scheduling.models.catalog import base_models
 from scheduling.models.scaling import PLAN_LIFETIME
 from scheduling.policy.backlog import OpenJob
 from scheduling.policy.planner import JobDemand, PlannedWorker
@@ -69,7 +70,7 @@ def read_load(revision: ModelRevision, *, engine: str, startup: float, now: date
 def desired_workers(now: datetime) -> dict[str, int]:
     """How many workers each served model should have now, by its name."""
     planned = dict(ScalingPlan.objects.current(now).values_list("revision", "wanted"))
-    desired = dict.fromkeys(ServedModel.objects.filter(base=None).values_list("name", flat=True), 0)
+    desired = dict.fromkeys(base_models().values_list("name", flat=True), 0)
     for revision in revisions_to_scale(ServedModel.objects.all()):
         model = revision.served_model
         if (wanted := planned.get(revision.pk)) is None:

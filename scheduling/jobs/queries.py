@@ -32,8 +32,10 @@ def jobs_of(tenant: Tenant) -> QuerySet[Job]:
 
 
 def get_job(tenant: Tenant, public_id: str) -> Job:
-    """One batch. Clients poll this, and planning the joins of `jobs_of` takes longer than the few
-    lookups by key that replace them."""
+    """Return one of the tenant's batches. Raises NotFoundError.
+
+    Clients poll this, so it joins fewer tables than `jobs_of`, whose query is slow to plan.
+    """
     jobs = tenant.jobs.filter(kind=Job.Kind.BATCH).prefetch_related("predictions")
     jobs = jobs.select_related("hold", "input_file", "output_file", "revision__served_model")
     if public_id.isprintable() and (found := list(jobs.filter(public_id=public_id))):

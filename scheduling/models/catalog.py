@@ -76,6 +76,11 @@ class ServedModel(models.Model):
         return self.base or self
 
 
+def base_models() -> models.QuerySet[ServedModel]:
+    """The models that workers load: all but the adapters."""
+    return ServedModel.objects.filter(base=None)
+
+
 class ModelRevision(models.Model):
     """The exact weights, tokenizer and context that a job runs on. Never edited."""
 

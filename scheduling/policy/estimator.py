@@ -48,7 +48,7 @@ class DeadlineEstimator:
         for job in jobs:
             if of is None or job.id in of:
                 load = later.load(job)
-                # It runs in full batches for that share of the time, so the two speeds average.
+                # The job runs in full batches for `load` of the time, so its two speeds average.
                 slowdown = max(1, contended[job.id] / alone[job.id])
                 running = alone[job.id] / (1 - load + load / slowdown)
                 median = running + later.delay(job, waits[job.id])

@@ -10,8 +10,7 @@ from inferenceflow.stack.errors import StackError
 from inferenceflow.stack.options import CPU_MODEL, ModelOptions, StackOptions
 from inferenceflow.stack.stack import Stack
 from tests.stacks import chat_line, survivors
-from tests.system.running import Running
-from tests.system.test_vllm_embeddings import AS_ON_ONE_GPU
+from tests.system.running import AS_ON_ONE_GPU, Running
 from tests.system.test_vllm_embeddings import MODEL as EMBEDDING_MODEL
 from tests.waiting import wait_until
 

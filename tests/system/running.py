@@ -7,10 +7,14 @@ import sys
 
 import psycopg
 
+from inferenceflow.stack.options import StackOptions
+from inferenceflow.stack.stack import Stack
 from tests.stacks import client_of
 from tests.waiting import wait_until
 
 FINAL = {"completed", "failed", "expired", "cancelled"}
+# The model then runs in the engine core's process. On a CPU, vLLM would start one more for it.
+AS_ON_ONE_GPU = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": "1"}
 
 
 def comparable(value):
@@ -100,3 +104,12 @@ class Running:
     def assert_reconciled(self):
         command = [sys.executable, "-m", "inferenceflow", "reconcile"]
         subprocess.run(command, env=self.stack.env, check=True)
+
+
+@contextlib.contextmanager
+def running_vllm(home, model):
+    """A stack with one worker on real vLLM. Its books must balance at the end."""
+    with Stack(home, StackOptions(model=model, durable=False, env=AS_ON_ONE_GPU)) as stack:
+        running = Running(stack)
+        yield running
+        running.assert_reconciled()

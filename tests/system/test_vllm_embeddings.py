@@ -7,9 +7,7 @@ import numpy as np
 import pytest
 from openai.types import CreateEmbeddingResponse
 
-from inferenceflow.stack.options import StackOptions
-from inferenceflow.stack.stack import Stack
-from tests.system.running import Running
+from tests.system.running import running_vllm
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
 
@@ -20,17 +18,12 @@ SENTENCES = [
     "The central bank raised interest rates.",
 ]
 HELLO_WORLD = [101, 7592, 2088, 102]  # With the two special tokens that text is given.
-# The model then runs in the engine core's process. On a CPU, vLLM would start one more for it.
-AS_ON_ONE_GPU = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": "1"}
 
 
 @pytest.fixture(scope="module")
 def running(tmp_path_factory):
-    options = StackOptions(model=MODEL, durable=False, env=AS_ON_ONE_GPU)
-    with Stack(tmp_path_factory.mktemp("vllm"), options) as stack:
-        running = Running(stack)
+    with running_vllm(tmp_path_factory.mktemp("vllm"), MODEL) as running:
         yield running
-        running.assert_reconciled()
 
 
 def lines_of(bodies):

@@ -5,11 +5,8 @@ import json
 import pytest
 from PIL import ExifTags, Image, ImageDraw
 
-from inferenceflow.stack.options import StackOptions
-from inferenceflow.stack.stack import Stack
 from tests.images import data_url, image_line, pdf_part, picture, saved
-from tests.system.running import Running
-from tests.system.test_vllm_embeddings import AS_ON_ONE_GPU
+from tests.system.running import running_vllm
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow, pytest.mark.timeout(1800)]
 
@@ -20,11 +17,8 @@ COLOUR, WORD = "What colour is this image?", "What word is written here?"
 
 @pytest.fixture(scope="module")
 def running(tmp_path_factory):
-    options = StackOptions(model=MODEL, durable=False, env=AS_ON_ONE_GPU)
-    with Stack(tmp_path_factory.mktemp("vllm"), options) as stack:
-        running = Running(stack)
+    with running_vllm(tmp_path_factory.mktemp("vllm"), MODEL) as running:
         yield running
-        running.assert_reconciled()
 
 
 def sign(word):

@@ -6,10 +6,7 @@ import sys
 
 import pytest
 
-from inferenceflow.stack.options import StackOptions
-from inferenceflow.stack.stack import Stack
-from tests.system.running import Running
-from tests.system.test_vllm_embeddings import AS_ON_ONE_GPU
+from tests.system.running import running_vllm
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -26,11 +23,8 @@ LONG = {"query": QUERY, "documents": ["Unbelievably wordy, façade 猫. " * 200,
 
 @pytest.fixture(scope="module")
 def running(tmp_path_factory):
-    options = StackOptions(model=MODEL, durable=False, env=AS_ON_ONE_GPU)
-    with Stack(tmp_path_factory.mktemp("vllm"), options) as stack:
-        running = Running(stack)
+    with running_vllm(tmp_path_factory.mktemp("vllm"), MODEL) as running:
         yield running
-        running.assert_reconciled()
 
 
 def run(running, endpoint, bodies):

@@ -31,7 +31,6 @@ _LAUNCHERS_OF_OPTIONS = {
     "worker_command": ["local", "slurm"],
     **{name: ["runpod"] for name in ("image", "offer", "registry", "disk_gb", "share_hf_token")},
 }
-_TAKE_OPTIONS = ("--worker-args", "--sbatch-args")
 
 
 class Command(OperatorCommand):
@@ -41,11 +40,7 @@ class Command(OperatorCommand):
     )
 
     def run_from_argv(self, argv: list[str]) -> None:
-        own, for_vllm = split_engine_args(argv)
-        given = iter(
-            own
-        )  # Left on its own, a value that begins with a dash is taken for an option.
-        own = [f"{word}={next(given, '')}" if word in _TAKE_OPTIONS else word for word in given]
+        own, for_vllm = split_engine_args(argv, "--worker-args", "--sbatch-args")
         super().run_from_argv([*own, f"--engine-args={shlex.join(for_vllm)}"])
 
     def add_arguments(self, parser: CommandParser) -> None:

@@ -157,8 +157,11 @@ class Autoscaler:
             launches.start(launcher, revision, self._arguments(revision), plan.reason, place)
 
     def _free_place(self, launcher: Launcher) -> int:
-        """A place that no launch has. Its remainder by the limit picks a local worker's GPUs, so
-        that is kept apart too: an `autoscale` of other models may hold the places in between."""
+        """The number of a place that no open launch has.
+
+        A local worker's GPUs are chosen by this number modulo the limit. So it prefers a remainder
+        that its own launches lack, since another `autoscale` may hold the numbers in between.
+        """
         every, most = launches.open_launches(launcher), self.most_workers
         taken = {*every.values_list("place", flat=True)}
         ours = every.filter(revision__served_model__in=self._models())

@@ -111,7 +111,7 @@ class RunPodLauncher(Launcher):
         return min(offers, key=self._hourly)
 
     def _hourly(self, offer: Offer) -> int:
-        return (offer.hourly_micro_usd or 0) + (offer.storage_hourly_micro_usd(self.disk_gb) or 0)
+        return offer.hourly_with_disk_micro_usd(self.disk_gb)
 
 
 def budget_left(now: datetime) -> int:

@@ -14,7 +14,8 @@ from scheduling.models import Launch, ModelRevision
 _PROGRAMS = ("sbatch", "squeue", "scancel")
 _TIMEOUT_SECONDS = 60
 _DRAIN_SECONDS = 60  # Before a job's time limit.
-_UNWATCHABLE = re.compile(r"-M|-a|--(clusters?|array)(=|$)")
+# These put a job on another cluster, or make several jobs of one launch.
+_REFUSED_OPTIONS = re.compile(r"-M|-a|--(clusters?|array)(=|$)")
 
 
 class SlurmLauncher(CommandLauncher):
@@ -23,7 +24,7 @@ class SlurmLauncher(CommandLauncher):
 
     def __init__(self, program: Sequence[str], sbatch_arguments: Sequence[str] = ()) -> None:
         super().__init__(program)
-        if refused := next(filter(_UNWATCHABLE.match, sbatch_arguments), None):
+        if refused := next(filter(_REFUSED_OPTIONS.match, sbatch_arguments), None):
             raise DomainError(
                 f"--sbatch-args cannot have {refused}: each worker must be one job, on the cluster"
                 " that squeue shows here."

@@ -6,7 +6,7 @@ from billing.errors import DomainError
 from providers import cache
 from providers.discovery import configured
 from providers.fit import ModelSize
-from scheduling.catalog.sources import ModelSnapshot, fetch_snapshot, is_folder
+from scheduling.catalog.sources import ModelSnapshot, fetch_registered
 from scheduling.locks import try_task_lock
 from scheduling.models import ModelRevision
 
@@ -24,8 +24,7 @@ def refresh() -> None:
 
 
 def snapshot_of(served: ModelRevision) -> ModelSnapshot:
-    revision = None if is_folder(served.repository) else served.revision
-    return fetch_snapshot(served.repository, revision)
+    return fetch_registered(served.repository, served.revision)
 
 
 def size_of(snapshot: ModelSnapshot) -> ModelSize:
