@@ -10,6 +10,7 @@ from typing import Annotated
 
 import msgspec
 from django.db import transaction
+from safetensors import SafetensorError, safe_open
 
 from billing import rates
 from billing.errors import DomainError
@@ -22,7 +23,6 @@ from scheduling.models.catalog import base_models
 from workers.messages import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MAX_ADAPTER_RANK, adapter_digest
 
 _Rank = Annotated[int, msgspec.Meta(ge=1, le=MAX_ADAPTER_RANK)]
-_MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 # PEFT's options that change what an adapter means, and that vLLM does not implement.
 _UNSUPPORTED = (
     *("use_dora", "lora_bias", "modules_to_save", "trainable_token_indices"),
@@ -165,16 +165,13 @@ def _read_config(path: Path, source: str) -> _Config:
 
 
 def _read_shapes(path: Path, source: str) -> dict[str, list[int]]:
-    """The tensors' shapes. The file starts with the length of a JSON header that lists them."""
-    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        with path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(min(length, _MAX_HEADER_BYTES)))
-        header.pop("__metadata__", None)
-        data_bytes = max((each["data_offsets"][1] for each in header.values()), default=0)
-        if 8 + length + data_bytes == path.stat().st_size:
-            return {name: list(map(int, each["shape"])) for name, each in header.items()}
-    raise DomainError(f"The {ADAPTER_WEIGHTS} of {source} is damaged or cut short: copy it again.")
+    """The tensors' shapes, from the file's header alone."""
+    try:
+        with safe_open(path, framework="numpy") as file:
+            return {name: file.get_slice(name).get_shape() for name in file.offset_keys()}
+    except (OSError, SafetensorError):
+        message = f"The {ADAPTER_WEIGHTS} of {source} is damaged or cut short: copy it again."
+        raise DomainError(message) from None
 
 
 def _find_base(name: str, given: str | None, stated: str | None) -> ServedModel:
