@@ -31,6 +31,8 @@ if program.name == "sbatch":
         job = subprocess.Popen(["sh", "-c", sys.stdin.read()], stdout=output, stderr=output)
     (jobs / f"{name}.pid").write_text(str(job.pid))
     print(f"{job.pid};cluster")
+elif options.get("--format") == "%M":
+    print(os.environ.get("SLURM_STAND_IN_TIME_USED", "0:00"))
 elif program.name == "squeue":
     print(*filter(is_running, options["--name"].split(",")), sep="\n")
 elif is_running(name := options["--name"]):

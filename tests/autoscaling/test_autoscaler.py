@@ -3,11 +3,13 @@
 import contextlib
 import itertools
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
 import redis
 from django.core.management import CommandError, call_command
+from django.db import connections
 from django.utils import timezone
 
 from billing.errors import DomainError
@@ -21,6 +23,7 @@ from scheduling.forecasting.scaling import desired_workers
 from scheduling.intake.quotes import quote
 from scheduling.jobs.queries import waiting_reasons
 from scheduling.jobs.stopping import cancel_job
+from scheduling.locks import try_task_lock
 from scheduling.models import Host, Launch, ScalingPlan, Worker
 from tests.factories import chat_line, make_model
 from tests.scheduling.test_planning import start_worker, submit_an_hours_work
@@ -330,6 +333,40 @@ def test_a_silent_worker_is_not_doubled_and_then_is_replaced(
         "Its worker went silent.",
         "",
     ]
+
+
+def test_a_launch_whose_worker_never_joins_is_replaced(harness, customer, launcher, step, wait):
+    harness.submit(customer, 1)
+    step()
+    stuck = Launch.objects.get()
+
+    wait(minutes=119)
+    step()
+    assert list(launcher.machines) == [stuck.name]
+    for _ in range(3):
+        wait(minutes=2)
+        step()
+
+    stuck.refresh_from_db()
+    assert stuck.end_reason == "Its worker never sent a heartbeat. It is gone."
+    assert list(launcher.machines) == [Launch.objects.get(ended_at=None).name]
+
+
+def test_once_says_so_if_another_autoscale_is_deciding(harness, customer, settings):
+    settings.AUTOSCALE_ENABLED = True
+    harness.submit(customer, 1)
+
+    def once():
+        with pytest.raises(CommandError, match="Another `autoscale`"):
+            call_command("autoscale", "--once", "--launcher=keda")
+
+    with try_task_lock("autoscale"), ThreadPoolExecutor(1) as pool:
+        try:
+            pool.submit(once).result()
+        finally:
+            pool.submit(connections.close_all).result()
+
+    assert not ScalingPlan.objects.exists()
 
 
 def test_a_worker_finishes_its_leases_before_it_makes_room_for_another_model(

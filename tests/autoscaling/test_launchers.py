@@ -87,6 +87,43 @@ def test_sbatch_is_given_no_secret_outside_the_script_and_an_unneeded_job_is_can
     assert "redis://" not in call
 
 
+@pytest.mark.parametrize(
+    ("used", "is_stopped"),
+    [
+        ("0:00", False),
+        ("59:59", False),
+        ("INVALID", False),
+        ("2:00:01", True),
+        ("1-00:00:00", True),
+    ],
+)
+def test_a_slurm_job_that_never_joins_is_cancelled_by_its_time_outside_the_queue(
+    harness, customer, step, slurm, monkeypatch, wait, used, is_stopped
+):
+    monkeypatch.setenv("SLURM_STAND_IN_TIME_USED", used)
+    job = harness.submit(customer, 1, window="7d")
+    options = (*SLURM, "--worker-command=sh -c 'exec sleep 60'")
+    step(*options)
+
+    wait(days=2)
+    step(*options)
+
+    assert Launch.objects.earliest("pk").failed == is_stopped
+    cancel_job(job.pk)
+    assert wait_until(lambda: step(*options) or have_ended(), 30)
+
+
+def test_a_worker_gets_its_servers_key(harness, customer, step, tmp_path, monkeypatch):
+    monkeypatch.setenv("SERVER_API_KEY", "sesame")
+    monkeypatch.setenv("RUNPOD_API_KEY", "private")
+    harness.submit(customer, 1)
+
+    step(f"--worker-command=sh -c 'echo $SERVER_API_KEY $RUNPOD_API_KEY > {tmp_path}/keys'")
+
+    assert wait_until(lambda: _words(tmp_path / "keys"), 30)
+    assert _words(tmp_path / "keys") == ["sesame"]
+
+
 def test_a_refusal_by_sbatch_reaches_the_operator(harness, customer, step, slurm, wait):
     harness.submit(customer, 1)
 

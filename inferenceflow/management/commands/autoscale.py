@@ -83,7 +83,8 @@ class Command(OperatorCommand):
             lines = [_explain(decision, now) for decision in autoscaler.decide(now)]
             self.stdout.write("\n".join(lines) or "No model is served yet: run `register_model`.")
         elif options["once"]:
-            autoscaler.step()
+            if not autoscaler.step():
+                raise CommandError("Another `autoscale` is just deciding: try again.")
         else:
             autoscaler.run(stop_on_signals(), options["interval"])
 

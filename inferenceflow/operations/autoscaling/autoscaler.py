@@ -56,15 +56,17 @@ class Autoscaler:
             stop.wait(interval)
         self._plans().delete()
 
-    def step(self) -> None:
+    def step(self) -> bool:
+        """Decide and act once. Returns False if another `autoscale` is just doing so."""
         with try_task_lock("autoscale") as acquired:
             if not acquired:
-                return
+                return False
             blocker, now = self._settle(), timezone.now()
             for decision in self.decide(now, blocker):
                 self._store(decision, now)
                 if self.launcher:
                     self._act(self.launcher, decision)
+        return True
 
     def decide(self, now: datetime, blocker: str = "") -> list[Decision]:
         """What to do for each revision. It starts, stops and stores nothing."""

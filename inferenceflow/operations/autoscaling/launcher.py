@@ -4,7 +4,7 @@ import abc
 import itertools
 import os
 from collections.abc import Collection, Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from inferenceflow.stack.services import without_secrets
 from scheduling.fleet.hosts import issue_host
@@ -12,6 +12,8 @@ from scheduling.fleet.workers import live_workers
 from scheduling.forecasting.planning import GUESSED_RENTING_SECONDS
 from scheduling.models import Host, Launch, ModelRevision
 from scheduling.policy.scaling import MAX_WORKERS
+
+SERVER_KEY_VARIABLE = "SERVER_API_KEY"
 
 
 class Launcher(abc.ABC):
@@ -42,6 +44,10 @@ class Launcher(abc.ABC):
     @abc.abstractmethod
     def end_reason(self, launch: Launch) -> str:
         """What is known of why a launch is over, or where to read it."""
+
+    def time_running(self, launch: Launch, now: datetime) -> timedelta:
+        """How long the launch has had its machine, without any wait in a queue."""
+        return now - launch.created_at
 
     def room(self) -> int:
         """How many more workers its own ceilings allow."""
@@ -76,4 +82,6 @@ class CommandLauncher(Launcher):
 def public_environment() -> dict[str, str]:
     """This process's environment, without the control plane's secrets or any Redis URL."""
     env = without_secrets(os.environ)
+    if key := os.environ.get(SERVER_KEY_VARIABLE):  # A worker's own, for `--engine server`.
+        env[SERVER_KEY_VARIABLE] = key
     return {name: value for name, value in env.items() if not name.endswith("REDIS_URL")}

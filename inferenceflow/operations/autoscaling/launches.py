@@ -143,7 +143,7 @@ def _tend(launcher: Launcher, launch: Launch, now: datetime) -> None:
         logger.info("found %s, whose start was unclear", launch.worker_name)
         launch.state, launch.end_reason, launch.failed = State.RUNNING, "", False
     launch.save()
-    if worker and not launch.stopping_at and (reason := _reason_to_stop(launch, worker, now)):
+    if not launch.stopping_at and (reason := _reason_to_stop(launcher, launch, worker, now)):
         begin_stop(launch, reason, now, failed=_was_of_no_use(launch, worker))
     if not launch.stopping_at:
         return
@@ -154,7 +154,13 @@ def _tend(launcher: Launcher, launch: Launch, now: datetime) -> None:
         launcher.stop(launch, force=now >= launch.stopping_at + KILL_AFTER)
 
 
-def _reason_to_stop(launch: Launch, worker: Worker, now: datetime) -> str:
+def _reason_to_stop(
+    launcher: Launcher, launch: Launch, worker: Worker | None, now: datetime
+) -> str:
+    if worker is None:
+        is_old = now - launch.created_at > LOADING_LIMIT  # Only then is the launcher asked.
+        is_stuck = is_old and launcher.time_running(launch, now) > LOADING_LIMIT
+        return "Its worker never sent a heartbeat." if is_stuck else ""
     # A provider starts a container again when its command ends, and goes on charging.
     if worker.state in ENDED_STATES or worker.generation > launch.earlier_generation + 1:
         return "Its worker exited."

@@ -5,7 +5,9 @@ import shlex
 import shutil
 import subprocess
 from collections.abc import Collection, Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
+
+from django.utils.dateparse import parse_duration
 
 from billing.errors import DomainError
 from inferenceflow.operations.autoscaling.launcher import CommandLauncher, public_environment
@@ -49,6 +51,10 @@ class SlurmLauncher(CommandLauncher):
     def running(self, launches: Collection[Launch]) -> set[str]:
         names = ",".join(launch.name for launch in launches)
         return {*_run(["squeue", "--all", "--noheader", "--format=%j", f"--name={names}"]).split()}
+
+    def time_running(self, launch: Launch, now: datetime) -> timedelta:
+        used = _run(["squeue", "--all", "--noheader", "--format=%M", f"--name={launch.name}"])
+        return parse_duration(used.strip().replace("-", " ")) or timedelta(0)  # As in 1-02:03:04.
 
     def stop(self, launch: Launch, *, force: bool) -> None:
         _run(["scancel", f"--name={launch.name}"])  # Slurm itself follows SIGTERM with SIGKILL.
