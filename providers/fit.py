@@ -26,6 +26,7 @@ _GEMMA_3 = {
     "tie_word_embeddings": True,
     "sliding_window_pattern": 6,
 }
+_EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 _WEIGHT_BITS = {"fp8": 8, "fbgemm_fp8": 8, "mxfp4": 4}
 
 
@@ -92,6 +93,10 @@ def splits_evenly(config: Mapping[str, Any], gpu_count: int) -> bool:
     return shares_kv_heads and all(size % gpu_count == 0 for size in sizes)
 
 
+def has_experts(config: Mapping[str, Any]) -> bool:
+    return bool(_first(_text_config(config), *_EXPERT_COUNTS))
+
+
 def _text_config(config: Mapping[str, Any]) -> dict[str, Any]:
     text = config.get("text_config") or config.get("language_config")
     defaults = _GEMMA_3 if config.get("model_type") in ("gemma3", "gemma3_text") else {}
@@ -121,7 +126,7 @@ def _attention_layers(config: Mapping[str, Any], layers: int) -> tuple[int, int]
 def _feed_forward(config: Mapping[str, Any], width: int) -> tuple[int, int]:
     """One layer's feed-forward parameters: the total, and those active for one token."""
     inner = _first(config, "intermediate_size")
-    experts = _first(config, "num_local_experts", "num_experts", "n_routed_experts")
+    experts = _first(config, *_EXPERT_COUNTS)
     if not experts:
         dense = 3 * width * inner if inner else 8 * width * width
         return dense, dense

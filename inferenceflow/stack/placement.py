@@ -89,6 +89,11 @@ class Demand:
     def fits(self, context_length: int, vram_gb: float, gpu_count: int, share: float) -> bool:
         return not self.size or fit.fits(self.size, context_length, vram_gb, gpu_count, share)
 
+    def gpus_of_one_copy(self, gpu_count: int) -> int:
+        """Each data parallel rank holds a whole dense model, but only its share of experts."""
+        copies = 1 if fit.has_experts(self.facts.config) else self.flags.data_parallel_size or 1
+        return max(1, gpu_count // max(1, copies))
+
     def splits_over(self, gpu_count: int) -> bool:
         return fit.splits_evenly(self.facts.config, gpu_count)
 
@@ -217,7 +222,8 @@ def _configure(
         share = share if engines == 1 else min(share, fit.USABLE_SHARE) / engines
         workers.append(_worker(demand, group, share))
         if known and contexts and not misfit:
-            capacity = min(gpu.total_gb for gpu in known), len(group), _planned_share(demand, share)
+            width = demand.gpus_of_one_copy(len(group))
+            capacity = min(gpu.total_gb for gpu in known), width, _planned_share(demand, share)
             fitting = [each for each in contexts if demand.fits(each, *capacity)]
             misfit = None if fitting else _misfit(demand, *capacity, is_shared=engines > 1)
             contexts = fitting or contexts[-1:]

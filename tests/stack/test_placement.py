@@ -121,6 +121,7 @@ def test_up_and_doctor_say_why_a_70b_model_does_not_fit(machine, count, gb):
         ([24] * 4, "4b --gpus 1,2", ("1+2", "--tensor-parallel-size=2", 32_768)),
         ([24], "4b --workers 2", ("0 0", "--gpu-memory-utilization=0.45", 8192)),
         ([4, 24], "4b", ("1", "", 32_768)),
+        ([12, 12], "4b -- -dp 2", ("0+1", "-dp 2", 8192)),
         ([80], "70b -- -q fp8", ("0", "-q fp8", 8192)),
     ],
 )
