@@ -31,16 +31,15 @@ class FakePooledWorker:
         self.harness, self.name, self.models = harness, name, models
         self.redis = redis or harness.broker.redis
         self.boot_id, self.loads = uuid.uuid4().hex, 0
-        self.order = self.refusal = self.child = self.model = None
+        self.order = self.refusal = self.child = self.model = self.idle_seconds = None
         self.beat(PoolState.UNLOADED)
 
     def beat(self, state=None, **fields):
         self.state = state or self.state
+        kind = {"engine": "simulated", "hardware": "test", "slots": 8}
         heartbeat = PoolHeartbeat(
             boot_id=self.boot_id,
-            offers=[
-                Offer(model=m, engine="simulated", hardware="test", slots=8) for m in self.models
-            ],
+            offers=[Offer(model=m, idle_seconds=self.idle_seconds, **kind) for m in self.models],
             gpus=1,
             state=self.state,
             order=self.order.number if self.order else 0,

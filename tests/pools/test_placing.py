@@ -194,6 +194,19 @@ def test_a_model_stays_after_a_call_that_no_plan_saw(harness, customer, measured
     assert measured.wanted() == "other"
 
 
+@pytest.mark.parametrize(("idle_seconds", "wanted"), [(10, "other"), (600, "tiny")])
+def test_a_worker_does_not_wait_for_more_calls_until_it_exits_idle(
+    harness, customer, measured, idle_seconds, wanted
+):
+    measured.idle_seconds = idle_seconds
+    measured.beat()
+    call(customer, "tiny")
+    harness.run(measured.child)
+    harness.submit(customer, lines(1, "other"))
+
+    assert measured.wanted() == wanted
+
+
 def test_a_flex_call_never_displaces_a_job(harness, customer, measured):
     harness.submit(customer, lines(50, "tiny"))
     with pytest.raises(BusyError):

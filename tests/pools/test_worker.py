@@ -104,7 +104,7 @@ def test_a_failed_load_is_reported_and_the_worker_waits_for_another_order(start)
 @pytest.mark.slow
 def test_it_exits_when_idle_only_after_placement_has_had_time_to_swap(start):
     pool = start("--exit-when-idle=0.5")
-    pool.load_tiny()
+    assert {offer.idle_seconds for offer in pool.load_tiny().offers} == {10}
 
     assert pool.process.wait(30) == 0
     assert pool.process.stderr.read().endswith("No request came for 10 seconds.\n")

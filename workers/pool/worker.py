@@ -34,7 +34,13 @@ class PooledWorker:
         self._name, self._arguments = name, arguments
         self._settings = first = next(iter(settings.values()))
         self._offers = [
-            Offer(model=model, engine=each.engine, hardware=each.hardware, slots=each.slots)
+            Offer(
+                model=model,
+                engine=each.engine,
+                hardware=each.hardware,
+                slots=each.slots,
+                idle_seconds=self._idle_seconds,
+            )
             for model, each in settings.items()
         ]
         self._gpus = max(each.gpu_count for each in settings.values())

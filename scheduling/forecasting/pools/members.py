@@ -21,6 +21,7 @@ from workers.pool_messages import Offer, PoolState
 
 GUESSED_LOAD_SECONDS = 5 * 60
 RECENT_LOADS = 3
+_SWAP_BEFORE_EXIT_SECONDS = 20  # For the last call's rolling job to end, and a plan to follow.
 _OVERDUE_LOADS = 2  # A load that takes this many times its bound no longer keeps its worker.
 
 Kind = tuple[int, str, str]  # A served model's id, an engine and its hardware.
@@ -106,7 +107,8 @@ class _Reader:
     def of_pooled(self, pooled: PooledWorker) -> Member:
         failures, rows, abilities = failures_of(pooled), {}, {}
         held = pooled.wanted_id if pooled.planned_at and not has_failed(pooled) else None
-        for offer in msgspec.convert(pooled.offers, list[Offer]):
+        offers = msgspec.convert(pooled.offers, list[Offer])
+        for offer in offers:
             served, failure = self._models.get(offer.model), failures.get(offer.model)
             if served and (failure is None or failure.retry_at <= self._now):
                 model = served.pk
@@ -115,11 +117,12 @@ class _Reader:
         if held is None or held not in abilities:
             worker = PoolWorker(name=pooled.name, models=abilities, is_new=not pooled.ready_at)
         else:
-            worker = self._holding(pooled, held, abilities)
+            exits_after = min(offer.idle_seconds or math.inf for offer in offers)
+            worker = self._holding(pooled, held, abilities, exits_after)
         return Member(worker=worker, rows=rows, pooled=pooled)
 
     def _holding(
-        self, pooled: PooledWorker, held: int, abilities: Mapping[int, Ability]
+        self, pooled: PooledWorker, held: int, abilities: Mapping[int, Ability], exits_after: float
     ) -> PoolWorker:
         ability, has_it = abilities[held], pooled.model_id == held
         stays_for, unloads_in = ability.load_seconds, math.inf
@@ -133,13 +136,15 @@ class _Reader:
             stays_for *= loading_for < _OVERDUE_LOADS * ability.load_bound
         else:
             ready_in = ability.load_seconds
+        # A worker that waited for more calls until it exited would leave other models' jobs behind.
+        lingers_for = min(ability.load_seconds, exits_after - _SWAP_BEFORE_EXIT_SECONDS)
         return PoolWorker(
             name=pooled.name,
             models=abilities,
             model=held,
             ready_in=ready_in,
             stays_for=stays_for,
-            lingers_for=max(0, ability.load_seconds - self._since(pooled.called_at)),
+            lingers_for=max(0, lingers_for - self._since(pooled.called_at)),
             unloads_in=unloads_in,
         )
 
