@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import psutil
 
-from experiments.drill.customers import Batch, Lines, wait_for_end
+from experiments.drill.customers import Batch, wait_for_end
 from experiments.drill.errors import DrillError
 from experiments.drill.scenario import Scenario
 from experiments.drill.target import Target
@@ -22,10 +22,10 @@ def kill_during_swap(scenario: Scenario) -> None:
     """Kill the worker or its child, while one model drains or the next one loads."""
     target, rng = scenario.target, scenario.rng
     with _pooled_worker(target) as worker:
-        interrupted = _submit(scenario, FIRST, scenario.files[0])
+        interrupted = scenario.submit(scenario.prober, scenario.files[0], model=FIRST)
         answered = "SELECT 1 FROM scheduling_job WHERE public_id = %s AND answered_requests > 0"
         target.wait("the first model to answer", lambda: target.query(answered, interrupted.id))
-        due = _submit(scenario, SECOND, scenario.probe)
+        due = scenario.submit(scenario.prober, scenario.probe, model=SECOND)
         _make_due(target, due)
         states = rng.choice([["draining", "loading"], ["loading"]])
         sql = """SELECT 1 FROM scheduling_pooledworker AS worker
@@ -44,11 +44,11 @@ def fail_to_load(scenario: Scenario) -> None:
     """The model that is due first does not load, until the worker is started without the fault."""
     target = scenario.target
     with _pooled_worker(target, f"--simulated-fail-to-load={FIRST}"):
-        stuck = _submit(scenario, FIRST, scenario.probe)
+        stuck = scenario.submit(scenario.prober, scenario.probe, model=FIRST)
         _make_due(target, stuck)
         sql = "SELECT 1 FROM scheduling_pooledworker WHERE failures ? %s"
         target.wait("a load to fail", lambda: target.query(sql, FIRST))
-        wait_for_end(target, [_submit(scenario, SECOND, scenario.probe)])
+        wait_for_end(target, [scenario.submit(scenario.prober, scenario.probe, model=SECOND)])
     with _pooled_worker(target):
         wait_for_end(target, [stuck])
 
@@ -66,11 +66,6 @@ def _pooled_worker(target: Target, *options: str) -> Iterator[Process]:
     command += [f"--simulated-load-seconds={_LOAD_SECONDS}", *options]
     with target.extra(WORKER, command) as worker:
         yield worker
-
-
-def _submit(scenario: Scenario, model: str, lines: Lines) -> Batch:
-    scenario.batches.append(scenario.prober.submit(lines, model=model))
-    return scenario.batches[-1]
 
 
 def _make_due(target: Target, batch: Batch) -> None:

@@ -19,8 +19,8 @@ class Scenario:
         self.probe = make_lines(self.rng, 1)
         self.batches: list[Batch] = []
 
-    def submit(self, customer: Customer, lines: Lines, *, poison: str | None = None) -> Batch:
-        self.batches.append(customer.submit(lines, poison=poison))
+    def submit(self, customer: Customer, lines: Lines, **options: str) -> Batch:
+        self.batches.append(customer.submit(lines, **options))
         return self.batches[-1]
 
     def submit_probe(self) -> Batch:

@@ -16,7 +16,7 @@ from scheduling.backlog.leases import in_flight
 from scheduling.catalog.served_models import get_model
 from scheduling.fleet.pools import pooled_workers_of
 from scheduling.fleet.workers import TAKES_IMAGES, live_workers, ready_workers
-from scheduling.forecasting.pools.calls import load_refusal
+from scheduling.forecasting.pools.calls import load_refusal, no_room_for_flex
 from scheduling.intake.loading import CountedLine, pack_requests
 from scheduling.intake.submission import MIN_JOB_LIFETIME, SDK_RETRY_PERIOD
 from scheduling.intake.token_counter import CountedRequest
@@ -101,8 +101,7 @@ def _room_refusal(call: Call, revision: ModelRevision, terms: Terms) -> DomainEr
     if refusal := _paused_refusal(call):
         return refusal
     if call.flex and _leased_to_others(model) >= slots:
-        message = f"{model} has no spare room for a flex call: try later, or drop `service_tier`."
-        return BusyError(message)
+        return no_room_for_flex(model)
     return None
 
 

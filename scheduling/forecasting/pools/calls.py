@@ -25,6 +25,10 @@ def load_refusal(model: ServedModel, *, wait: timedelta, flex: bool) -> DomainEr
         return UnavailableError(message, code="no_worker")
     worker, turn = found
     if flex and (turn.starts_in or worker.model in snapshot.backlogs.keys() - {model.pk}):
-        message = f"{model} has no spare room for a flex call: try later, or drop `service_tier`."
-        return BusyError(message)
+        return no_room_for_flex(model)
     return None
+
+
+def no_room_for_flex(model: ServedModel) -> BusyError:
+    message = f"{model} has no spare room for a flex call: try later, or drop `service_tier`."
+    return BusyError(message)
