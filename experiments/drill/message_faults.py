@@ -47,7 +47,7 @@ def delay_reports(scenario: Scenario) -> None:
             leased = set(scenario.target.query(current))
             for key, result in waiting:
                 if (result.request_id, result.epoch) not in leased:
-                    _deliver(client, {key: [_altered(result)]})
+                    _deliver(client, {key: [altered(result)]})
             waiting = [(key, r) for key, r in waiting if (r.request_id, r.epoch) in leased]
             return not waiting
 
@@ -82,10 +82,12 @@ def _results(taken: Reports) -> list[tuple[bytes, Result]]:
     return [(key, report) for key, report in decoded if isinstance(report, Result)]
 
 
-def _altered(result: Result) -> bytes:
+def altered(result: Result) -> bytes:
+    """A copy of the result that the audit would notice: by its bill, and a chat by its text too."""
     body = msgspec.json.decode(result.body)
-    body["choices"][0]["message"]["content"] = "stale"
-    body["usage"]["completion_tokens"] = 1
+    if "choices" in body:
+        body["choices"][0]["message"]["content"] = "stale"
+        body["usage"]["completion_tokens"] = 1
     changes = {
         "body": msgspec.Raw(msgspec.json.encode(body)),
         "usage": Usage(result.usage.input_tokens, 1),
