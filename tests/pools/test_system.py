@@ -116,5 +116,7 @@ def test_one_pooled_worker_finishes_three_real_models_jobs_by_their_deadlines(tm
         assert [each["model"] for each in (small, large, vector)] == list(names)
         assert all("Paris" in each["choices"][0]["message"]["content"] for each in (small, large))
         assert len(vector["data"][0]["embedding"]) == 384
+        # The last job can end before the dispatcher's next tick records its model's load.
+        wait_until(lambda: len(running.query(LOADS)) >= len(names), 30)
         assert [name for (name,) in running.query(LOADS)] == list(names)
         running.assert_reconciled()
