@@ -43,7 +43,7 @@ class Offer(msgspec.Struct, frozen=True, kw_only=True):
     engine: Label
     hardware: Label
     slots: SlotCount
-    idle_seconds: Amount | None = None  # It exits after this long without a request.
+    idle_seconds: Amount | None = None  # The worker exits after this long without a request.
 
 
 class PoolHeartbeat(msgspec.Struct, frozen=True, kw_only=True):

@@ -47,7 +47,7 @@ def delay_reports(scenario: Scenario) -> None:
             leased = set(scenario.target.query(current))
             for key, result in waiting:
                 if (result.request_id, result.epoch) not in leased:
-                    _deliver(client, {key: [altered(result)]})
+                    _deliver(client, {key: [encode_altered(result)]})
             waiting = [(key, r) for key, r in waiting if (r.request_id, r.epoch) in leased]
             return not waiting
 
@@ -82,8 +82,9 @@ def _results(taken: Reports) -> list[tuple[bytes, Result]]:
     return [(key, report) for key, report in decoded if isinstance(report, Result)]
 
 
-def altered(result: Result) -> bytes:
-    """A copy of the result that the audit would notice: by its bill, and a chat by its text too."""
+def encode_altered(result: Result) -> bytes:
+    """Encode the result with other usage, and a chat with other text, so that the audit can tell
+    if it was accepted."""
     body = msgspec.json.decode(result.body)
     if "choices" in body:
         body["choices"][0]["message"]["content"] = "stale"

@@ -90,7 +90,10 @@ class Demand:
         return not self.size or fit.fits(self.size, context_length, vram_gb, gpu_count, share)
 
     def gpus_of_one_copy(self, gpu_count: int) -> int:
-        """Each data parallel rank holds a whole dense model, but only its share of experts."""
+        """How many GPUs hold one copy of the weights.
+
+        Each data parallel rank holds a whole dense model, but the ranks split a model's experts.
+        """
         copies = 1 if fit.has_experts(self.facts.config) else self.flags.data_parallel_size or 1
         return max(1, gpu_count // max(1, copies))
 

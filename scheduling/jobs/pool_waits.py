@@ -12,7 +12,7 @@ from scheduling.fleet.pools import (
 from scheduling.models import ModelRevision
 from scheduling.models.scaling import format_moment
 
-IS_LOADING = "No worker is ready for this model yet; one is loading it."
+LOADING_REASON = "No worker is ready for this model yet; one is loading it."
 _FAILED = "No worker is ready for this model: it failed to load, and will be tried again."
 
 
@@ -35,6 +35,6 @@ def pool_waits(revision_ids: set[int | None], now: datetime) -> dict[int | None,
 
 def _coming_turn(turn: PlannedTurn | None, now: datetime) -> str:
     if turn and turn.starts_at <= now:
-        return IS_LOADING
+        return LOADING_REASON
     when = f", at about {format_moment(turn.starts_at)}" if turn else ""
     return f"This model takes turns with others in a pool. A worker will load it{when}."

@@ -9,7 +9,7 @@ from billing.errors import NotFoundError
 from billing.models import Tenant
 from billing.money import format_usd
 from scheduling.fleet.workers import TAKES_IMAGES, live_workers, ready_workers, standby_workers
-from scheduling.jobs.pool_waits import IS_LOADING, pool_waits
+from scheduling.jobs.pool_waits import LOADING_REASON, pool_waits
 from scheduling.models import Job, Lease, ScalingPlan
 from scheduling.models.scaling import format_moment
 from workers.messages import WorkerState
@@ -93,7 +93,7 @@ def _reason(
         return f"Waiting for credit: the next request needs {needed} available in the wallet."
     if (job.revision_id, WorkerState.READY) not in states:
         if (job.revision_id, WorkerState.LOADING) in states:
-            return IS_LOADING
+            return LOADING_REASON
         if (job.revision_id, WorkerState.STANDBY) in states:
             return "Waiting for this model's server: it is in use, down, or outside its hours."
         if (job.revision_id, "outdated") in states:

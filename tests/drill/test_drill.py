@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from experiments.drill.faults import FAULTS
-from experiments.drill.message_faults import altered
+from experiments.drill.message_faults import encode_altered
 from experiments.drill.running import DrillPlan
 from inferenceflow.stack.ports import free_port
 from workers.messages import Result, Usage, decode_report
@@ -64,7 +64,7 @@ def test_a_late_report_of_either_kind_would_change_the_bill(body):
     raw = msgspec.Raw(json.dumps(body).encode())
     fields = {"boot_id": "b", "request_id": 1, "epoch": 1, "status_code": 200}
 
-    late = decode_report(altered(Result(**fields, body=raw, usage=Usage(7, 90))))
+    late = decode_report(encode_altered(Result(**fields, body=raw, usage=Usage(7, 90))))
 
     assert late.usage == Usage(7, 1)
 

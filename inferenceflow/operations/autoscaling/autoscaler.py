@@ -57,7 +57,7 @@ class Autoscaler:
         self._plans().delete()
 
     def step(self) -> bool:
-        """Decide and act once. Returns False if another `autoscale` is just doing so."""
+        """Decide and act once. Returns False if another `autoscale` holds the lock."""
         with try_task_lock("autoscale") as acquired:
             if not acquired:
                 return False

@@ -82,6 +82,6 @@ class CommandLauncher(Launcher):
 def public_environment() -> dict[str, str]:
     """This process's environment, without the control plane's secrets or any Redis URL."""
     env = without_secrets(os.environ)
-    if key := os.environ.get(SERVER_KEY_VARIABLE):  # A worker's own, for `--engine server`.
+    if key := os.environ.get(SERVER_KEY_VARIABLE):  # A worker with `--engine server` needs it.
         env[SERVER_KEY_VARIABLE] = key
     return {name: value for name, value in env.items() if not name.endswith("REDIS_URL")}

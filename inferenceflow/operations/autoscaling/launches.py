@@ -158,7 +158,8 @@ def _reason_to_stop(
     launcher: Launcher, launch: Launch, worker: Worker | None, now: datetime
 ) -> str:
     if worker is None:
-        is_old = now - launch.created_at > LOADING_LIMIT  # Only then is the launcher asked.
+        # The age is checked first, since asking the launcher may run a command.
+        is_old = now - launch.created_at > LOADING_LIMIT
         is_stuck = is_old and launcher.time_running(launch, now) > LOADING_LIMIT
         return "Its worker never sent a heartbeat." if is_stuck else ""
     # A provider starts a container again when its command ends, and goes on charging.

@@ -137,14 +137,14 @@ class _Reader:
         else:
             ready_in = ability.load_seconds
         # A worker that waited for more calls until it exited would leave other models' jobs behind.
-        lingers_for = min(ability.load_seconds, exits_after - _SWAP_BEFORE_EXIT_SECONDS)
+        linger_seconds = min(ability.load_seconds, exits_after - _SWAP_BEFORE_EXIT_SECONDS)
         return PoolWorker(
             name=pooled.name,
             models=abilities,
             model=held,
             ready_in=ready_in,
             stays_for=stays_for,
-            lingers_for=max(0, lingers_for - self._since(pooled.called_at)),
+            lingers_for=max(0, linger_seconds - self._since(pooled.called_at)),
             unloads_in=unloads_in,
         )
 
